@@ -1,0 +1,1 @@
+//! Reads Nomad job files.

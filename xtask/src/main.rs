@@ -1,0 +1,32 @@
+//! The project's chores: `cargo xtask <chore>`.
+
+mod compare;
+mod host;
+mod vm;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Chore {
+    /// Compare `taskward validate --json` with `nomad job run -output` for every job in a folder
+    Compare(compare::Args),
+    /// Run the kernel-facing scenarios on Debian's kernels in QEMU
+    Vm(vm::Args),
+}
+
+fn main() -> ExitCode {
+    let result = match Chore::parse() {
+        Chore::Compare(args) => compare::run(&args),
+        Chore::Vm(args) => vm::run(&args),
+    };
+    match result {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}

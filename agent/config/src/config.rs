@@ -1,0 +1,201 @@
+//! The merged configuration, and its defaults.
+
+use std::collections::BTreeMap;
+use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use crate::Ranges;
+
+pub(crate) const DEFAULT_HTTP: SocketAddr = SocketAddr::V4(SocketAddrV4::new(Ipv4Addr::LOCALHOST, 4646));
+
+/// The variables that Nomad 1.11 withholds from tasks.
+const DEFAULT_ENV_DENYLIST: &[&str] = &[
+    "AWS_ACCESS_KEY_ID",
+    "AWS_METADATA_URL",
+    "AWS_SECRET_ACCESS_KEY",
+    "AWS_SESSION_TOKEN",
+    "CONSUL_HTTP_TOKEN",
+    "CONSUL_HTTP_TOKEN_FILE",
+    "CONSUL_LICENSE",
+    "CONSUL_LICENSE_PATH",
+    "CONSUL_TOKEN",
+    "GOOGLE_APPLICATION_CREDENTIALS",
+    "GOOGLE_OAUTH_ACCESS_TOKEN",
+    "NOMAD_LICENSE",
+    "NOMAD_LICENSE_PATH",
+    "NOMAD_TOKEN",
+    "VAULT_LICENSE",
+    "VAULT_LICENSE_PATH",
+    "VAULT_TOKEN",
+];
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Config {
+    pub data_dir: Option<PathBuf>,
+    pub name: Option<String>,
+    pub region: String,
+    pub datacenter: String,
+    /// `trace`, `debug`, `info`, `warn`, `error` or `off`.
+    pub log_level: Option<String>,
+    /// Where metrics and health are served, if anywhere.
+    pub http: Option<SocketAddr>,
+    /// The operator named the port or the address, so a failure to bind it is fatal.
+    pub http_configured: bool,
+    pub mode: Mode,
+    pub client: Client,
+    pub raw_exec: RawExec,
+    pub taskward: Taskward,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Mode {
+    Standalone,
+    Cluster {
+        /// The setting that asks for a cluster, with its file and line.
+        because: String,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Client {
+    pub node_class: String,
+    pub node_pool: String,
+    pub meta: BTreeMap<String, String>,
+    pub network_interface: Option<String>,
+    pub min_dynamic_port: u16,
+    pub max_dynamic_port: u16,
+    pub reserved_ports: Ranges<u16>,
+    pub host_networks: BTreeMap<String, HostNetwork>,
+    pub max_kill_timeout: Duration,
+    /// Names in the agent's environment that tasks do not inherit. Includes `raw_exec`'s
+    /// `denied_envvars`, but only [`RawExec::denies_envvar`] expands their wildcards.
+    pub env_denylist: Vec<String>,
+    /// Users that tasks of the `user_checked_drivers` may not run as.
+    pub user_denylist: Vec<String>,
+    pub user_checked_drivers: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct HostNetwork {
+    pub cidr: Option<ipnet::IpNet>,
+    pub interface: Option<String>,
+    pub reserved_ports: Ranges<u16>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct RawExec {
+    pub enabled: bool,
+    pub denied_host_uids: Ranges<u32>,
+    /// Applies to every group of the task's user, not only the primary one.
+    pub denied_host_gids: Ranges<u32>,
+    /// Patterns for [`RawExec::denies_envvar`].
+    pub denied_envvars: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Taskward {
+    /// As written: relative to the cgroup v2 root, perhaps with a leading `/`. Never the root.
+    pub cgroup_parent: String,
+    /// The cgroup whose binds are observed. The same form, and `/` is the root.
+    pub host_cgroup: String,
+    /// Refuse leased ports to processes under `host_cgroup` too.
+    pub enforce_host_ports: bool,
+    pub bpf: BpfMode,
+    /// How long a task waits for a taken static port before it fails.
+    pub port_wait: Duration,
+    /// The group that may use `api.sock`, and is then as good as root.
+    pub api_group: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum BpfMode {
+    /// Fall back to pidfds and socket diagnostics where the kernel refuses BPF.
+    #[default]
+    Auto,
+    Required,
+    Off,
+}
+
+impl RawExec {
+    /// Whether a variable must be dropped from a task's final environment, even if its job set it.
+    pub fn denies_envvar(&self, name: &str) -> bool {
+        self.denied_envvars.iter().any(|pattern| matches_wildcards(pattern, name))
+    }
+}
+
+/// `*` stands for any text, and nothing else is special.
+fn matches_wildcards(pattern: &str, name: &str) -> bool {
+    let Some((prefix, rest)) = pattern.split_once('*') else { return pattern == name };
+    let (middle, suffix) = rest.rsplit_once('*').unwrap_or(("", rest));
+    name.strip_prefix(prefix)
+        .and_then(|name| name.strip_suffix(suffix))
+        .and_then(|name| middle.split('*').try_fold(name, |name, part| Some(name.split_once(part)?.1)))
+        .is_some()
+}
+
+fn strings(items: &[&str]) -> Vec<String> {
+    items.iter().map(|item| (*item).to_owned()).collect()
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            data_dir: None,
+            name: None,
+            region: "global".into(),
+            datacenter: "dc1".into(),
+            log_level: None,
+            http: Some(DEFAULT_HTTP),
+            http_configured: false,
+            mode: Mode::Standalone,
+            client: Client::default(),
+            raw_exec: RawExec::default(),
+            taskward: Taskward::default(),
+        }
+    }
+}
+
+impl Default for Client {
+    fn default() -> Self {
+        Self {
+            node_class: String::new(),
+            node_pool: "default".into(),
+            meta: BTreeMap::new(),
+            network_interface: None,
+            min_dynamic_port: 20000,
+            max_dynamic_port: 32000,
+            reserved_ports: Ranges::default(),
+            host_networks: BTreeMap::new(),
+            max_kill_timeout: Duration::from_secs(30),
+            env_denylist: strings(DEFAULT_ENV_DENYLIST),
+            user_denylist: strings(&["root", "Administrator"]),
+            user_checked_drivers: strings(&["exec", "java", "qemu"]),
+        }
+    }
+}
+
+/// The defaults of a standalone agent.
+impl Default for RawExec {
+    fn default() -> Self {
+        Self {
+            enabled: true,
+            denied_host_uids: Ranges::default(),
+            denied_host_gids: Ranges::default(),
+            denied_envvars: Vec::new(),
+        }
+    }
+}
+
+impl Default for Taskward {
+    fn default() -> Self {
+        Self {
+            cgroup_parent: "taskward".into(),
+            host_cgroup: "/".into(),
+            enforce_host_ports: false,
+            bpf: BpfMode::Auto,
+            port_wait: Duration::from_secs(5 * 60),
+            api_group: None,
+        }
+    }
+}

@@ -1,0 +1,49 @@
+//! Errors and warnings, and the place that each points to.
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+/// A line of a configuration file. Places sort in the order in which they were read.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Place {
+    pub(crate) order: usize,
+    pub file: Arc<Path>,
+    pub line: usize,
+}
+
+impl fmt::Display for Place {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}:{}", self.file.display(), self.line)
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("read configuration {}: {cause}", path.display())]
+    Read { path: PathBuf, cause: std::io::Error },
+    #[error("read configuration {}: it is over the limit of {limit} bytes; split it into several files", path.display())]
+    TooLarge { path: PathBuf, limit: u64 },
+    #[error("{place}: {problem}")]
+    Syntax { place: Place, problem: String },
+    /// The setting is unknown where that is not safe, or its value is wrong.
+    #[error("{place}: `{setting}` {problem}")]
+    Invalid { place: Place, setting: String, problem: String },
+    /// Valid for Nomad, but we lack it and cannot safely go on without it.
+    #[error("{place}: `{setting}` is refused: {reason}")]
+    Refused { place: Place, setting: String, reason: String },
+}
+
+#[derive(Default)]
+pub(crate) struct Warnings(Vec<(Place, String)>);
+
+impl Warnings {
+    pub fn add(&mut self, place: &Place, setting: &str, text: &str) {
+        self.0.push((place.clone(), format!("`{}` {text}", setting.escape_debug())));
+    }
+
+    pub fn into_lines(mut self) -> impl Iterator<Item = String> {
+        self.0.sort();
+        self.0.into_iter().map(|(place, text)| format!("{place}: {text}"))
+    }
+}

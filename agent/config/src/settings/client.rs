@@ -1,0 +1,97 @@
+//! The `client` block.
+
+use super::{lacking, literal, option_list};
+use crate::block::{Block, Setting};
+use crate::error::Warnings;
+use crate::{Client, Error, HostNetwork, Ranges};
+
+pub fn read(mut block: Block, mut options: Block, warnings: &mut Warnings) -> Result<Client, Error> {
+    let mut client = Client::default();
+    client.node_class = block.string("node_class")?.unwrap_or(client.node_class);
+    client.node_pool = block.text("node_pool")?.map(node_pool).transpose()?.unwrap_or(client.node_pool);
+    client.network_interface = interface(&mut block, "network_interface")?;
+    client.max_kill_timeout = block.duration("max_kill_timeout")?.unwrap_or(client.max_kill_timeout);
+    for (key, setting) in block.block("meta")?.into_pairs() {
+        client.meta.insert(key, setting.text()?.value);
+    }
+
+    dynamic_ports(&mut block, &mut client)?;
+    let mut reserved = block.block("reserved")?;
+    client.reserved_ports = reserved_ports(&mut reserved)?;
+    reserved.finish(&["cores", "cpu", "disk", "memory"], warnings);
+    for (name, network) in block.labelled("host_network")? {
+        client.host_networks.insert(name, host_network(network.value, warnings)?);
+    }
+
+    for (list, names) in [
+        (&mut client.env_denylist, &["env.denylist", "env.blacklist"][..]),
+        (&mut client.user_denylist, &["user.denylist", "user.blacklist"]),
+        (&mut client.user_checked_drivers, &["user.checked_drivers"]),
+    ] {
+        if let Some(given) = option_list(&mut options, names)? {
+            *list = given;
+        }
+    }
+    options.finish(lacking::OPTIONS, warnings);
+
+    if let Some(parent) = block.text("cgroup_parent")? {
+        parent.warn(warnings, "has no effect; set `taskward.cgroup_parent` instead");
+    }
+    block.finish(lacking::CLIENT, warnings);
+    Ok(client)
+}
+
+fn node_pool(setting: Setting<String>) -> Result<String, Error> {
+    let name = &setting.value;
+    if name.len() > 128 || !name.chars().all(|c| c.is_ascii_alphanumeric() || c == '-' || c == '_') {
+        return Err(setting.invalid("must be at most 128 letters, digits, `-` and `_`"));
+    }
+    if name == "all" {
+        return Err(
+            setting.invalid("cannot be \"all\", which in a job means every pool; choose another name")
+        );
+    }
+    Ok(setting.value)
+}
+
+fn dynamic_ports(block: &mut Block, client: &mut Client) -> Result<(), Error> {
+    let (min, max) = (block.port("min_dynamic_port")?, block.port("max_dynamic_port")?);
+    let low = min.as_ref().map_or(client.min_dynamic_port, |port| port.value);
+    let high = max.as_ref().map_or(client.max_dynamic_port, |port| port.value);
+    if let Some(setting) = min.or(max).filter(|_| low > high) {
+        return Err(setting.invalid(format!(
+            "leaves no dynamic ports: min_dynamic_port ({low}) is above max_dynamic_port ({high})"
+        )));
+    }
+    (client.min_dynamic_port, client.max_dynamic_port) = (low, high);
+    Ok(())
+}
+
+fn reserved_ports(block: &mut Block) -> Result<Ranges<u16>, Error> {
+    let Some(setting) = block.text("reserved_ports")? else { return Ok(Ranges::default()) };
+    match setting.value.parse::<Ranges<u16>>() {
+        Ok(ports) if ports.contains(0) => Err(setting.invalid("must list ports from 1 to 65535")),
+        Ok(ports) => Ok(ports),
+        Err(error) => Err(setting.invalid(format!("must list ports from 1 to 65535: {error}"))),
+    }
+}
+
+fn interface(block: &mut Block, key: &'static str) -> Result<Option<String>, Error> {
+    Ok(block.text(key)?.map(literal).transpose()?.map(|setting| setting.value))
+}
+
+fn host_network(mut block: Block, warnings: &mut Warnings) -> Result<HostNetwork, Error> {
+    let cidr = |setting| {
+        let setting = literal(setting)?;
+        let network = setting.value.parse().map(|network: ipnet::IpNet| network.trunc());
+        network.map_err(|_| setting.invalid("must be a network such as \"10.0.0.0/8\""))
+    };
+    let network = HostNetwork {
+        cidr: block.text("cidr")?.map(cidr).transpose()?,
+        interface: interface(&mut block, "interface")?,
+        reserved_ports: reserved_ports(&mut block)?,
+    };
+    // With `cidr` misspelt, a private network would match public addresses too.
+    block.finish_strictly(&[], warnings)?;
+    Ok(network)
+}

@@ -1,0 +1,44 @@
+#!/bin/sh
+# The guest's pid 1. If set-up fails it exits, and the kernel panics with the cause on its console.
+set -e
+export PATH=/usr/local/bin:/usr/bin:/bin HOME=/root
+
+mkdir -p /dev /proc /root /run /sys /tmp
+mount -t proc proc /proc
+mount -t sysfs sysfs /sys
+mount -t cgroup2 cgroup2 /sys/fs/cgroup
+mount -t tmpfs -o mode=1777 tmpfs /tmp
+mount -t devtmpfs devtmpfs /dev
+mkdir /dev/pts /dev/shm
+mount -t devpts devpts /dev/pts
+mount -t tmpfs -o mode=1777 tmpfs /dev/shm
+ln -s /proc/self/fd /dev/fd
+ln -s /proc/self/fd/0 /dev/stdin
+ln -s /proc/self/fd/1 /dev/stdout
+ln -s /proc/self/fd/2 /dev/stderr
+
+for module in /lib/modules/*.ko; do
+    [ ! -e "$module" ] || insmod "$module"
+done
+hostname guest
+ip link set lo up
+# The soft limit stays at 1,024, as on a real host.
+ulimit -H -n 524288
+
+# The second serial port, so that kernel messages never land in the middle of a line.
+exec </dev/null >/dev/ttyS1 2>&1
+stty -F /dev/ttyS1 115200 -opost
+echo "guest: booted Linux $(uname -r)"
+
+. /etc/test-args
+export TASKWARD_BIN=/usr/local/bin/taskward TASKWARD_WORKLOAD=/usr/local/bin/workload
+export CI=true TASKWARD_TEST_PATIENCE=6
+unset TERM
+# While the shell waits for this child it reaps every other, orphans included.
+status=0
+scenarios "$@" || status=$?
+
+printf '\nguest: verdict: exit status %s\n' "$status"
+# Changing a terminal's settings first waits for its output to drain.
+stty -F /dev/ttyS1 -opost
+poweroff -f

@@ -1,0 +1,394 @@
+//! Loads real files through the public interface.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::Path;
+use std::time::Duration;
+
+use taskward_config::{BpfMode, Config, Loaded, Mode, Taskward, load};
+
+/// Loads the texts as `a.hcl`, `b.hcl` and so on, and removes their directory from the messages.
+fn try_files(texts: &[&[u8]]) -> Result<Loaded, String> {
+    let dir = tempfile::tempdir().expect("create a directory");
+    let mut paths = Vec::new();
+    for (name, text) in ('a'..).zip(texts) {
+        let path = dir.path().join(format!("{name}.hcl"));
+        fs::write(&path, text).expect("write a file");
+        paths.push(path);
+    }
+    let short = |text: &str| text.replace(&format!("{}/", dir.path().display()), "");
+    let mut loaded = load(&paths).map_err(|error| short(&error.to_string()))?;
+    loaded.warnings.iter_mut().for_each(|warning| *warning = short(warning));
+    if let Mode::Cluster { because } = &mut loaded.config.mode {
+        *because = short(because);
+    }
+    Ok(loaded)
+}
+
+fn files(texts: &[&str]) -> Loaded {
+    try_files(&texts.iter().map(|text| text.as_bytes()).collect::<Vec<_>>()).expect("load")
+}
+
+fn config(text: &str) -> Config {
+    files(&[text]).config
+}
+
+fn error(text: impl AsRef<[u8]>) -> String {
+    try_files(&[text.as_ref()]).expect_err("the file is refused")
+}
+
+fn assert_errors(cases: &[(&str, &str)]) {
+    for (text, start) in cases {
+        let error = error(text);
+        assert!(error.starts_with(start), "{text}\n  gave: {error}\n  expected: {start}");
+    }
+}
+
+const HCL: &str = r#"
+# Every form that HCL 1 allows.
+data_dir = "/var/lib/taskward" name = "n1", "region" = "eu" // three on a line
+Datacenter = "ams" /* names match
+in any case */
+log_level = "DEBUG"
+bind_addr = "0.0.0.0"
+addresses = { http = "::1" }
+ports { http = "0x1000" }
+client {
+  node_class = "big", node_pool = "gpu"
+  network_interface = "eth1"
+  min_dynamic_port = 21000 max_dynamic_port = "22000"
+  max_kill_timeout = "1m30s"
+  meta { rack.row = 4, ssd = true, }
+  reserved { reserved_ports = 22 }
+  options { "env.blacklist" = "A, B" "user.denylist" = "" "user.checked_drivers" = "raw_exec" }
+}
+client host_network "lan" { cidr = "10.1.2.3/8" interface = "eth2" reserved_ports = "80,8000-8010" }
+plugin "raw_exec" {
+  config { enabled = "true" denied_host_uids = "0-99" denied_host_gids = "0" denied_envvars = ["AWS_*",] }
+}
+taskward {
+  cgroup_parent = "/a/b" host_cgroup = "c" enforce_host_ports = 1
+  bpf = "required" port_wait = "2s" api_group = "ops"
+}
+"#;
+
+const JSON: &str = r#"{
+  "data_dir": "\/var/lib/taskward", "name": "n\u0031", "region": "eu", "datacenter": "ams",
+  "log_level": "debug", "bind_addr": null, "addresses": {"http": "[::1]"}, "ports": [{"http": 4096}],
+  "client": [{
+    "node_class": "big", "node_pool": "gpu", "network_interface": "eth1",
+    "min_dynamic_port": 21000, "max_dynamic_port": 22000, "max_kill_timeout": "90s",
+    "meta": {"rack.row": "4", "ssd": "true"}, "reserved": {"reserved_ports": "22"},
+    "options": {"env.denylist": "A,B", "user.blacklist": "", "user.checked_drivers": "raw_exec"},
+    "host_network": [{"lan": [{"cidr": "10.0.0.0/8", "interface": "eth2", "reserved_ports": "8000-8010,80"}]}]
+  }],
+  "plugin": {"raw_exec": {"config": {
+    "enabled": true, "denied_host_uids": "0-99", "denied_host_gids": "0", "denied_envvars": ["AWS_*"]
+  }}},
+  "taskward": {"cgroup_parent": "/a/b", "host_cgroup": "c", "enforce_host_ports": true,
+    "bpf": "required", "port_wait": "2s", "api_group": "ops"}
+}"#;
+
+#[test]
+fn no_files_give_the_defaults() {
+    let Loaded { config, warnings } = load(&[]).unwrap();
+    assert_eq!(warnings, [""; 0]);
+    assert_eq!(config, Config::default());
+    assert_eq!((config.region.as_str(), config.datacenter.as_str()), ("global", "dc1"));
+    assert_eq!((config.http, config.http_configured), ("127.0.0.1:4646".parse().ok(), false));
+    assert_eq!((config.client.min_dynamic_port, config.client.max_dynamic_port), (20000, 32000));
+    assert!(config.client.env_denylist.contains(&"VAULT_TOKEN".into()));
+    assert!(config.raw_exec.enabled);
+}
+
+#[test]
+fn every_honoured_setting_is_read() {
+    let Loaded { config, warnings } = files(&[HCL]);
+    assert_eq!(warnings, [""; 0]);
+    assert_eq!(config.data_dir.as_deref(), Some(Path::new("/var/lib/taskward")));
+    assert_eq!((config.name.as_deref(), config.log_level.as_deref()), (Some("n1"), Some("debug")));
+    assert_eq!((config.region.as_str(), config.datacenter.as_str()), ("eu", "ams"));
+    assert_eq!((config.http, config.http_configured), ("[::1]:4096".parse().ok(), true));
+
+    let client = config.client;
+    assert_eq!((client.node_class.as_str(), client.node_pool.as_str()), ("big", "gpu"));
+    assert_eq!(client.network_interface.as_deref(), Some("eth1"));
+    assert_eq!((client.min_dynamic_port, client.max_dynamic_port), (21000, 22000));
+    assert_eq!(client.max_kill_timeout, Duration::from_secs(90));
+    assert_eq!(client.meta, BTreeMap::from([("rack.row".into(), "4".into()), ("ssd".into(), "true".into())]));
+    assert_eq!(client.reserved_ports.to_string(), "22");
+    assert_eq!(client.env_denylist, ["A", "B", "AWS_*"]);
+    assert_eq!(client.user_denylist, [""; 0]);
+    assert_eq!(client.user_checked_drivers, ["raw_exec"]);
+    let lan = &client.host_networks["lan"];
+    assert_eq!((lan.cidr, lan.interface.as_deref()), ("10.0.0.0/8".parse().ok(), Some("eth2")));
+    assert_eq!(lan.reserved_ports.to_string(), "80,8000-8010");
+
+    assert_eq!(config.raw_exec.denied_host_uids.to_string(), "0-99");
+    assert_eq!(config.raw_exec.denied_host_gids.to_string(), "0");
+    let taskward = Taskward {
+        cgroup_parent: "/a/b".into(),
+        host_cgroup: "c".into(),
+        enforce_host_ports: true,
+        bpf: BpfMode::Required,
+        port_wait: Duration::from_secs(2),
+        api_group: Some("ops".into()),
+    };
+    assert_eq!(config.taskward, taskward);
+}
+
+#[test]
+fn json_a_bom_and_crlf_read_the_same() {
+    let windows = |text: &str| format!("\u{feff}{}", text.replace('\n', "\r\n"));
+    for text in [JSON.to_owned(), windows(JSON), windows(HCL)] {
+        assert_eq!(config(&text), config(HCL));
+    }
+}
+
+#[test]
+fn strings_follow_hcl_1() {
+    for (source, expected) in [
+        (r#""a\t\"\\\101\xc3\xa9\u00e9""#, "a\t\"\\Aéé"),
+        (r#""${env("A\n", {b})} $x # y""#, r#"${env("A\n", {b})} $x # y"#),
+        ("<<EOF\r\n a \"${\r\nEOFS\r\n  EOF\r\n", " a \"${\nEOFS\n"),
+        ("<<-EOF\n    a\n  b\n  EOF", "  a\nb\n"),
+        ("<<-EOF\n  a\nb\n  EOF", "  a\nb\n"),
+    ] {
+        assert_eq!(config(&format!("name = {source}")).name.as_deref(), Some(expected), "{source}");
+    }
+}
+
+#[test]
+fn later_files_merge_as_in_nomad() {
+    let config = files(&[
+        r#"region = "a" datacenter = "a" ports { http = 1 }
+           client { enabled = true meta { x = 1 y = 1 } host_network "n" { interface = "lo" } }"#,
+        r#"region = "b" datacenter = "" ports { http = 0 }
+           client { enabled = false meta { y = 2 } host_network "n" { cidr = "::/0" } }"#,
+    ])
+    .config;
+    assert_eq!((config.region.as_str(), config.datacenter.as_str()), ("b", "a"));
+    assert_eq!(config.http, "127.0.0.1:1".parse().ok());
+    assert_eq!(config.client.meta, BTreeMap::from([("x".into(), "1".into()), ("y".into(), "2".into())]));
+    assert_eq!(config.client.host_networks["n"].interface, None);
+    assert_ne!(config.mode, Mode::Standalone);
+}
+
+#[test]
+fn a_directory_is_read_in_name_order() {
+    let dir = tempfile::tempdir().unwrap();
+    let paths = [dir.path().to_owned()];
+    let empty = format!("{}: the directory has no *.hcl or *.json file", dir.path().display());
+    assert_eq!(load(&paths).unwrap().warnings, [empty]);
+
+    fs::create_dir(dir.path().join("sub.hcl")).unwrap();
+    for (name, text) in [
+        ("2.json", r#"{"region": "two"}"#),
+        ("10.hcl", r#"region = "ten" name = "ten""#),
+        ("3.hcl.bak", "{{"),
+        (".#3.hcl", "{{"),
+        ("sub.hcl/4.hcl", "{{"),
+    ] {
+        fs::write(dir.path().join(name), text).unwrap();
+    }
+    let config = load(&paths).unwrap().config;
+    assert_eq!((config.region.as_str(), config.name.as_deref()), ("two", Some("ten")));
+
+    let missing = load(&[dir.path().join("gone")]).unwrap_err().to_string();
+    assert!(missing.ends_with("/gone: No such file or directory (os error 2)"), "{missing}");
+}
+
+#[test]
+fn the_mode_names_its_cause() {
+    let consul = "`client.enabled` at a.hcl:1, without `consul.client_auto_join = false`";
+    for (text, because) in [
+        ("client { servers = [] }", None),
+        ("client { enabled = true } consul { client_auto_join = false }", None),
+        ("client {\n servers = [\"s\"] }", Some("`client.servers` at a.hcl:2")),
+        (r#"client { server_join { retry_join = ["s"] } }"#, Some("`client.server_join` at a.hcl:1")),
+        ("client { enabled = true }", Some(consul)),
+        (r#"client { enabled = true } consul { name = "other" client_auto_join = false }"#, Some(consul)),
+    ] {
+        let config = config(text);
+        assert_eq!(
+            config.mode,
+            because.map_or(Mode::Standalone, |text| Mode::Cluster { because: text.into() })
+        );
+        assert_eq!(config.raw_exec.enabled, because.is_none(), "{text}");
+    }
+}
+
+#[test]
+fn raw_exec_obeys_the_plugin_block_the_option_and_the_driver_lists() {
+    let cluster = r#"client { servers = ["s"] }"#;
+    let on = r#"plugin "raw_exec" { config { enabled = true } }"#;
+    let off = r#"plugin "raw_exec" { config { enabled = false } }"#;
+    let silent = r#"plugin "raw_exec" { config { denied_host_uids = "0" } }"#;
+    let option_on = r#"client { options { "driver.raw_exec.enable" = "1" } }"#;
+    let option_off = r#"client { options { "driver.raw_exec.enable" = "0" } }"#;
+    for (texts, enabled) in [
+        (&[cluster, on][..], true),
+        (&[cluster, option_on], true),
+        (&[cluster, option_on, silent], false),
+        (&[option_off], false),
+        (&[off, option_on], false),
+        (&[off, on], true),
+        (&[silent], true),
+        (&[off, silent], false),
+        (&[on, r#"client { options { "driver.allowlist" = "exec,docker" } }"#], false),
+        (&[r#"client { options { "driver.whitelist" = "exec, raw_exec" } }"#], true),
+        (&[on, r#"client { options { "driver.denylist" = "raw_exec" } }"#], false),
+    ] {
+        assert_eq!(files(texts).config.raw_exec.enabled, enabled, "{texts:?}");
+    }
+    let replaced = files(&[silent, on]);
+    assert!(replaced.config.raw_exec.denied_host_uids.is_empty());
+    assert_eq!(
+        replaced.warnings,
+        ["a.hcl:1: `plugin.raw_exec.config` is replaced as a whole by the one at b.hcl:1"]
+    );
+}
+
+#[test]
+fn denied_envvars_take_wildcards() {
+    let config = config(r#"plugin "raw_exec" { config { denied_envvars = ["KEY", "AWS_*", "X*_*X"] } }"#);
+    let denied = ["KEY", "KEYS", "AWS_", "AWS_ID", "MY_AWS_ID", "X_X", "XA_BX", "XX", "X"]
+        .into_iter()
+        .filter(|name| config.raw_exec.denies_envvar(name));
+    assert_eq!(denied.collect::<Vec<_>>(), ["KEY", "AWS_", "AWS_ID", "X_X", "XA_BX"]);
+}
+
+#[test]
+fn http_follows_the_addresses_and_can_be_turned_off() {
+    assert_eq!(config(r#"bind_addr = "0.0.0.0""#).http, "0.0.0.0:4646".parse().ok());
+    let several = files(&[r#"addresses { http = "localhost 10.0.0.1" }"#]);
+    assert_eq!(several.config.http, "127.0.0.1:4646".parse().ok());
+    assert_eq!(
+        several.warnings,
+        ["a.hcl:1: `addresses.http` names several addresses, and only 127.0.0.1 is served"]
+    );
+    let off = config(r#"bind_addr = "{{ GetPrivateIP }}" tls { http = true } taskward { http = false }"#);
+    assert_eq!((off.http, off.http_configured), (None, false));
+}
+
+#[test]
+fn what_we_lack_is_named_in_order_without_its_value() {
+    let loaded = files(&[
+        "vault { token = \"secret\" }\nclient {\n  gc_max_allocs = 5\n  node_clas = \"a\"\n}\nzzz = 1",
+        "plugin \"docker\" {}\nconsul { token = \"secret\" }\ntls { http = false\n rpc = true }",
+    ]);
+    let expected = [
+        "a.hcl:1: `vault` is not supported and has no effect",
+        "a.hcl:3: `client.gc_max_allocs` is not supported and has no effect",
+        "a.hcl:4: `client.node_clas` is not a known setting and has no effect; did you mean `node_class`?",
+        "a.hcl:6: `zzz` is not a known setting and has no effect",
+        "b.hcl:1: `plugin.docker` is not supported and has no effect; the only driver is `raw_exec`",
+        "b.hcl:2: `consul.token` is not supported and has no effect",
+        "b.hcl:4: `tls.rpc` is not supported and has no effect",
+    ];
+    assert_eq!(loaded.warnings, expected);
+}
+
+#[test]
+fn what_would_weaken_security_is_refused() {
+    assert_errors(&[
+        ("tls {\n http = true }\ntls { http = false }", "a.hcl:2: `tls.http` is refused: "),
+        (r#"tls { rpc = true } client { servers = ["s"] }"#, "a.hcl:1: `tls.rpc` is refused: "),
+        ("{\"acl\":\n{\"enabled\": \"1\"}}", "a.hcl:2: `acl.enabled` is refused: "),
+        ("server { enabled = true }", "a.hcl:1: `server.enabled` is refused: "),
+        ("audit { enabled = true }", "a.hcl:1: `audit.enabled` is refused: "),
+        (r#"bind_addr = "{{ GetPrivateIP }}""#, "a.hcl:1: `bind_addr` is refused: go-sockaddr templates"),
+        (r#"client { network_interface = "{{ x }}" }"#, "a.hcl:1: `client.network_interface` is refused: "),
+        ("acl { enable = true }", "a.hcl:1: `acl.enable` is not a known setting; did you mean `enabled`?"),
+        ("taskward { x = 1 }", "a.hcl:1: `taskward.x` is not a known setting; this block takes http, "),
+        (
+            r#"plugin "raw_exec" { config { denied_host_uid = "0" } }"#,
+            "a.hcl:1: `plugin.raw_exec.config.denied_host_uid` is not a known setting",
+        ),
+    ]);
+}
+
+#[test]
+fn a_bad_value_names_its_setting() {
+    assert_errors(&[
+        (r#"data_dir = "data""#, "a.hcl:1: `data_dir` must be an absolute path"),
+        (r#"log_level = "loud""#, "a.hcl:1: `log_level` must be trace, "),
+        (r#"datacenter = "a*""#, "a.hcl:1: `datacenter` must not contain `*`"),
+        (r#"bind_addr = "10.0.0.1:80""#, "a.hcl:1: `bind_addr` must be an IP address"),
+        ("region = [1]", "a.hcl:1: `region` must be a single value"),
+        ("client = true", "a.hcl:1: `client` must be a block"),
+        ("ports { http = 65536 }", "a.hcl:1: `ports.http` must be a port number"),
+        (r#"client { enabled = "yes" }"#, "a.hcl:1: `client.enabled` must be true or false"),
+        (r#"client { servers = "s" }"#, "a.hcl:1: `client.servers` must be a list"),
+        (r#"client { node_pool = "a b" }"#, "a.hcl:1: `client.node_pool` must be at most 128"),
+        ("client { max_dynamic_port = 100 }", "a.hcl:1: `client.max_dynamic_port` leaves no dynamic ports"),
+        (
+            "client reserved { reserved_ports = 0 }",
+            "a.hcl:1: `client.reserved.reserved_ports` must list ports",
+        ),
+        (
+            r#"client host_network { cidr = "::/0" }"#,
+            "a.hcl:1: `client.host_network.cidr` is in a block with no",
+        ),
+        (
+            r#"client host_network n { cidr = "::" }"#,
+            "a.hcl:1: `client.host_network.n.cidr` must be a network",
+        ),
+        ("taskward { port_wait = 5 }", "a.hcl:1: `taskward.port_wait` must be a duration"),
+        ("taskward { bpf = false }", "a.hcl:1: `taskward.bpf` must be \"auto\""),
+        (r#"taskward { cgroup_parent = "//" }"#, "a.hcl:1: `taskward.cgroup_parent` must not be the root"),
+        (r#"taskward { cgroup_parent = "/." }"#, "a.hcl:1: `taskward.cgroup_parent` must be a path"),
+        (r#"taskward { host_cgroup = "a/../b" }"#, "a.hcl:1: `taskward.host_cgroup` must be a path"),
+        (
+            r#"taskward { bpf = "off" enforce_host_ports = true }"#,
+            "a.hcl:1: `taskward.enforce_host_ports` needs",
+        ),
+    ]);
+}
+
+#[test]
+fn a_syntax_error_has_a_line_and_a_fix() {
+    assert_errors(&[
+        ("\nclient {\n a = 1\n", "a.hcl:2: this `{` is never closed; add `}`"),
+        ("a = 1\n}", "a.hcl:2: this `}` closes nothing; remove it"),
+        ("/*\n*/ region = eu", "a.hcl:2: expected a value; text needs double quotes"),
+        ("a = <<E\n\nE\nregion: 1", "a.hcl:4: expected `=` and a value, or a block, after \"region\""),
+        ("a = \"x\nb = \"y\"", "a.hcl:1: this string never ends"),
+        ("a = \"${x\"\n", "a.hcl:1: `${` is never closed"),
+        (r#"a = "C:\dir""#, "a.hcl:1: this string has an unknown escape"),
+        ("a = [1\n2]", "a.hcl:2: expected `,` or `]`"),
+        ("a = <<E\nx", "a.hcl:1: this heredoc never ends; add a line with only `E`"),
+        ("{\n\"a\" = 1}", "a.hcl:2: expected `:` after \"a\""),
+        ("{}\n{}", "a.hcl:2: there is text after the JSON object"),
+    ]);
+    assert_eq!(error(b"\n# \xff"), "a.hcl:2: the text is not UTF-8; save the file in that encoding");
+}
+
+#[test]
+fn size_and_depth_are_limited() {
+    assert_eq!(config(&" ".repeat(1_048_576)), Config::default());
+    assert!(error(" ".repeat(1_048_577)).contains("over the limit of 1048576 bytes"));
+    for (start, repeated) in [("", "a{"), ("", "a={"), ("a=", "["), ("", "a "), ("", "{\"a\":")] {
+        let text = format!("{start}{}", repeated.repeat(100_000));
+        assert_eq!(error(text), "a.hcl:1: nesting is over the limit of 32 levels");
+    }
+}
+
+#[test]
+fn a_file_cut_short_anywhere_loads_or_names_its_line() {
+    for text in [HCL, JSON, "é = \"é\\u00e9\\x41${é}\" b = <<-É\n\u{a0}é\n\u{a0}É\n"] {
+        for end in 0..text.len() {
+            if let Err(error) = try_files(&[&text.as_bytes()[..end]]) {
+                assert!(error.starts_with("a.hcl:"), "{error}");
+            }
+        }
+    }
+}
+
+#[test]
+fn the_example_in_the_manual_loads_without_warnings() {
+    let manual = include_str!("../../../docs/configuration.md");
+    let loaded = files(&[manual.split("```hcl").nth(1).unwrap().split("```").next().unwrap()]);
+    assert_eq!(loaded.warnings, [""; 0]);
+    assert_eq!(loaded.config.mode, Mode::Standalone);
+}

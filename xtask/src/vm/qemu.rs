@@ -27,8 +27,9 @@ impl Accelerator {
     fn args(self) -> [&'static str; 4] {
         match self {
             Self::Kvm => ["-accel", "kvm", "-cpu", "host"],
-            // Without RDRAND the first getrandom() waits for entropy.
-            Self::Tcg => ["-accel", "tcg", "-cpu", "qemu64,+rdrand"],
+            // With a thread for each CPU, QEMU 7.2 hangs or oopses a kernel that patches its own code,
+            // as attaching a tracepoint does. Without RDRAND the first getrandom() waits for entropy.
+            Self::Tcg => ["-accel", "tcg,thread=single", "-cpu", "qemu64,+rdrand"],
         }
     }
 
@@ -55,7 +56,7 @@ impl Qemu {
         let transcript = boot(self.accelerator, kernel, initramfs, timeout)?;
         // Inside another VM, /dev/kvm may open and yet be unable to run a guest.
         if self.accelerator == Accelerator::Kvm && !verdict::booted(&transcript.output) {
-            eprintln!("The guest did not boot with KVM");
+            eprintln!("The guest did not boot with KVM, so it will be emulated");
             self.accelerator = Accelerator::Tcg;
             return boot(self.accelerator, kernel, initramfs, timeout);
         }
@@ -82,7 +83,10 @@ fn boot(
 ) -> Result<Transcript> {
     eprintln!("Booting Linux {} ({})", kernel.release, accelerator.args()[1]);
     let console = tempfile::NamedTempFile::new().context("create a file for the guest's console")?;
-    let mut qemu = start(accelerator, kernel.image()?, initramfs, console.path())?;
+    // A KVM that cannot run the guest makes QEMU dump every register, so keep that for a failure.
+    let errors = tempfile::NamedTempFile::new().context("create a file for QEMU's errors")?;
+    let stderr = errors.reopen().context("open the file for QEMU's errors")?;
+    let mut qemu = start(accelerator, kernel.image()?, initramfs, console.path(), stderr)?;
     let chunks = read_in_background(qemu.0.stdout.take().context("take QEMU's output")?);
 
     let mut output = Vec::new();
@@ -107,12 +111,19 @@ fn boot(
     };
     drop(qemu);
 
-    let console = fs::read(&console).context("read the guest's console")?;
+    let mut console = fs::read(&console).context("read the guest's console")?;
+    console.extend(fs::read(&errors).context("read QEMU's errors")?);
     let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
     Ok(Transcript { output: text(&output), console: text(&console), timed_out })
 }
 
-fn start(accelerator: Accelerator, image: &Path, initramfs: &Path, console: &Path) -> Result<Running> {
+fn start(
+    accelerator: Accelerator,
+    image: &Path,
+    initramfs: &Path,
+    console: &Path,
+    stderr: File,
+) -> Result<Running> {
     let mut command = Command::new("qemu-system-x86_64");
     command
         .args(accelerator.args())
@@ -124,7 +135,8 @@ fn start(accelerator: Accelerator, image: &Path, initramfs: &Path, console: &Pat
         .arg("-initrd")
         .arg(initramfs)
         .stdin(Stdio::null())
-        .stdout(Stdio::piped());
+        .stdout(Stdio::piped())
+        .stderr(stderr);
     // SAFETY: the closure makes one system call, and neither allocates nor locks. Only the child can
     // ask to die with us, which covers our being killed before `Running` is dropped.
     unsafe {

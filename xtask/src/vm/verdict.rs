@@ -14,7 +14,7 @@ const CONSOLE_LINES_SHOWN: usize = 60;
 pub struct Transcript {
     /// What the init and the tests printed.
     pub output: String,
-    /// What the kernel printed.
+    /// What the kernel printed, then what QEMU did.
     pub console: String,
     /// The limit that passed, if one did.
     pub timed_out: Option<Duration>,

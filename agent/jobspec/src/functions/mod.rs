@@ -1,7 +1,16 @@
 //! The functions that Nomad offers in a job file, less `can`, `try` and `convert`, which are not
 //! given values and so belong to the evaluator.
 
+mod collection;
+mod crypto;
+mod encoding;
+mod files;
+mod format;
+mod network;
 mod number;
+mod string;
+mod time;
+mod yaml;
 
 use std::ops::RangeInclusive;
 use std::rc::Rc;
@@ -33,9 +42,23 @@ const fn function(
     Function { name, arity, body }
 }
 
-const TABLES: &[&[Function]] = &[number::FUNCTIONS];
+const TABLES: &[&[Function]] = &[
+    collection::FUNCTIONS,
+    crypto::FUNCTIONS,
+    encoding::FUNCTIONS,
+    files::FUNCTIONS,
+    format::FUNCTIONS,
+    network::FUNCTIONS,
+    number::FUNCTIONS,
+    string::FUNCTIONS,
+    time::FUNCTIONS,
+    yaml::FUNCTIONS,
+];
 
-pub(crate) fn find(name: &str, _files: bool) -> Result<&'static Function> {
+pub(crate) fn find(name: &str, files_allowed: bool) -> Result<&'static Function> {
+    if !files_allowed && files::FUNCTIONS.iter().any(|function| function.name == name) {
+        fail!("`{name}` cannot be used in a validation");
+    }
     let all = || TABLES.iter().copied().flatten();
     all().find(|function| function.name == name).ok_or_else(|| {
         let fault = Fault::new(format!("there is no function `{name}`"));

@@ -11,7 +11,7 @@ pub(super) fn exact(expr: &Expr) -> Result<Type> {
     read(expr, false)
 }
 
-/// The second argument of `convert`.
+/// The second argument of `convert`. Nomad accepts `optional` here, and still requires the attribute.
 pub(super) fn constraint(expr: &Expr) -> Result<Type> {
     read(expr, true)
 }
@@ -41,7 +41,7 @@ fn read(expr: &Expr, loose: bool) -> Result<Type> {
         Some(("object", _, ExprKind::Object(fields))) => {
             let field = |(key, value): &(Expr, Expr)| match (&key.kind, constructor(value)) {
                 (ExprKind::Literal(Value::String(name)), Some(("optional", inner))) if loose => {
-                    Ok((name.clone(), Type::Optional(Rc::new(read(inner, loose)?))))
+                    Ok((name.clone(), read(inner, loose)?))
                 }
                 (ExprKind::Literal(Value::String(name)), _) => Ok((name.clone(), read(value, loose)?)),
                 _ => Err(Fault::new("expected the name of an attribute").at(key.span)),

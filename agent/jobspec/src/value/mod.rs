@@ -273,6 +273,7 @@ impl Value {
         })
     }
 
+    /// As a driver's `config` takes it. There Nomad keeps only the values of a typed map of maps.
     pub fn to_json(&self) -> Result<serde_json::Value> {
         Ok(match self {
             Value::Null(_) => serde_json::Value::Null,
@@ -285,6 +286,9 @@ impl Value {
                     None => fail!("this number is too large for JSON"),
                 },
             },
+            Value::Dict(dict) if matches!(dict.element, Some(Type::Map(_) | Type::Object(_))) => {
+                dict.entries.values().map(Value::to_json).collect::<Result<_>>()?
+            }
             Value::Seq(seq) => seq.items.iter().map(Value::to_json).collect::<Result<_>>()?,
             Value::Dict(dict) => dict
                 .entries

@@ -18,15 +18,13 @@ pub(crate) enum Type {
     Map(Rc<Type>),
     Tuple(Rc<[Type]>),
     Object(Rc<BTreeMap<Rc<str>, Type>>),
-    /// An attribute of an object type that a value may leave out.
-    Optional(Rc<Type>),
 }
 
 impl Type {
     fn children(&self) -> Vec<&Type> {
         match self {
             Type::Any | Type::Bool | Type::Number | Type::String => Vec::new(),
-            Type::List(element) | Type::Set(element) | Type::Map(element) | Type::Optional(element) => {
+            Type::List(element) | Type::Set(element) | Type::Map(element) => {
                 vec![element]
             }
             Type::Tuple(items) => items.iter().collect(),
@@ -44,7 +42,7 @@ impl Type {
 
     /// Whether every value converted to this type has exactly this type.
     fn is_exact(&self) -> bool {
-        !matches!(self, Type::Any | Type::Optional(_)) && self.children().into_iter().all(Type::is_exact)
+        *self != Type::Any && self.children().into_iter().all(Type::is_exact)
     }
 }
 
@@ -107,7 +105,6 @@ impl Value {
     pub fn convert(&self, to: &Type) -> Result<Value> {
         Ok(match to {
             Type::Any => self.clone(),
-            Type::Optional(inner) => self.convert(inner)?,
             _ if self.is_null() => Value::Null(to.clone()),
             Type::Bool => self.to_bool()?.into(),
             Type::Number => self.to_number()?.into(),
@@ -138,11 +135,7 @@ impl Value {
             Type::Object(fields) => {
                 let (entries, mut converted) = (&self.as_dict()?.entries, Entries::new());
                 for (name, to) in fields.iter() {
-                    let value = match (entries.get(name), to) {
-                        (Some(value), _) => value,
-                        (None, Type::Optional(_)) => &Value::NULL,
-                        (None, _) => fail!("the object lacks `{name}`"),
-                    };
+                    let Some(value) = entries.get(name) else { fail!("the object lacks `{name}`") };
                     let value = value.convert(to).map_err(|fault| fault.context(format!("in `{name}`")))?;
                     converted.insert(name.clone(), value);
                 }

@@ -156,7 +156,7 @@ impl<T> At for Result<T> {
 pub(crate) struct Warnings(Vec<Fault>);
 
 impl Warnings {
-    const MAX: usize = 50;
+    pub const MAX: usize = 50;
 
     pub fn push(&mut self, warning: Fault) {
         if self.0.len() < Self::MAX && !self.0.contains(&warning) {

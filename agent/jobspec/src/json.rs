@@ -7,13 +7,11 @@ use serde_json::value::RawValue;
 use serde_json::{Map, Value};
 
 use crate::diagnostic::{ErrorKind, Fault, Result, Span, Warnings, shorten};
-use crate::limits::{MAX_BYTES, MAX_JSON_DEPTH, too_deep, too_large};
+use crate::limits::{MAX_BYTES, MAX_JSON_DEPTH, MAX_VALUES, too_deep, too_large, too_many_values};
 use crate::schema::{JOB, Kind, Shape};
 
 pub(crate) fn parse(text: &str) -> Result<Value> {
-    if let Some(start) = too_deep_at(text) {
-        return Err(too_deep(MAX_JSON_DEPTH).at(Span { start, end: start + 1 }));
-    }
+    check_structure(text, |fault, start| fault.at(Span { start, end: start + 1 }))?;
     serde_json::from_str(text).map_err(|error| {
         let line: usize = text.split_inclusive('\n').take(error.line().saturating_sub(1)).map(str::len).sum();
         let start = line + error.column().saturating_sub(1);
@@ -36,22 +34,31 @@ pub(crate) fn check_limits(job: &str) -> Result<()> {
     if wrapped.len() > MAX_BYTES {
         return Err(too_large("its JSON"));
     }
-    too_deep_at(&wrapped).map_or(Ok(()), |_| Err(too_deep(MAX_JSON_DEPTH)))
+    check_structure(&wrapped, |fault, _| fault)
 }
 
-fn too_deep_at(text: &str) -> Option<usize> {
-    let (mut depth, mut quoted, mut escaped) = (0_usize, false, false);
-    text.bytes().position(|byte| {
+/// One pass over the text, before anything is built from it.
+fn check_structure(text: &str, place: fn(Fault, usize) -> Fault) -> Result<()> {
+    let (mut depth, mut values, mut quoted, mut escaped) = (0_usize, 0, false, false);
+    for (at, byte) in text.bytes().enumerate() {
         match byte {
             _ if escaped => escaped = false,
             b'\\' if quoted => escaped = true,
             b'"' => quoted = !quoted,
-            b'{' | b'[' if !quoted => depth += 1,
-            b'}' | b']' if !quoted => depth = depth.saturating_sub(1),
+            _ if quoted => {}
+            b'{' | b'[' => (depth, values) = (depth + 1, values + 1),
+            b'}' | b']' => depth = depth.saturating_sub(1),
+            b',' => values += 1,
             _ => {}
         }
-        depth > MAX_JSON_DEPTH
-    })
+        if depth > MAX_JSON_DEPTH {
+            return Err(place(too_deep(MAX_JSON_DEPTH), at));
+        }
+        if values > MAX_VALUES {
+            return Err(place(too_many_values(), at));
+        }
+    }
+    Ok(())
 }
 
 /// The job in a document. Without `warnings`, what would be a warning is an error.
@@ -61,7 +68,7 @@ pub(crate) fn job(text: &str, mut document: Value, warnings: Option<&mut Warning
             fields.iter_mut().find(|(key, job)| key.eq_ignore_ascii_case("Job") && !job.is_null())?;
         Some(job.take())
     });
-    let mut checker = Checker { text, path: Vec::new(), warnings, unknown: 0 };
+    let mut checker = Checker { text, path: Vec::new(), warnings, unknown: 0, filled: 0 };
     checker.value(Kind::Block(&JOB), wrapped.unwrap_or(document))
 }
 
@@ -70,12 +77,11 @@ struct Checker<'a> {
     path: Vec<String>,
     warnings: Option<&'a mut Warnings>,
     unknown: usize,
+    /// The unset fields that have been added, of which an empty object can gain two dozen.
+    filled: usize,
 }
 
 impl Checker<'_> {
-    /// Each unknown field costs a pass over the text to place it.
-    const MAX_UNKNOWN: usize = 50;
-
     fn value(&mut self, kind: Kind, value: Value) -> Result<Value> {
         let whole = value.as_number().and_then(serde_json::Number::as_i128);
         Ok(match (kind, value) {
@@ -132,23 +138,34 @@ impl Checker<'_> {
             }
         }
         for field in shape.json_fields() {
-            if let Some(unset) = field.unset() {
-                checked.entry(field.json).or_insert(unset);
+            if let Some(unset) = field.unset().filter(|_| !checked.contains_key(field.json)) {
+                checked.insert(field.json.to_owned(), unset);
+                self.filled += 1;
             }
+        }
+        if self.filled > MAX_VALUES {
+            return Err(too_many_values());
         }
         Ok(checked.into())
     }
 
     fn unknown(&mut self, shape: &Shape, key: &str) -> Result<()> {
-        let mut fault = Fault::new(format!("unknown field `{key}`")).at(self.place_of(key));
+        self.unknown += 1;
+        if self.unknown > Warnings::MAX + 1 {
+            return Ok(());
+        }
+        let mut fault = Fault::new(format!("unknown field `{key}`"));
+        // Placing it takes a pass over the text for each level.
+        if self.unknown * self.text.len() <= MAX_BYTES {
+            fault = fault.at(self.place_of(key));
+        }
         if let Some(field) = shape.hcl_field(key).filter(|field| !field.shorthand) {
             fault = fault.help(format!("in JSON this is `{}`", field.json));
         }
         let fault = fault.suggest(key, shape.json_fields().map(|field| field.json));
-        self.unknown += 1;
         match &mut self.warnings {
-            Some(warnings) if self.unknown <= Self::MAX_UNKNOWN => warnings.push(fault.context("ignored")),
-            _ => return Err(fault),
+            Some(warnings) => warnings.push(fault.context("ignored")),
+            None => return Err(fault),
         }
         Ok(())
     }

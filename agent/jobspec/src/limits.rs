@@ -11,6 +11,9 @@ pub const MAX_DEPTH: usize = 64;
 /// How deep JSON may nest. Higher than for HCL, where one block becomes an array and an object.
 pub const MAX_JSON_DEPTH: usize = 100;
 
+/// How many values a file may spell out. Each takes far more memory than its text.
+pub(crate) const MAX_VALUES: usize = 200_000;
+
 /// The largest value that an expression may produce, as `Value::weight` counts it.
 pub(crate) const MAX_WEIGHT: usize = 16 << 20;
 
@@ -26,6 +29,10 @@ pub(crate) fn exceeded(message: impl Into<String>) -> Fault {
 
 pub(crate) fn too_deep(limit: usize) -> Fault {
     exceeded(format!("nested deeper than the limit of {limit} levels"))
+}
+
+pub(crate) fn too_many_values() -> Fault {
+    exceeded(format!("more values than the limit of {MAX_VALUES}"))
 }
 
 pub(crate) fn too_large(what: &str) -> Fault {

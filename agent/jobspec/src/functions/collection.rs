@@ -14,7 +14,7 @@ pub(super) const FUNCTIONS: &[Function] = &[
     function("coalescelist", 1..=MANY, coalescelist),
     function("compact", 1..=1, compact),
     function("concat", 1..=MANY, concat),
-    function("contains", 2..=2, |a| Ok(a.get(0, Value::as_seq)?.items.contains(a.get(1, Ok)?).into())),
+    function("contains", 2..=2, contains),
     function("distinct", 1..=1, distinct),
     function("element", 2..=2, element),
     function("flatten", 1..=1, flatten),
@@ -66,6 +66,12 @@ fn concat(arguments: &Arguments) -> Result<Value> {
         Some(of) => Value::convert_all(&items, &of).map(|(of, items)| Value::list(of, items)),
         None => Ok(Value::tuple(items)),
     }
+}
+
+fn contains(arguments: &Arguments) -> Result<Value> {
+    let wanted =
+        arguments.get(1, |value| if value.is_null() { Err(value.expected("a value")) } else { Ok(value) })?;
+    Ok(arguments.get(0, Value::as_seq)?.items.contains(wanted).into())
 }
 
 fn distinct(arguments: &Arguments) -> Result<Value> {

@@ -69,10 +69,10 @@ fn rsadecrypt(arguments: &Arguments) -> Result<Value> {
         })?;
     arguments.host.charge((modulus.bits().pow(3) >> 14) as usize)?;
     // The padded message is 0, 2, eight or more bytes that are not 0, then 0. The first 0 is lost here.
-    let padded = (ciphertext < modulus)
-        .then(|| ciphertext.modpow(&exponent, &modulus).to_bytes_be())
-        .unwrap_or_default();
-    let well_formed = padded.len() as u64 + 1 == modulus.bits().div_ceil(8) && padded.first() == Some(&2);
+    let padded = ciphertext.modpow(&exponent, &modulus).to_bytes_be();
+    let well_formed = ciphertext < modulus
+        && padded.len() as u64 + 1 == modulus.bits().div_ceil(8)
+        && padded.first() == Some(&2);
     match padded.iter().position(|byte| *byte == 0) {
         Some(end @ 9..) if well_formed => utf8(padded[end + 1..].to_vec()),
         _ => Err(Fault::new("the text was not encrypted for this key")),

@@ -104,7 +104,7 @@ fn trim(arguments: &Arguments) -> Result<Value> {
 fn regex_replace(arguments: &Arguments) -> Result<Value> {
     let (text, pattern, replacement) = (arguments.text(0)?, arguments.text(1)?, arguments.text(2)?);
     // Compiling costs as much as many steps, and matching can cost the product of the lengths.
-    arguments.host.charge((100 * STEP + text.len()).saturating_mul(pattern.len() / 8 + 1))?;
+    arguments.host.charge((500 * STEP + text.len()).saturating_mul(pattern.len() / 8 + 1))?;
     let regex =
         RegexBuilder::new(&from_go(&pattern)).size_limit(1 << 20).octal(true).build().map_err(|error| {
             let reason = error.to_string();

@@ -194,7 +194,7 @@ pub(super) fn define_locals(evaluator: &mut Evaluator, file: &Body) -> Result<()
         for local in &block.body.attributes {
             order.push(Rc::from(local.name.text.as_str()));
             if locals.insert(local.name.text.as_str().into(), local).is_some() {
-                return Err(declared_twice("local", &local.name));
+                evaluator.warn(declared_twice("local", &local.name).context("only the last counts"));
             }
         }
     }

@@ -3,6 +3,7 @@
 use super::parser::{Parser, identifier_at, syntax_error};
 use super::{Call, Expr, ExprKind, For, Loop, Name, Operator, Reference, Step};
 use crate::diagnostic::{At, Result};
+use crate::limits::STEP;
 use crate::value::{Number, Value};
 
 /// With how tightly each binds. A token comes before any that it starts with.
@@ -143,6 +144,7 @@ impl Parser<'_> {
     }
 
     fn term(&mut self) -> Result<ExprKind> {
+        self.count_values(1)?;
         let start = self.at;
         match self.rest().as_bytes() {
             [b'"', ..] => self.quoted(),
@@ -206,7 +208,10 @@ impl Parser<'_> {
             let fault = syntax_error(format!("`{written}` is not a number"), self.span_from(start));
             return Err(fault.help(format!("put it in quotes: \"{written}\"")));
         }
-        Ok(ExprKind::Literal(Number::parse(&self.text[start..self.at]).at(self.span_from(start))?.into()))
+        let number = Value::from(Number::parse(&self.text[start..self.at]).at(self.span_from(start))?);
+        // A fraction takes long division to read.
+        self.count_values(number.weight() / STEP - 1)?;
+        Ok(ExprKind::Literal(number))
     }
 
     fn call(&mut self, name: Name) -> Result<ExprKind> {

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use super::{Attribute, Block, Body, Expr, ExprKind, Name};
 use crate::diagnostic::{ErrorKind, Fault, Result, Span, shorten};
-use crate::limits::{MAX_DEPTH, too_deep};
+use crate::limits::{MAX_DEPTH, MAX_VALUES, too_deep, too_many_values};
 use crate::value::Value;
 
 pub(crate) fn parse_body(text: &str) -> Result<Body> {
@@ -43,13 +43,14 @@ pub(super) struct Parser<'a> {
     /// Where `text` starts in its file.
     offset: usize,
     pub depth: usize,
+    values: usize,
     /// Inside brackets a line break is only space. Elsewhere it ends an expression.
     multiline: bool,
 }
 
 impl<'a> Parser<'a> {
     pub fn new(text: &'a str, offset: usize) -> Parser<'a> {
-        Parser { text, at: 0, offset, depth: 0, multiline: false }
+        Parser { text, at: 0, offset, depth: 0, values: 0, multiline: false }
     }
 
     pub fn rest(&self) -> &'a str {
@@ -80,6 +81,11 @@ impl<'a> Parser<'a> {
     /// As `nested`, with line breaks treated as they are now.
     pub fn deeper<T>(&mut self, parse: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
         self.nested(self.multiline, parse)
+    }
+
+    pub fn count_values(&mut self, count: usize) -> Result<()> {
+        self.values += count;
+        if self.values > MAX_VALUES { Err(too_many_values().at(self.span_at(self.at, 1))) } else { Ok(()) }
     }
 
     /// Skips spaces and comments.
@@ -197,7 +203,7 @@ impl<'a> Parser<'a> {
             } else {
                 body.blocks.push(self.block(name)?);
             }
-            self.end_of_item(opened)?;
+            self.end_of_item()?;
         }
     }
 
@@ -211,18 +217,20 @@ impl<'a> Parser<'a> {
         if self.sees(".")? { Err(self.expected("`=`").help(AS_MAP)) } else { Ok(name) }
     }
 
-    fn end_of_item(&mut self, opened: Option<usize>) -> Result<()> {
+    fn end_of_item(&mut self) -> Result<()> {
         self.skip()?;
-        if self.rest().is_empty() || self.eat("\n")? || (opened.is_some() && self.sees("}")?) {
+        if self.rest().is_empty() || self.eat("\n")? {
             return Ok(());
         }
         Err(self.expected("the end of the line").help(match self.rest().as_bytes() {
             [b',', ..] => "remove the comma: a line break separates attributes",
+            [b'}', ..] => "put this `}` on a line of its own",
             _ => "put each attribute on a line of its own, and text in double quotes",
         }))
     }
 
     fn block(&mut self, name: Name) -> Result<Block> {
+        self.count_values(1)?;
         let mut labels = Vec::new();
         while !self.eat("{")? {
             labels.push(if self.sees("\"")? {
@@ -239,9 +247,26 @@ impl<'a> Parser<'a> {
         // In a driver's `config`, each label becomes a level of its own.
         let extra = labels.len().saturating_sub(1);
         self.depth += extra;
-        let body = self.nested(false, |parser| parser.body(Some(opened)))?;
+        let body = self.nested(false, |parser| {
+            if parser.sees("\n")? { parser.body(Some(opened)) } else { parser.one_line_body() }
+        })?;
         self.depth -= extra;
         Ok(Block { name, labels, body })
+    }
+
+    /// A block that starts on the line of its `{` ends there too, and holds one attribute at most.
+    fn one_line_body(&mut self) -> Result<Body> {
+        let help = |fault: Fault| {
+            fault.help("a block on one line holds one attribute; start a new line after its `{`")
+        };
+        let mut body = Body::default();
+        if !self.sees("}")? {
+            let name = self.item_name()?;
+            self.require("=").map_err(help)?;
+            body.attributes.push(Attribute { name, value: self.expression()? });
+        }
+        self.require("}").map_err(help)?;
+        Ok(body)
     }
 
     fn label(&mut self) -> Result<Name> {

@@ -1,5 +1,9 @@
 # Shorthands, inheritance, explicit zeros, and the shapes that a driver's config takes.
 locals {
+  labels = "replaced below"
+}
+
+locals {
   labels = { team = "web" }
 }
 

@@ -14,6 +14,7 @@ fn a_mistake_in_a_task_shows_its_line_and_a_fix() {
         ("resourses {}", "did you mean `resources`?"),
         ("count = 1", "belongs in `device` or `group` or `region`"),
         ("config = {}", "write `config { ... }`"),
+        ("resources { cpu = 1, memory = 2 }", "start a new line after its `{`"),
         ("driver {}", "write `driver = ...`"),
         ("action {}", "write `action \"name\" {`"),
         ("action \"a\" {}", "add `command = "),

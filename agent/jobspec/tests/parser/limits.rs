@@ -65,6 +65,12 @@ fn long_chains_are_not_nesting() {
 fn oversized_input_is_refused() {
     assert_limit(&" ".repeat(MAX_BYTES + 1), "limit of 4 MiB");
     assert_eq!(parse_json(&vec![b' '; MAX_BYTES + 1]).unwrap_err().kind(), ErrorKind::Limit);
+    assert_limit(&holding(&format!("[{}]", "1e-99,".repeat(4000))), "limit of 200000");
+    assert_limit(&format!("[{}]", "1,".repeat(200_001)), "limit of 200000");
+    assert_limit(
+        &format!(r#"{{"TaskGroups": [{{"Tasks": [{}{{}}]}}]}}"#, "{},".repeat(30_000)),
+        "limit of 200000",
+    );
     assert_limit(&holding("format(\"%5000000d\", 1)"), "limit of 4 MiB");
 }
 

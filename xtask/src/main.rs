@@ -1,7 +1,9 @@
 //! The project's chores: `cargo xtask <chore>`.
 
 mod compare;
+mod ebpf;
 mod host;
+mod nomad;
 mod vm;
 
 use std::process::ExitCode;
@@ -11,6 +13,8 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Chore {
+    /// Build the BPF object that the binary embeds
+    BuildEbpf(ebpf::Args),
     /// Compare `taskward validate --json` with `nomad job run -output` for every job in a folder
     Compare(compare::Args),
     /// Run the kernel-facing scenarios on Debian's kernels in QEMU
@@ -19,6 +23,7 @@ enum Chore {
 
 fn main() -> ExitCode {
     let result = match Chore::parse() {
+        Chore::BuildEbpf(args) => ebpf::run(&args),
         Chore::Compare(args) => compare::run(&args),
         Chore::Vm(args) => vm::run(&args),
     };

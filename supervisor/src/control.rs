@@ -1,0 +1,287 @@
+//! The control thread: one epoll loop over the agent's socket and every run.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::convert::Infallible;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixListener;
+use std::time::Duration;
+
+use rustix::buffer::spare_capacity;
+use rustix::event::Timespec;
+use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
+use rustix::io::Errno;
+use taskward_ebpf::Slots;
+use taskward_sys::cgroup::Cgroup;
+use taskward_sys::{On, Result, clock, process};
+
+use crate::adopt;
+use crate::connection::Connection;
+use crate::layout::{Layout, with_socket_path};
+use crate::logs::Logs;
+use crate::protocol::{Name, Notice, Request, RunId, RunState, VERSION};
+use crate::run::{Context, Phase, Run};
+
+/// Names a source of events to epoll. Runs have the numbers after the three below, never reused.
+type Token = u64;
+const LISTENER: Token = 0;
+const AGENT: Token = 1;
+const LOGS: Token = 2;
+
+pub struct Control {
+    layout: Layout,
+    context: Context,
+    epoll: OwnedFd,
+    listener: UnixListener,
+    /// Given up for a moment when there is no other descriptor for the agent's connection.
+    spare: Option<OwnedFd>,
+    agent: Option<Connection>,
+    runs: HashMap<Token, Run>,
+    tokens: BTreeMap<RunId, Token>,
+    last_token: Token,
+    deadlines: BTreeSet<(Duration, Token)>,
+}
+
+impl Control {
+    pub fn new(layout: Layout, tree: Cgroup) -> Result<Self> {
+        // Bound first, so that the agent can connect and wait while we adopt.
+        let socket = layout.supervisor_socket();
+        let _ = std::fs::remove_file(&socket);
+        let listener = with_socket_path("listen on", &socket, |path| UnixListener::bind(path))?;
+        listener.set_nonblocking(true).on("listen on", &socket)?;
+
+        let context = Context {
+            tree,
+            pid_namespace: process::pid_namespace()?,
+            slots: Slots::open(&layout.pins()).ok(),
+            logs: Logs::start(&layout)?,
+            warning: None,
+        };
+        let mut control = Self {
+            layout,
+            context,
+            epoll: epoll::create(CreateFlags::CLOEXEC).on("create", "an epoll instance")?,
+            spare: listener.as_fd().try_clone_to_owned().ok(),
+            listener,
+            agent: None,
+            runs: HashMap::new(),
+            tokens: BTreeMap::new(),
+            last_token: LOGS,
+            deadlines: BTreeSet::new(),
+        };
+        control.watch(&control.listener, LISTENER, EventFlags::IN)?;
+        control.watch(&control.context.logs, LOGS, EventFlags::IN)?;
+        for run in adopt::all(&mut control.context)? {
+            control.insert(run)?;
+        }
+        Ok(control)
+    }
+
+    /// Returns only if epoll itself fails. Exiting is then the safe thing: a successor adopts.
+    pub fn run(mut self) -> Result<Infallible> {
+        let mut events = Vec::with_capacity(128);
+        loop {
+            let wait = self.deadlines.first().map(|(at, _)| at.saturating_sub(clock::monotonic()));
+            // Longer timeouts need `epoll_pwait2`. Waking early is harmless.
+            let wait = wait.and_then(|wait| Timespec::try_from(wait.min(Duration::from_secs(86_400))).ok());
+            match epoll::wait(&self.epoll, spare_capacity(&mut events), wait.as_ref()) {
+                Err(Errno::INTR) => continue,
+                other => other.on("wait on", "epoll")?,
+            };
+            for event in events.drain(..) {
+                match event.data.u64() {
+                    LISTENER => self.accept()?,
+                    AGENT => self.serve()?,
+                    LOGS => self.collect_log_news()?,
+                    run => self.update(run, |_, _| {})?,
+                }
+            }
+            let due = self.deadlines.range(..(clock::monotonic(), Token::MAX));
+            for run in due.map(|&(_, run)| run).collect::<Vec<_>>() {
+                self.update(run, |_, _| {})?;
+            }
+            self.flush()?;
+        }
+    }
+
+    fn watch(&self, fd: impl AsFd, token: Token, flags: EventFlags) -> Result<()> {
+        epoll::add(&self.epoll, fd, EventData::new_u64(token), flags).on("add a descriptor to", "epoll")
+    }
+
+    /// Closing is not enough, since a child that has just forked has the descriptor too.
+    fn unwatch(&self, fd: impl AsFd) {
+        let _ = epoll::delete(&self.epoll, fd);
+    }
+
+    fn insert(&mut self, run: Run) -> Result<()> {
+        self.last_token += 1;
+        self.tokens.insert(run.id.clone(), self.last_token);
+        self.runs.insert(self.last_token, run);
+        self.update(self.last_token, |_, _| {})
+    }
+
+    /// Applies a change to a run, lets it advance, and tells the agent if its state is new.
+    fn update(&mut self, token: Token, change: impl FnOnce(&mut Run, &mut Context)) -> Result<()> {
+        let Some(mut run) = self.runs.remove(&token) else { return Ok(()) };
+        let before = run.state();
+        run.interest().inspect(|(fd, _)| self.unwatch(fd));
+        run.deadline().inspect(|&at| _ = self.deadlines.remove(&(at, token)));
+
+        change(&mut run, &mut self.context);
+        run.advance(clock::monotonic(), &mut self.context);
+
+        self.deadlines.extend(run.deadline().map(|at| (at, token)));
+        if let Some((fd, flags)) = run.interest() {
+            self.watch(fd, token, flags)?;
+        }
+        // The wait for the logs is short, and not worth a message of its own.
+        if run.state() != before && !matches!(run.phase, Phase::Flushing { .. }) {
+            self.send(&Notice::Run(run.id.clone(), run.state()));
+        }
+        self.runs.insert(token, run);
+        Ok(())
+    }
+
+    /// The newest connection is the agent, since a lock admits only one.
+    fn accept(&mut self) -> Result<()> {
+        self.spare = None;
+        let accepted = self.listener.accept().and_then(|(stream, _)| Connection::new(stream));
+        if let Ok(agent) = accepted {
+            self.disconnect();
+            self.watch(&agent, AGENT, EventFlags::IN)?;
+            self.agent = Some(agent);
+            self.reopen_slots();
+            self.greet()?;
+        }
+        self.spare = self.listener.as_fd().try_clone_to_owned().ok();
+        Ok(())
+    }
+
+    fn greet(&mut self) -> Result<()> {
+        let runs = self.tokens.values().filter_map(|token| self.runs.get(token));
+        let mut notices = vec![Notice::Hello { version: VERSION }];
+        notices.extend(runs.map(|run| Notice::Run(run.id.clone(), run.state())));
+        let groups = self.context.tolerate(self.context.tree.children()).unwrap_or_default();
+        let groups = groups.into_iter().filter_map(|(name, _)| name.try_into().ok()).collect();
+        notices.push(Notice::Synced { groups });
+        notices.iter().for_each(|notice| self.send(notice));
+        self.collect_log_news()
+    }
+
+    /// A new agent may have turned BPF on or off. Afterwards the slots are those of our runs.
+    fn reopen_slots(&mut self) {
+        self.context.slots = Slots::open(&self.layout.pins()).ok();
+        let Some(slots) = &mut self.context.slots else { return };
+        let Ok(existing) = slots.cgroups() else { return };
+        let existing: HashSet<u64> = existing.into_iter().collect();
+        let ours: HashSet<u64> = self.runs.values().filter_map(|run| run.cgroup_id).collect();
+        let freed = existing.difference(&ours).try_for_each(|&cgroup| slots.free(cgroup));
+        self.context.tolerate(freed);
+        for run in self.runs.values().filter(|run| run.cgroup_id.is_some_and(|id| !existing.contains(&id))) {
+            let armed = run.arm(&mut self.context);
+            self.context.tolerate(armed);
+        }
+    }
+
+    fn disconnect(&mut self) {
+        if let Some(agent) = self.agent.take() {
+            self.unwatch(&agent);
+        }
+    }
+
+    fn serve(&mut self) -> Result<()> {
+        match self.agent.as_mut().map(Connection::receive) {
+            Some(Ok(requests)) => requests.into_iter().try_for_each(|request| self.handle(request))?,
+            Some(Err(_)) => self.disconnect(),
+            None => {}
+        }
+        Ok(())
+    }
+
+    fn handle(&mut self, request: Request) -> Result<()> {
+        match request {
+            Request::Start(id, launch) => {
+                if !self.tokens.contains_key(&id) {
+                    let run = Run::start(id.clone(), &launch, &mut self.context);
+                    self.insert(run)?;
+                }
+                self.report(id);
+            }
+            Request::Stop { run, signal, timeout } => {
+                let kill_at = clock::monotonic().saturating_add(timeout);
+                self.with_run(run, |run, context| run.stop(signal, kill_at, context))?;
+            }
+            Request::Signal { run, signal } => {
+                self.with_run(run, |run, context| run.signal(signal, context))?
+            }
+            Request::Acknowledge(id) => self.acknowledge(&id),
+            Request::Release(group) => self.release(&group),
+            Request::Ping => self.send(&Notice::Pong),
+        }
+        Ok(())
+    }
+
+    fn with_run(&mut self, id: RunId, change: impl FnOnce(&mut Run, &mut Context)) -> Result<()> {
+        match self.tokens.get(&id) {
+            Some(&token) => self.update(token, change)?,
+            None => self.report(id),
+        }
+        Ok(())
+    }
+
+    fn report(&mut self, id: RunId) {
+        let run = self.tokens.get(&id).and_then(|token| self.runs.get(token));
+        self.send(&Notice::Run(id, run.map_or(RunState::Absent, Run::state)));
+    }
+
+    fn acknowledge(&mut self, id: &RunId) {
+        let Some(&token) = self.tokens.get(id) else { return };
+        if self.runs.get(&token).is_some_and(|run| matches!(run.phase, Phase::Ended)) {
+            self.tokens.remove(id);
+            self.runs.remove(&token).into_iter().for_each(|run| run.remove(&mut self.context));
+        }
+    }
+
+    fn release(&mut self, group: &Name) {
+        // The kernel refuses while the group still has a run.
+        if self.context.tree.child(group.as_str()).remove().is_ok() {
+            self.context.logs.close(group);
+        }
+    }
+
+    fn collect_log_news(&mut self) -> Result<()> {
+        for run in self.context.logs.take_flushed() {
+            if let Some(&token) = self.tokens.get(&run) {
+                self.update(token, Run::flushed)?;
+            }
+        }
+        if self.agent.is_some() {
+            for (task, trouble) in self.context.logs.take_trouble() {
+                self.send(&Notice::LogTrouble {
+                    task,
+                    dropped_bytes: trouble.dropped_bytes,
+                    cause: trouble.cause,
+                });
+            }
+        }
+        Ok(())
+    }
+
+    fn send(&mut self, notice: &Notice) {
+        if let Some(agent) = &mut self.agent {
+            agent.send(notice);
+        }
+    }
+
+    fn flush(&mut self) -> Result<()> {
+        let Some(agent) = &mut self.agent else { return Ok(()) };
+        if let Some(warning) = self.context.warning.take() {
+            agent.send(&Notice::Warning(warning));
+        }
+        let Ok(more) = agent.flush() else {
+            self.disconnect();
+            return Ok(());
+        };
+        let flags = if more { EventFlags::IN | EventFlags::OUT } else { EventFlags::IN };
+        epoll::modify(&self.epoll, &*agent, EventData::new_u64(AGENT), flags).on("update", "epoll")
+    }
+}

@@ -1,0 +1,92 @@
+//! Where everything of one data directory lives, on disk and in the cgroup tree.
+
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use sha2::{Digest, Sha256};
+use taskward_sys::cgroup::{self, Cgroup};
+use taskward_sys::confined::Dir;
+use taskward_sys::{On, Result};
+
+#[derive(Clone, Debug)]
+pub struct Layout {
+    root: PathBuf,
+}
+
+macro_rules! paths {
+    ($($(#[$doc:meta])* $name:ident = $path:literal;)*) => {
+        impl Layout {$(
+            $(#[$doc])*
+            pub fn $name(&self) -> PathBuf {
+                self.root.join($path)
+            }
+        )*}
+    };
+}
+
+paths! {
+    api_socket = "api.sock";
+    agent_pid = "agent.pid";
+    supervisor_pid = "supervisor.pid";
+    store = "state.db";
+    /// Tasks write beneath this, so all below it is hostile.
+    allocs = "alloc";
+    /// A BPF filesystem.
+    pins = "bpf";
+    /// For root only, and on disk.
+    records = "records";
+    agent_lock = "records/agent.lock";
+    supervisor_lock = "records/supervisor.lock";
+    cgroup_parent_record = "records/cgroup_parent";
+    /// For root only, and a tmpfs, so that using it never waits on a disk.
+    runtime = "run";
+    supervisor_socket = "run/supervisor.sock";
+    supervisor_errors = "run/supervisor.err";
+    pipes = "run/pipes";
+}
+
+impl Layout {
+    /// The directory must exist, since its canonical path is its identity.
+    pub fn open(data_dir: &Path) -> Result<Self> {
+        Ok(Self { root: data_dir.canonicalize().on("find the data directory", data_dir)? })
+    }
+
+    pub fn root(&self) -> &Path {
+        &self.root
+    }
+
+    /// The recorded parent of our cgroups, relative to the v2 root.
+    pub fn cgroup_parent(&self) -> Result<Option<String>> {
+        let path = self.cgroup_parent_record();
+        match std::fs::read_to_string(&path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+            other => Ok(Some(other.on("read", path)?.trim_end().to_owned())),
+        }
+    }
+
+    /// The cgroup that holds every run, if an agent has ever chosen one.
+    pub fn cgroup_tree(&self) -> Result<Option<Cgroup>> {
+        let Some(parent) = self.cgroup_parent()? else { return Ok(None) };
+        let digest = Sha256::digest(self.root.as_os_str().as_bytes());
+        let name: String = digest[..8].iter().map(|byte| format!("{byte:02x}")).collect();
+        Ok(Some(cgroup::root()?.child(&parent).child(&name)))
+    }
+}
+
+/// Calls `use_path` with a path to the socket that fits `sockaddr_un`, however long the real one.
+pub fn with_socket_path<T>(
+    operation: &'static str,
+    socket: &Path,
+    use_path: impl FnOnce(&Path) -> io::Result<T>,
+) -> Result<T> {
+    const SUN_PATH: usize = 108;
+    match (socket.parent(), socket.file_name()) {
+        (Some(parent), Some(name)) if socket.as_os_str().len() >= SUN_PATH => {
+            let parent = Dir::trusted(parent)?;
+            use_path(&parent.handle_path().join(name))
+        }
+        _ => use_path(socket),
+    }
+    .on(operation, socket)
+}

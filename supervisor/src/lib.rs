@@ -1,0 +1,54 @@
+//! The supervisor: the small process that owns tasks.
+//!
+//! It spawns each run into a cgroup of its own, holds its pidfd, moves its logs, and keeps its exit
+//! until the agent has stored it. All that it knows is also on the cgroups and in the pinned exit
+//! slots, so it can be killed at any instant and its successor carries on.
+//!
+//! There are two threads. The control thread (`control`) never waits on a disk; the log thread
+//! (`logs`) does nothing else.
+
+mod adopt;
+mod connection;
+mod control;
+mod exit;
+pub mod layout;
+pub mod logs;
+pub mod protocol;
+mod record;
+mod run;
+mod spawn;
+
+use taskward_sys::{On, limits, lock};
+
+use crate::layout::Layout;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("another supervisor is running on this data directory")]
+    AlreadyRunning,
+    #[error("no agent has prepared this data directory")]
+    Unprepared,
+    #[error(transparent)]
+    System(#[from] taskward_sys::Error),
+}
+
+/// Adopts the data directory's runs and serves the agent, until killed.
+pub fn serve(layout: Layout) -> Result<std::convert::Infallible, Error> {
+    let _lock = lock::acquire(&layout.supervisor_lock())?.ok_or(Error::AlreadyRunning)?;
+    let tree = layout.cgroup_tree()?.ok_or(Error::Unprepared)?;
+    let pid_file = layout.supervisor_pid();
+    std::fs::write(&pid_file, format!("{}\n", std::process::id()))
+        .or_else(tolerate_full_disk)
+        .on("write", pid_file)?;
+
+    limits::raise_open_files();
+    // SAFETY: the default action installs no handler. Were the signal ignored, as it may be in
+    // whatever started us, the kernel would reap our children and discard their statuses.
+    unsafe { libc::signal(libc::SIGCHLD, libc::SIG_DFL) };
+    Ok(control::Control::new(layout, tree)?.run()?)
+}
+
+/// The pid file is a courtesy, and tasks need their supervisor most when the disk is full.
+fn tolerate_full_disk(error: std::io::Error) -> std::io::Result<()> {
+    if error.kind() == std::io::ErrorKind::StorageFull { Ok(()) } else { Err(error) }
+}

@@ -1,0 +1,43 @@
+//! A value that one thread changes and another polls for.
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::{Mutex, PoisonError};
+
+use rustix::event::{EventfdFlags, eventfd};
+use taskward_sys::{On, Result};
+
+/// Readable from a `post` until the next `take`.
+pub struct Mailbox<T> {
+    contents: Mutex<T>,
+    bell: OwnedFd,
+}
+
+impl<T: Default> Mailbox<T> {
+    pub fn new() -> Result<Self> {
+        let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).on("create", "an eventfd")?;
+        Ok(Self { contents: Mutex::default(), bell })
+    }
+
+    pub fn post(&self, change: impl FnOnce(&mut T)) {
+        self.peek(change);
+        // Fails only when the counter is full, and the bell is then ringing.
+        let _ = rustix::io::write(&self.bell, &1_u64.to_ne_bytes());
+    }
+
+    pub fn take<R>(&self, take: impl FnOnce(&mut T) -> R) -> R {
+        // Fails only when the bell is silent already.
+        let _ = rustix::io::read(&self.bell, &mut [0_u8; 8]);
+        self.peek(take)
+    }
+
+    /// Leaves the bell as it is.
+    pub fn peek<R>(&self, look: impl FnOnce(&mut T) -> R) -> R {
+        look(&mut self.contents.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+}
+
+impl<T> AsFd for Mailbox<T> {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.bell.as_fd()
+    }
+}

@@ -1,0 +1,277 @@
+//! What the agent and the supervisor say to each other: one JSON value a line, on a Unix socket.
+//!
+//! The supervisor opens with [`Notice::Hello`], a [`Notice::Run`] for each run that it has, and
+//! [`Notice::Synced`]. After that it sends a run's state whenever it changes. States are levels
+//! and every request may be repeated, so a lost connection costs only time.
+
+use std::fmt;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+/// Raised for any change that an older peer would misread.
+pub const VERSION: u32 = 1;
+
+/// The longest line. The kernel takes much less than this as arguments and environment.
+pub const MAX_LINE: usize = 16 << 20;
+
+/// One component of a path, in the cgroup tree and on disk.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Name(String);
+
+#[derive(Debug, thiserror::Error)]
+#[error("{0:?} is not a path component")]
+pub struct BadName(String);
+
+impl Name {
+    /// Percent-encodes what a path component cannot hold. Different texts give different names.
+    pub fn escape(text: &str) -> Self {
+        if text.is_empty() {
+            return Self("%".into());
+        }
+        let only_dots = text == "." || text == "..";
+        let mut name = String::new();
+        for character in text.chars() {
+            if only_dots || matches!(character, '/' | '%') || character.is_ascii_control() {
+                name.push_str(&format!("%{:02X}", character as u32));
+            } else {
+                name.push(character);
+            }
+        }
+        Self(name)
+    }
+
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+}
+
+impl TryFrom<String> for Name {
+    type Error = BadName;
+
+    fn try_from(text: String) -> Result<Self, BadName> {
+        let bad = matches!(&*text, "" | "." | "..") || text.contains(['/', '\0', '\n']);
+        if bad { Err(BadName(text)) } else { Ok(Self(text)) }
+    }
+}
+
+impl fmt::Display for Name {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+/// Something that is run again and again. Its runs share log pipes, which keeps their output in order.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct TaskId {
+    pub group: Name,
+    pub name: Name,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct RunId {
+    pub task: TaskId,
+    pub number: u32,
+}
+
+impl RunId {
+    /// The run's cgroup, relative to the tree.
+    pub fn cgroup(&self) -> String {
+        format!("{}/{}.{}", self.task.group, self.task.name, self.number)
+    }
+
+    pub fn from_cgroup(group: &str, leaf: &str) -> Option<Self> {
+        let (name, number) = leaf.rsplit_once('.')?;
+        let task =
+            TaskId { group: group.to_owned().try_into().ok()?, name: name.to_owned().try_into().ok()? };
+        Some(Self { task, number: number.parse().ok()? })
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Request {
+    /// Does nothing but report if the run exists.
+    Start(RunId, Box<Launch>),
+    /// Signals the main process, once, and kills the cgroup after the timeout.
+    Stop {
+        run: RunId,
+        signal: i32,
+        timeout: Duration,
+    },
+    Signal {
+        run: RunId,
+        signal: i32,
+    },
+    /// The run's end is stored: remove its cgroup and free its slot.
+    Acknowledge(RunId),
+    /// The group will have no more runs: remove its cgroup and pipes.
+    Release(Name),
+    Ping,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Launch {
+    pub program: PathBuf,
+    /// From `argv[0]` on.
+    pub arguments: Vec<String>,
+    pub environment: Vec<(String, String)>,
+    pub directory: PathBuf,
+    /// `None` stays root.
+    pub user: Option<User>,
+    pub oom_score_adj: Option<i16>,
+    /// `None` discards the output.
+    pub logs: Option<LogSpec>,
+    pub tag: Tag,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct User {
+    pub uid: u32,
+    pub gid: u32,
+    pub groups: Vec<u32>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct LogSpec {
+    /// Relative to the directory of allocations.
+    pub directory: PathBuf,
+    pub max_files: u32,
+    pub max_file_bytes: u64,
+}
+
+/// Marks the run's binds for the port guard.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Tag {
+    pub owner: u128,
+    pub member: u32,
+}
+
+impl From<Tag> for taskward_ebpf::Tag {
+    fn from(Tag { owner, member }: Tag) -> Self {
+        Self { owner, member }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Notice {
+    /// This shape is the same in every version.
+    Hello {
+        version: u32,
+    },
+    Run(RunId, RunState),
+    /// Every run has been reported. The groups are those not yet released.
+    Synced {
+        groups: Vec<Name>,
+    },
+    LogTrouble {
+        task: TaskId,
+        dropped_bytes: u64,
+        cause: String,
+    },
+    Warning(String),
+    Pong,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum RunState {
+    /// The answer to a request about a run that does not exist.
+    Absent,
+    /// Forked, and not yet at its program.
+    Starting,
+    Running(Started),
+    /// The main process is gone and others remain, which are being killed.
+    Emptying(Option<Started>, End),
+    /// The cgroup is empty. Repeated on every connection until acknowledged.
+    Ended(Option<Started>, End),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Started {
+    pub pid: u32,
+    pub unix_nanos: i64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct End {
+    pub outcome: Outcome,
+    pub unix_nanos: i64,
+    /// No supervisor held the pipes when the run ended, so output is lost unless someone else did.
+    pub pipes_unheld: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Outcome {
+    Exited(Exit, Witness),
+    /// It ended, and nobody saw how.
+    Unknown(String),
+    /// The program could not be started.
+    Failed(String),
+    /// A supervisor died while spawning it, and the program certainly did not run.
+    NeverRan,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Exit {
+    Code(u8),
+    Signal(u8),
+    OutOfMemory,
+}
+
+/// How we learned of an exit.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Witness {
+    /// As its parent.
+    Wait,
+    /// From its pinned slot.
+    Slot,
+    /// From the pidfd of a process that was not our child.
+    Pidfd,
+}
+
+/// Appends one message to a buffer.
+pub fn encode(message: &impl Serialize, buffer: &mut Vec<u8>) -> serde_json::Result<()> {
+    let start = buffer.len();
+    serde_json::to_writer(&mut *buffer, message).inspect_err(|_| buffer.truncate(start))?;
+    buffer.push(b'\n');
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_escaped_name_is_one_component_and_survives_the_cgroup_path() {
+        let cases =
+            [("web", "web"), ("a b.1", "a b.1"), ("../x", "..%2Fx"), ("..", "%2E%2E"), ("5%\n", "5%25%0A")];
+        for (text, escaped) in cases {
+            let name = Name::escape(text);
+            assert_eq!(name, Name::try_from(escaped.to_owned()).unwrap());
+            let run = RunId { task: TaskId { group: Name::escape("g"), name }, number: 7 };
+            let path = run.cgroup();
+            let (group, leaf) = path.split_once('/').unwrap();
+            assert_eq!(RunId::from_cgroup(group, leaf), Some(run));
+        }
+        assert!(serde_json::from_str::<Request>(r#"{"Release":"../x"}"#).is_err());
+    }
+
+    #[test]
+    fn version_1_lines_still_decode() {
+        let line = r#"{"Run":[{"task":{"group":"g","name":"t"},"number":2},{"Ended":[{"pid":9,"unix_nanos":1},
+            {"outcome":{"Exited":[{"Code":42},"Slot"]},"unix_nanos":5,"pipes_unheld":true}]}]}"#;
+        let end = End {
+            outcome: Outcome::Exited(Exit::Code(42), Witness::Slot),
+            unix_nanos: 5,
+            pipes_unheld: true,
+        };
+        let state = RunState::Ended(Some(Started { pid: 9, unix_nanos: 1 }), end);
+        let run = RunId::from_cgroup("g", "t.2").unwrap();
+        assert_eq!(serde_json::from_str::<Notice>(line).unwrap(), Notice::Run(run, state));
+        assert_eq!(
+            serde_json::from_str::<Notice>(r#"{"Hello":{"version":7}}"#).unwrap(),
+            Notice::Hello { version: 7 }
+        );
+    }
+}

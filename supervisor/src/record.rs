@@ -1,0 +1,68 @@
+//! What a successor needs to know of a run, kept as an extended attribute of the run's cgroup.
+//!
+//! There it is replaced whole, needs no disk, and cannot outlive the boot whose pids it names. It is
+//! first written before the child may exec, so a cgroup without one has never run its program.
+//! Anyone can read it, so it holds no argument and no environment.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use taskward_sys::cgroup::Cgroup;
+use taskward_sys::{On, Result};
+
+use crate::protocol::{End, LogSpec, Started, Tag};
+
+/// The name carries the format's version.
+const ATTRIBUTE: &str = "user.taskward.run.v1";
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Record {
+    pub main: Option<Main>,
+    pub tag: Tag,
+    pub logs: Option<LogSpec>,
+    /// On the monotonic clock. Set once the stop signal has been sent.
+    pub kill_at: Option<Duration>,
+    pub end: Option<End>,
+    /// The cgroup was seen empty, and its output has been moved.
+    pub settled: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Main {
+    pub started: Started,
+    pub pid_namespace: u32,
+    /// On `CLOCK_BOOTTIME`. A process with this pid that started later is a stranger.
+    pub forked_by: Duration,
+}
+
+impl Record {
+    pub fn write(&self, cgroup: &Cgroup) -> Result<()> {
+        cgroup.set_note(ATTRIBUTE, &serde_json::to_vec(self).on("encode the record of", cgroup.path())?)
+    }
+
+    pub fn read(cgroup: &Cgroup) -> Result<Option<Self>> {
+        let bytes = cgroup.note(ATTRIBUTE)?;
+        bytes
+            .map(|bytes| serde_json::from_slice(&bytes))
+            .transpose()
+            .on("decode the record of", cgroup.path())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_version_1_record_still_decodes() {
+        let text = r#"{"main":{"started":{"pid":9,"unix_nanos":1},"pid_namespace":4,"forked_by":{"secs":3,"nanos":0}},
+            "tag":{"owner":340282366920938463463374607431768211455,"member":1},
+            "logs":{"directory":"a/alloc/logs","max_files":2,"max_file_bytes":10},
+            "kill_at":{"secs":8,"nanos":0},"end":null,"settled":false}"#;
+        let record: Record = serde_json::from_str(text).unwrap();
+        assert_eq!(record.main.unwrap().started.pid, 9);
+        assert_eq!(record.tag, Tag { owner: u128::MAX, member: 1 });
+        assert_eq!(record.kill_at, Some(Duration::from_secs(8)));
+        assert_eq!(record.logs.unwrap().max_files, 2);
+    }
+}

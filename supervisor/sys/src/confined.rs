@@ -1,0 +1,145 @@
+//! File access in directories where tasks write.
+//!
+//! We are root, and a task may put anything at any name at any moment. So paths are resolved
+//! beneath a handle with no link followed and no mount crossed, nothing is opened before its type
+//! is known, and no open waits.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{AtFlags, FileType, Gid, Mode, OFlags, ResolveFlags, Uid, openat2};
+use rustix::io::Errno;
+
+use crate::{Error, On, Result};
+
+const NO_LINKS: ResolveFlags = ResolveFlags::BENEATH.union(ResolveFlags::NO_SYMLINKS);
+const NO_LINKS_OR_MOUNTS: ResolveFlags = NO_LINKS.union(ResolveFlags::NO_XDEV);
+
+/// A listing stops here, so that a task cannot keep us reading.
+const MAX_ENTRIES: usize = 100_000;
+
+pub struct Dir {
+    fd: OwnedFd,
+    /// For messages only.
+    path: PathBuf,
+}
+
+impl Dir {
+    /// Opens a directory whose own path no task can change.
+    pub fn trusted(path: &Path) -> Result<Self> {
+        let fd =
+            rustix::fs::open(path, OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty()).on("open", path)?;
+        Ok(Self { fd, path: path.to_owned() })
+    }
+
+    pub fn dir(&self, relative: impl AsRef<Path>) -> Result<Self> {
+        self.open_dir(relative.as_ref(), NO_LINKS_OR_MOUNTS)
+    }
+
+    /// Like [`Dir::dir`], for a name at which we mount something ourselves.
+    pub fn dir_or_mount(&self, name: &str) -> Result<Self> {
+        self.open_dir(name.as_ref(), NO_LINKS)
+    }
+
+    fn open_dir(&self, relative: &Path, resolve: ResolveFlags) -> Result<Self> {
+        let path = self.path.join(relative);
+        let flags = OFlags::DIRECTORY | OFlags::CLOEXEC;
+        Ok(Self { fd: openat2(&self.fd, relative, flags, Mode::empty(), resolve).on("open", &path)?, path })
+    }
+
+    /// Makes a directory if there is none, and gives it the mode and owner.
+    pub fn ensure_dir(&self, name: &str, mode: u32, owner: Option<(u32, u32)>) -> Result<Self> {
+        match rustix::fs::mkdirat(&self.fd, name, Mode::from_raw_mode(0o700)) {
+            Err(Errno::EXIST) => {}
+            other => other.on("create", self.path.join(name))?,
+        }
+        let dir = self.dir_or_mount(name)?;
+        if let Some((uid, gid)) = owner {
+            let (uid, gid) = (Uid::from_raw(uid), Gid::from_raw(gid));
+            rustix::fs::fchown(&dir.fd, Some(uid), Some(gid)).on("set the owner of", &dir.path)?;
+        }
+        rustix::fs::fchmod(&dir.fd, Mode::from_raw_mode(mode)).on("set the mode of", &dir.path)?;
+        Ok(dir)
+    }
+
+    /// A path to this very directory, for calls that take no handle.
+    pub fn handle_path(&self) -> PathBuf {
+        handle_path(self.fd.as_fd())
+    }
+
+    /// Fails if anything has the name.
+    pub fn create_file(&self, name: &str, mode: u32) -> Result<File> {
+        let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+        let fd = openat2(&self.fd, name, flags, Mode::from_raw_mode(mode), NO_LINKS_OR_MOUNTS);
+        Ok(fd.on("create", self.path.join(name))?.into())
+    }
+
+    pub fn read_file(&self, name: &str) -> Result<File> {
+        self.open_file(name, OFlags::RDONLY)
+    }
+
+    pub fn write_file(&self, name: &str) -> Result<File> {
+        self.open_file(name, OFlags::WRONLY)
+    }
+
+    fn open_file(&self, name: &str, access: OFlags) -> Result<File> {
+        let path = self.path.join(name);
+        // `O_PATH` opens nothing, so a device or a pipe never learns of us.
+        let handle =
+            openat2(&self.fd, name, OFlags::PATH | OFlags::CLOEXEC, Mode::empty(), NO_LINKS_OR_MOUNTS);
+        let handle = handle.on("open", &path)?;
+        let status = rustix::fs::fstat(&handle).on("inspect", &path)?;
+        // A second name may be that of a file outside.
+        if FileType::from_raw_mode(status.st_mode) != FileType::RegularFile || status.st_nlink > 1 {
+            return Err(Error::new("open", path, io::Error::other("it is not a regular file with one name")));
+        }
+        // Without `O_NONBLOCK`, a lease on the file would hold the open up.
+        let flags = access | OFlags::NONBLOCK | OFlags::CLOEXEC;
+        Ok(rustix::fs::open(handle_path(handle.as_fd()), flags, Mode::empty()).on("open", &path)?.into())
+    }
+
+    pub fn remove_file(&self, name: &str) -> Result<()> {
+        rustix::fs::unlinkat(&self.fd, name, AtFlags::empty()).on("remove", self.path.join(name))
+    }
+
+    /// The names that are UTF-8, in no order.
+    pub fn names(&self) -> Result<impl Iterator<Item = String>> {
+        let entries = rustix::fs::Dir::read_from(&self.fd).on("list", &self.path)?;
+        let entries = entries.take(MAX_ENTRIES).map_while(std::result::Result::ok);
+        Ok(entries.filter_map(|entry| Some(entry.file_name().to_str().ok()?.to_owned())))
+    }
+}
+
+fn handle_path(fd: BorrowedFd<'_>) -> PathBuf {
+    format!("/proc/self/fd/{}", fd.as_raw_fd()).into()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn opens_only_a_regular_file_with_one_name() {
+        let temp = tempfile::tempdir().unwrap();
+        let at = |name| temp.path().join(name);
+        std::fs::create_dir(at("inside")).unwrap();
+        for name in ["outside", "inside/plain"] {
+            std::fs::write(at(name), "").unwrap();
+        }
+        std::os::unix::fs::symlink(at("outside"), at("inside/symbolic")).unwrap();
+        std::os::unix::fs::symlink(".", at("inside/here")).unwrap();
+        std::fs::hard_link(at("outside"), at("inside/hard")).unwrap();
+        rustix::fs::mkfifoat(rustix::fs::CWD, at("inside/pipe"), Mode::RWXU).unwrap();
+
+        let dir = Dir::trusted(&at("inside")).unwrap();
+        assert!(dir.read_file("plain").is_ok() && dir.write_file("plain").is_ok());
+        for name in ["symbolic", "hard", "pipe", "../outside", "here/plain", "."] {
+            assert!(dir.read_file(name).is_err(), "read {name}");
+            assert!(dir.write_file(name).is_err(), "wrote {name}");
+            assert!(dir.create_file(name, 0o600).is_err(), "created {name}");
+        }
+        assert!(dir.dir("here").is_err() && dir.ensure_dir("here", 0o777, None).is_err());
+    }
+}

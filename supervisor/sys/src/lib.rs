@@ -1,0 +1,12 @@
+//! Small wrappers over the Linux interfaces that the agent and the supervisor share.
+
+pub mod cgroup;
+pub mod clock;
+pub mod confined;
+mod error;
+pub mod limits;
+pub mod lock;
+pub mod mount;
+pub mod process;
+
+pub use error::{Error, On, Result};

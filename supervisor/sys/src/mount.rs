@@ -1,0 +1,89 @@
+//! The mount table, and the few filesystems that we mount.
+
+use std::ffi::{CString, OsString};
+use std::os::unix::ffi::OsStringExt;
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{AtFlags, CWD, StatxAttributes, StatxFlags};
+use rustix::mount::{MountFlags, UnmountFlags};
+
+use crate::{On, Result};
+
+pub struct Mount {
+    pub point: PathBuf,
+    pub filesystem: String,
+}
+
+/// Read as bytes, because a task can mount at a path that is not UTF-8.
+pub fn table() -> Result<Vec<Mount>> {
+    const PATH: &str = "/proc/self/mounts";
+    let text = std::fs::read(PATH).on("read", PATH)?;
+    Ok(text.split(|&byte| byte == b'\n').filter_map(parse_line).collect())
+}
+
+fn parse_line(line: &[u8]) -> Option<Mount> {
+    let mut fields = line.split(|&byte| byte == b' ').skip(1);
+    let mut rest = fields.next()?;
+    let mut point = Vec::new();
+    loop {
+        rest = match rest {
+            [b'\\', a @ b'0'..=b'3', b @ b'0'..=b'7', c @ b'0'..=b'7', rest @ ..] => {
+                point.push((a - b'0') << 6 | (b - b'0') << 3 | (c - b'0'));
+                rest
+            }
+            [byte, rest @ ..] => {
+                point.push(*byte);
+                rest
+            }
+            [] => break,
+        };
+    }
+    let filesystem = String::from_utf8_lossy(fields.next()?).into_owned();
+    Some(Mount { point: OsString::from_vec(point).into(), filesystem })
+}
+
+pub fn is_mount_point(path: &Path) -> Result<bool> {
+    let status = rustix::fs::statx(CWD, path, AtFlags::empty(), StatxFlags::empty()).on("inspect", path)?;
+    Ok(status.stx_attributes.contains(StatxAttributes::MOUNT_ROOT))
+}
+
+/// Mounts a filesystem that needs no device, unless something is mounted there already.
+pub fn ensure(filesystem: &str, at: &Path, options: &str) -> Result<()> {
+    if is_mount_point(at)? {
+        return Ok(());
+    }
+    let what = || format!("{filesystem} at {}", at.display());
+    let options = CString::new(options).on("mount", what())?;
+    let flags = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
+    rustix::mount::mount("taskward", at, filesystem, flags, options.as_c_str()).on("mount", what())
+}
+
+/// Detaches the mount at once, even while it is in use.
+pub fn detach(path: &Path) -> Result<()> {
+    rustix::mount::unmount(path, UnmountFlags::DETACH | UnmountFlags::NOFOLLOW).on("unmount", path)
+}
+
+/// Detaches every mount beneath a directory, but not one on the directory itself.
+pub fn detach_beneath(dir: &Path) -> Result<()> {
+    let beneath = || -> Result<Vec<PathBuf>> {
+        let points = table()?.into_iter().map(|mount| mount.point);
+        Ok(points.filter(|point| point.starts_with(dir) && point != dir).collect())
+    };
+    // A mount that is hidden by, or went with, another fails here. The second pass reports the rest.
+    for point in beneath()?.iter().rev() {
+        let _ = detach(point);
+    }
+    beneath()?.iter().rev().try_for_each(|point| detach(point))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn unescapes_a_mount_point() {
+        let mount = parse_line(b"none /a\\040b\\134c/\xff tmpfs rw 0 0").unwrap();
+        assert_eq!(mount.point.into_os_string().into_vec(), b"/a b\\c/\xff");
+        assert_eq!(mount.filesystem, "tmpfs");
+    }
+}

@@ -1,0 +1,119 @@
+//! Processes, named by pidfd.
+
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::unix::fs::MetadataExt;
+use std::time::{Duration, Instant};
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::Errno;
+use rustix::process::{Pid, PidfdFlags, WaitId, WaitIdOptions, pidfd_open, waitid};
+
+use crate::{Error, On, Result};
+
+/// The inode of our pid namespace.
+pub fn pid_namespace() -> Result<u32> {
+    const PATH: &str = "/proc/self/ns/pid";
+    Ok(std::fs::metadata(PATH).on("inspect", PATH)?.ino() as u32)
+}
+
+/// When the process started, on `CLOCK_BOOTTIME` and rounded down. `None` if it is gone.
+pub fn start_time(pid: u32) -> Option<Duration> {
+    // Read as bytes: a process may give itself a name that is not UTF-8.
+    let stat = std::fs::read(format!("/proc/{pid}/stat")).ok()?;
+    let after_name = stat.rsplit(|&byte| byte == b')').next()?;
+    let ticks: u64 = str::from_utf8(after_name).ok()?.split_whitespace().nth(19)?.parse().ok()?;
+    Some(Duration::from_millis(ticks * 1000 / procfs::ticks_per_second()))
+}
+
+/// The process's name, never its arguments.
+pub fn command(pid: u32) -> Option<String> {
+    let name = std::fs::read(format!("/proc/{pid}/comm")).ok()?;
+    Some(String::from_utf8_lossy(name.strip_suffix(b"\n")?).into_owned())
+}
+
+/// Readable once every thread of the process has exited.
+#[derive(Debug)]
+pub struct Pidfd(OwnedFd);
+
+/// What the kernel can say of a dead process that is not our child.
+pub enum Orphan {
+    Status(i32),
+    /// It will say once the parent has reaped it, and the pidfd then hangs up.
+    NotReaped,
+    /// Before Linux 6.15 it keeps nothing.
+    Forgotten,
+}
+
+impl Pidfd {
+    /// `None` if no process has the pid.
+    pub fn open(pid: u32) -> Result<Option<Self>> {
+        let Some(raw) = i32::try_from(pid).ok().and_then(Pid::from_raw) else { return Ok(None) };
+        match pidfd_open(raw, PidfdFlags::empty()) {
+            // The last two mean that the number is now a thread's.
+            Err(Errno::SRCH | Errno::INVAL | Errno::NOENT) => Ok(None),
+            other => other.map(|fd| Some(Self(fd))).on("open a pidfd for process", pid.to_string()),
+        }
+    }
+
+    /// Signalling a process that has died is no error.
+    pub fn signal(&self, signal: i32) -> Result<()> {
+        // SAFETY: the call takes a descriptor and numbers. rustix has no safe real-time signals.
+        let sent =
+            unsafe { libc::syscall(libc::SYS_pidfd_send_signal, self.0.as_raw_fd(), signal, 0_usize, 0_u32) };
+        let error = std::io::Error::last_os_error();
+        if sent == 0 || error.raw_os_error() == Some(libc::ESRCH) {
+            return Ok(());
+        }
+        Err(Error::new("send", format!("signal {signal}"), error))
+    }
+
+    pub fn wait_for_exit(&self, patience: Duration) -> bool {
+        let start = Instant::now();
+        loop {
+            let timeout = Timespec::try_from(patience.saturating_sub(start.elapsed())).ok();
+            match poll(&mut [PollFd::new(self, PollFlags::IN)], timeout.as_ref()) {
+                Err(Errno::INTR) => {}
+                ready => return ready == Ok(1),
+            }
+        }
+    }
+
+    /// Reaps a dead child, and gives its status as `wait` would.
+    pub fn reap(&self) -> Option<i32> {
+        let status =
+            waitid(WaitId::PidFd(self.as_fd()), WaitIdOptions::EXITED | WaitIdOptions::NOHANG).ok()??;
+        status.terminating_signal().or(status.exit_status().map(|code| code << 8))
+    }
+
+    pub fn orphan_status(&self) -> Orphan {
+        // SAFETY: all zeroes is a valid `pidfd_info`, and the ioctl writes no more than its size.
+        let (result, info) = unsafe {
+            let mut info: libc::pidfd_info = std::mem::zeroed();
+            info.mask = libc::PIDFD_INFO_EXIT.into();
+            (libc::ioctl(self.0.as_raw_fd(), libc::PIDFD_GET_INFO, &raw mut info), info)
+        };
+        match result {
+            0 if info.mask & u64::from(libc::PIDFD_INFO_EXIT) != 0 => Orphan::Status(info.exit_code),
+            0 => Orphan::NotReaped,
+            _ => Orphan::Forgotten,
+        }
+    }
+}
+
+impl From<OwnedFd> for Pidfd {
+    fn from(fd: OwnedFd) -> Self {
+        Self(fd)
+    }
+}
+
+impl AsFd for Pidfd {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+impl AsRawFd for Pidfd {
+    fn as_raw_fd(&self) -> std::os::fd::RawFd {
+        self.0.as_raw_fd()
+    }
+}

@@ -143,7 +143,14 @@ fn add_block(
     check_labels(child.name, child.labels.len(), labelled, child.header)?;
     let node = match (field.kind.shape(), field.kind) {
         (Some(shape), _) => block(evaluator, shape, child)?,
-        (None, Kind::Map(item, _)) => free_form(evaluator, *item, child.body, child.header, child.scope)?,
+        (None, Kind::Map(item, _)) => {
+            let mut map = free_form(evaluator, *item, child.body, child.header, child.scope)?;
+            // A null unsets a key of the `config` itself, but stays in a block within it.
+            if let (Kind::Any, Content::Object(fields)) = (item, &mut map.content) {
+                fields.retain(|_, field| !matches!(field.content, Content::Leaf(serde_json::Value::Null)));
+            }
+            map
+        }
         (None, _) => return Err(Fault::new(format!("`{}` is not a block", field.hcl)).at(child.header)),
     };
     let twice =

@@ -65,7 +65,7 @@ job "rules" {
         listed     = [{ a = 1 }]
         nothing    = null
         numbers    = [1.5, 1e3, -2, 1e30]
-        mount { target = "/a" }
+        mount { target = null }
         mount {
           options { labels = { a = "b" } }
         }

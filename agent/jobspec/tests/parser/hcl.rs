@@ -39,6 +39,8 @@ fn shorthands_and_inheritance_are_resolved() {
     ] {
         assert_eq!(job.pointer(pointer), Some(&expected), "{pointer}");
     }
+    assert_eq!(job.pointer("/TaskGroups/1/Tasks/0/Config/nothing"), None);
+    assert_eq!(job.pointer("/TaskGroups/1/Tasks/0/Config/mount/0"), Some(&json!({"target": null})));
 }
 
 #[test]

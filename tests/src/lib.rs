@@ -1,1 +1,110 @@
-//! The harness.
+//! The harness of the scenarios, which drive the real binary on a real kernel.
+//!
+//! A [`Node`] is one test's world: a data directory, cgroups and a network namespace, all removed when
+//! it is dropped. Tasks and strangers run the `workload` program, usually as a [`Puppet`] that does
+//! one step at a time, so a test reads as the order in which things happen.
+//!
+//! | Variable | Meaning |
+//! |---|---|
+//! | `TASKWARD_BIN`, `TASKWARD_WORKLOAD` | The executables, if not those that Cargo built |
+//! | `TASKWARD_TEST_PATIENCE` | Multiplies every deadline |
+//! | `CI` | A test that cannot run here fails |
+
+mod cgroup;
+mod job;
+mod namespace;
+mod node;
+mod process;
+mod puppet;
+mod queries;
+mod reports;
+mod wait;
+
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+pub use cgroup::{Cgroup, MemoryLimit};
+pub use job::{Job, Task};
+pub use namespace::{add_address, ipv6, set_ephemeral_ports};
+pub use nix::sys::signal::Signal;
+pub use node::{Node, mounts_under};
+pub use process::{Outcome, Process, Running};
+pub use puppet::Puppet;
+pub use reports::{Alloc, Bind, Event, Holder, Lease, Ports, TaskState};
+pub use wait::{now, patient, wait_for, wait_for_within, wait_until};
+
+/// What this machine lacks for a test.
+#[derive(Debug)]
+pub struct Missing(pub &'static str);
+
+impl Missing {
+    pub fn report(&self) {
+        let thread = std::thread::current();
+        let message = format!("{} needs {}", thread.name().unwrap_or("this test"), self.0);
+        assert!(std::env::var_os("CI").is_none(), "{message}");
+        // Not `eprintln!`, which libtest hides when a test passes.
+        let _ = writeln!(std::io::stderr(), "skipped: {message}");
+    }
+}
+
+/// Unwraps a `Result<_, Missing>`, or ends the test saying what is missing.
+#[macro_export]
+macro_rules! need {
+    ($result:expr) => {
+        match $result {
+            Ok(value) => value,
+            Err(missing) => return $crate::Missing::report(&missing),
+        }
+    };
+}
+
+/// Asserts that a text holds every one of the parts.
+#[macro_export]
+macro_rules! assert_mentions {
+    ($text:expr, $($part:expr),+ $(,)?) => {{
+        let text: &str = &$text;
+        for part in [$($part.to_string()),+] {
+            assert!(text.contains(&part), "{part:?} is not in:\n{text}");
+        }
+    }};
+}
+
+pub fn workload() -> PathBuf {
+    executable("TASKWARD_WORKLOAD", "workload")
+}
+
+pub fn taskward() -> PathBuf {
+    executable("TASKWARD_BIN", "taskward")
+}
+
+fn executable(variable: &str, name: &str) -> PathBuf {
+    let path = std::env::var_os(variable).map(PathBuf::from).unwrap_or_else(|| {
+        let workload = std::env::var_os("CARGO_BIN_EXE_workload").map(PathBuf::from);
+        // Run by hand, a test is still in `deps`, beside the executables.
+        let deps = || Some(std::env::current_exe().ok()?.parent()?.to_owned());
+        workload.or_else(deps).expect("the test's own path").with_file_name(name)
+    });
+    path.canonicalize()
+        .unwrap_or_else(|error| panic!("{}: {error}; build the workspace or set {variable}", path.display()))
+}
+
+/// A file's text, which is empty if the file does not exist.
+pub fn read(path: impl AsRef<Path>) -> String {
+    String::from_utf8_lossy(&std::fs::read(path).unwrap_or_default()).into_owned()
+}
+
+/// The sorted names in a directory, which are none if it does not exist.
+pub fn names(directory: impl AsRef<Path>) -> Vec<String> {
+    let entries = std::fs::read_dir(directory).into_iter().flatten().flatten();
+    let mut names: Vec<_> = entries.map(|entry| entry.file_name().to_string_lossy().into_owned()).collect();
+    names.sort();
+    names
+}
+
+#[track_caller]
+fn write(path: impl AsRef<Path>, text: &str) {
+    let path = path.as_ref();
+    if let Err(error) = std::fs::write(path, text) {
+        panic!("write {text:?} to {}: {error}", path.display());
+    }
+}

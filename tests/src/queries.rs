@@ -1,0 +1,188 @@
+//! Giving a node jobs, and asking it what happened.
+
+use std::fmt::Display;
+use std::io::{Read, Write};
+use std::net::TcpStream;
+use std::path::PathBuf;
+
+use serde::de::DeserializeOwned;
+
+use crate::wait::DEADLINE;
+use crate::{Alloc, Event, Job, Lease, Missing, Node, Ports, Puppet, Task};
+use crate::{patient, wait_for, wait_until, write};
+
+impl Node {
+    /// Writes a job file, and returns its path.
+    pub fn job_file(&self, job: impl Display) -> String {
+        let path = self.fresh_path("nomad.hcl");
+        write(&path, &job.to_string());
+        path.to_string_lossy().into_owned()
+    }
+
+    #[track_caller]
+    pub fn submit(&self, job: impl Display) {
+        self.cli(&["run", "--detach", &self.job_file(job)]).success();
+    }
+
+    /// A task that becomes the puppet of this name.
+    pub fn puppet_task(&self, name: &str) -> Task {
+        Task::workload(&[&self.puppet(name).obey()])
+    }
+
+    /// Submits a service with these static ports, which binds nothing until it is told to.
+    #[track_caller]
+    pub fn submit_service(&self, name: &str, ports: &[u16]) -> Puppet {
+        self.submit(Job::service(name, self.puppet_task(name)).ports(ports));
+        self.puppet(name)
+    }
+
+    /// The same, and waits until it runs.
+    #[track_caller]
+    pub fn service(&self, name: &str, ports: &[u16]) -> Puppet {
+        let puppet = self.submit_service(name, ports);
+        self.await_status(name, "running");
+        puppet.process();
+        puppet
+    }
+
+    /// A workload step that adds a line to a file of the test's.
+    pub fn append_step(&self, file: &str, line: &str) -> String {
+        format!("append {} {line}", self.path(file).display())
+    }
+
+    #[track_caller]
+    fn json<T: DeserializeOwned>(&self, args: &[&str]) -> T {
+        let text = self.cli(args).success();
+        serde_json::from_str(&text).unwrap_or_else(|error| panic!("{args:?}: {error} in:\n{text}"))
+    }
+
+    #[track_caller]
+    pub fn all_allocs(&self) -> Vec<Alloc> {
+        self.json(&["status", "--json"])
+    }
+
+    #[track_caller]
+    pub fn allocs(&self, job: &str) -> Vec<Alloc> {
+        self.json(&["status", job, "--json"])
+    }
+
+    /// The allocation of a job that has one in each version, of the latest.
+    #[track_caller]
+    pub fn alloc(&self, job: &str) -> Alloc {
+        self.await_alloc(job, "exist", |_| true)
+    }
+
+    #[track_caller]
+    pub fn await_alloc(&self, job: &str, what: &str, check: impl Fn(&Alloc) -> bool) -> Alloc {
+        wait_for(&format!("{job} to {what}"), || {
+            self.allocs(job).into_iter().max_by_key(|alloc| alloc.job_version).filter(&check)
+        })
+    }
+
+    #[track_caller]
+    pub fn await_status(&self, job: &str, status: &str) -> Alloc {
+        let what = format!("be {status}");
+        let alloc = self.await_alloc(job, &what, |alloc| alloc.client_status == status || alloc.has_ended());
+        assert_eq!(alloc.client_status, status, "{alloc:#?}");
+        alloc
+    }
+
+    /// Waits until just so many of a job's allocations have the status, and returns them by name.
+    #[track_caller]
+    pub fn await_count(&self, job: &str, count: usize, status: &str) -> Vec<Alloc> {
+        wait_for(&format!("{count} of {job} to be {status}"), || {
+            let mut allocs = self.allocs(job);
+            allocs.retain(|alloc| alloc.client_status == status);
+            allocs.sort_by(|a, b| a.name.cmp(&b.name));
+            (allocs.len() == count).then_some(allocs)
+        })
+    }
+
+    /// Waits for a `Port Collision` event of this kind on this port.
+    #[track_caller]
+    pub fn collision(&self, job: &str, kind: &str, port: u16) -> Event {
+        wait_for(&format!("a `{kind}` collision of {job} on port {port}"), || {
+            let wanted =
+                |event: &&Event| event.detail("kind") == kind && event.detail("port") == port.to_string();
+            self.alloc(job).events("Port Collision").into_iter().find(wanted).cloned()
+        })
+    }
+
+    #[track_caller]
+    pub fn ports(&self) -> Ports {
+        self.json(&["ports", "--json"])
+    }
+
+    #[track_caller]
+    pub fn await_lease(&self, port: u16, state: &str) -> Lease {
+        wait_for(&format!("the lease of {port} to be {state}"), || {
+            self.ports().leases.into_iter().find(|lease| lease.port == port && lease.state == state)
+        })
+    }
+
+    #[track_caller]
+    pub fn why(&self, target: &str) -> String {
+        self.cli(&["why", target]).success()
+    }
+
+    /// Waits until a job's standard output is exactly this.
+    #[track_caller]
+    pub fn await_output(&self, job: &str, expected: &str) {
+        let output = wait_for(&format!("{job} to print {} bytes", expected.len()), || {
+            let output = self.cli(&["logs", job]).stdout;
+            (output.len() >= expected.len() || !expected.starts_with(&output)).then_some(output)
+        });
+        assert_eq!(output, expected);
+    }
+
+    pub fn alloc_dir(&self, alloc: &Alloc) -> PathBuf {
+        self.data_dir().join("alloc").join(&alloc.id)
+    }
+
+    /// The status and body of a request to the agent's TCP port, in the test's own namespace.
+    #[track_caller]
+    pub fn http(&self, method: &str, path: &str) -> (u16, String) {
+        let mut stream = wait_for("the HTTP port", || TcpStream::connect("127.0.0.1:4646").ok());
+        stream.set_read_timeout(Some(patient(DEADLINE))).expect("set a timeout");
+        let request = format!("{method} {path} HTTP/1.0\r\nHost: localhost\r\nContent-Length: 0\r\n\r\n");
+        stream.write_all(request.as_bytes()).expect("send a request");
+        let mut response = String::new();
+        stream.read_to_string(&mut response).expect("read a response");
+        let (head, body) = response.split_once("\r\n\r\n").expect("an HTTP response");
+        (head.split(' ').nth(1).and_then(|code| code.parse().ok()).expect("a status"), body.into())
+    }
+
+    /// The sum of the metric's series that have all the labels.
+    #[track_caller]
+    pub fn metric(&self, name: &str, labels: &[(&str, &str)]) -> f64 {
+        let (status, body) = self.http("GET", "/metrics");
+        assert_eq!(status, 200, "{body}");
+        let series = body.lines().filter(|line| line.split(['{', ' ']).next() == Some(name));
+        series
+            .filter(|line| labels.iter().all(|(label, value)| line.contains(&format!("{label}={value:?}"))))
+            .filter_map(|line| line.rsplit(' ').next()?.parse::<f64>().ok())
+            .sum()
+    }
+
+    #[track_caller]
+    pub fn await_metric(&self, name: &str, labels: &[(&str, &str)], at_least: f64) {
+        wait_until(&format!("{name} {labels:?} to reach {at_least}"), || {
+            self.metric(name, labels) >= at_least
+        });
+    }
+
+    /// Waits until the agent has looked at every socket again.
+    #[track_caller]
+    pub fn await_scan(&self) {
+        const SCANS: &str = "taskward_port_scans_total";
+        self.await_metric(SCANS, &[], self.metric(SCANS, &[]) + 1.0);
+    }
+
+    pub fn bpf(&self) -> Result<(), Missing> {
+        if self.metric("taskward_bpf_active", &[]) == 1.0 {
+            return Ok(());
+        }
+        eprintln!("{}", self.agent_log());
+        Err(Missing("a kernel that accepts the BPF programs"))
+    }
+}

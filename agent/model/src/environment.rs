@@ -1,0 +1,195 @@
+//! A task's environment, and `${...}` in its job.
+
+use std::collections::BTreeMap;
+
+use crate::ids::TaskName;
+use crate::job::{Task, matches_pattern};
+use crate::lifecycle::Alloc;
+
+pub type Variables = BTreeMap<String, String>;
+
+/// The machine, as jobs see it.
+#[derive(Clone, Debug, Default)]
+pub struct Node {
+    /// `node.*`, `attr.*` and `meta.*`.
+    pub facts: Variables,
+    /// What tasks inherit of the agent's environment.
+    pub inherited: Variables,
+}
+
+/// Where the task's directories are.
+pub struct Directories {
+    pub shared: String,
+    pub local: String,
+    pub secrets: String,
+}
+
+#[derive(Debug, PartialEq, thiserror::Error)]
+#[error("the task's config refers to ${{{0}}}, which is not defined on this node")]
+pub struct Undefined(pub String);
+
+pub struct Environment<'a> {
+    pub variables: Variables,
+    facts: &'a Variables,
+}
+
+impl<'a> Environment<'a> {
+    /// `account` is what follows from the task's user, such as `HOME`. The job can override it.
+    pub fn new(
+        alloc: &Alloc,
+        name: &TaskName,
+        task: &Task,
+        node: &'a Node,
+        directories: Directories,
+        account: Variables,
+    ) -> Self {
+        let mut this = Self { variables: node.inherited.clone(), facts: &node.facts };
+        this.variables.extend(account);
+
+        let (state, job) = (&alloc.state, &alloc.job.job);
+        let fact = |name: &str| node.facts.get(name).cloned().unwrap_or_default();
+        let own = [
+            ("ALLOC_DIR", directories.shared),
+            ("TASK_DIR", directories.local),
+            ("SECRETS_DIR", directories.secrets),
+            ("ALLOC_ID", state.id.to_string()),
+            ("SHORT_ALLOC_ID", state.id.short()),
+            ("ALLOC_NAME", alloc.name()),
+            ("ALLOC_INDEX", state.index.to_string()),
+            ("TASK_NAME", name.to_string()),
+            ("GROUP_NAME", state.group.to_string()),
+            ("JOB_ID", job.key.id.to_string()),
+            ("JOB_NAME", job.name.clone()),
+            ("NAMESPACE", job.key.namespace.to_string()),
+            ("DC", fact("node.datacenter")),
+            ("REGION", fact("node.region")),
+            ("CPU_LIMIT", task.resources.cpu_mhz.to_string()),
+            ("MEMORY_LIMIT", task.resources.memory_mb.to_string()),
+        ];
+        let memory_max = task.resources.memory_max_mb.map(|mb| ("MEMORY_MAX_LIMIT", mb.to_string()));
+        for (name, value) in own.into_iter().chain(memory_max) {
+            this.set_own(name, value);
+        }
+
+        for port in &state.ports {
+            let (ip, number) = (port.address.ip().to_string(), port.address.port().to_string());
+            let address = port.address.to_string();
+            let kinds = [
+                ("ADDR", &address),
+                ("HOST_ADDR", &address),
+                ("IP", &ip),
+                ("HOST_IP", &ip),
+                ("PORT", &number),
+                ("HOST_PORT", &number),
+                ("ALLOC_PORT", &number),
+            ];
+            for (kind, value) in kinds {
+                this.set_own(&format!("{kind}_{}", port.label), value.clone());
+            }
+        }
+        for (key, value) in &task.meta {
+            let (key, value) = (this.expand(key), this.expand(value));
+            this.set_own(&format!("META_{}", key.to_uppercase()), value.clone());
+            this.set_own(&format!("META_{key}"), value);
+        }
+
+        // All at once, so that the result does not depend on their order.
+        let job_variables: Vec<_> =
+            task.env.iter().map(|(name, value)| (name.clone(), this.expand(value))).collect();
+        this.variables.extend(job_variables);
+        this
+    }
+
+    fn set_own(&mut self, name: &str, value: String) {
+        let name = name.replace(|c: char| !c.is_ascii_alphanumeric() && c != '.', "_");
+        self.variables.insert(format!("NOMAD_{name}"), value);
+    }
+
+    /// Drops the variables whose names match any of the patterns.
+    pub fn deny(&mut self, patterns: &[String]) {
+        self.variables.retain(|name, _| !patterns.iter().any(|pattern| matches_pattern(pattern, name)));
+    }
+
+    /// For `env` and `meta`, where a reference to nothing stays as it is.
+    fn expand(&self, text: &str) -> String {
+        self.substitute(text, false, &mut None)
+    }
+
+    /// For a driver's config. `$${` is a literal `${`. A reference to nothing is left for the
+    /// task's shell, unless it is in one of Nomad's own families of names.
+    pub fn expand_config(&self, text: &str) -> Result<String, Undefined> {
+        let mut undefined = None;
+        let expanded = self.substitute(text, true, &mut undefined);
+        undefined.map_or(Ok(expanded), Err)
+    }
+
+    fn substitute(&self, mut rest: &str, escapes: bool, undefined: &mut Option<Undefined>) -> String {
+        let mut output = String::new();
+        while let Some((before, after)) = rest.split_once("${") {
+            output.push_str(before);
+            let reference = after.split_once('}');
+            rest = after;
+            if escapes && before.ends_with('$') {
+                output.push('{');
+            } else if let Some((value, after)) =
+                reference.and_then(|(name, after)| Some((self.lookup(name)?, after)))
+            {
+                output.push_str(value);
+                rest = after;
+            } else {
+                output.push_str("${");
+                if let Some((name, _)) = reference.filter(|(name, _)| is_nomads(name)) {
+                    undefined.get_or_insert_with(|| Undefined(name.to_owned()));
+                }
+            }
+        }
+        output + rest
+    }
+
+    fn lookup(&self, reference: &str) -> Option<&String> {
+        let name = reference.trim().replace("[\"", ".").replace("\"]", "");
+        self.facts.get(&name).or_else(|| self.variables.get(name.strip_prefix("env.").unwrap_or(&name)))
+    }
+}
+
+/// Not so for the shell's own forms, such as `${NOMAD_X:-default}`.
+fn is_nomads(name: &str) -> bool {
+    ["NOMAD_", "node.", "attr.", "meta."].iter().any(|family| name.starts_with(family))
+        && !name.contains([':', '%', '#', '/', '+', '?', '='])
+}
+
+/// Whether a variable of the agent's is withheld from tasks, whatever the configuration says: those
+/// that steer Taskward, Nomad or systemd, and those named like a credential.
+pub fn is_private(name: &str) -> bool {
+    const PREFIXES: [&str; 4] = ["NOMAD_", "TASKWARD_", "LISTEN_", "WATCHDOG_"];
+    const NAMES: [&str; 6] =
+        ["NOTIFY_SOCKET", "INVOCATION_ID", "JOURNAL_STREAM", "CREDENTIALS_DIRECTORY", "PWD", "OLDPWD"];
+    const WORDS: [&str; 6] = ["TOKEN", "SECRET", "PASSWORD", "CREDENTIAL", "API_KEY", "PRIVATE_KEY"];
+    let name = name.to_ascii_uppercase();
+    PREFIXES.iter().any(|prefix| name.starts_with(prefix))
+        || NAMES.contains(&&*name)
+        || WORDS.iter().any(|word| name.contains(word))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn references_in_a_config_expand_once() {
+        let facts = [("attr.kernel.name".to_owned(), "linux".to_owned())].into();
+        let environment =
+            Environment { variables: [("A".to_owned(), "${A}!".to_owned())].into(), facts: &facts };
+        let cases = [
+            ("${A} on ${attr.kernel.name}", "${A}! on linux"),
+            ("${env[\"A\"]} ${ A }", "${A}! ${A}!"),
+            ("$${A} $A $$", "${A} $A $$"),
+            ("${i} ${i:-${A}} ${NOMAD_X:-1} ${", "${i} ${i:-${A}!} ${NOMAD_X:-1} ${"),
+        ];
+        for (text, expected) in cases {
+            assert_eq!(environment.expand_config(text).as_deref(), Ok(expected));
+        }
+        assert_eq!(environment.expand_config("${NOMAD_PORT_htp}"), Err(Undefined("NOMAD_PORT_htp".into())));
+        assert_eq!(environment.expand("${NOMAD_PORT_htp}"), "${NOMAD_PORT_htp}");
+    }
+}

@@ -1,0 +1,118 @@
+//! A place in a job's JSON, which collects findings about it.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::fmt::Display;
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+use serde_json::Value;
+
+use super::{Finding, Severity};
+
+#[derive(Clone)]
+pub struct Cursor<'a> {
+    /// Null where the job has nothing.
+    pub value: &'a Value,
+    pointer: String,
+    findings: &'a RefCell<Vec<Finding>>,
+}
+
+impl<'a> Cursor<'a> {
+    pub fn root(value: &'a Value, findings: &'a RefCell<Vec<Finding>>) -> Self {
+        Self { value, pointer: String::new(), findings }
+    }
+
+    pub fn at(&self, key: &str) -> Self {
+        self.child(&key.replace('~', "~0").replace('/', "~1"), &self.value[key])
+    }
+
+    pub fn items(&self) -> Vec<Self> {
+        let items = self.value.as_array().into_iter().flatten().enumerate();
+        items.map(|(index, item)| self.child(&index, item)).collect()
+    }
+
+    pub fn keys(&self) -> impl Iterator<Item = &'a str> + use<'a> {
+        self.value.as_object().into_iter().flat_map(|object| object.keys()).map(String::as_str)
+    }
+
+    fn child(&self, step: &dyn Display, value: &'a Value) -> Self {
+        Self { value, pointer: format!("{}/{step}", self.pointer), findings: self.findings }
+    }
+
+    /// Whether it asks for anything. Exported jobs spell out zeroes and empty lists.
+    pub fn is_set(&self) -> bool {
+        match self.value {
+            Value::Null => false,
+            Value::Bool(flag) => *flag,
+            Value::Number(number) => number.as_i64() != Some(0),
+            Value::String(text) => !text.is_empty(),
+            Value::Array(items) => !items.is_empty(),
+            // An empty block, such as `vault {}`, asks for its defaults.
+            Value::Object(_) => true,
+        }
+    }
+
+    /// `None` if absent or empty.
+    pub fn text(&self) -> Option<String> {
+        self.scalar().filter(|text| !text.is_empty())
+    }
+
+    /// Numbers and booleans convert to text, as they do in HCL.
+    pub fn scalar(&self) -> Option<String> {
+        match self.value {
+            Value::Null => None,
+            Value::String(text) if !text.contains('\0') => Some(text.clone()),
+            Value::Bool(_) | Value::Number(_) => Some(self.value.to_string()),
+            Value::String(_) => self.invalid("this text holds a NUL character"),
+            Value::Array(_) | Value::Object(_) => self.invalid("this must be text"),
+        }
+    }
+
+    pub fn texts(&self) -> Vec<String> {
+        if !self.value.is_array() && !self.value.is_null() {
+            self.invalid::<()>("this must be a list of strings");
+        }
+        self.items().iter().filter_map(Self::scalar).collect()
+    }
+
+    pub fn text_map(&self) -> BTreeMap<String, String> {
+        self.keys().map(|key| (key.to_owned(), self.at(key).scalar().unwrap_or_default())).collect()
+    }
+
+    pub fn number<T: TryFrom<i64> + PartialOrd + Display>(
+        &self,
+        name: &str,
+        range: RangeInclusive<T>,
+    ) -> Option<T> {
+        let text = self.scalar()?;
+        let number = text.parse::<i64>().ok().and_then(|number| T::try_from(number).ok());
+        number.filter(|number| range.contains(number)).or_else(|| {
+            self.invalid(format!("{name} must be from {} to {}, not {text}", range.start(), range.end()))
+        })
+    }
+
+    pub fn duration(&self, name: &str) -> Option<Duration> {
+        let nanos = self.value.as_i64()?;
+        u64::try_from(nanos)
+            .ok()
+            .map(Duration::from_nanos)
+            .or_else(|| self.invalid(format!("{name} cannot be negative")))
+    }
+
+    pub fn invalid<T>(&self, message: impl Into<String>) -> Option<T> {
+        self.report(Severity::Invalid, message, None);
+        None
+    }
+
+    pub fn report(&self, severity: Severity, message: impl Into<String>, help: Option<&str>) {
+        let (pointer, message, help) = (self.pointer.clone(), message.into(), help.map(str::to_owned));
+        let finding = Finding { severity, pointer, message, help };
+        let mut findings = self.findings.borrow_mut();
+        // Enough to act on, and a huge job cannot make the list slow. The worst always gets in.
+        let is_new_kind = || !findings.iter().any(|earlier| earlier.severity == severity);
+        if (findings.len() < 200 && !findings.contains(&finding)) || is_new_kind() {
+            findings.push(finding);
+        }
+    }
+}

@@ -1,0 +1,307 @@
+//! From Nomad's JSON to a [`Job`], with Nomad's defaults and its rules of validity.
+
+use std::cell::RefCell;
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use super::cursor::Cursor;
+use super::support::{check_rest, not_enforced, refuse};
+use super::{
+    Finding, Group, Job, Kind, Logs, PortRequest, RawExec, Resources, RestartMode, RestartPolicy, Severity,
+    Signal, Task,
+};
+use crate::ids::{GroupName, JobId, JobKey, Namespace, TaskName};
+use crate::time::Span;
+
+/// Within what the kernel's exit slots can hold.
+const MAX_TASKS: u64 = 10_000;
+/// Escaped, and with a suffix, it must still fit a file name.
+const MAX_TASK_NAME: usize = 200;
+
+type Meta = BTreeMap<String, String>;
+
+pub fn job(json: &serde_json::Value) -> (Job, Vec<Finding>) {
+    let findings = RefCell::default();
+    let job = Cursor::root(json, &findings);
+    let used = ["ID", "Name", "Namespace", "Type", "Region", "Datacenters", "NodePool", "Meta", "TaskGroups"];
+    check_rest(&job, &used);
+
+    let id =
+        job.at("ID").text().or_else(|| job.at("Name").text()).or_else(|| job.invalid("the job has no ID"));
+    let id = id.unwrap_or_default();
+    if id.contains(' ') {
+        job.at("ID").invalid::<()>("a job's ID cannot contain a space");
+    }
+    let kind = match job.at("Type").text().as_deref() {
+        None | Some("service") => Kind::Service,
+        Some("batch") => Kind::Batch,
+        Some("system") => Kind::System,
+        Some("sysbatch") => Kind::Sysbatch,
+        Some(other) => {
+            let help = Some("use \"service\", \"batch\", \"system\" or \"sysbatch\"");
+            job.at("Type").report(Severity::Invalid, format!("{other:?} is not a type of job"), help);
+            Kind::Service
+        }
+    };
+
+    let meta = job.at("Meta").text_map();
+    let groups = named(&job, "TaskGroups", "group", |name, cursor| group(name, cursor, kind, &meta));
+    let tasks: u64 = groups.iter().map(|group| u64::from(group.count) * group.tasks.len() as u64).sum();
+    if tasks > MAX_TASKS {
+        refuse(&job.at("TaskGroups"), &format!("more than {MAX_TASKS} tasks in a job, and this has {tasks}"));
+    }
+    let job = Job {
+        name: job.at("Name").text().unwrap_or_else(|| id.clone()),
+        key: JobKey { namespace: Namespace(text_or(&job.at("Namespace"), "default")), id: JobId(id) },
+        kind,
+        region: text_or(&job.at("Region"), "global"),
+        datacenters: Some(job.at("Datacenters").texts())
+            .filter(|list| !list.is_empty())
+            .unwrap_or(vec!["*".into()]),
+        node_pool: text_or(&job.at("NodePool"), "default"),
+        groups,
+    };
+    (job, findings.into_inner())
+}
+
+fn text_or(field: &Cursor<'_>, default: &str) -> String {
+    field.text().unwrap_or_else(|| default.to_owned())
+}
+
+/// Reads a list that must have at least one member, each with a name of its own.
+fn named<T>(parent: &Cursor<'_>, key: &str, what: &str, read: impl Fn(String, &Cursor<'_>) -> T) -> Vec<T> {
+    let items = parent.at(key).items();
+    if items.is_empty() {
+        parent.report(
+            Severity::Invalid,
+            format!("this has no {what}"),
+            Some(&format!("add a `{what}` block")),
+        );
+    }
+    let mut names = BTreeSet::new();
+    let read_one = |item: &Cursor<'_>| {
+        let name = item.at("Name").text().or_else(|| item.invalid(format!("this {what} has no name")));
+        let name = name.unwrap_or_default();
+        if !names.insert(name.clone()) {
+            item.invalid::<()>(format!("there is already a {what} named {name:?}"));
+        }
+        read(name, item)
+    };
+    items.iter().map(read_one).collect()
+}
+
+fn merged(outer: &Meta, inner: &Cursor<'_>) -> Meta {
+    outer.clone().into_iter().chain(inner.at("Meta").text_map()).collect()
+}
+
+fn group(name: String, group: &Cursor<'_>, kind: Kind, meta: &Meta) -> Group {
+    check_rest(group, &["Name", "Count", "Meta", "Networks", "RestartPolicy", "Tasks"]);
+    let most = if matches!(kind, Kind::System | Kind::Sysbatch) { 1 } else { u32::MAX };
+    let count = group.at("Count").number(&format!("the count of a {} job's group", kind.as_str()), 0..=most);
+
+    let (attempts, minutes) = if kind.runs_to_completion() { (3, 24 * 60) } else { (2, 30) };
+    let (interval, delay) = (Duration::from_mins(minutes), Duration::from_secs(15));
+    let default = RestartPolicy { attempts, interval, delay, mode: RestartMode::Fail };
+    let restart = restart_policy(&group.at("RestartPolicy"), default);
+
+    let meta = merged(meta, group);
+    let tasks =
+        named(group, "Tasks", "task", |name, cursor| (task_name(name, cursor), task(cursor, restart, &meta)));
+    let ports = ports(&group.at("Networks"));
+    Group { name: GroupName(name), count: count.unwrap_or(1), ports, tasks: tasks.into_iter().collect() }
+}
+
+fn restart_policy(block: &Cursor<'_>, outer: RestartPolicy) -> RestartPolicy {
+    if !block.is_set() {
+        return outer;
+    }
+    check_rest(block, &["Attempts", "Interval", "Delay", "Mode"]);
+    let mode = block.at("Mode").text().and_then(|mode| match &*mode {
+        "fail" => Some(RestartMode::Fail),
+        "delay" => Some(RestartMode::Delay),
+        _ => {
+            block.at("Mode").invalid(format!("the restart mode must be \"fail\" or \"delay\", not {mode:?}"))
+        }
+    });
+    let policy = RestartPolicy {
+        attempts: block.at("Attempts").number("attempts", 0..=u32::MAX).unwrap_or(outer.attempts),
+        interval: block.at("Interval").duration("interval").unwrap_or(outer.interval),
+        delay: block.at("Delay").duration("delay").unwrap_or(outer.delay),
+        mode: mode.unwrap_or(outer.mode),
+    };
+
+    let RestartPolicy { attempts, interval, delay, mode } = policy;
+    let invalid = |message: String, help| block.report(Severity::Invalid, message, Some(help));
+    if attempts == 0 && mode == RestartMode::Delay {
+        invalid(
+            "no attempts with mode \"delay\" is ambiguous".into(),
+            "use mode \"fail\", or allow an attempt",
+        );
+    } else if interval < Duration::from_secs(5) {
+        invalid(format!("a restart interval of {} is too short", Span(interval)), "use 5s or more");
+    } else if delay.saturating_mul(attempts) > interval {
+        let message = format!("{attempts} restarts {} apart do not fit in {}", Span(delay), Span(interval));
+        invalid(message, "raise `interval`, or lower `attempts` or `delay`");
+    }
+    policy
+}
+
+fn ports(networks: &Cursor<'_>) -> Vec<PortRequest> {
+    let mut requests: Vec<PortRequest> = Vec::new();
+    let (mut labels, mut numbers) = (BTreeSet::new(), BTreeSet::new());
+    for network in networks.items() {
+        check_rest(&network, &["Mode", "ReservedPorts", "DynamicPorts"]);
+        let mode = text_or(&network.at("Mode"), "host");
+        if mode != "host" {
+            refuse(&network.at("Mode"), &format!("the network mode {mode:?}"));
+        }
+        for port in [network.at("ReservedPorts").items(), network.at("DynamicPorts").items()].concat() {
+            check_rest(&port, &["Label", "Value", "To", "HostNetwork", "IgnoreCollision"]);
+            let request = PortRequest {
+                label: port
+                    .at("Label")
+                    .text()
+                    .or_else(|| port.invalid("this port has no label"))
+                    .unwrap_or_default(),
+                number: port.at("Value").number("a static port", 0..=u16::MAX).filter(|&number| number != 0),
+                host_network: text_or(&port.at("HostNetwork"), "default"),
+                shared: port.at("IgnoreCollision").is_set(),
+            };
+            // -1 means the same number as on the host.
+            let to = port.at("To").number("`to`", -1..=i32::from(u16::MAX)).filter(|&to| to > 0);
+            if mode == "host" && to.is_some() && to != request.number.map(i32::from) {
+                refuse(&port.at("To"), "mapping a port with `to`");
+            }
+            if !labels.insert(request.label.clone()) {
+                port.invalid::<()>(format!("the port label {:?} is used twice", request.label));
+            } else if let Some(number) = request.number
+                && !request.shared
+                && !numbers.insert((request.host_network.clone(), number))
+            {
+                port.invalid::<()>(format!("the static port {number} is used twice"));
+            } else if request.shared && request.number.is_none() {
+                port.invalid::<()>("`ignore_collision` needs a static port");
+            }
+            requests.push(request);
+        }
+    }
+    requests
+}
+
+fn task_name(name: String, task: &Cursor<'_>) -> TaskName {
+    let escaped_length: usize =
+        name.bytes().map(|byte| if byte == b'%' || byte.is_ascii_control() { 3 } else { 1 }).sum();
+    if name.contains(['/', '\\']) {
+        task.invalid::<()>("a task's name cannot contain a slash");
+    } else if name == "alloc" {
+        task.invalid::<()>("a task cannot be named \"alloc\", which is the shared directory's name");
+    } else if escaped_length > MAX_TASK_NAME {
+        refuse(task, &format!("a task name of more than {MAX_TASK_NAME} bytes"));
+    }
+    TaskName(name)
+}
+
+fn task(task: &Cursor<'_>, restart: RestartPolicy, meta: &Meta) -> Task {
+    #[rustfmt::skip]
+    check_rest(task, &[
+        "Name", "Driver", "Config", "User", "Env", "Meta", "Resources", "RestartPolicy", "KillSignal",
+        "KillTimeout", "LogConfig", "Identity",
+    ]);
+    // Exported jobs name the default identity, which the task sees only if it asks to.
+    if ["Env", "File"].iter().any(|key| task.at("Identity").at(key).is_set()) {
+        refuse(&task.at("Identity"), "`identity`");
+    }
+
+    let config = match task.at("Driver").text().as_deref() {
+        Some("raw_exec") => raw_exec(&task.at("Config")),
+        Some(driver) => {
+            refuse(&task.at("Driver"), &format!("the {driver:?} driver"));
+            RawExec::default()
+        }
+        None => {
+            task.report(Severity::Invalid, "this task has no driver", Some("add `driver = \"raw_exec\"`"));
+            RawExec::default()
+        }
+    };
+    let kill_signal = task.at("KillSignal").text().and_then(|name| {
+        Signal::named(&name)
+            .or_else(|| task.at("KillSignal").invalid(format!("{name:?} is not a signal like \"SIGTERM\"")))
+    });
+    let env = task.at("Env").text_map();
+    for name in env.keys().filter(|name| name.is_empty() || name.contains(['=', '\0'])) {
+        task.at("Env")
+            .at(name)
+            .invalid::<()>(format!("{name:?} cannot be the name of an environment variable"));
+    }
+
+    Task {
+        config,
+        user: task.at("User").text(),
+        env,
+        meta: merged(meta, task),
+        resources: resources(&task.at("Resources")),
+        restart: restart_policy(&task.at("RestartPolicy"), restart),
+        kill_signal: kill_signal.unwrap_or(Signal::INT),
+        kill_timeout: task.at("KillTimeout").duration("kill_timeout").unwrap_or(Duration::from_secs(5)),
+        logs: logs(&task.at("LogConfig")),
+    }
+}
+
+fn raw_exec(config: &Cursor<'_>) -> RawExec {
+    const KEYS: [&str; 5] = ["command", "args", "work_dir", "oom_score_adj", "denied_envvars"];
+    for key in config.keys().filter(|key| !KEYS.contains(key)) {
+        if key.starts_with("cgroup_v") && key.ends_with("_override") {
+            if config.at(key).is_set() {
+                refuse(&config.at(key), &format!("`{key}`: every run has a cgroup of its own"));
+            }
+            continue;
+        }
+        let nearest = KEYS.into_iter().find(|known| strsim::damerau_levenshtein(known, key) <= 2);
+        let help = nearest
+            .map_or_else(|| format!("it has {}", KEYS.join(", ")), |key| format!("did you mean `{key}`?"));
+        config.at(key).report(Severity::Invalid, format!("raw_exec has no setting `{key}`"), Some(&help));
+    }
+    let work_dir = config.at("work_dir").text();
+    if work_dir.as_ref().is_some_and(|path| !path.starts_with(['/', '$'])) {
+        config.at("work_dir").invalid::<()>("`work_dir` must be an absolute path");
+    }
+    RawExec {
+        command: config
+            .at("command")
+            .text()
+            .or_else(|| config.invalid("raw_exec needs a `command`"))
+            .unwrap_or_default(),
+        args: config.at("args").texts(),
+        work_dir,
+        oom_score_adj: config.at("oom_score_adj").number("oom_score_adj", 0..=1000),
+        denied_envvars: config.at("denied_envvars").texts(),
+    }
+}
+
+fn resources(block: &Cursor<'_>) -> Resources {
+    const LIMITS: [&str; 6] = ["CPU", "Cores", "MemoryMB", "MemoryMaxMB", "DiskMB", "IOPS"];
+    check_rest(block, &[&LIMITS[..], &["SecretsMB"]].concat());
+    if LIMITS.iter().any(|key| block.at(key).is_set()) {
+        not_enforced(block, "resources");
+    }
+    let positive = |key, name| block.at(key).number(name, 0..=u32::MAX).filter(|&amount| amount > 0);
+    Resources {
+        cpu_mhz: positive("CPU", "cpu").unwrap_or(100),
+        memory_mb: positive("MemoryMB", "memory").unwrap_or(300),
+        memory_max_mb: block
+            .at("MemoryMaxMB")
+            .number("memory_max", -1..=i64::from(u32::MAX))
+            .filter(|&mb| mb != 0),
+        secrets_mb: positive("SecretsMB", "secrets").unwrap_or(1),
+    }
+}
+
+fn logs(block: &Cursor<'_>) -> Option<Logs> {
+    check_rest(block, &["MaxFiles", "MaxFileSizeMB", "Enabled", "Disabled"]);
+    let logs = Logs {
+        max_files: block.at("MaxFiles").number("max_files", 1..=u32::MAX).unwrap_or(10),
+        max_file_mb: block.at("MaxFileSizeMB").number("max_file_size", 1..=u32::MAX).unwrap_or(10),
+    };
+    // Nomad stopped reading `enabled`, and its exports may give `false` for logs that are on.
+    (!block.at("Disabled").is_set()).then_some(logs)
+}

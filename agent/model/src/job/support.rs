@@ -1,0 +1,103 @@
+//! What becomes of each field that `read` does not use. A field in no list here is refused, so
+//! nothing is ever ignored by oversight.
+
+use super::Severity;
+use super::cursor::Cursor;
+
+/// Set by Nomad's servers or for their display, or meaningful only beside something that we refuse.
+const INERT: &[&str] = &[
+    "AllAtOnce",
+    "ConsulNamespace",
+    "CreateIndex",
+    "JobModifyIndex",
+    "ModifyIndex",
+    "NomadTokenID",
+    "Priority",
+    "RenderTemplates",
+    "Stable",
+    "Status",
+    "StatusDescription",
+    "SubmitTime",
+    "UI",
+    "VaultNamespace",
+    "Version",
+    "VersionTag",
+];
+
+const NOT_ENFORCED: &str = "is accepted, but not enforced yet";
+const ONE_MACHINE: &str = "has no effect on a single machine";
+
+/// The job runs, with a warning: field, name in a job file, and what to say.
+const TOLERATED: &[(&str, &str, &str)] = &[
+    ("Affinities", "affinity", ONE_MACHINE),
+    ("Consul", "consul", "has no effect without services or templates"),
+    ("Disconnect", "disconnect", ONE_MACHINE),
+    ("EphemeralDisk", "ephemeral_disk", NOT_ENFORCED),
+    ("MBits", "mbits", "has no effect, as in Nomad"),
+    ("MaxClientDisconnect", "max_client_disconnect", ONE_MACHINE),
+    ("Migrate", "migrate", ONE_MACHINE),
+    ("PreventRescheduleOnLost", "prevent_reschedule_on_lost", ONE_MACHINE),
+    ("Reschedule", "reschedule", NOT_ENFORCED),
+    ("ReschedulePolicy", "reschedule", NOT_ENFORCED),
+    ("Spreads", "spread", ONE_MACHINE),
+    ("StopAfterClientDisconnect", "stop_after_client_disconnect", ONE_MACHINE),
+    ("Update", "update", NOT_ENFORCED),
+];
+
+/// Names in a job file that are not the field's own in snake case.
+const FILE_NAMES: &[(&str, &str)] = &[
+    ("Actions", "action"),
+    ("Artifacts", "artifact"),
+    ("CSIPluginConfig", "csi_plugin"),
+    ("Constraints", "constraint"),
+    ("Devices", "device"),
+    ("Identities", "identity"),
+    ("Networks", "network in a task's resources"),
+    ("ParameterizedJob", "parameterized"),
+    ("ScalingPolicies", "scaling"),
+    ("Secrets", "secret"),
+    ("Services", "service"),
+    ("Templates", "template"),
+    ("VolumeMounts", "volume_mount"),
+    ("Volumes", "volume"),
+];
+
+/// Reports every field of the object that is set and is not among those `used`.
+pub fn check_rest(object: &Cursor<'_>, used: &[&str]) {
+    for key in object.keys().filter(|key| !used.contains(key) && !INERT.contains(key)) {
+        let field = object.at(key);
+        let is_empty_map = key == "Volumes" && field.keys().next().is_none();
+        if !field.is_set() || is_empty_map {
+            continue;
+        }
+        match TOLERATED.iter().find(|(known, ..)| *known == key) {
+            Some((_, name, remark)) => field.report(Severity::Warning, format!("`{name}` {remark}"), None),
+            None => refuse(&field, &format!("`{}`", file_name(key))),
+        }
+    }
+}
+
+pub fn not_enforced(field: &Cursor<'_>, name: &str) {
+    field.report(Severity::Warning, format!("`{name}` {NOT_ENFORCED}"), None);
+}
+
+pub fn refuse(field: &Cursor<'_>, feature: &str) {
+    let place = field.items().into_iter().next().unwrap_or_else(|| field.clone());
+    place.report(Severity::Unsupported, format!("Taskward does not support {feature}"), None);
+}
+
+fn file_name(key: &str) -> String {
+    if let Some((_, name)) = FILE_NAMES.iter().find(|(known, _)| *known == key) {
+        return (*name).to_owned();
+    }
+    let mut name = String::new();
+    let mut after_lower = false;
+    for letter in key.chars() {
+        if letter.is_uppercase() && after_lower {
+            name.push('_');
+        }
+        after_lower = letter.is_lowercase();
+        name.push(letter.to_ascii_lowercase());
+    }
+    name
+}

@@ -1,0 +1,14 @@
+//! Jobs, allocations and ports as pure data and decisions.
+//!
+//! Nothing here reads a clock or makes a system call. A decision takes state, an input and the
+//! time, and returns effects for the agent to carry out.
+//!
+//! The serialised form of [`lifecycle::AllocState`] and all that it contains is the store's format.
+
+pub mod environment;
+pub mod ids;
+pub mod job;
+pub mod lifecycle;
+pub mod planner;
+pub mod ports;
+pub mod time;

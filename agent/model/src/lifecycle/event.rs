@@ -1,0 +1,131 @@
+//! What has happened to a task, with Nomad's names for it.
+
+use std::fmt;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::ids::TaskName;
+use crate::job::Signal;
+use crate::ports::Collision;
+use crate::time::{Span, Wall};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Exit {
+    Code(u8, Witness),
+    Signal(u8, Witness),
+    OutOfMemory(Witness),
+    Unknown(String),
+}
+
+/// How we learned of an exit.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Witness {
+    Wait,
+    Slot,
+    Pidfd,
+}
+
+impl Exit {
+    pub fn is_success(&self) -> bool {
+        matches!(self, Self::Code(0, _))
+    }
+}
+
+impl fmt::Display for Exit {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Code(code, _) => write!(f, "Exit Code: {code}"),
+            Self::Signal(signal, _) => {
+                write!(f, "Exit Code: {}, Signal: {signal} ({})", 128 + u32::from(*signal), Signal(*signal))
+            }
+            Self::OutOfMemory(_) => f.write_str("Exit Code: 137, Signal: 9, OOM Killed"),
+            Self::Unknown(reason) => write!(f, "Exit unknown: {reason}"),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Event {
+    pub time: Wall,
+    pub kind: EventKind,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum EventKind {
+    Received,
+    Setup(String),
+    SetupFailure(String),
+    DriverFailure(String),
+    Started {
+        pid: u32,
+    },
+    Terminated {
+        exit: Exit,
+        likely_cause: Option<Box<Collision>>,
+    },
+    Restarting {
+        reason: String,
+        delay: Duration,
+    },
+    NotRestarting(String),
+    /// No timeout if no process was there to signal.
+    Killing {
+        reason: String,
+        timeout: Option<Duration>,
+    },
+    Killed,
+    SiblingFailed(TaskName),
+    PortCollision(Box<Collision>),
+    LogGap(String),
+}
+
+impl EventKind {
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Received => "Received",
+            Self::Setup(_) => "Task Setup",
+            Self::SetupFailure(_) => "Setup Failure",
+            Self::DriverFailure(_) => "Driver Failure",
+            Self::Started { .. } => "Started",
+            Self::Terminated { .. } => "Terminated",
+            Self::Restarting { .. } => "Restarting",
+            Self::NotRestarting(_) => "Not Restarting",
+            Self::Killing { .. } => "Killing",
+            Self::Killed => "Killed",
+            Self::SiblingFailed(_) => "Sibling Task Failed",
+            Self::PortCollision(_) => "Port Collision",
+            Self::LogGap(_) => "Log Gap",
+        }
+    }
+
+    pub fn fails_task(&self) -> bool {
+        matches!(self, Self::SetupFailure(_) | Self::NotRestarting(_))
+    }
+}
+
+impl fmt::Display for EventKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Received => f.write_str("Task received"),
+            Self::Setup(text)
+            | Self::SetupFailure(text)
+            | Self::DriverFailure(text)
+            | Self::NotRestarting(text)
+            | Self::LogGap(text) => f.write_str(text),
+            Self::Started { pid } => write!(f, "Task started as pid {pid}"),
+            Self::Terminated { exit, likely_cause: None } => exit.fmt(f),
+            Self::Terminated { exit, likely_cause: Some(collision) } => {
+                write!(f, "{exit}; likely cause: {collision}")
+            }
+            Self::Restarting { reason, delay } => write!(f, "Restarting in {}: {reason}", Span(*delay)),
+            Self::Killing { reason, timeout: None } => write!(f, "Stopping, because {reason}"),
+            Self::Killing { reason, timeout: Some(timeout) } => {
+                write!(f, "Stopping, because {reason}; it has {} before it is killed", Span(*timeout))
+            }
+            Self::Killed => f.write_str("Task stopped"),
+            Self::SiblingFailed(sibling) => write!(f, "Task {:?} of the same group failed", sibling.0),
+            Self::PortCollision(collision) => collision.fmt(f),
+        }
+    }
+}

@@ -1,0 +1,154 @@
+//! Why a task is as it is, since when, and what to do about it.
+
+use std::fmt;
+
+use super::{Alloc, EventKind, Obstacle, Phase, Stage, TaskState, World};
+use crate::ids::TaskName;
+use crate::time::{Moment, Span};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Explanation {
+    /// What it waits for, as a metric's label. `None` if it is running or has ended.
+    pub wait: Option<&'static str>,
+    pub since: Moment,
+    pub text: String,
+    pub advice: Option<String>,
+}
+
+impl Explanation {
+    pub const WAITS: [&str; 7] =
+        ["predecessor", "setup", "port", "start", "stop", "cleanup", "restart_delay"];
+}
+
+impl fmt::Display for Obstacle {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Taken(collision) => collision.fmt(f),
+            Self::Stopping { port, holder } => {
+                write!(f, "port {port} is leased to allocation {}, which is still stopping", holder.short())
+            }
+            Self::Unavailable(reason) => f.write_str(reason),
+        }
+    }
+}
+
+impl Alloc {
+    pub fn explain(&self, name: &TaskName, task: &TaskState, world: &World) -> Explanation {
+        let left =
+            task.deadline(world).map(|deadline| Span(whole_seconds(deadline.since(world.now.instant))));
+        let left = left.map(|left| left.to_string()).unwrap_or_default();
+        let logs = format!("Read its output with `taskward logs {} {name} --stderr`.", self.state.id.short());
+
+        let (wait, text, advice) = match (&task.phase, self.state.stage, world.predecessor) {
+            (Phase::Queued, Stage::AwaitingPredecessor, Some(earlier)) => (
+                Some("predecessor"),
+                format!(
+                    "waiting for allocation {}, which it replaces and which is still stopping",
+                    earlier.short()
+                ),
+                Some(format!("It starts by itself. See `taskward why {}`.", earlier.short())),
+            ),
+            (Phase::Queued, ..) => (
+                Some("setup"),
+                "waiting for the allocation to be stored and its directory made".into(),
+                Some("If this lasts, check the data directory's disk.".into()),
+            ),
+            (Phase::AwaitingPorts, ..) => match &self.state.obstacle {
+                None => (Some("port"), "checking that its ports are free".into(), None),
+                Some(obstacle) => {
+                    let remedy = match obstacle {
+                        Obstacle::Taken(_) => "Stop the holder, or give the job another port",
+                        Obstacle::Stopping { .. } => "Wait",
+                        Obstacle::Unavailable(_) => "Change the job's ports or the node's configuration",
+                    };
+                    let advice =
+                        format!("{remedy}. It starts as soon as it can, and fails in {left} if it cannot.");
+                    (Some("port"), format!("waiting, because {obstacle}"), Some(advice))
+                }
+            },
+            (Phase::Starting, ..) => (
+                Some("start"),
+                "starting its program".into(),
+                Some(format!(
+                    "If this lasts, the store or the program's filesystem is stalled. It fails in {left}."
+                )),
+            ),
+            (Phase::Running, ..) => (None, format!("running{}", describe_run(task)), None),
+            (Phase::Stopping { .. }, ..) => (
+                Some("stop"),
+                last(task, |kind| matches!(kind, EventKind::Killing { .. }))
+                    .map_or("stopping".into(), lower_first),
+                None,
+            ),
+            (Phase::Ending(_), ..) => (
+                Some("cleanup"),
+                "its main process has ended, and the rest of its cgroup is being killed".into(),
+                Some("If this lasts, a process is stuck in the kernel: look for state D in `ps`.".into()),
+            ),
+            (Phase::Backoff { .. }, ..) => (
+                Some("restart_delay"),
+                format!("restarting in {left}, after: {}", last_exit(task)),
+                Some(logs),
+            ),
+            (Phase::Dead { failed: true }, ..) => {
+                let verdict = last(task, |kind| matches!(kind, EventKind::NotRestarting(_)));
+                let text = format!(
+                    "failed: {}{}",
+                    last_exit(task),
+                    verdict.map(|text| format!(". {text}")).unwrap_or_default()
+                );
+                let logs = if task.process.is_some() { logs + " " } else { String::new() };
+                (
+                    None,
+                    text,
+                    Some(format!("{logs}To try again, submit a changed job, or stop the job and run it.")),
+                )
+            }
+            (Phase::Dead { failed: false }, ..) => {
+                let text = task.events.iter().rev().find_map(|event| match &event.kind {
+                    EventKind::Killing { reason, .. } => Some(format!("stopped, because {reason}")),
+                    _ => None,
+                });
+                (None, text.unwrap_or_else(|| format!("finished: {}", last_exit(task))), None)
+            }
+        };
+        let wall = task.finished.unwrap_or(task.since.wall);
+        Explanation { wait, since: Moment { wall, ..task.since }, text, advice }
+    }
+}
+
+fn whole_seconds(duration: std::time::Duration) -> std::time::Duration {
+    std::time::Duration::from_secs(duration.as_secs_f64().ceil() as u64)
+}
+
+fn last(task: &TaskState, wanted: impl Fn(&EventKind) -> bool) -> Option<String> {
+    task.events.iter().rev().find(|event| wanted(&event.kind)).map(|event| event.kind.to_string())
+}
+
+fn last_exit(task: &TaskState) -> String {
+    let is_end = |kind: &EventKind| {
+        matches!(
+            kind,
+            EventKind::Terminated { .. } | EventKind::DriverFailure(_) | EventKind::SetupFailure(_)
+        )
+    };
+    last(task, is_end).unwrap_or_default()
+}
+
+fn describe_run(task: &TaskState) -> String {
+    let pid = task.process.map(|process| format!(" as pid {}", process.pid)).unwrap_or_default();
+    let this_run =
+        task.events.iter().rev().take_while(|event| !matches!(event.kind, EventKind::Started { .. }));
+    let mut troubles = this_run.filter(|event| match &event.kind {
+        EventKind::PortCollision(collision) => collision.is_harmful(),
+        kind => matches!(kind, EventKind::LogGap(_)),
+    });
+    troubles.next().map_or(pid.clone(), |event| format!("{pid}; last trouble: {}", event.kind))
+}
+
+fn lower_first(mut text: String) -> String {
+    if let Some(first) = text.get_mut(..1) {
+        first.make_ascii_lowercase();
+    }
+    text
+}

@@ -1,0 +1,152 @@
+//! The life of an allocation and its tasks.
+//!
+//! ```text
+//! allocation   AwaitingPredecessor ─► Preparing ─► Active ─► Ended
+//!
+//! task         Queued ─► AwaitingPorts ─► Starting ─► Running ─► Stopping
+//!                ▲                                       │          │
+//!                └── Backoff ◄──────── Ending ◄──────────┴──────────┘
+//!                                        └─► Dead
+//! ```
+//!
+//! [`Alloc::step`] notes one input, then moves everything as far as the facts and the time allow.
+//! Inputs are levels, so one that is repeated changes nothing. Each wait has a deadline, at which
+//! the agent calls `step` again.
+
+mod alloc;
+mod event;
+mod explain;
+mod restart;
+mod task;
+
+use std::time::Duration;
+
+pub use alloc::{Alloc, AllocState, ClientStatus, JobVersion, Stage};
+pub use event::{Event, EventKind, Exit, Witness};
+pub use explain::Explanation;
+use serde::{Deserialize, Serialize};
+pub use task::{Bound, Phase, TaskState};
+
+use crate::ids::{AllocId, TaskName};
+use crate::job::Signal;
+use crate::ports::{Collision, Port};
+use crate::time::{Moment, Wall};
+
+/// What an allocation needs to know of the world around it.
+#[derive(Clone, Copy, Debug)]
+pub struct World {
+    pub now: Moment,
+    /// An earlier allocation of the same job, group and index that has not ended.
+    pub predecessor: Option<AllocId>,
+    pub port_wait: Duration,
+    pub max_kill_timeout: Duration,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Input {
+    /// Only time has passed, or the world has changed.
+    Tick,
+    Stop(String),
+    /// The state was saved during another boot.
+    Rebooted,
+    /// The supervisor is new to us, and may not have heard what we asked.
+    Reconnected,
+    Prepared(Result<(), String>),
+    Leased(Vec<Port>),
+    /// The answer to [`Effect::ClaimPorts`].
+    PortsChecked(Option<Obstacle>),
+    /// The answer to [`Effect::Inspect`], after any collisions that it found.
+    Inspected,
+    Collision(Option<TaskName>, Collision),
+    Bound(TaskName, Bound),
+    Run(TaskName, u32, RunStatus),
+    LogTrouble(TaskName, String),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum RunStatus {
+    /// The supervisor has no such run.
+    Absent,
+    Starting,
+    Running(Process),
+    /// The main process is gone, and the cgroup is not empty yet.
+    Emptying(Finish),
+    Ended(Finish),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Process {
+    pub pid: u32,
+    pub started: Wall,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Finish {
+    pub process: Option<Process>,
+    pub time: Wall,
+    pub outcome: Outcome,
+    /// Nobody held the log pipes when it ended.
+    pub log_gap: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Outcome {
+    Exited(Exit),
+    Failed(String),
+    /// The program certainly did not run, through no fault of its own.
+    NeverRan,
+}
+
+/// Why ports cannot be had yet.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Obstacle {
+    Taken(Collision),
+    /// No collision: the lease is about to end.
+    Stopping {
+        port: u16,
+        holder: AllocId,
+    },
+    Unavailable(String),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Effect {
+    /// Make the directories, once the allocation is stored.
+    Prepare,
+    /// Lease the ports and look for holders. Dynamic ones may be chosen again if `movable`.
+    ClaimPorts {
+        movable: bool,
+    },
+    /// Look for a collision that explains an exit.
+    Inspect,
+    /// If `durable`, only once the state that asks for it is safe from a power cut.
+    Start {
+        task: TaskName,
+        run: u32,
+        durable: bool,
+    },
+    Stop {
+        task: TaskName,
+        run: u32,
+        signal: Signal,
+        timeout: Duration,
+    },
+    /// Kill the run's cgroup, without the supervisor's help.
+    Kill {
+        task: TaskName,
+        run: u32,
+    },
+    /// Let the supervisor forget the run, once this state is stored.
+    Acknowledge {
+        task: TaskName,
+        run: u32,
+        durable: bool,
+    },
+    /// The allocation has ended: give up its ports, pipes and secrets.
+    Release,
+    /// For the log and the metrics.
+    Announce(TaskName, Event),
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,154 @@
+//! The table of leases, and the choice of ports.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::{IpAddr, SocketAddr};
+use std::ops::RangeInclusive;
+
+use super::{Port, PortKind};
+use crate::ids::AllocId;
+use crate::job::PortRequest;
+
+/// What the node has to give.
+#[derive(Clone, Debug)]
+pub struct Pool {
+    pub dynamic: RangeInclusive<u16>,
+    /// By name, `default` among them.
+    pub networks: BTreeMap<String, HostNetwork>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct HostNetwork {
+    /// `None` while no interface has an address in it.
+    pub address: Option<IpAddr>,
+    pub reserved: BTreeSet<u16>,
+}
+
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub enum Refusal {
+    #[error("port {address} is leased to allocation {}", holder.short())]
+    Leased { address: SocketAddr, holder: AllocId },
+    #[error("this node has no host network named {0:?}")]
+    UnknownNetwork(String),
+    #[error("no interface has an address in the host network {0:?}")]
+    NoAddress(String),
+    #[error("port {0} is among this node's reserved_ports")]
+    Reserved(u16),
+    #[error("every dynamic port from {} to {} is taken", .0.start(), .0.end())]
+    Exhausted(RangeInclusive<u16>),
+}
+
+impl Pool {
+    /// The network of a request that this node could ever grant.
+    pub fn admit(&self, request: &PortRequest) -> Result<&HostNetwork, Refusal> {
+        let name = &request.host_network;
+        let network = self.networks.get(name).ok_or_else(|| Refusal::UnknownNetwork(name.clone()))?;
+        match request.number {
+            Some(number) if network.reserved.contains(&number) => Err(Refusal::Reserved(number)),
+            _ => Ok(network),
+        }
+    }
+}
+
+/// Leases in one network namespace. An address and port has at most one.
+#[derive(Default)]
+pub struct Leases {
+    by_number: BTreeMap<u16, Vec<(IpAddr, AllocId)>>,
+    by_alloc: BTreeMap<AllocId, Vec<Port>>,
+}
+
+impl Leases {
+    pub fn is_empty(&self) -> bool {
+        self.by_number.is_empty()
+    }
+
+    pub fn on(&self, number: u16) -> &[(IpAddr, AllocId)] {
+        self.by_number.get(&number).map_or(&[], Vec::as_slice)
+    }
+
+    pub fn of(&self, alloc: AllocId) -> &[Port] {
+        self.by_alloc.get(&alloc).map_or(&[], Vec::as_slice)
+    }
+
+    pub fn numbers(&self) -> impl DoubleEndedIterator<Item = u16> {
+        self.by_number.keys().copied()
+    }
+
+    pub fn allocs(&self) -> impl Iterator<Item = AllocId> {
+        self.by_alloc.keys().copied()
+    }
+
+    /// Replaces an allocation's leases, and returns the port numbers whose holders may have changed.
+    pub fn set(&mut self, alloc: AllocId, ports: Vec<Port>) -> BTreeSet<u16> {
+        let mut touched = BTreeSet::new();
+        for port in self.by_alloc.remove(&alloc).unwrap_or_default() {
+            let number = port.address.port();
+            let holders = self.by_number.entry(number).or_default();
+            holders.retain(|(_, holder)| *holder != alloc);
+            if holders.is_empty() {
+                self.by_number.remove(&number);
+            }
+            touched.insert(number);
+        }
+        for port in ports.iter().filter(|port| port.is_leased()) {
+            self.by_number.entry(port.address.port()).or_default().push((port.address.ip(), alloc));
+            touched.insert(port.address.port());
+        }
+        if !ports.is_empty() {
+            self.by_alloc.insert(alloc, ports);
+        }
+        touched
+    }
+
+    /// Chooses all of an allocation's ports or none, so two allocations cannot each hold half of
+    /// what the other needs. It keeps the ports that it has, but for dynamic ones that are `busy`.
+    pub fn choose(
+        &self,
+        alloc: AllocId,
+        requests: &[PortRequest],
+        pool: &Pool,
+        busy: &BTreeSet<u16>,
+        random: &mut fastrand::Rng,
+    ) -> Result<Vec<Port>, Refusal> {
+        let mut taken: BTreeSet<u16> = requests.iter().filter_map(|request| request.number).collect();
+        let choose_one = |request: &PortRequest| {
+            let held = self.of(alloc).iter().find(|port| port.label == request.label);
+            if let Some(port) =
+                held.filter(|port| port.kind != PortKind::Dynamic || !busy.contains(&port.address.port()))
+            {
+                return Ok(port.clone());
+            }
+            let network = pool.admit(request)?;
+            let ip = network.address.ok_or_else(|| Refusal::NoAddress(request.host_network.clone()))?;
+            let (number, kind) = match request.number {
+                Some(number) if request.shared => (number, PortKind::Shared),
+                Some(number) => (number, PortKind::Static),
+                // Free on every address, since most programs bind the wildcard.
+                None => {
+                    let free = |number: &u16| {
+                        self.on(*number).is_empty()
+                            && ![&taken, busy, &network.reserved].iter().any(|set| set.contains(number))
+                    };
+                    let number = scan_from_random(&pool.dynamic, random).find(free);
+                    (number.ok_or_else(|| Refusal::Exhausted(pool.dynamic.clone()))?, PortKind::Dynamic)
+                }
+            };
+            let address = SocketAddr::new(ip, number);
+            if let Some(&(_, holder)) =
+                self.on(number).iter().find(|&&(leased, holder)| leased == ip && holder != alloc)
+            {
+                return Err(Refusal::Leased { address, holder });
+            }
+            taken.insert(number);
+            Ok(Port { label: request.label.clone(), address, kind })
+        };
+        requests.iter().map(choose_one).collect()
+    }
+}
+
+fn scan_from_random(
+    range: &RangeInclusive<u16>,
+    random: &mut fastrand::Rng,
+) -> impl Iterator<Item = u16> + use<> {
+    let first = if range.is_empty() { *range.start() } else { random.u16(range.clone()) };
+    (first..=*range.end()).chain(*range.start()..first)
+}

@@ -7,6 +7,7 @@ mkdir -p /dev /proc /root /run /sys /tmp
 mount -t proc proc /proc
 mount -t sysfs sysfs /sys
 mount -t cgroup2 cgroup2 /sys/fs/cgroup
+echo +memory > /sys/fs/cgroup/cgroup.subtree_control
 mount -t tmpfs -o mode=1777 tmpfs /tmp
 mount -t devtmpfs devtmpfs /dev
 mkdir /dev/pts /dev/shm

@@ -195,10 +195,11 @@ impl Alloc {
                 self.each_task(None, world, effects, |task| task.rebooted());
                 self.enter(Stage::AwaitingPredecessor, world);
             }
-            Input::Reconnected => self.each_task(None, world, effects, |task| {
-                if let Phase::Stopping { failure, .. } = &task.state.phase {
-                    task.ask_to_stop(failure.clone());
-                }
+            Input::Reconnected => self.each_task(None, world, effects, |task| match &task.state.phase {
+                Phase::Stopping { failure, .. } => task.ask_to_stop(failure.clone()),
+                // It may well have started while nobody could tell us.
+                Phase::Starting => task.enter(Phase::Starting),
+                _ => {}
             }),
             Input::Prepared(result) if self.state.stage == Stage::Preparing => match result {
                 Ok(()) => self.enter(Stage::Active, world),

@@ -1,0 +1,212 @@
+//! The API's JSON. Where Nomad has the same thing, the shape is Nomad's.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+
+use serde::{Deserialize, Serialize};
+use taskward_model::ids::{AllocId, GroupName, JobId, Namespace, TaskName};
+use taskward_model::job::Finding;
+use taskward_model::lifecycle::ClientStatus;
+use taskward_model::ports::{Protocol, SocketState};
+
+use crate::daemon::Bpf;
+
+macro_rules! json_objects {
+    ($($item:item)*) => {$(
+        #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+        #[serde(rename_all = "PascalCase")]
+        $item
+    )*};
+}
+
+json_objects! {
+    pub struct Allocation {
+        #[serde(rename = "ID")]
+        pub id: AllocId,
+        pub name: String,
+        pub namespace: Namespace,
+        #[serde(rename = "NodeID")]
+        pub node_id: String,
+        pub node_name: String,
+        #[serde(rename = "JobID")]
+        pub job_id: JobId,
+        pub job_type: String,
+        pub job_version: u64,
+        pub task_group: GroupName,
+        pub previous_allocation: String,
+        pub allocated_resources: AllocatedResources,
+        pub desired_status: DesiredStatus,
+        pub desired_description: String,
+        pub client_status: ClientStatus,
+        pub client_description: String,
+        pub task_states: BTreeMap<TaskName, TaskState>,
+        pub create_index: u64,
+        pub modify_index: u64,
+        pub create_time: i64,
+        pub modify_time: i64,
+    }
+
+    pub struct AllocatedResources {
+        pub shared: SharedResources,
+    }
+
+    pub struct SharedResources {
+        pub ports: Vec<AllocatedPort>,
+    }
+
+    pub struct AllocatedPort {
+        pub label: String,
+        pub value: u16,
+        pub to: u16,
+        #[serde(rename = "HostIP")]
+        pub host_ip: IpAddr,
+    }
+
+    pub struct TaskState {
+        pub state: State,
+        pub failed: bool,
+        pub restarts: u32,
+        pub last_restart: Option<String>,
+        pub started_at: Option<String>,
+        pub finished_at: Option<String>,
+        pub events: Vec<Event>,
+    }
+
+    pub struct Event {
+        #[serde(rename = "Type")]
+        pub kind: String,
+        pub time: i64,
+        pub display_message: String,
+        pub details: BTreeMap<String, String>,
+        pub exit_code: i32,
+        pub signal: u8,
+        pub fails_task: bool,
+    }
+
+    pub struct JobStub {
+        #[serde(rename = "ID")]
+        pub id: JobId,
+        pub name: String,
+        pub namespace: Namespace,
+        #[serde(rename = "Type")]
+        pub kind: String,
+        pub version: u64,
+        pub stop: bool,
+        pub status: State,
+        pub submit_time: i64,
+    }
+
+    /// The answer to a submission or a stop.
+    pub struct Accepted {
+        pub version: u64,
+        pub warnings: String,
+    }
+
+    pub struct Failure {
+        pub error: String,
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        pub findings: Vec<Finding>,
+    }
+
+    pub struct Why {
+        #[serde(rename = "AllocID")]
+        pub alloc_id: AllocId,
+        pub alloc_name: String,
+        pub client_status: ClientStatus,
+        pub task: TaskName,
+        pub waiting_for: Option<String>,
+        pub since: i64,
+        pub text: String,
+        pub advice: Option<String>,
+    }
+
+    pub struct Ports {
+        pub leases: Vec<Lease>,
+        pub binds: Vec<Bind>,
+    }
+
+    pub struct Lease {
+        pub address: IpAddr,
+        pub port: u16,
+        pub label: String,
+        pub dynamic: bool,
+        #[serde(rename = "AllocID")]
+        pub alloc_id: AllocId,
+        pub alloc_name: String,
+        #[serde(rename = "JobID")]
+        pub job_id: JobId,
+        pub state: LeaseState,
+        pub holders: Vec<Holder>,
+        pub conflicts: Vec<Holder>,
+    }
+
+    pub struct Holder {
+        pub protocol: Protocol,
+        pub address: IpAddr,
+        pub port: u16,
+        pub state: SocketState,
+        #[serde(rename = "PID")]
+        pub pid: Option<u32>,
+        pub command: Option<String>,
+        #[serde(rename = "AllocID")]
+        pub alloc_id: Option<AllocId>,
+        pub task: Option<TaskName>,
+    }
+
+    /// A port that a running task has bound.
+    pub struct Bind {
+        pub protocol: Protocol,
+        pub address: IpAddr,
+        pub port: u16,
+        #[serde(rename = "AllocID")]
+        pub alloc_id: AllocId,
+        pub alloc_name: String,
+        pub task: TaskName,
+        #[serde(rename = "PID")]
+        pub pid: Option<u32>,
+        pub leased: bool,
+        pub open: bool,
+    }
+
+    pub struct AgentInfo {
+        pub version: String,
+        #[serde(rename = "BPF")]
+        pub bpf: Bpf,
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum DesiredStatus {
+    Run,
+    Stop,
+}
+
+/// Of a task or a job.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum State {
+    Pending,
+    Running,
+    Dead,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum LeaseState {
+    Bound,
+    NeverBound,
+    Closed,
+    Conflict,
+}
+
+impl Allocation {
+    pub fn has_ended(&self) -> bool {
+        self.task_states.values().all(|task| task.state == State::Dead)
+    }
+}
+
+/// The word that JSON has for a simple enum.
+pub fn word(value: impl Serialize) -> String {
+    serde_json::to_value(value).ok().and_then(|value| Some(value.as_str()?.to_owned())).unwrap_or_default()
+}

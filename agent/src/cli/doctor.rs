@@ -1,0 +1,169 @@
+//! `doctor`: tries each thing that Taskward needs of a host, and says how to get what is missing.
+
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use taskward_config::{BpfMode, Config};
+use taskward_sys::cgroup::{self, Cgroup};
+use taskward_sys::confined::Dir;
+use taskward_sys::process::Pidfd;
+use taskward_sys::{limits, mount};
+
+use super::client::Client;
+use super::{DEFAULT_DATA_DIR, as_root, block_on};
+use crate::api::types::AgentInfo;
+use crate::daemon::{Bpf, ephemeral_overlap, install_bpf};
+
+const NEWER_KERNEL: &str = "run Linux 6.1 or later; in a container, run it privileged";
+
+#[derive(Default)]
+struct Report {
+    failures: u32,
+}
+
+impl Report {
+    /// Taskward cannot run without it.
+    fn need(&mut self, name: &str, result: Result<String>, fix: &str) {
+        self.failures += u32::from(result.is_err());
+        print("FAIL", name, result, fix);
+    }
+
+    fn want(&self, name: &str, result: Result<String>, fix: &str) {
+        print("warn", name, result, fix);
+    }
+}
+
+fn print(severity: &str, name: &str, result: Result<String>, fix: &str) {
+    match result {
+        Ok(detail) => say!("ok    {name:20}{detail}"),
+        Err(error) => say!("{severity}  {name:20}{error:#}\n      {:20}fix: {fix}", ""),
+    }
+}
+
+pub fn run(data_dir: Option<PathBuf>, paths: &[PathBuf]) -> Result<()> {
+    let config = taskward_config::load(paths)?.config;
+    let data_dir = data_dir.or(config.data_dir.clone()).unwrap_or_else(|| DEFAULT_DATA_DIR.into());
+    let agent = block_on(Client::new(&data_dir).get::<AgentInfo>("/v1/taskward/agent")).ok();
+    let is_root = rustix::process::geteuid().is_root();
+
+    let mut report = Report::default();
+    say!("Linux {}", rustix::system::uname().release().to_string_lossy());
+    let root = is_root.then(|| "yes".to_owned()).context("no, so cgroups and BPF were not tried");
+    report.need("root", root, &as_root());
+    report.need("cgroup v2", hierarchy(), "boot with systemd.unified_cgroup_hierarchy=1, or mount cgroup2");
+    report.need("pidfd", pidfd(), NEWER_KERNEL);
+    report.need(
+        "openat2",
+        Dir::trusted("/".as_ref()).and_then(|root| root.dir(".")).map(|_| "works".into()).map_err(Into::into),
+        NEWER_KERNEL,
+    );
+    let diagnostics = crate::ports::diagnostics_work().map(|()| "TCP and UDP".into()).map_err(Into::into);
+    report.want(
+        "socket diagnostics",
+        diagnostics,
+        "load the modules tcp_diag and udp_diag; without them ports are not checked",
+    );
+
+    if is_root {
+        let trial = TrialCgroup::new();
+        report.need(
+            "cgroup control",
+            trial.as_ref().map_err(|error| anyhow::anyhow!("{error:#}")).and_then(TrialCgroup::control),
+            NEWER_KERNEL,
+        );
+        let bpf = match (&agent, &trial) {
+            (Some(AgentInfo { bpf: Bpf::Active, .. }), _) => Ok("active in the running agent".into()),
+            (Some(AgentInfo { bpf: Bpf::Off(reason), .. }), _) => {
+                Err(anyhow::anyhow!("off in the running agent: {reason}"))
+            }
+            _ if config.taskward.bpf == BpfMode::Off => Err(anyhow::anyhow!("off in the configuration")),
+            (None, Ok(trial)) => trial.bpf().context("would be off"),
+            (None, Err(_)) => Err(anyhow::anyhow!("not tried, for want of a cgroup")),
+        };
+        let fix = "leave taskward.bpf on, on a kernel with CONFIG_DEBUG_INFO_BTF and CONFIG_CGROUP_BPF that is not in \
+                   confidentiality lockdown; without it ports are not guarded, and some exits are unknown";
+        report.want("BPF", bpf, fix);
+    }
+    report.want("dynamic ports", dynamic_ports(&config), "keep the two ranges apart");
+    report.want("open files", open_files(), "raise the hard limit, as with `ulimit -Hn` or LimitNOFILE=");
+    report.want(
+        "data directory",
+        reachable(&data_dir),
+        "run `chmod o+x` on it, or tasks with a `user` cannot reach their files",
+    );
+    say!(
+        "{}",
+        agent.map_or("No agent is running there.".into(), |agent| format!(
+            "An agent of version {} is running there.",
+            agent.version
+        ))
+    );
+    ensure!(report.failures == 0, "Taskward cannot run until what is marked FAIL is fixed");
+    Ok(())
+}
+
+fn hierarchy() -> Result<String> {
+    let is_hybrid = mount::table()?.iter().any(|mount| mount.filesystem == "cgroup");
+    Ok(format!("{}, at {}", if is_hybrid { "hybrid" } else { "unified" }, cgroup::root()?.path().display()))
+}
+
+fn pidfd() -> Result<String> {
+    Pidfd::open(std::process::id())?.context("this process cannot be opened")?.signal(0)?;
+    Ok("works".into())
+}
+
+fn dynamic_ports(config: &Config) -> Result<String> {
+    let (min, max) = (config.client.min_dynamic_port, config.client.max_dynamic_port);
+    ephemeral_overlap(&config.client)
+        .map_or(Ok(format!("{min}-{max}, clear of the ephemeral range")), |overlap| bail!(overlap))
+}
+
+fn open_files() -> Result<String> {
+    // The supervisor's pidfd, two pipes and two files.
+    const FOR_EACH_TASK: u64 = 5;
+    let Some(limit) = limits::inherited_open_files().maximum else { return Ok("unlimited".into()) };
+    let text = format!("{limit}, enough for about {} tasks", limit / FOR_EACH_TASK);
+    if limit < 4096 { bail!(text) } else { Ok(text) }
+}
+
+fn reachable(data_dir: &Path) -> Result<String> {
+    let is_closed = |dir: &&Path| dir.metadata().is_ok_and(|meta| meta.permissions().mode() & 0o001 == 0);
+    match std::path::absolute(data_dir)?.ancestors().find(is_closed) {
+        Some(closed) => bail!("{} is closed to other users", closed.display()),
+        None => Ok(data_dir.display().to_string()),
+    }
+}
+
+/// An empty cgroup to try things on.
+struct TrialCgroup(Cgroup);
+
+impl TrialCgroup {
+    fn new() -> Result<Self> {
+        let cgroup = cgroup::root()?.child(&format!("taskward-doctor-{}", uuid::Uuid::new_v4()));
+        cgroup.create_new()?;
+        Ok(Self(cgroup))
+    }
+
+    fn control(&self) -> Result<String> {
+        self.0.kill()?;
+        self.0.set_note("user.taskward.trial", b"1")?;
+        Ok("create, kill and attributes work".into())
+    }
+
+    fn bpf(&self) -> Result<String> {
+        let pins = tempfile::tempdir()?;
+        let installed = install_bpf(pins.path(), &self.0, &self.0, false);
+        if mount::is_mount_point(pins.path())? {
+            taskward_ebpf::uninstall(pins.path())?;
+            mount::detach(pins.path())?;
+        }
+        installed.map(|_| "the exit and bind programs load, attach and pin".into())
+    }
+}
+
+impl Drop for TrialCgroup {
+    fn drop(&mut self) {
+        let _ = self.0.remove();
+    }
+}

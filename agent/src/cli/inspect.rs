@@ -1,0 +1,215 @@
+//! The commands that only read: `status`, `logs`, `why` and `ports`.
+
+use std::io::Write;
+use std::net::SocketAddr;
+
+use anyhow::{Context, Result, bail};
+use taskward_model::ids::TaskName;
+use taskward_model::lifecycle::ClientStatus;
+use taskward_supervisor::logs::Stream;
+
+use super::client::Client;
+use super::format::{clock_time, moment, printable, table};
+use crate::api::types::{Allocation, DesiredStatus, Holder, JobStub, Ports, Why, word};
+
+/// With more allocations than this, `status` leaves their events to `--json`.
+const MAX_WITH_EVENTS: usize = 5;
+
+pub async fn status(client: &Client, job: Option<&str>, json: bool) -> Result<()> {
+    let allocs: Vec<Allocation> = match job {
+        Some(name) => client.allocations(&client.job(name).await?, 0).await?.0,
+        None => client.get("/v1/allocations").await?,
+    };
+    match job {
+        _ if json => say!("{}", serde_json::to_string_pretty(&allocs)?),
+        Some(_) => show_allocations(allocs),
+        None => show_jobs(&client.get::<Vec<_>>("/v1/jobs").await?, &allocs),
+    }
+    Ok(())
+}
+
+fn show_jobs(jobs: &[JobStub], allocs: &[Allocation]) {
+    if jobs.is_empty() {
+        return say!("There are no jobs. Submit one with `taskward run FILE`.");
+    }
+    let row = |job: &JobStub| {
+        let own =
+            || allocs.iter().filter(|alloc| (&alloc.namespace, &alloc.job_id) == (&job.namespace, &job.id));
+        let counts = ClientStatus::ALL
+            .map(|status| own().filter(|alloc| alloc.client_status == status).count().to_string());
+        let status = word(job.status) + if job.stop { " (stopped)" } else { "" };
+        [job.id.0.clone(), job.namespace.0.clone(), job.kind.clone(), status, job.version.to_string()]
+            .into_iter()
+            .chain(counts)
+            .collect()
+    };
+    table("JOB|NAMESPACE|TYPE|STATUS|VERSION|PENDING|RUNNING|COMPLETE|FAILED", jobs.iter().map(row));
+}
+
+fn show_allocations(allocs: Vec<Allocation>) {
+    let row = |alloc: &Allocation| {
+        let ports = alloc
+            .allocated_resources
+            .shared
+            .ports
+            .iter()
+            .map(|port| format!("{}={}", port.label, port.value));
+        vec![
+            alloc.id.short(),
+            alloc.name.clone(),
+            alloc.job_version.to_string(),
+            word(alloc.desired_status),
+            word(alloc.client_status),
+            alloc.task_states.values().map(|task| task.restarts).sum::<u32>().to_string(),
+            moment(alloc.modify_time),
+            ports.collect::<Vec<_>>().join(" "),
+        ]
+    };
+    table("ALLOC|NAME|VERSION|DESIRED|STATUS|RESTARTS|CHANGED|PORTS", allocs.iter().map(row));
+
+    let current = current(allocs);
+    for alloc in current.iter().filter(|_| current.len() <= MAX_WITH_EVENTS) {
+        for (name, task) in &alloc.task_states {
+            say!("\nTask {:?} of {} is {}", name.0, alloc.id.short(), word(task.state));
+            let events = task
+                .events
+                .iter()
+                .map(|event| vec![clock_time(event.time), event.kind.clone(), event.display_message.clone()]);
+            table("TIME|EVENT|DESCRIPTION", events);
+        }
+    }
+}
+
+/// Those of the latest version, and any others that have not ended.
+fn current(mut allocs: Vec<Allocation>) -> Vec<Allocation> {
+    let latest = allocs.iter().map(|alloc| alloc.job_version).max();
+    allocs.retain(|alloc| Some(alloc.job_version) == latest || !alloc.has_ended());
+    allocs
+}
+
+/// A job's current allocations, or the one whose id starts with `target`.
+async fn resolve(client: &Client, target: &str) -> Result<Vec<Allocation>> {
+    if let Some(job) = client.find_job(target).await? {
+        return Ok(current(client.allocations(&job, 0).await?.0));
+    }
+    let mut allocs: Vec<Allocation> = client.get("/v1/allocations").await?;
+    allocs.retain(|alloc| !target.is_empty() && alloc.id.to_string().starts_with(target));
+    match allocs.len() {
+        0 => bail!("there is no job or allocation {target:?}; `taskward status` lists the jobs"),
+        1 => Ok(allocs),
+        count => bail!("{count} allocations have an id that starts with {target:?}; give more of it"),
+    }
+}
+
+pub async fn logs(
+    client: &Client,
+    target: &str,
+    task: Option<String>,
+    follow: bool,
+    stderr: bool,
+) -> Result<()> {
+    let task = task.map(TaskName);
+    let allocs = resolve(client, target).await?;
+    let names = || allocs.iter().flat_map(|alloc| alloc.task_states.keys()).map(|name| &*name.0);
+    let names =
+        || names().collect::<std::collections::BTreeSet<_>>().into_iter().collect::<Vec<_>>().join(", ");
+    let candidates: Vec<_> = allocs
+        .iter()
+        .filter(|alloc| task.as_ref().is_none_or(|task| alloc.task_states.contains_key(task)))
+        .collect();
+    let alloc = candidates
+        .iter()
+        .min_by_key(|alloc| alloc.desired_status == DesiredStatus::Stop)
+        .with_context(|| match &task {
+            Some(task) => format!("{target} has no task {:?}; it has: {}", task.0, names()),
+            None => format!("{target} has no allocations"),
+        })?;
+    let task = match (task, alloc.task_states.keys().collect::<Vec<_>>().as_slice()) {
+        (Some(task), _) => task,
+        (None, [only]) => (*only).clone(),
+        (None, _) => bail!("{target} has several tasks; name one of: {}", names()),
+    };
+    if candidates.len() > 1 {
+        remark!(
+            "Showing {} {}, one of {} allocations. Name another by its id.",
+            alloc.id.short(),
+            printable(&alloc.name),
+            candidates.len()
+        );
+    }
+    let mut out = std::io::stdout();
+    let stream = if stderr { Stream::Stderr } else { Stream::Stdout };
+    client
+        .logs(alloc.id, &task, stream, follow, |bytes| {
+            out.write_all(bytes).and_then(|()| out.flush()).is_ok()
+        })
+        .await
+}
+
+pub async fn why(client: &Client, target: &str) -> Result<()> {
+    let allocs = resolve(client, target).await?;
+    if allocs.is_empty() {
+        say!("Job {target:?} has no allocations, because each group's count is 0.");
+    }
+    for alloc in allocs {
+        say!("{} {} is {}", alloc.id.short(), printable(&alloc.name), word(alloc.client_status));
+        for why in client.get::<Vec<Why>>(&format!("/v1/taskward/why/{}", alloc.id)).await? {
+            say!("  task {:?}: {}", why.task.0, printable(&why.text));
+            say!("    since {}", moment(why.since));
+            why.advice.iter().for_each(|advice| say!("    {}", printable(advice)));
+        }
+    }
+    Ok(())
+}
+
+pub async fn ports(client: &Client, json: bool) -> Result<()> {
+    let report: Ports = client.get("/v1/taskward/ports").await?;
+    if json {
+        say!("{}", serde_json::to_string_pretty(&report)?);
+        return Ok(());
+    }
+    let describe = |holders: &[Holder]| {
+        let one = |holder: &Holder| {
+            let pid = holder.pid.map_or_else(|| "an unseen process".to_owned(), |pid| format!("pid {pid}"));
+            let alloc = holder.alloc_id.map_or_else(|| "host".to_owned(), |id| id.short());
+            format!("{} {} ({pid}, {alloc})", holder.protocol, holder.command.as_deref().unwrap_or("?"))
+        };
+        if holders.is_empty() {
+            "-".to_owned()
+        } else {
+            holders.iter().map(one).collect::<Vec<_>>().join(", ")
+        }
+    };
+    let leases = report.leases.iter().map(|lease| {
+        let address = SocketAddr::new(lease.address, lease.port).to_string();
+        let (holders, conflicts) = (describe(&lease.holders), describe(&lease.conflicts));
+        vec![
+            address,
+            lease.label.clone(),
+            lease.alloc_id.short(),
+            lease.alloc_name.clone(),
+            word(lease.state),
+            holders,
+            conflicts,
+        ]
+    });
+    table("LEASE|LABEL|ALLOC|NAME|STATE|HOLDERS|CONFLICTS", leases);
+    if !report.binds.is_empty() {
+        let yes_no = |flag| if flag { "yes" } else { "no" }.to_owned();
+        let binds = report.binds.iter().map(|bind| {
+            let address = format!("{}/{}", SocketAddr::new(bind.address, bind.port), bind.protocol);
+            let pid = bind.pid.map_or_else(|| "-".to_owned(), |pid| pid.to_string());
+            vec![
+                address,
+                bind.alloc_id.short(),
+                bind.task.0.clone(),
+                pid,
+                yes_no(bind.leased),
+                yes_no(bind.open),
+            ]
+        });
+        say!();
+        table("BOUND|ALLOC|TASK|PID|LEASED|OPEN", binds);
+    }
+    Ok(())
+}

@@ -1,0 +1,205 @@
+//! The command line.
+
+/// Like `println!`, but a reader that has gone away is no error.
+macro_rules! say {
+    ($($argument:tt)*) => {{
+        use std::io::Write;
+        let _ = writeln!(std::io::stdout(), $($argument)*);
+    }};
+}
+
+/// The same for standard error.
+macro_rules! remark {
+    ($($argument:tt)*) => {{
+        use std::io::Write;
+        let _ = writeln!(std::io::stderr(), $($argument)*);
+    }};
+}
+
+mod client;
+mod dev;
+mod doctor;
+mod format;
+mod inspect;
+mod job_file;
+mod progress;
+mod serve;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::{Result, bail};
+use clap::{Parser, Subcommand};
+use taskward_supervisor::layout::Layout;
+
+use self::client::Client;
+use self::job_file::JobFile;
+
+const DEFAULT_DATA_DIR: &str = "/var/lib/taskward";
+
+/// Runs Nomad jobs on this machine, and always knows whether they live, how they died and who holds their ports
+#[derive(Parser)]
+#[command(name = "taskward", version)]
+struct Cli {
+    /// The agent's data directory [default: /var/lib/taskward]
+    #[arg(long, global = true, env = "TASKWARD_DATA_DIR", value_name = "PATH")]
+    data_dir: Option<PathBuf>,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(clap::Args)]
+struct Configuration {
+    /// A configuration file, or a directory of them; later ones override earlier ones
+    #[arg(long = "config", value_name = "PATH")]
+    paths: Vec<PathBuf>,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run the daemon in the foreground. Ending it leaves tasks running
+    Agent {
+        #[command(flatten)]
+        config: Configuration,
+        /// For `dev`: serve no HTTP port unless one is configured
+        #[arg(long, hide = true)]
+        throwaway: bool,
+    },
+    /// Run one job on a throwaway agent, show its events and output, and remove everything
+    Dev {
+        #[command(flatten)]
+        file: job_file::Args,
+        #[command(flatten)]
+        config: Configuration,
+    },
+    /// Submit a job, and follow it until it is running or, if a batch job, has ended
+    Run {
+        #[command(flatten)]
+        file: job_file::Args,
+        /// Return as soon as the job is accepted
+        #[arg(long)]
+        detach: bool,
+    },
+    /// Stop a job, and wait for its tasks to end
+    Stop {
+        job: String,
+        /// Return as soon as the stop is accepted
+        #[arg(long)]
+        detach: bool,
+    },
+    /// Show all jobs, or one job's allocations and events
+    Status {
+        job: Option<String>,
+        /// Print the allocations as Nomad's JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Print a task's output
+    Logs {
+        #[arg(value_name = "JOB|ALLOC")]
+        target: String,
+        task: Option<String>,
+        /// Go on printing until the task has ended
+        #[arg(short, long)]
+        follow: bool,
+        /// Its standard error, and not its standard output
+        #[arg(long)]
+        stderr: bool,
+    },
+    /// Say what a job or an allocation waits for or why it ended, since when, and what to do
+    Why {
+        #[arg(value_name = "JOB|ALLOC")]
+        target: String,
+    },
+    /// Show leases, who really holds each port, and conflicts
+    Ports {
+        #[arg(long)]
+        json: bool,
+    },
+    /// Check a job file. Needs no agent
+    Validate {
+        #[command(flatten)]
+        file: job_file::Args,
+        /// Print the job as Nomad's JSON, before defaults
+        #[arg(long)]
+        json: bool,
+    },
+    /// Check what this host supports, and say how to fix what it lacks
+    Doctor {
+        #[command(flatten)]
+        config: Configuration,
+    },
+    /// Kill everything of this data directory, and remove its cgroups, mounts and pins
+    Teardown,
+    /// The process that owns tasks. The agent starts it
+    #[command(hide = true)]
+    Supervisor {
+        /// The soft limit on open files that tasks get
+        #[arg(long)]
+        open_files: Option<u64>,
+    },
+}
+
+pub fn main() -> ExitCode {
+    match dispatch(Cli::parse()) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            // Diagnostics about a file come with their own heading.
+            let text = format!("{error:#}");
+            remark!("{}{}", if text.starts_with("error: ") { "" } else { "error: " }, text.trim_end());
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn dispatch(Cli { data_dir: given, command }: Cli) -> Result<()> {
+    let data_dir = given.clone().unwrap_or_else(|| DEFAULT_DATA_DIR.into());
+    let client = Client::new(&data_dir);
+    match command {
+        Command::Agent { config, throwaway } => serve::agent(given, &config.paths, throwaway),
+        Command::Supervisor { open_files } => serve::supervisor(&data_dir, open_files),
+        Command::Dev { file, config } => dev::run(&file, &config.paths, given),
+        Command::Validate { file, json } => JobFile::read(&file)?.validate(json),
+        Command::Doctor { config } => doctor::run(given, &config.paths),
+        Command::Teardown => teardown(&data_dir),
+        Command::Run { file, detach } => block_on(progress::run(&client, &JobFile::read(&file)?, detach)),
+        Command::Stop { job, detach } => block_on(progress::stop(&client, &job, detach)),
+        Command::Status { job, json } => block_on(inspect::status(&client, job.as_deref(), json)),
+        Command::Logs { target, task, follow, stderr } => {
+            block_on(inspect::logs(&client, &target, task, follow, stderr))
+        }
+        Command::Why { target } => block_on(inspect::why(&client, &target)),
+        Command::Ports { json } => block_on(inspect::ports(&client, json)),
+    }
+}
+
+fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(work)
+}
+
+fn teardown(data_dir: &std::path::Path) -> Result<()> {
+    require_root("teardown removes cgroups and mounts")?;
+    if data_dir.exists() && crate::teardown::run(&Layout::open(data_dir)?)? {
+        say!("Everything of {} has ended. Its files remain, and can be deleted.", data_dir.display());
+    } else {
+        say!("No agent has run in {}, so there is nothing to end.", data_dir.display());
+    }
+    Ok(())
+}
+
+fn require_root(reason: &str) -> Result<()> {
+    if !rustix::process::geteuid().is_root() {
+        bail!("{reason}, which needs root. Run:\n\n    {}\n", as_root());
+    }
+    Ok(())
+}
+
+/// This very command, under sudo.
+fn as_root() -> String {
+    let program = std::env::current_exe().map_or_else(|_| "taskward".into(), PathBuf::into_os_string);
+    // sudo drops the environment, and with it this way of naming the directory.
+    let data_dir = std::env::var_os("TASKWARD_DATA_DIR")
+        .map(|dir| format!("TASKWARD_DATA_DIR={}", format::quoted(&dir)));
+    let words = [program].into_iter().chain(std::env::args_os().skip(1)).map(|word| format::quoted(&word));
+    ["sudo".to_owned()].into_iter().chain(data_dir).chain(words).collect::<Vec<_>>().join(" ")
+}

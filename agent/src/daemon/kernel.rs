@@ -1,0 +1,121 @@
+//! Sets up what outlives the agent in the kernel: its cgroups and its BPF programs.
+
+use std::os::fd::AsFd;
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use rustix::io::Errno;
+use serde::{Deserialize, Serialize};
+use taskward_config::{BpfMode, Taskward};
+use taskward_ebpf::{Attachment, Installed};
+use taskward_supervisor::layout::Layout;
+use taskward_sys::cgroup::{self, Cgroup};
+use taskward_sys::{lock, mount, process};
+
+use super::write_record;
+
+/// Marks the ancestors of our tree that we made, and that `teardown` may therefore remove.
+pub const CREATED_MARK: &str = "user.taskward.created";
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Bpf {
+    Active,
+    Off(String),
+}
+
+pub fn prepare_cgroups(layout: &Layout, settings: &Taskward) -> Result<Cgroup> {
+    let root = cgroup::root().context("Taskward needs cgroup v2; see `taskward doctor`")?;
+    let wanted = settings.cgroup_parent.trim_matches('/');
+    match (layout.cgroup_parent()?, layout.cgroup_tree()?) {
+        (Some(recorded), _) if recorded == wanted => {}
+        (Some(recorded), Some(tree)) if !tree.children()?.is_empty() => {
+            tracing::warn!(
+                "keeping the cgroup parent {recorded:?}, which has runs; {wanted:?} applies at a start with none"
+            );
+        }
+        (_, earlier) => {
+            // A supervisor learns the tree only when it starts.
+            lock::kill_holder(&layout.supervisor_lock(), Duration::from_secs(10))?;
+            earlier.as_ref().map_or(Ok(()), crate::teardown::remove_tree)?;
+            // Recorded first, so that nothing is ever made that `teardown` could not find.
+            write_record(&layout.cgroup_parent_record(), wanted)?;
+        }
+    }
+
+    let tree = layout.cgroup_tree()?.context("the record of the cgroup parent has vanished")?;
+    // Another instance's teardown may remove a shared parent while it is still empty.
+    while !tree.exists() {
+        let missing =
+            tree.path().ancestors().map(Cgroup::at).take_while(|cgroup| *cgroup != root && !cgroup.exists());
+        let Some(topmost) = missing.last() else { break };
+        match topmost.create_new().and_then(|()| topmost.set_note(CREATED_MARK, b"1")) {
+            Err(error) if error.is(Errno::NOENT) || (error.is(Errno::EXIST) && topmost.exists()) => {}
+            other => other.context("see `taskward doctor`")?,
+        }
+    }
+    ensure!(
+        tree.path().join("cgroup.kill").exists(),
+        "this kernel lacks cgroup.kill; Taskward needs Linux 6.1 or later"
+    );
+    Ok(tree)
+}
+
+pub fn prepare_bpf(layout: &Layout, tree: &Cgroup, settings: &Taskward) -> Result<Bpf> {
+    let pins = layout.pins();
+    let reason = if settings.bpf == BpfMode::Off {
+        "the configuration turns it off".to_owned()
+    } else {
+        let host = cgroup::root()?.child(&settings.host_cgroup);
+        ensure!(host.exists(), "taskward.host_cgroup names {}, which does not exist", host.path().display());
+        match install_bpf(&pins, tree, &host, settings.enforce_host_ports) {
+            Ok(installed) => {
+                tracing::info!(programs = ?installed, "BPF is active");
+                crate::metrics::METRICS.bpf_active.set(1);
+                return Ok(Bpf::Active);
+            }
+            Err(error) if matches!(error.downcast_ref(), Some(taskward_ebpf::Error::NewerFormat(_))) => {
+                return Err(error);
+            }
+            // Going on would drop a protection that was asked for, or exits that are on record.
+            Err(error)
+                if settings.bpf == BpfMode::Required || settings.enforce_host_ports || has_records(&pins) =>
+            {
+                bail!(
+                    "cannot load the BPF programs: {error:#}; to run without them, set taskward.bpf = \"off\""
+                )
+            }
+            Err(error) => format!("{error:#}"),
+        }
+    };
+
+    // Programs left from before would guard leases that nobody updates.
+    if mount::is_mount_point(&pins)? {
+        taskward_ebpf::uninstall(&pins)?;
+    }
+    tracing::warn!(
+        "BPF is off: {reason}. Running on pidfds and socket diagnostics: ports are not guarded, \
+         and an exit while no supervisor is alive is unknown"
+    );
+    Ok(Bpf::Off(reason))
+}
+
+fn has_records(pins: &Path) -> bool {
+    taskward_ebpf::Slots::open(pins).and_then(|slots| slots.cgroups()).is_ok_and(|runs| !runs.is_empty())
+}
+
+pub fn install_bpf(pins: &Path, runs: &Cgroup, host: &Cgroup, enforce_host: bool) -> Result<Installed> {
+    mount::ensure("bpf", pins, "mode=700")?;
+    let (runs, host) = (runs.open()?, host.open()?);
+    let pid_namespace = process::pid_namespace()?;
+    let installed = taskward_ebpf::install(
+        pins,
+        &Attachment { runs: runs.as_fd(), host: host.as_fd(), enforce_host, pid_namespace },
+    );
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it only returns free memory to the system, of which parsing BTF leaves tens of MiB.
+    unsafe {
+        libc::malloc_trim(0)
+    };
+    Ok(installed?)
+}

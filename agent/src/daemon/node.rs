@@ -1,0 +1,146 @@
+//! What this machine is and has, as jobs see it.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+
+use anyhow::{Context, Result, ensure};
+use taskward_config::{Client, Config, Ranges};
+use taskward_model::environment::{Node, is_private};
+use taskward_model::job::matches_pattern;
+use taskward_model::ports::{HostNetwork, Pool};
+use taskward_supervisor::layout::Layout;
+use taskward_sys::On;
+
+use super::write_record;
+
+pub fn describe(layout: &Layout, config: &Config, pool: &Pool) -> Result<Node> {
+    let uname = rustix::system::uname();
+    let text = |value: &std::ffi::CStr| value.to_string_lossy().into_owned();
+    let os_release = std::fs::read_to_string("/etc/os-release").unwrap_or_default();
+    let os = |key: &str| {
+        os_release.lines().find_map(|line| Some(line.strip_prefix(key)?.trim_matches('"').to_owned()))
+    };
+    let architecture = match std::env::consts::ARCH {
+        "x86_64" => "amd64",
+        "aarch64" => "arm64",
+        other => other,
+    };
+    let memory = rustix::system::sysinfo();
+    let address = pool.networks.get("default").and_then(|network| network.address);
+
+    let facts = [
+        ("node.unique.id", Some(identity(layout)?)),
+        ("node.unique.name", config.name.clone().or_else(|| Some(text(uname.nodename())))),
+        ("node.datacenter", Some(config.datacenter.clone())),
+        ("node.region", Some(config.region.clone())),
+        ("node.class", Some(config.client.node_class.clone())),
+        ("node.pool", Some(config.client.node_pool.clone())),
+        ("attr.unique.hostname", Some(text(uname.nodename()))),
+        ("attr.unique.network.ip-address", address.map(|address| address.to_string())),
+        ("attr.kernel.name", Some("linux".to_owned())),
+        ("attr.kernel.version", Some(text(uname.release()))),
+        ("attr.kernel.arch", Some(text(uname.machine()))),
+        ("attr.cpu.arch", Some(architecture.to_owned())),
+        ("attr.cpu.numcores", std::thread::available_parallelism().ok().map(|cores| cores.to_string())),
+        (
+            "attr.memory.totalbytes",
+            Some((u128::from(memory.totalram) * u128::from(memory.mem_unit)).to_string()),
+        ),
+        ("attr.os.name", os("ID=")),
+        ("attr.os.version", os("VERSION_ID=")),
+        ("attr.driver.raw_exec", config.raw_exec.enabled.then(|| "1".to_owned())),
+    ];
+    let facts = facts.into_iter().filter_map(|(name, value)| Some((name.to_owned(), value?)));
+    let meta = config.client.meta.iter().map(|(key, value)| (format!("meta.{key}"), value.clone()));
+
+    let is_denied = |name: &str| {
+        is_private(name) || config.client.env_denylist.iter().any(|denied| matches_pattern(denied, name))
+    };
+    let variables = std::env::vars_os()
+        .filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)));
+    Ok(Node {
+        facts: facts.chain(meta).collect(),
+        inherited: variables.filter(|(name, _)| !is_denied(name)).collect(),
+    })
+}
+
+fn identity(layout: &Layout) -> Result<String> {
+    let path = layout.records().join("node_id");
+    if !path.exists() {
+        write_record(&path, &uuid::Uuid::new_v4().to_string())?;
+    }
+    Ok(std::fs::read_to_string(&path).on("read", &path)?.trim().to_owned())
+}
+
+pub fn pool(client: &Client) -> Result<Pool> {
+    let addresses = addresses()?;
+    let interface =
+        client.network_interface.clone().or_else(default_route).unwrap_or_else(|| "lo".to_owned());
+    let default = addresses.iter().find(|(name, _)| *name == interface).map(|(_, address)| *address);
+    ensure!(
+        default.is_some() || client.network_interface.is_none(),
+        "client.network_interface names {interface:?}, which does not exist or has no address"
+    );
+    let reserved = |own: &Ranges<u16>| {
+        (1..=u16::MAX).filter(|&port| client.reserved_ports.contains(port) || own.contains(port)).collect()
+    };
+
+    let mut networks = BTreeMap::new();
+    networks.insert(
+        "default".to_owned(),
+        HostNetwork { address: default, reserved: reserved(&Ranges::default()) },
+    );
+    for (name, network) in &client.host_networks {
+        let matches = |(interface, address): &&(String, IpAddr)| {
+            network.interface.as_ref().is_none_or(|wanted| wanted == interface)
+                && network.cidr.is_none_or(|cidr| cidr.contains(address))
+        };
+        let address = addresses.iter().find(matches).map(|(_, address)| *address);
+        if address.is_none() {
+            tracing::warn!("no interface has an address in the host network {name:?}");
+        }
+        networks.insert(name.clone(), HostNetwork { address, reserved: reserved(&network.reserved_ports) });
+    }
+    if let Some(overlap) = ephemeral_overlap(client) {
+        tracing::warn!("{overlap}");
+    }
+    Ok(Pool { dynamic: client.min_dynamic_port..=client.max_dynamic_port, networks })
+}
+
+/// Each interface's addresses, IPv4 first. Link-local ones cannot be bound without their scope.
+fn addresses() -> Result<Vec<(String, IpAddr)>> {
+    let interfaces = nix::ifaddrs::getifaddrs().context("list the network interfaces")?;
+    let mut addresses: Vec<(String, IpAddr)> = interfaces
+        .filter_map(|entry| {
+            let v4 = entry.address?.as_sockaddr_in().map(|address| address.ip().into());
+            let v6 = entry
+                .address?
+                .as_sockaddr_in6()
+                .map(|address| address.ip())
+                .filter(|ip| !ip.is_unicast_link_local());
+            // An alias is named like `eth0:1`.
+            Some((entry.interface_name.split(':').next()?.to_owned(), v4.or(v6.map(IpAddr::from))?))
+        })
+        .collect();
+    addresses.sort_by_key(|(_, address)| address.is_ipv6());
+    Ok(addresses)
+}
+
+fn default_route() -> Option<String> {
+    let routes = procfs::net::route().ok()?.into_iter().filter(|route| route.mask.is_unspecified());
+    routes.min_by_key(|route| route.metrics).map(|route| route.iface)
+}
+
+/// A warning, if outgoing connections can be given ports from the dynamic range.
+pub fn ephemeral_overlap(client: &Client) -> Option<String> {
+    let range = std::fs::read_to_string("/proc/sys/net/ipv4/ip_local_port_range").ok()?;
+    let mut bounds = range.split_whitespace().map(|bound| bound.parse::<u16>().ok());
+    let (first, last) = (bounds.next()??, bounds.next()??);
+    let (min, max) = (client.min_dynamic_port, client.max_dynamic_port);
+    (first <= max && min <= last).then(|| {
+        format!(
+            "the dynamic ports {min}-{max} overlap the kernel's ephemeral range {first}-{last}, so an outgoing connection \
+             can take a leased port; change min_dynamic_port and max_dynamic_port, or net.ipv4.ip_local_port_range"
+        )
+    })
+}

@@ -1,0 +1,180 @@
+//! Keeps a supervisor running, and the agent connected to it.
+//!
+//! A supervisor that has died, or that owes an answer and stays silent, is replaced. Replacing one
+//! needlessly costs nothing but time, since its successor adopts every run.
+
+use std::convert::Infallible;
+use std::os::unix::process::CommandExt;
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use taskward_supervisor::layout::{Layout, with_socket_path};
+use taskward_supervisor::protocol::{self, Name, Notice, Request, RunId, RunState, VERSION};
+use taskward_sys::lock::{self, Holder};
+use taskward_sys::process::Pidfd;
+use taskward_sys::{On, limits};
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines};
+use tokio::net::UnixStream;
+use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
+use tokio::sync::mpsc;
+use tokio::task::spawn_blocking;
+use tokio::time::{Instant, sleep, sleep_until, timeout};
+
+const PATIENCE: Duration = Duration::from_secs(3);
+/// Room for a few requests about every run that the kernel's slots allow.
+const MAX_QUEUED: usize = 65_536;
+
+pub enum LinkEvent {
+    /// With every run and unreleased group that the supervisor has.
+    Connected(Requests, Vec<(RunId, RunState)>, Vec<Name>),
+    Notice(Notice),
+    Disconnected,
+}
+
+/// Dropping it ends the connection, and the next one starts from the whole state.
+pub type Requests = mpsc::Sender<Request>;
+
+struct Connection {
+    notices: Lines<BufReader<OwnedReadHalf>>,
+    writer: OwnedWriteHalf,
+}
+
+pub fn start(layout: Layout) -> mpsc::Receiver<LinkEvent> {
+    let (events, receiver) = mpsc::channel(256);
+    tokio::spawn(async move {
+        let mut patience = PATIENCE;
+        while !events.is_closed() {
+            let outcome =
+                match timeout(patience, connect(&layout)).await.context("it did not answer").flatten() {
+                    Ok((connection, runs, groups)) => {
+                        patience = PATIENCE;
+                        let (requests, queue) = mpsc::channel(MAX_QUEUED);
+                        let _ = events.send(LinkEvent::Connected(requests, runs, groups)).await;
+                        let Err(error) = connection.pump(queue, &events).await;
+                        let _ = events.send(LinkEvent::Disconnected).await;
+                        error
+                    }
+                    Err(error) => {
+                        // Adopting very many runs on a slow machine must not be cut short for ever.
+                        patience = (patience * 2).min(Duration::from_secs(60));
+                        error
+                    }
+                };
+            tracing::warn!("replacing the supervisor: {outcome:#}");
+            let path = layout.supervisor_lock();
+            if let Ok(Err(error)) = spawn_blocking(move || lock::kill_holder(&path, PATIENCE)).await {
+                tracing::error!("{error}");
+            }
+            sleep((patience - PATIENCE) / 30).await;
+        }
+    });
+    receiver
+}
+
+async fn connect(layout: &Layout) -> Result<(Connection, Vec<(RunId, RunState)>, Vec<Name>)> {
+    let mut child = None;
+    let stream = loop {
+        let layout = layout.clone();
+        let stream;
+        (stream, child) = spawn_blocking(move || dial(&layout, child)).await??;
+        match stream {
+            Some(stream) => break stream,
+            None => sleep(Duration::from_millis(2)).await,
+        }
+    };
+    stream.set_nonblocking(true)?;
+    let (reader, writer) = UnixStream::from_std(stream)?.into_split();
+    let mut connection = Connection { notices: BufReader::new(reader).lines(), writer };
+
+    let mut runs = Vec::new();
+    loop {
+        match decode(connection.notices.next_line().await)? {
+            Notice::Hello { version: VERSION } => {}
+            Notice::Hello { version } => bail!("it speaks protocol {version}, and this agent {VERSION}"),
+            Notice::Run(run, state) => runs.push((run, state)),
+            Notice::Synced { groups } => return Ok((connection, runs, groups)),
+            other => bail!("it opened with {other:?}"),
+        }
+    }
+}
+
+/// One try. Starts a supervisor if none is running or on its way.
+fn dial(
+    layout: &Layout,
+    child: Option<Pidfd>,
+) -> Result<(Option<std::os::unix::net::UnixStream>, Option<Pidfd>)> {
+    let socket = layout.supervisor_socket();
+    if let Ok(stream) =
+        with_socket_path("connect to", &socket, |path| std::os::unix::net::UnixStream::connect(path))
+    {
+        return Ok((Some(stream), None));
+    }
+    let failure = || std::fs::read_to_string(layout.supervisor_errors()).unwrap_or_default();
+    match child {
+        _ if lock::holder(&layout.supervisor_lock())? != Holder::Nobody => Ok((None, child)),
+        Some(child) if !child.wait_for_exit(Duration::ZERO) => Ok((None, Some(child))),
+        Some(_) => bail!("it exited: {}", failure().trim()),
+        None => Ok((None, Some(spawn(layout)?.with_context(|| format!("it exited: {}", failure().trim()))?))),
+    }
+}
+
+fn spawn(layout: &Layout) -> Result<Option<Pidfd>> {
+    // Not our own standard error: it outlives us, and must hold nobody's pipe open.
+    let errors = layout.supervisor_errors();
+    let errors = std::fs::File::create(&errors).on("create", &errors)?;
+    // This very binary, even if its file has been replaced since.
+    let mut command = Command::new("/proc/self/exe");
+    command.arg0("taskward").arg("supervisor").arg("--data-dir").arg(layout.root());
+    if let Some(limit) = limits::inherited_open_files().current {
+        command.args(["--open-files", &limit.to_string()]);
+    }
+    command.env_clear().current_dir("/").stdin(Stdio::null()).stdout(Stdio::null()).stderr(errors);
+    let pid = command.spawn().context("start the supervisor")?.id();
+    tracing::info!(pid, "started a supervisor");
+    crate::metrics::METRICS.supervisor_starts.inc();
+    Ok(Pidfd::open(pid)?)
+}
+
+fn decode(line: std::io::Result<Option<String>>) -> Result<Notice> {
+    serde_json::from_str(&line?.context("it has gone")?).context("it sent something unreadable")
+}
+
+impl Connection {
+    async fn pump(
+        mut self,
+        mut queue: mpsc::Receiver<Request>,
+        events: &mpsc::Sender<LinkEvent>,
+    ) -> Result<Infallible> {
+        let (mut batch, mut output) = (Vec::new(), Vec::new());
+        // Each batch ends in a ping. Nothing is sent while idle, so an idle supervisor never wakes.
+        let (mut pongs_owed, mut deadline) = (0_usize, Instant::now());
+        loop {
+            // Every arm is cancel-safe. Reading comes first, so our own delay is not blamed on it.
+            tokio::select! {
+                biased;
+                line = self.notices.next_line() => {
+                    match decode(line)? {
+                        Notice::Pong => pongs_owed = pongs_owed.saturating_sub(1),
+                        notice => events.send(LinkEvent::Notice(notice)).await.ok().context("the agent is ending")?,
+                    }
+                    deadline = Instant::now() + PATIENCE;
+                }
+                written = self.writer.write(&output), if !output.is_empty() => drop(output.drain(..written?)),
+                count = queue.recv_many(&mut batch, 32), if output.is_empty() => {
+                    if count == 0 {
+                        bail!("it fell too far behind");
+                    }
+                    for request in batch.drain(..).filter(|request| *request != Request::Ping).chain([Request::Ping]) {
+                        protocol::encode(&request, &mut output)?;
+                    }
+                    if pongs_owed == 0 {
+                        deadline = Instant::now() + PATIENCE;
+                    }
+                    pongs_owed += 1;
+                }
+                () = sleep_until(deadline), if pongs_owed > 0 => bail!("it has been silent for {PATIENCE:?}"),
+            }
+        }
+    }
+}

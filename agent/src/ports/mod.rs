@@ -1,0 +1,10 @@
+//! The ports of the agent's network namespace: the kernel's guard, and scans of the open sockets.
+
+mod diag;
+mod guard;
+mod holders;
+mod scan;
+
+pub use diag::is_available as diagnostics_work;
+pub use guard::Guard;
+pub use scan::{Scanner, Scope};

@@ -1,0 +1,287 @@
+//! The one owner of every job and allocation.
+//!
+//! It feeds what happens to the model, and carries out the effects that come back. It never waits:
+//! work that can block goes to another thread and returns as a [`Done`].
+//!
+//! | Module | Concern |
+//! |---|---|
+//! | `jobs` | submissions, stops and the planner |
+//! | `effects` | what the lifecycle asks for |
+//! | `runs` | what the supervisor reports |
+//! | `ports` | leases, binds and scans |
+//! | `persist` | the store, and what must wait for it |
+//! | `queries` | what the API asks |
+
+mod effects;
+mod jobs;
+mod persist;
+mod ports;
+mod queries;
+mod runs;
+
+use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+pub use jobs::{Change, Refusal};
+use taskward_model::ids::{AllocId, JobKey, TaskName};
+use taskward_model::job::Job;
+use taskward_model::lifecycle::{Alloc, Effect, Input, JobVersion, Stage, World};
+use taskward_model::time::{Instant, Wall};
+use taskward_supervisor::protocol::{Launch, Request};
+use tokio::sync::{mpsc, oneshot, watch};
+use tokio::task::JoinSet;
+
+use self::jobs::JobEntry;
+use self::persist::Persistence;
+use self::ports::{PortDesk, Scanned};
+use crate::clock;
+use crate::daemon::Host;
+use crate::link::{LinkEvent, Requests};
+use crate::store::{Contents, Store};
+
+type Call = Box<dyn FnOnce(&mut Reconciler) + Send>;
+
+/// How the API reaches the reconciler.
+#[derive(Clone)]
+pub struct Handle {
+    calls: mpsc::Sender<Call>,
+    /// Rises with every change to a job or an allocation.
+    pub index: watch::Receiver<u64>,
+}
+
+impl Handle {
+    /// `None` if the agent is ending.
+    pub async fn call<T: Send + 'static>(
+        &self,
+        call: impl FnOnce(&mut Reconciler) -> T + Send + 'static,
+    ) -> Option<T> {
+        let (reply, answer) = oneshot::channel();
+        self.calls.send(Box::new(move |reconciler| _ = reply.send(call(reconciler)))).await.ok()?;
+        answer.await.ok()
+    }
+}
+
+struct Entry {
+    alloc: Alloc,
+    modified: Wall,
+    modify_index: u64,
+    deadline: Option<Instant>,
+    /// No task starts before this batch is stored, because it has the ports that the task will use.
+    ports_batch: u64,
+    /// Held so that unread output survives the death of the supervisor and the task together.
+    pipes: HashMap<TaskName, [OwnedFd; 2]>,
+}
+
+/// The result of work that blocks.
+enum Done {
+    Prepared(AllocId, Result<(), String>),
+    Resolved {
+        alloc: AllocId,
+        task: TaskName,
+        run: u32,
+        launch: Result<Box<Launch>, String>,
+        pipes: Option<[OwnedFd; 2]>,
+    },
+    Held(AllocId, TaskName, Option<[OwnedFd; 2]>),
+    Scanned(Box<Scanned>),
+    Cleaned(taskward_sys::Result<()>),
+}
+
+pub struct Reconciler {
+    host: Arc<Host>,
+    jobs: BTreeMap<JobKey, JobEntry>,
+    allocs: HashMap<AllocId, Entry>,
+    deadlines: BTreeSet<(Instant, AllocId)>,
+    /// Who to wake when an allocation ends. Each also looks for itself, so this only saves time.
+    successors: HashMap<AllocId, BTreeSet<AllocId>>,
+    /// Effects not yet carried out. Empty between turns of the loop.
+    agenda: VecDeque<(AllocId, Effect)>,
+    index: watch::Sender<u64>,
+
+    calls: mpsc::Receiver<Call>,
+    link: mpsc::Receiver<LinkEvent>,
+    supervisor: Option<Requests>,
+    work: JoinSet<Done>,
+    store: Persistence,
+    ports: PortDesk,
+    rebooted: bool,
+}
+
+impl Reconciler {
+    pub fn restore(
+        host: Arc<Host>,
+        store: Store,
+        contents: Contents,
+        link: mpsc::Receiver<LinkEvent>,
+    ) -> Result<(Self, Handle)> {
+        let (sender, calls) = mpsc::channel(64);
+        let index = watch::Sender::new(contents.index + 1);
+        let handle = Handle { calls: sender, index: index.subscribe() };
+        let mut this = Self {
+            jobs: BTreeMap::new(),
+            allocs: HashMap::new(),
+            deadlines: BTreeSet::new(),
+            successors: HashMap::new(),
+            agenda: VecDeque::new(),
+            index,
+            calls,
+            link,
+            supervisor: None,
+            work: JoinSet::new(),
+            store: Persistence::start(store)?,
+            ports: PortDesk::new(&host)?,
+            rebooted: contents.boot_id != host.boot_id,
+            host,
+        };
+
+        let mut versions = HashMap::new();
+        for record in contents.jobs {
+            // It was valid when it was accepted, and a later release's rules must not unseat it.
+            let version = Arc::new(JobVersion { job: Job::read(&record.source).0, version: record.version });
+            versions.insert((record.key.clone(), record.version), Arc::clone(&version));
+            this.jobs.insert(record.key.clone(), JobEntry { record, current: version, allocs: Vec::new() });
+        }
+        let mut states = contents.allocs;
+        states.sort_by_key(|state| state.sequence);
+        for state in states {
+            let version = versions.get(&(state.job.clone(), state.version));
+            let version =
+                version.with_context(|| format!("the store lacks the job of allocation {}", state.id))?;
+            this.insert(Alloc::restore(Arc::clone(version), state));
+        }
+        this.restore_leases();
+        Ok((this, handle))
+    }
+
+    fn insert(&mut self, alloc: Alloc) {
+        let id = alloc.state.id;
+        if let Some(job) = self.jobs.get_mut(&alloc.state.job) {
+            job.allocs.push(id);
+        }
+        let events = alloc.state.tasks.values().filter_map(|task| task.events.back());
+        let modified = events.map(|event| event.time).max().unwrap_or(alloc.state.created);
+        let modify_index = *self.index.borrow();
+        self.allocs.insert(
+            id,
+            Entry { alloc, modified, modify_index, deadline: None, ports_batch: 0, pipes: HashMap::new() },
+        );
+    }
+
+    /// Brings the restored state up to date with the kernel, before anything acts on it.
+    pub async fn catch_up(&mut self) -> Result<()> {
+        let first = self.link.recv().await.context("the link to the supervisor has ended")?;
+        let ids: Vec<AllocId> = self.jobs.values().flat_map(|job| job.allocs.iter().copied()).collect();
+        if self.rebooted {
+            ids.iter().for_each(|&id| self.step(id, Input::Rebooted));
+        }
+        self.on_link(first);
+        for key in self.jobs.keys().cloned().collect::<Vec<_>>() {
+            self.plan(&key);
+        }
+        ids.iter().for_each(|&id| self.step(id, Input::Tick));
+        self.drop_leftover_secrets();
+
+        // Exits that were found wait for one look at the ports. It is short, and has a deadline.
+        self.settle();
+        while self.has_uninspected_exits() {
+            self.turn().await?;
+        }
+        Ok(())
+    }
+
+    pub async fn run(mut self) -> Result<()> {
+        loop {
+            self.turn().await?;
+        }
+    }
+
+    async fn turn(&mut self) -> Result<()> {
+        let deadlines =
+            [self.deadlines.first().map(|(at, _)| *at), self.store.retry_at, self.ports.deadline()];
+        // Every arm is cancel-safe: each takes a message only as it completes.
+        tokio::select! {
+            event = self.link.recv() => self.on_link(event.context("the link to the supervisor has ended")?),
+            Some(call) = self.calls.recv() => call(self),
+            Some(done) = self.work.join_next() => self.on_done(done?),
+            written = self.store.written() => self.on_written(written?),
+            () = self.ports.binds_ready() => self.ports.look_soon(),
+            () = clock::sleep_until(deadlines.into_iter().flatten().min()) => {}
+        }
+        let due = self.deadlines.iter().take_while(|(at, _)| *at <= clock::now().instant);
+        for id in due.map(|&(_, id)| id).collect::<Vec<_>>() {
+            self.step(id, Input::Tick);
+        }
+        self.settle();
+        Ok(())
+    }
+
+    fn settle(&mut self) {
+        loop {
+            while let Some((id, effect)) = self.agenda.pop_front() {
+                self.carry_out(id, effect);
+            }
+            self.tend_ports();
+            self.flush();
+            if self.agenda.is_empty() {
+                return;
+            }
+        }
+    }
+
+    /// The only way in which an allocation's lifecycle moves.
+    fn step(&mut self, id: AllocId, input: Input) {
+        let Some(world) = self.allocs.get(&id).map(|entry| self.world(&entry.alloc)) else { return };
+        let Some(entry) = self.allocs.get_mut(&id) else { return };
+        let before = entry.alloc.state.clone();
+        self.agenda.extend(entry.alloc.step(input, &world).into_iter().map(|effect| (id, effect)));
+
+        let deadline = entry.alloc.deadline(&world);
+        if let Some(earlier) = std::mem::replace(&mut entry.deadline, deadline) {
+            self.deadlines.remove(&(earlier, id));
+        }
+        self.deadlines.extend(deadline.map(|at| (at, id)));
+        if let Some(predecessor) = world.predecessor {
+            self.successors.entry(predecessor).or_default().insert(id);
+        }
+        if entry.alloc.state != before {
+            self.touch(id);
+        }
+    }
+
+    /// Notes that an allocation has changed.
+    fn touch(&mut self, id: AllocId) {
+        self.index.send_modify(|index| *index += 1);
+        if let Some(entry) = self.allocs.get_mut(&id) {
+            (entry.modified, entry.modify_index) = (clock::now().wall, *self.index.borrow());
+        }
+        self.store.dirty_allocs.insert(id);
+    }
+
+    fn world(&self, alloc: &Alloc) -> World {
+        // One that was stopped before it ran may have ended while the one before it has not.
+        let previous = |alloc: &Alloc| self.alloc(alloc.state.previous?);
+        let waiting = matches!(alloc.state.stage, Stage::AwaitingPredecessor).then_some(alloc);
+        let predecessor = std::iter::successors(waiting.and_then(previous), |&alloc| previous(alloc))
+            .find(|earlier| !earlier.has_ended() || earlier.state.tasks.values().any(|task| task.run > 0))
+            .filter(|earlier| !earlier.has_ended());
+        World {
+            now: clock::now(),
+            predecessor: predecessor.map(|alloc| alloc.state.id),
+            port_wait: self.host.config.taskward.port_wait,
+            max_kill_timeout: self.host.config.client.max_kill_timeout,
+        }
+    }
+
+    fn alloc(&self, id: AllocId) -> Option<&Alloc> {
+        self.allocs.get(&id).map(|entry| &entry.alloc)
+    }
+
+    /// With no supervisor the request is dropped: the next connection shows what is still needed.
+    fn send(&mut self, request: Request) {
+        if self.supervisor.as_ref().is_some_and(|supervisor| supervisor.try_send(request).is_err()) {
+            self.supervisor = None;
+        }
+    }
+}

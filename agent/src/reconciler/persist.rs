@@ -1,0 +1,201 @@
+//! Writes changes to the store in batches, on a thread of its own, and holds back what must not
+//! happen before they are written.
+//!
+//! One batch is in flight at a time, and all that changes meanwhile makes up the next. So a
+//! thousand starts share a few syncs, and a slow disk makes batches larger but no queue longer.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use taskward_model::ids::{AllocId, JobKey};
+use taskward_model::lifecycle::{Effect, JobVersion};
+use taskward_model::time::Instant;
+use tokio::sync::mpsc;
+
+use super::Reconciler;
+use super::jobs::{Change, Refusal, Reply};
+use crate::clock;
+use crate::metrics::METRICS;
+use crate::store::{self, Contents, JobRecord, Store};
+
+const RETRY: Duration = Duration::from_secs(1);
+const MAX_WAITING_CHANGES: usize = 256;
+
+pub struct Persistence {
+    writer: mpsc::Sender<(Contents, bool)>,
+    results: mpsc::Receiver<Result<(), store::Error>>,
+    pub dirty_allocs: BTreeSet<AllocId>,
+    dirty_jobs: BTreeSet<JobKey>,
+    changes: VecDeque<(Change, Reply)>,
+    deferred: Deferred,
+    in_flight: Option<Batch>,
+    last_sent: u64,
+    last_written: u64,
+    /// Set while the store is failing.
+    pub retry_at: Option<Instant>,
+}
+
+#[derive(Default)]
+struct Deferred {
+    effects: Vec<(AllocId, Effect)>,
+    durable: bool,
+}
+
+struct Batch {
+    allocs: BTreeSet<AllocId>,
+    jobs: BTreeSet<JobKey>,
+    proposals: Vec<(JobRecord, Arc<JobVersion>, Reply)>,
+    deferred: Deferred,
+}
+
+impl Persistence {
+    pub fn start(mut store: Store) -> Result<Self> {
+        let (writer, mut batches) = mpsc::channel::<(Contents, bool)>(1);
+        let (sender, results) = mpsc::channel(1);
+        let write = move || {
+            while let Some((contents, durable)) = batches.blocking_recv() {
+                let _ = sender.blocking_send(store.write(&contents, durable));
+            }
+        };
+        std::thread::Builder::new().name("store".into()).spawn(write).context("start the store's thread")?;
+        let (dirty_allocs, dirty_jobs, changes, deferred, in_flight, retry_at) = Default::default();
+        Ok(Self {
+            writer,
+            results,
+            dirty_allocs,
+            dirty_jobs,
+            changes,
+            deferred,
+            in_flight,
+            last_sent: 0,
+            last_written: 0,
+            retry_at,
+        })
+    }
+
+    pub fn defer(&mut self, alloc: AllocId, effect: Effect, durable: bool) {
+        self.deferred.effects.push((alloc, effect));
+        self.deferred.durable |= durable;
+    }
+
+    pub fn queue(&mut self, change: Change, reply: Reply) {
+        if self.changes.len() < MAX_WAITING_CHANGES {
+            self.changes.push_back((change, reply));
+        } else {
+            let _ = reply.send(Err(Refusal::Busy));
+        }
+    }
+
+    /// The number of the batch that will hold what changes now.
+    pub fn next_batch(&self) -> u64 {
+        self.last_sent + 1
+    }
+
+    pub fn has(&self, batch: u64) -> bool {
+        batch <= self.last_written
+    }
+
+    /// Cancel-safe.
+    pub async fn written(&mut self) -> Result<Result<(), store::Error>> {
+        self.results.recv().await.context("the store's thread has ended")
+    }
+}
+
+impl Reconciler {
+    /// Sends the next batch, if there is one and the store is free.
+    pub(super) fn flush(&mut self) {
+        let now = clock::now().instant;
+        if self.store.in_flight.is_some() {
+            // The retry is under way, and its deadline must not keep waking us.
+            self.store.retry_at = self.store.retry_at.map(|at| at.max(now + RETRY));
+            return;
+        }
+        let proposals = self.take_proposals();
+        let store = &mut self.store;
+        let idle =
+            store.dirty_allocs.is_empty() && store.dirty_jobs.is_empty() && store.deferred.effects.is_empty();
+        let due = store.retry_at.map_or(!idle, |at| at <= now);
+        if proposals.is_empty() && !due {
+            return;
+        }
+
+        let (allocs, jobs) = (std::mem::take(&mut store.dirty_allocs), std::mem::take(&mut store.dirty_jobs));
+        let batch = Batch { allocs, jobs, proposals, deferred: std::mem::take(&mut store.deferred) };
+        let unsaved = batch.jobs.iter().filter_map(|key| Some(&self.jobs.get(key)?.record));
+        let contents = Contents {
+            boot_id: self.host.boot_id.clone(),
+            index: *self.index.borrow(),
+            jobs: unsaved.chain(batch.proposals.iter().map(|(record, ..)| record)).cloned().collect(),
+            allocs: batch
+                .allocs
+                .iter()
+                .filter_map(|id| Some(self.allocs.get(id)?.alloc.state.clone()))
+                .collect(),
+        };
+        let durable = batch.deferred.durable || !contents.jobs.is_empty();
+        // There is room, as nothing is in flight. If the thread has ended, `written` says so.
+        let _ = store.writer.try_send((contents, durable));
+        store.last_sent += 1;
+        store.in_flight = Some(batch);
+    }
+
+    /// At most one change to each job, since the next must build on it.
+    fn take_proposals(&mut self) -> Vec<(JobRecord, Arc<JobVersion>, Reply)> {
+        let mut proposals: Vec<(JobRecord, _, _)> = Vec::new();
+        for (change, reply) in std::mem::take(&mut self.store.changes) {
+            if proposals.iter().any(|(record, ..)| record.key == *change.key()) {
+                self.store.changes.push_back((change, reply));
+                continue;
+            }
+            match self.propose(change) {
+                Ok((record, version)) => proposals.push((record, version, reply)),
+                Err(refusal) => _ = reply.send(Err(refusal)),
+            }
+        }
+        proposals
+    }
+
+    pub(super) fn on_written(&mut self, result: Result<(), store::Error>) {
+        let Some(batch) = self.store.in_flight.take() else { return };
+        if let Err(error) = result {
+            return self.on_store_failure(batch, &error.to_string());
+        }
+        if self.store.retry_at.take().is_some() {
+            tracing::info!("the store can be written again");
+        }
+        self.store.last_written = self.store.last_sent;
+        for (record, current, reply) in batch.proposals {
+            let _ = reply.send(Ok(record.version));
+            self.adopt_job(record, current);
+        }
+        for (id, effect) in batch.deferred.effects {
+            self.carry_out_stored(id, effect);
+        }
+    }
+
+    /// Tasks go on, and the supervisor keeps their exits, until a retry succeeds.
+    fn on_store_failure(&mut self, mut batch: Batch, error: &str) {
+        METRICS.store_failures.inc();
+        let store = &mut self.store;
+        if store.retry_at.replace(clock::now().instant + RETRY).is_none() {
+            tracing::error!("{error}; new work waits until it can be written");
+        }
+        store.dirty_allocs.append(&mut batch.allocs);
+        store.dirty_jobs.append(&mut batch.jobs);
+        batch.deferred.effects.append(&mut store.deferred.effects);
+        store.deferred =
+            Deferred { durable: batch.deferred.durable || store.deferred.durable, ..batch.deferred };
+
+        for (record, current, reply) in batch.proposals {
+            let refusal = if record.stopped { Refusal::StopNotStored } else { Refusal::NotStored };
+            let _ = reply.send(Err(refusal(error.to_owned())));
+            // Stopping may be the very way to free the disk.
+            if record.stopped {
+                self.store.dirty_jobs.insert(record.key.clone());
+                self.adopt_job(record, current);
+            }
+        }
+    }
+}

@@ -1,0 +1,366 @@
+//! Leases ports, and decides when to look at who holds them.
+//!
+//! A lease is written to the kernel first and the sockets are scanned afterwards, so a stranger is
+//! seen by one or the other. One scan is in flight at a time, and answers all that asked before it.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::time::Duration;
+
+use anyhow::Result;
+use taskward_model::ids::AllocId;
+use taskward_model::lifecycle::{Bound, Input, Obstacle, Phase};
+use taskward_model::ports::judge::{Observation, Verdict};
+use taskward_model::ports::{
+    Bind, BindOutcome, Collision, CollisionKind, Endpoint, Leases, Party, Port, PortKind, Protocol, Refusal,
+    Socket,
+};
+use taskward_model::time::Instant;
+use taskward_sys::clock::since_boot;
+
+use super::{Done, Reconciler};
+use crate::daemon::{Bpf, Host};
+use crate::metrics::METRICS;
+use crate::ports::{Guard, Scanner, Scope};
+use crate::{clock, naming};
+
+/// Binds are collected for this long, which bounds what a flood can cost us.
+const GATHER: Duration = Duration::from_millis(50);
+/// For what the hooks cannot see: implicit binds, and processes outside the observed cgroup.
+const SWEEP_WITH_BPF: Duration = Duration::from_secs(10);
+const SWEEP_WITHOUT_BPF: Duration = Duration::from_secs(1);
+
+pub struct PortDesk {
+    pub leases: Leases,
+    guard: Option<Guard>,
+    /// When each leased number's holders last changed, on the clock that binds are stamped with.
+    changed: HashMap<u16, Duration>,
+    /// `None` while a scan has it.
+    scanner: Option<Scanner>,
+    waiting: Questions,
+    drain_at: Option<Instant>,
+    sweep_at: Option<Instant>,
+    scans_fail: bool,
+}
+
+/// What the next scan must answer.
+#[derive(Default)]
+struct Questions {
+    /// With whether their dynamic ports may be chosen again.
+    claims: BTreeMap<AllocId, bool>,
+    inspections: BTreeSet<AllocId>,
+    /// On leased ports.
+    binds: Vec<(Duration, Bind)>,
+    /// Look at every lease.
+    sweep: bool,
+}
+
+pub struct Scanned {
+    scanner: Scanner,
+    started: Duration,
+    questions: Questions,
+    sockets: taskward_sys::Result<Vec<Socket>>,
+}
+
+impl PortDesk {
+    pub fn new(host: &Host) -> Result<Self> {
+        Ok(Self {
+            leases: Leases::default(),
+            guard: (host.bpf == Bpf::Active).then(|| Guard::open(&host.layout.pins())).transpose()?,
+            changed: HashMap::new(),
+            scanner: Some(Scanner::new(host.tree.clone())),
+            waiting: Questions { sweep: true, ..Questions::default() },
+            drain_at: None,
+            sweep_at: None,
+            scans_fail: false,
+        })
+    }
+
+    /// The end of a scan wakes us by itself.
+    pub fn deadline(&self) -> Option<Instant> {
+        self.scanner.as_ref().and([self.drain_at, self.sweep_at].into_iter().flatten().min())
+    }
+
+    pub async fn binds_ready(&self) {
+        match &self.guard {
+            Some(guard) if self.drain_at.is_none() => guard.ready().await,
+            _ => std::future::pending().await,
+        }
+    }
+
+    pub fn look_soon(&mut self) {
+        self.drain_at.get_or_insert(clock::now().instant + GATHER);
+    }
+
+    fn publish(&mut self, number: u16) {
+        if let Some(Err(error)) = self.guard.as_mut().map(|guard| guard.set(number, self.leases.on(number))) {
+            tracing::error!("port {number} is not guarded: {error}");
+        }
+    }
+
+    /// The leased numbers among `numbers`, with their lessees.
+    pub fn scope(&self, numbers: impl Iterator<Item = u16>) -> Scope {
+        let lessees = |number| self.leases.on(number).iter().map(|&(_, alloc)| alloc).collect();
+        Scope { ports: numbers.map(|number| (number, lessees(number))).collect(), ..Scope::default() }
+    }
+
+    fn leased(&self, alloc: AllocId) -> impl Iterator<Item = &Port> {
+        self.leases.of(alloc).iter().filter(|port| port.is_leased())
+    }
+
+    fn scope_of(&self, questions: &Questions) -> Scope {
+        let numbers = |alloc: &AllocId| self.leased(*alloc).map(|port| port.address.port());
+        let binds = || questions.binds.iter().map(|(_, bind)| bind);
+        let asked = questions.claims.keys().chain(&questions.inspections).flat_map(numbers);
+        let mut scope = match questions.sweep {
+            true => self.scope(self.leases.numbers()),
+            false => self.scope(asked.chain(binds().map(|bind| bind.endpoint.port()))),
+        };
+
+        let is_foreign = |bind: &&Bind| {
+            !self.leases.on(bind.endpoint.port()).iter().all(|&(_, alloc)| Some(alloc) == bind.by.alloc)
+        };
+        scope.contested = binds().filter(is_foreign).map(|bind| bind.endpoint.port()).collect();
+        let succeeded: BTreeSet<_> = binds()
+            .filter(|bind| bind.outcome == BindOutcome::Succeeded)
+            .map(|bind| (bind.endpoint.port(), bind.by.pid))
+            .collect();
+        let failed = binds().filter(|bind| !succeeded.contains(&(bind.endpoint.port(), bind.by.pid)));
+        scope.suspect =
+            failed.map(|bind| bind.endpoint.port()).chain(scope.contested.iter().copied()).collect();
+        for (alloc, &movable) in &questions.claims {
+            match movable {
+                true => scope.trials.extend(self.leased(*alloc).map(|port| port.address)),
+                false => scope.suspect.extend(numbers(alloc)),
+            }
+        }
+        scope
+    }
+}
+
+impl Reconciler {
+    pub(super) fn restore_leases(&mut self) {
+        for entry in self.allocs.values().filter(|entry| !entry.alloc.has_ended()) {
+            self.ports.leases.set(entry.alloc.state.id, entry.alloc.state.ports.clone());
+        }
+        let desk = &mut self.ports;
+        desk.leases.numbers().collect::<Vec<_>>().into_iter().for_each(|number| desk.publish(number));
+        if let Some(Err(error)) =
+            desk.guard.as_mut().map(|guard| guard.sweep(|number| !desk.leases.on(number).is_empty()))
+        {
+            tracing::error!("{error}");
+        }
+    }
+
+    pub(super) fn lease(&mut self, id: AllocId, ports: Vec<Port>) {
+        let desk = &mut self.ports;
+        let before: BTreeSet<u16> = desk.leased(id).map(|port| port.address.port()).collect();
+        desk.leases.set(id, ports);
+        let after: BTreeSet<u16> = desk.leased(id).map(|port| port.address.port()).collect();
+        for &number in before.symmetric_difference(&after) {
+            match desk.leases.on(number) {
+                [] => desk.changed.remove(&number),
+                _ => desk.changed.insert(number, since_boot()),
+            };
+            desk.publish(number);
+        }
+    }
+
+    pub(super) fn claim_ports(&mut self, id: AllocId, movable: bool) {
+        self.choose_ports(id, movable, &BTreeSet::new());
+    }
+
+    fn choose_ports(&mut self, id: AllocId, movable: bool, busy: &BTreeSet<u16>) {
+        let Some(group) = self.alloc(id).filter(|alloc| !alloc.has_ended()).and_then(|alloc| alloc.group())
+        else {
+            return;
+        };
+        match self.ports.leases.choose(id, &group.ports, &self.host.pool, busy, &mut fastrand::Rng::new()) {
+            Ok(ports) => {
+                if ports != self.ports.leases.of(id) {
+                    self.lease(id, ports.clone());
+                    self.step(id, Input::Leased(ports));
+                    self.allocs.entry(id).and_modify(|entry| entry.ports_batch = self.store.next_batch());
+                }
+                self.ports.waiting.claims.insert(id, movable);
+            }
+            Err(refusal) => self.step(id, Input::PortsChecked(Some(self.obstacle(refusal)))),
+        }
+    }
+
+    fn obstacle(&self, refusal: Refusal) -> Obstacle {
+        match refusal {
+            Refusal::Leased { address, holder }
+                if self.alloc(holder).is_some_and(|alloc| alloc.is_stopping()) =>
+            {
+                Obstacle::Stopping { port: address.port(), holder }
+            }
+            Refusal::Leased { address, holder } => {
+                let holder = self.name_process(Party { alloc: Some(holder), ..Party::default() });
+                Obstacle::Taken(Collision {
+                    kind: CollisionKind::Leased,
+                    protocol: Protocol::Tcp,
+                    address,
+                    holder,
+                    contender: None,
+                })
+            }
+            other => Obstacle::Unavailable(other.to_string()),
+        }
+    }
+
+    /// An allocation that leases a port and has no socket on it is named by a main process.
+    fn name_process(&self, party: Party) -> Party {
+        let tasks =
+            party.alloc.and_then(|id| self.alloc(id)).into_iter().flat_map(|alloc| &alloc.state.tasks);
+        let main = tasks
+            .filter(|(_, task)| task.is_running())
+            .find_map(|(_, task)| task.process)
+            .map(|process| process.pid);
+        match (party.pid, main) {
+            (None, Some(pid)) => {
+                Party { pid: Some(pid), command: taskward_sys::process::command(pid), ..party }
+            }
+            _ => party,
+        }
+    }
+
+    pub(super) fn inspect(&mut self, id: AllocId) {
+        self.ports.waiting.inspections.insert(id);
+    }
+
+    pub(super) fn has_uninspected_exits(&self) -> bool {
+        let mut tasks = self.allocs.values().flat_map(|entry| entry.alloc.state.tasks.values());
+        tasks.any(|task| matches!(&task.phase, Phase::Ending(ending) if ending.emptied))
+    }
+
+    /// Drains the kernel's binds and starts a scan, if either is due.
+    pub(super) fn tend_ports(&mut self) {
+        let (now, desk) = (clock::now().instant, &mut self.ports);
+        let interval = if desk.guard.is_some() { SWEEP_WITH_BPF } else { SWEEP_WITHOUT_BPF };
+        desk.sweep_at = (!desk.leases.is_empty()).then(|| desk.sweep_at.unwrap_or(now + interval));
+        if desk.sweep_at.is_some_and(|at| at <= now) {
+            (desk.waiting.sweep, desk.sweep_at) = (true, Some(now + interval));
+        }
+        let asked =
+            desk.waiting.sweep || !desk.waiting.claims.is_empty() || !desk.waiting.inspections.is_empty();
+        if desk.scanner.is_none() || !(asked || desk.drain_at.is_some_and(|at| at <= now)) {
+            return;
+        }
+
+        self.drain_binds();
+        let questions = std::mem::take(&mut self.ports.waiting);
+        let (scope, started) = (self.ports.scope_of(&questions), since_boot());
+        let Some(mut scanner) = self.ports.scanner.take() else { return };
+        if scope.ports.is_empty() {
+            return self.on_scanned(Scanned { scanner, started, questions, sockets: Ok(Vec::new()) });
+        }
+        METRICS.port_scans.inc();
+        self.work.spawn_blocking(move || {
+            let sockets = scanner.scan(&scope);
+            Done::Scanned(Box::new(Scanned { scanner, started, questions, sockets }))
+        });
+    }
+
+    /// During a scan the binds stay in the kernel, where their number is bounded.
+    pub(super) fn drain_binds_if_idle(&mut self) {
+        if self.ports.scanner.is_some() && self.ports.waiting.binds.is_empty() {
+            self.drain_binds();
+        }
+    }
+
+    fn drain_binds(&mut self) {
+        self.ports.drain_at = None;
+        let Some((binds, overflowed)) = self.ports.guard.as_mut().map(Guard::drain) else { return };
+        self.ports.waiting.sweep |= overflowed;
+        // Once more, since the kernel wakes us only for an event in a ring that we had emptied.
+        if !binds.is_empty() {
+            self.ports.look_soon();
+        }
+        for raw in binds {
+            let alloc = raw.run.map(naming::tagged_alloc);
+            let task = raw.run.and_then(|tag| naming::tagged_task(self.alloc(alloc?)?, tag));
+            let bind = Bind {
+                protocol: if raw.protocol == taskward_ebpf::Protocol::Udp {
+                    Protocol::Udp
+                } else {
+                    Protocol::Tcp
+                },
+                endpoint: Endpoint { address: raw.address, dual_stack: raw.dual_stack },
+                outcome: match raw.outcome {
+                    taskward_ebpf::BindOutcome::Attempted => BindOutcome::Attempted,
+                    taskward_ebpf::BindOutcome::Succeeded => BindOutcome::Succeeded,
+                    taskward_ebpf::BindOutcome::Refused => BindOutcome::Refused,
+                },
+                by: Party { pid: raw.pid, command: Some(raw.command), alloc, task: task.clone() },
+            };
+            if let (BindOutcome::Succeeded, Some(id), Some(task)) = (bind.outcome, alloc, task) {
+                self.step(
+                    id,
+                    Input::Bound(
+                        task,
+                        Bound { protocol: bind.protocol, endpoint: bind.endpoint, pid: raw.pid },
+                    ),
+                );
+            }
+            if !self.ports.leases.on(bind.endpoint.port()).is_empty() {
+                self.ports.waiting.binds.push((raw.time, bind));
+            }
+        }
+    }
+
+    pub(super) fn on_scanned(&mut self, Scanned { scanner, started, questions, sockets }: Scanned) {
+        let desk = &mut self.ports;
+        desk.scanner = Some(scanner);
+        // Watching is side work, so its failure keeps no task from starting.
+        if let (false, Err(error)) = (std::mem::replace(&mut desk.scans_fail, sockets.is_err()), &sockets) {
+            tracing::error!("ports are not being checked: {error}");
+        }
+        // What was seen before a lease began says nothing about that lease.
+        let current =
+            |number: u16, seen: Duration| desk.changed.get(&number).is_none_or(|&changed| changed <= seen);
+        let mut sockets = sockets.unwrap_or_default();
+        sockets.retain(|socket| current(socket.endpoint.port(), started));
+        let binds = questions.binds.into_iter().filter(|(time, bind)| current(bind.endpoint.port(), *time));
+        let observation = Observation::new(sockets, binds.map(|(_, bind)| bind).collect());
+        let is_answered =
+            |(id, _): &(AllocId, bool)| desk.leased(*id).all(|port| current(port.address.port(), started));
+        let (answered, outdated): (Vec<_>, Vec<_>) = questions.claims.into_iter().partition(is_answered);
+        desk.waiting.claims.extend(outdated);
+
+        for verdict in observation.verdicts(&self.ports.leases) {
+            self.deliver(verdict);
+        }
+        for (id, movable) in answered {
+            self.answer_claim(id, movable, &observation);
+        }
+        for id in questions.inspections {
+            self.step(id, Input::Inspected);
+        }
+    }
+
+    fn deliver(&mut self, Verdict { alloc: id, task, mut collision }: Verdict) {
+        // A dynamic port that no task has been given yet is just chosen again.
+        let is_unused = self.alloc(id).is_some_and(|alloc| {
+            let is_dynamic = |port: &Port| {
+                port.kind == PortKind::Dynamic && port.address.port() == collision.address.port()
+            };
+            alloc.state.tasks.values().all(|task| task.run == 0) && alloc.state.ports.iter().any(is_dynamic)
+        });
+        if !is_unused {
+            collision.holder = self.name_process(collision.holder);
+            self.step(id, Input::Collision(task, collision));
+        }
+    }
+
+    fn answer_claim(&mut self, id: AllocId, movable: bool, observation: &Observation) {
+        let (ports, busy) = (self.ports.leases.of(id), observation.busy(id));
+        let is_taken = |port: &Port| port.kind == PortKind::Dynamic && busy.contains(&port.address.port());
+        if movable
+            && ports.iter().any(is_taken)
+            && self.alloc(id).is_some_and(|alloc| alloc.ports_are_movable())
+        {
+            return self.choose_ports(id, movable, &busy);
+        }
+        self.step(id, Input::PortsChecked(observation.obstacle(id, ports).map(Obstacle::Taken)));
+    }
+}

@@ -1,0 +1,128 @@
+//! Takes in what the supervisor reports.
+
+use std::collections::HashSet;
+
+use taskward_model::ids::{AllocId, TaskName};
+use taskward_model::lifecycle::{Effect, Exit, Finish, Input, Outcome, Process, RunStatus, Witness};
+use taskward_supervisor::protocol::{self, End, Name, Notice, Request, RunId, RunState, Started};
+
+use super::Reconciler;
+use crate::link::LinkEvent;
+use crate::metrics::METRICS;
+use crate::naming;
+
+impl Reconciler {
+    pub(super) fn on_link(&mut self, event: LinkEvent) {
+        match event {
+            LinkEvent::Connected(requests, runs, groups) => {
+                self.supervisor = Some(requests);
+                self.resynchronise(runs, &groups);
+            }
+            LinkEvent::Disconnected => self.supervisor = None,
+            LinkEvent::Notice(Notice::Run(run, state)) => self.on_run(&run, state),
+            LinkEvent::Notice(Notice::LogTrouble { task, dropped_bytes, cause }) => {
+                METRICS.log_bytes_dropped.inc_by(dropped_bytes);
+                if let Some((id, task)) = naming::parse_task(&task) {
+                    self.step(id, Input::LogTrouble(task, cause));
+                }
+            }
+            LinkEvent::Notice(Notice::Warning(warning)) => tracing::warn!("supervisor: {warning}"),
+            LinkEvent::Notice(Notice::Hello { .. } | Notice::Synced { .. } | Notice::Pong) => {}
+        }
+    }
+
+    /// `runs` is all that exist, so any other that we expect is absent.
+    fn resynchronise(&mut self, runs: Vec<(RunId, RunState)>, groups: &[Name]) {
+        let present: HashSet<RunId> = runs.iter().map(|(run, _)| run.clone()).collect();
+        let live: Vec<AllocId> = self.allocs.keys().copied().filter(|&id| !self.has_ended(id)).collect();
+        // First, so that a stop that is overdue by our clock is asked for before it is forced.
+        live.iter().for_each(|&id| self.step(id, Input::Reconnected));
+        for (run, state) in runs {
+            self.on_run(&run, state);
+        }
+
+        for id in live {
+            let tasks = self.alloc(id).into_iter().flat_map(|alloc| &alloc.state.tasks);
+            let expected: Vec<(TaskName, u32)> = tasks
+                .filter(|(_, task)| task.has_run())
+                .map(|(name, task)| (name.clone(), task.run))
+                .collect();
+            for (task, run) in expected {
+                if present.contains(&naming::run(id, &task, run)) {
+                    self.rehold_pipes(id, &task);
+                } else {
+                    self.step(id, Input::Run(task, run, RunStatus::Absent));
+                }
+            }
+        }
+        for id in groups.iter().filter_map(|group| group.as_str().parse().ok()) {
+            if self.has_ended(id) {
+                self.store.defer(id, Effect::Release, false);
+            }
+        }
+    }
+
+    fn on_run(&mut self, run: &RunId, state: RunState) {
+        let known =
+            naming::parse_task(&run.task).and_then(|(id, task)| Some((self.allocs.get(&id)?, id, task)));
+        let Some((entry, id, task)) = known else { return self.on_unknown_run(run, &state) };
+        let held = entry.pipes.contains_key(&task);
+        let status = match state {
+            RunState::Absent => RunStatus::Absent,
+            RunState::Starting => RunStatus::Starting,
+            RunState::Running(started) => RunStatus::Running(process(started)),
+            RunState::Emptying(started, end) => RunStatus::Emptying(finish(started, end, held)),
+            RunState::Ended(started, end) => RunStatus::Ended(finish(started, end, held)),
+        };
+        self.step(id, Input::Run(task, run.number, status));
+    }
+
+    /// A missing record is our failure, and no reason to stop someone's task.
+    fn on_unknown_run(&mut self, run: &RunId, state: &RunState) {
+        match state {
+            RunState::Running(started) => {
+                tracing::warn!(
+                    run = run.cgroup(),
+                    pid = started.pid,
+                    "the store knows nothing of this run; leaving it alone"
+                );
+            }
+            RunState::Ended(_, end) => {
+                tracing::warn!(run = run.cgroup(), outcome = ?end.outcome, "a run that the store knows nothing of has ended");
+                self.send(Request::Acknowledge(run.clone()));
+                self.send(Request::Release(run.task.group.clone()));
+            }
+            RunState::Absent | RunState::Starting | RunState::Emptying(..) => {}
+        }
+    }
+}
+
+fn process(started: Started) -> Process {
+    Process { pid: started.pid, started: started.unix_nanos }
+}
+
+fn finish(started: Option<Started>, end: End, pipes_held: bool) -> Finish {
+    let outcome = match end.outcome {
+        protocol::Outcome::Exited(exit, witness) => {
+            let witness = match witness {
+                protocol::Witness::Wait => Witness::Wait,
+                protocol::Witness::Slot => Witness::Slot,
+                protocol::Witness::Pidfd => Witness::Pidfd,
+            };
+            Outcome::Exited(match exit {
+                protocol::Exit::Code(code) => Exit::Code(code, witness),
+                protocol::Exit::Signal(signal) => Exit::Signal(signal, witness),
+                protocol::Exit::OutOfMemory => Exit::OutOfMemory(witness),
+            })
+        }
+        protocol::Outcome::Unknown(reason) => Outcome::Exited(Exit::Unknown(reason)),
+        protocol::Outcome::Failed(cause) => Outcome::Failed(cause),
+        protocol::Outcome::NeverRan => Outcome::NeverRan,
+    };
+    Finish {
+        process: started.map(process),
+        time: end.unix_nanos,
+        outcome,
+        log_gap: end.pipes_unheld && !pipes_held,
+    }
+}

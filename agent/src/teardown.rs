@@ -1,0 +1,74 @@
+//! Ends everything of a data directory, with no help from an agent or a supervisor.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use taskward_supervisor::layout::Layout;
+use taskward_sys::cgroup::Cgroup;
+use taskward_sys::{lock, mount};
+
+use crate::daemon::CREATED_MARK;
+use crate::store::{Contents, Store};
+
+const PATIENCE: Duration = Duration::from_secs(30);
+
+/// Files stay: logs, allocation directories and the store. Returns `false` if no agent ever ran here.
+pub fn run(layout: &Layout) -> Result<bool> {
+    // The directory may be anyone's, Nomad's included, and then its mounts are not ours to touch.
+    if !layout.agent_lock().exists() {
+        return Ok(false);
+    }
+    // The agent first, since it replaces supervisors. Holding the locks keeps both from returning.
+    let mut locks = Vec::new();
+    for path in [layout.agent_lock(), layout.supervisor_lock()] {
+        locks.push(loop {
+            lock::kill_holder(&path, PATIENCE)?;
+            if let Some(lock) = lock::acquire(&path)? {
+                break lock;
+            }
+        });
+    }
+    if let Err(error) = stop_jobs(layout) {
+        eprintln!("warning: the jobs could not be marked as stopped, so a new agent may run them: {error:#}");
+    }
+
+    if let Some(tree) = layout.cgroup_tree()? {
+        tree.kill_and_wait(PATIENCE)?;
+        remove_tree(&tree)?;
+    }
+    mount::detach_beneath(&layout.allocs())?;
+    if mount::is_mount_point(&layout.pins()).unwrap_or(false) {
+        // Unpinned first, because a copy of the mount in another namespace would keep them alive.
+        taskward_ebpf::uninstall(&layout.pins())?;
+    }
+    for path in [layout.pins(), layout.runtime()] {
+        while mount::is_mount_point(&path).unwrap_or(false) {
+            mount::detach(&path)?;
+        }
+    }
+    for path in [layout.api_socket(), layout.agent_pid(), layout.supervisor_pid()] {
+        let _ = std::fs::remove_file(path);
+    }
+    Ok(true)
+}
+
+/// So that an agent started here later brings nothing back.
+fn stop_jobs(layout: &Layout) -> Result<()> {
+    if layout.store().exists() {
+        let (mut store, mut contents) = Store::open(&layout.store())?;
+        contents.jobs.iter_mut().for_each(|job| job.stopped = true);
+        store.write(&Contents { allocs: Vec::new(), ..contents }, true)?;
+    }
+    Ok(())
+}
+
+/// Removes an empty tree, and those of its ancestors that an agent made and no other uses.
+pub fn remove_tree(tree: &Cgroup) -> taskward_sys::Result<()> {
+    tree.remove_tree()?;
+    for ancestor in tree.path().ancestors().skip(1).map(Cgroup::at).filter(Cgroup::exists) {
+        if !ancestor.note(CREATED_MARK).is_ok_and(|mark| mark.is_some()) || ancestor.remove().is_err() {
+            break;
+        }
+    }
+    Ok(())
+}

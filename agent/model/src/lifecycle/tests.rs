@@ -1,1 +1,121 @@
+use std::sync::Arc;
 
+use serde_json::json;
+
+use super::*;
+use crate::ids::GroupName;
+use crate::job::Job;
+
+struct Rig {
+    alloc: Alloc,
+    world: World,
+}
+
+fn main() -> TaskName {
+    TaskName("main".into())
+}
+
+const PROCESS: Process = Process { pid: 7, started: 0 };
+
+fn exited(code: u8) -> RunStatus {
+    let outcome = Outcome::Exited(Exit::Code(code, Witness::Slot));
+    RunStatus::Ended(Finish { process: Some(PROCESS), time: 0, outcome, log_gap: false })
+}
+
+impl Rig {
+    /// An allocation whose task has been asked to start.
+    fn starting(kind: &str) -> Self {
+        let task = json!({"Name": "main", "Driver": "raw_exec", "Config": {"command": "x"}});
+        let (job, _) =
+            Job::read(&json!({"ID": "j", "Type": kind, "TaskGroups": [{"Name": "g", "Tasks": [task]}]}));
+        let (job, id, now) =
+            (Arc::new(JobVersion { job, version: 0 }), AllocId(uuid::Uuid::nil()), Moment::default());
+        let world =
+            World { now, predecessor: None, port_wait: Duration::MAX, max_kill_timeout: Duration::MAX };
+        let mut rig = Self { alloc: Alloc::place(id, job, GroupName("g".into()), 0, None, 0, now), world };
+        assert_eq!(rig.step(Input::Tick), [Effect::Prepare]);
+        assert_eq!(
+            rig.step(Input::Prepared(Ok(()))),
+            [Effect::Start { task: main(), run: 1, durable: kind == "batch" }]
+        );
+        rig
+    }
+
+    fn step(&mut self, input: Input) -> Vec<Effect> {
+        let mut effects = self.alloc.step(input, &self.world);
+        effects.retain(|effect| !matches!(effect, Effect::Announce(..)));
+        effects
+    }
+
+    fn report(&mut self, run: u32, status: RunStatus) -> Vec<Effect> {
+        self.step(Input::Run(main(), run, status))
+    }
+
+    fn pass(&mut self, seconds: u64) {
+        self.world.now.instant = self.world.now.instant + Duration::from_secs(seconds);
+    }
+
+    fn events(&self) -> Vec<&str> {
+        self.alloc.state.tasks[&main()].events.iter().skip(2).map(|event| event.kind.name()).collect()
+    }
+}
+
+#[test]
+fn an_exit_that_is_reported_again_is_only_acknowledged_again() {
+    let mut rig = Rig::starting("batch");
+    let acknowledge = Effect::Acknowledge { task: main(), run: 1, durable: true };
+    assert_eq!(rig.report(1, exited(0)), [Effect::Inspect]);
+    assert_eq!(rig.step(Input::Inspected), [acknowledge.clone(), Effect::Release]);
+    assert_eq!(rig.report(1, exited(0)), [acknowledge]);
+    assert_eq!(
+        (rig.events(), rig.alloc.client_status()),
+        (vec!["Started", "Terminated"], ClientStatus::Complete)
+    );
+}
+
+#[test]
+fn a_restart_that_was_never_stored_is_adopted_and_not_repeated() {
+    let mut rig = Rig::starting("service");
+    rig.report(1, exited(1));
+    assert_eq!(
+        rig.report(2, RunStatus::Running(PROCESS)),
+        [Effect::Acknowledge { task: main(), run: 1, durable: false }]
+    );
+    assert_eq!(rig.events(), ["Started", "Terminated", "Restarting", "Started"]);
+}
+
+#[test]
+fn a_start_is_not_given_up_for_the_time_that_the_agent_was_down() {
+    let mut rig = Rig::starting("service");
+    rig.pass(3600);
+    assert_eq!(rig.step(Input::Reconnected), []);
+    assert_eq!(rig.report(1, RunStatus::Running(PROCESS)), []);
+    assert_eq!(rig.alloc.client_status(), ClientStatus::Running);
+}
+
+#[test]
+fn a_stop_that_the_supervisor_does_not_finish_is_forced() {
+    let mut rig = Rig::starting("service");
+    rig.report(1, RunStatus::Running(PROCESS));
+    let stop = Effect::Stop { task: main(), run: 1, signal: Signal::INT, timeout: Duration::from_secs(5) };
+    assert_eq!(rig.step(Input::Stop("asked".into())), [stop]);
+    rig.pass(8);
+    assert_eq!(rig.step(Input::Tick), []);
+    rig.pass(1);
+    assert_eq!(rig.step(Input::Tick), [Effect::Kill { task: main(), run: 1 }]);
+}
+
+#[test]
+fn a_reboot_restarts_a_service_and_is_no_success_for_a_batch_task() {
+    for kind in ["service", "batch"] {
+        let mut rig = Rig::starting(kind);
+        rig.report(1, RunStatus::Running(PROCESS));
+        assert!(rig.step(Input::Rebooted).contains(&Effect::Prepare));
+        assert_eq!(rig.events()[..3], ["Started", "Terminated", "Restarting"]);
+        assert_eq!(
+            rig.step(Input::Prepared(Ok(()))).is_empty(),
+            kind == "batch",
+            "only a batch task waits out its delay"
+        );
+    }
+}

@@ -29,7 +29,7 @@ pub fn folder(dir: &Path) -> Result<()> {
     find_jobs(dir, &mut files)?;
     files.sort();
     ensure!(!files.is_empty(), "there is no *.hcl, *.nomad or *.json file under {}", dir.display());
-    let (nomad, taskward) = (nomad::ensure()?, build()?);
+    let (nomad, taskward) = (nomad::ensure()?, host::build_taskward()?);
 
     let (mut agree, mut random, mut refused, mut differ) = (0, 0, 0, 0);
     for file in &files {
@@ -72,21 +72,6 @@ fn find_jobs(dir: &Path, files: &mut Vec<PathBuf>) -> Result<()> {
         }
     }
     Ok(())
-}
-
-/// Builds the binary, and asks Cargo where it is.
-fn build() -> Result<PathBuf> {
-    let messages = host::output(host::cargo().args([
-        "build",
-        "--workspace",
-        "--bins",
-        "--message-format=json-render-diagnostics",
-    ]))?;
-    let artifacts = messages.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
-    artifacts
-        .filter(|artifact| artifact["target"]["name"] == "taskward")
-        .find_map(|artifact| artifact["executable"].as_str().map(PathBuf::from))
-        .context("the workspace built no `taskward` binary")
 }
 
 enum Verdict {

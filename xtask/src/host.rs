@@ -30,6 +30,17 @@ pub fn cargo() -> Command {
     command
 }
 
+/// Builds the binary, and returns its path.
+pub fn build_taskward() -> Result<PathBuf> {
+    let messages =
+        output(cargo().args(["build", "--workspace", "--bins", "--message-format=json-render-diagnostics"]))?;
+    let artifacts = messages.lines().filter_map(|line| serde_json::from_str::<serde_json::Value>(line).ok());
+    artifacts
+        .filter(|artifact| artifact["target"]["name"] == "taskward")
+        .find_map(|artifact| artifact["executable"].as_str().map(PathBuf::from))
+        .context("the workspace built no `taskward` binary")
+}
+
 pub fn is_root() -> bool {
     rustix::process::geteuid().is_root()
 }

@@ -1,9 +1,11 @@
 //! The project's chores: `cargo xtask <chore>`.
 
 mod compare;
+mod demo;
 mod ebpf;
 mod host;
 mod nomad;
+mod test;
 mod vm;
 
 use std::process::ExitCode;
@@ -17,6 +19,10 @@ enum Chore {
     BuildEbpf(ebpf::Args),
     /// Compare `taskward validate --json` with `nomad job run -output` for every job in a folder
     Compare(compare::Args),
+    /// Take a narrated tour
+    Demo(demo::Args),
+    /// Run every test, installing what it needs
+    Test,
     /// Run the kernel-facing scenarios on Debian's kernels in QEMU
     Vm(vm::Args),
 }
@@ -25,6 +31,8 @@ fn main() -> ExitCode {
     let result = match Chore::parse() {
         Chore::BuildEbpf(args) => ebpf::run(&args),
         Chore::Compare(args) => compare::run(&args),
+        Chore::Demo(args) => demo::run(&args),
+        Chore::Test => test::run(),
         Chore::Vm(args) => vm::run(&args),
     };
     match result {

@@ -1,0 +1,27 @@
+//! Every test of the project, with whatever it needs installed first.
+
+use anyhow::Result;
+
+use crate::{compare, demo, ebpf, host, vm};
+
+pub fn run() -> Result<()> {
+    host::require_root("the tests make cgroups, mounts and network namespaces, and load BPF programs")?;
+
+    eprintln!("==> The committed BPF object is what its source builds");
+    ebpf::run(&ebpf::Args { check: true })?;
+
+    eprintln!("==> Unit tests and scenarios, on this kernel");
+    // With `CI` set, a test that cannot run fails instead of being skipped.
+    host::run(host::cargo().args(["test", "--workspace", "--locked", "--no-fail-fast"]).env("CI", "true"))?;
+
+    eprintln!("==> The job parser agrees with Nomad");
+    for folder in ["agent/jobspec/tests/jobs", "examples"] {
+        compare::folder(&host::workspace().join(folder))?;
+    }
+
+    eprintln!("==> The demo");
+    demo::run(&demo::Args { quick: true })?;
+
+    eprintln!("==> The kernel-facing scenarios, on Debian's kernels");
+    vm::run(&vm::Args::default())
+}

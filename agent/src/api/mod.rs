@@ -1,6 +1,7 @@
 //! HTTP: the whole API on `api.sock`, and only metrics and health on the TCP port.
 
 mod admission;
+mod exec;
 mod logs;
 mod routes;
 pub mod types;
@@ -113,7 +114,7 @@ where
             let mut http = hyper::server::conn::http1::Builder::new();
             let connection = http.timer(TokioTimer::new()).header_read_timeout(IDLE_CLIENT);
             // A client that goes away is its own concern.
-            let _ = connection.serve_connection(TokioIo::new(stream), service).await;
+            let _ = connection.serve_connection(TokioIo::new(stream), service).with_upgrades().await;
             drop(place);
         });
     }

@@ -90,6 +90,7 @@ pub fn full(api: Api) -> Router {
         .route("/v1/allocations", get(allocations))
         .route("/v1/client/fs/logs/{id}", get(logs::stream))
         .route("/v1/taskward/why/{id}", get(why))
+        .route("/v1/taskward/exec/{id}", axum::routing::post(super::exec::start))
         .route("/v1/taskward/ports", get(ports))
         .route("/v1/taskward/agent", get(agent))
         .layer(DefaultBodyLimit::max(taskward_jobspec::MAX_BYTES))

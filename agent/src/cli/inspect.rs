@@ -3,14 +3,14 @@
 use std::io::Write;
 use std::net::SocketAddr;
 
-use anyhow::{Context, Result, bail};
-use taskward_model::ids::TaskName;
+use anyhow::Result;
 use taskward_model::lifecycle::ClientStatus;
 use taskward_supervisor::logs::Stream;
 
 use super::client::Client;
 use super::format::{clock_time, moment, printable, table};
-use crate::api::types::{Allocation, DesiredStatus, Holder, JobStub, Ports, Why, word};
+use super::target::{self, current, resolve};
+use crate::api::types::{Allocation, Holder, JobStub, Ports, Why, word};
 
 /// With more allocations than this, `status` leaves their events to `--json`.
 const MAX_WITH_EVENTS: usize = 5;
@@ -80,27 +80,6 @@ fn show_allocations(allocs: Vec<Allocation>) {
     }
 }
 
-/// Those of the latest version, and any others that have not ended.
-fn current(mut allocs: Vec<Allocation>) -> Vec<Allocation> {
-    let latest = allocs.iter().map(|alloc| alloc.job_version).max();
-    allocs.retain(|alloc| Some(alloc.job_version) == latest || !alloc.has_ended());
-    allocs
-}
-
-/// A job's current allocations, or the one whose id starts with `target`.
-async fn resolve(client: &Client, target: &str) -> Result<Vec<Allocation>> {
-    if let Some(job) = client.find_job(target).await? {
-        return Ok(current(client.allocations(&job, 0).await?.0));
-    }
-    let mut allocs: Vec<Allocation> = client.get("/v1/allocations").await?;
-    allocs.retain(|alloc| !target.is_empty() && alloc.id.to_string().starts_with(target));
-    match allocs.len() {
-        0 => bail!("there is no job or allocation {target:?}; `taskward status` lists the jobs"),
-        1 => Ok(allocs),
-        count => bail!("{count} allocations have an id that starts with {target:?}; give more of it"),
-    }
-}
-
 pub async fn logs(
     client: &Client,
     target: &str,
@@ -108,39 +87,11 @@ pub async fn logs(
     follow: bool,
     stderr: bool,
 ) -> Result<()> {
-    let task = task.map(TaskName);
-    let allocs = resolve(client, target).await?;
-    let names = || allocs.iter().flat_map(|alloc| alloc.task_states.keys()).map(|name| &*name.0);
-    let names =
-        || names().collect::<std::collections::BTreeSet<_>>().into_iter().collect::<Vec<_>>().join(", ");
-    let candidates: Vec<_> = allocs
-        .iter()
-        .filter(|alloc| task.as_ref().is_none_or(|task| alloc.task_states.contains_key(task)))
-        .collect();
-    let alloc = candidates
-        .iter()
-        .min_by_key(|alloc| alloc.desired_status == DesiredStatus::Stop)
-        .with_context(|| match &task {
-            Some(task) => format!("{target} has no task {:?}; it has: {}", task.0, names()),
-            None => format!("{target} has no allocations"),
-        })?;
-    let task = match (task, alloc.task_states.keys().collect::<Vec<_>>().as_slice()) {
-        (Some(task), _) => task,
-        (None, [only]) => (*only).clone(),
-        (None, _) => bail!("{target} has several tasks; name one of: {}", names()),
-    };
-    if candidates.len() > 1 {
-        remark!(
-            "Showing {} {}, one of {} allocations. Name another by its id.",
-            alloc.id.short(),
-            printable(&alloc.name),
-            candidates.len()
-        );
-    }
+    let (alloc, task) = target::task(client, target, task).await?;
     let mut out = std::io::stdout();
     let stream = if stderr { Stream::Stderr } else { Stream::Stdout };
     client
-        .logs(alloc.id, &task, stream, follow, |bytes| {
+        .logs(alloc, &task, stream, follow, |bytes| {
             out.write_all(bytes).and_then(|()| out.flush()).is_ok()
         })
         .await

@@ -19,11 +19,13 @@ macro_rules! remark {
 mod client;
 mod dev;
 mod doctor;
+mod exec;
 mod format;
 mod inspect;
 mod job_file;
 mod progress;
 mod serve;
+mod target;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -106,6 +108,8 @@ enum Command {
         #[arg(long)]
         stderr: bool,
     },
+    /// Run a command beside a running task, in its cgroup and with its user and environment
+    Exec(exec::Args),
     /// Say what a job or an allocation waits for or why it ended, since when, and what to do
     Why {
         #[arg(value_name = "JOB|ALLOC")]
@@ -161,6 +165,7 @@ fn dispatch(Cli { data_dir: given, command }: Cli) -> Result<()> {
         Command::Dev { file, config } => dev::run(&file, &config.paths, given),
         Command::Validate { file, json } => JobFile::read(&file)?.validate(json),
         Command::Doctor { config } => doctor::run(given, &config.paths),
+        Command::Exec(args) => std::process::exit(block_on(exec::run(&client, args))?),
         Command::Teardown => teardown(&data_dir),
         Command::Run { file, detach } => block_on(progress::run(&client, &JobFile::read(&file)?, detach)),
         Command::Stop { job, detach } => block_on(progress::stop(&client, &job, detach)),

@@ -79,6 +79,13 @@ impl Reconciler {
         Some(self.alloc(id)?.state.tasks.get(task)?.is_dead())
     }
 
+    /// A task's allocation and the number of its run, if it is running.
+    pub fn running_task(&self, id: AllocId, task: &TaskName) -> Option<(Alloc, u32)> {
+        let alloc = self.alloc(id)?;
+        let state = alloc.state.tasks.get(task).filter(|state| state.is_running())?;
+        Some((alloc.clone(), state.run))
+    }
+
     /// The live allocations, and what to scan for a report on their ports.
     pub fn port_users(&mut self) -> (Vec<Alloc>, Scope) {
         self.drain_binds_if_idle();

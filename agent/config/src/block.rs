@@ -87,11 +87,16 @@ fn boolean(text: String) -> Option<bool> {
 }
 
 /// HCL 1 reads `0x` as hexadecimal and a leading zero as octal.
-fn port(text: String) -> Option<u16> {
-    match text.strip_prefix("0x").or(text.strip_prefix("0X")) {
-        Some(hex) => u16::from_str_radix(hex, 16).ok(),
-        None => u16::from_str_radix(&text, if text.starts_with('0') { 8 } else { 10 }).ok(),
-    }
+fn integer<T: TryFrom<u64>>(text: String) -> Option<T> {
+    let number = match text.strip_prefix("0x").or(text.strip_prefix("0X")) {
+        Some(hex) => u64::from_str_radix(hex, 16),
+        None => u64::from_str_radix(&text, if text.starts_with('0') { 8 } else { 10 }),
+    };
+    number.ok()?.try_into().ok()
+}
+
+fn percentage(text: String) -> Option<f64> {
+    text.parse().ok().filter(|number| (0.0..=100.0).contains(number))
 }
 
 impl Block {
@@ -161,14 +166,33 @@ impl Block {
 
     /// The last occurrence that is not zero.
     pub fn port(&mut self, key: &'static str) -> Result<Option<Setting<u16>>, Error> {
-        let ports = self.converted(key, "must be a port number, from 1 to 65535", port)?;
+        let ports = self.converted(key, "must be a port number, from 1 to 65535", integer::<u16>)?;
         Ok(ports.into_iter().rfind(|setting| setting.value != 0))
     }
 
+    /// The last occurrence that is not zero.
+    pub fn count(&mut self, key: &'static str) -> Result<Option<u32>, Error> {
+        let counts = self.converted(key, "must be a whole number, from 0 to 4294967295", integer)?;
+        Ok(counts.into_iter().map(|setting| setting.value).rfind(|count| *count != 0))
+    }
+
+    /// The last occurrence that is not zero.
+    pub fn percentage(&mut self, key: &'static str) -> Result<Option<f64>, Error> {
+        let numbers = self.converted(key, "must be a percentage, from 0 to 100", percentage)?;
+        Ok(numbers.into_iter().map(|setting| setting.value).rfind(|number| *number != 0.0))
+    }
+
+    /// The last occurrence that is not zero.
+    pub fn period(&mut self, key: &'static str) -> Result<Option<Duration>, Error> {
+        let parse =
+            |text: String| if text.is_empty() { Some(Duration::ZERO) } else { duration::parse(&text) };
+        let periods = self.converted(key, NOT_A_DURATION, parse)?;
+        Ok(periods.into_iter().map(|setting| setting.value).rfind(|period| !period.is_zero()))
+    }
+
     pub fn duration(&mut self, key: &'static str) -> Result<Option<Duration>, Error> {
-        let problem = "must be a duration with a unit, such as \"30s\" or \"1h30m\"";
         let Some(setting) = self.text(key)? else { return Ok(None) };
-        Ok(Some(setting.convert(problem, |text| duration::parse(&text))?.value))
+        Ok(Some(setting.convert(NOT_A_DURATION, |text| duration::parse(&text))?.value))
     }
 
     pub fn lists(&mut self, key: &'static str) -> Result<Vec<Setting<Vec<String>>>, Error> {
@@ -251,6 +275,8 @@ impl Block {
         }
     }
 }
+
+const NOT_A_DURATION: &str = "must be a duration with a unit, such as \"30s\" or \"1h30m\"";
 
 pub const LACKING: &str = "is not supported and has no effect";
 

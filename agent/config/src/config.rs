@@ -30,7 +30,7 @@ const DEFAULT_ENV_DENYLIST: &[&str] = &[
     "VAULT_TOKEN",
 ];
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Config {
     pub data_dir: Option<PathBuf>,
     pub name: Option<String>,
@@ -57,7 +57,7 @@ pub enum Mode {
     },
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Client {
     pub node_class: String,
     pub node_pool: String,
@@ -68,6 +68,23 @@ pub struct Client {
     pub reserved_ports: Ranges<u16>,
     pub host_networks: BTreeMap<String, HostNetwork>,
     pub max_kill_timeout: Duration,
+    /// In MHz. Replaces what the host reports.
+    pub cpu_total_compute: Option<u32>,
+    /// Replaces what the host reports.
+    pub memory_total_mb: Option<u32>,
+    /// In MHz.
+    pub reserved_cpu: u32,
+    pub reserved_memory_mb: u32,
+    /// Ended allocations are collected while the node has more than this many in all.
+    pub gc_max_allocs: u32,
+    /// In percent.
+    pub gc_disk_usage_threshold: f64,
+    /// In percent.
+    pub gc_inode_usage_threshold: f64,
+    /// Never zero.
+    pub gc_interval: Duration,
+    /// At least 1.
+    pub gc_parallel_destroys: u32,
     /// Names in the agent's environment that tasks do not inherit. Includes `raw_exec`'s
     /// `denied_envvars`, but only [`RawExec::denies_envvar`] expands their wildcards.
     pub env_denylist: Vec<String>,
@@ -104,6 +121,8 @@ pub struct Taskward {
     pub bpf: BpfMode,
     /// How long a task waits for a taken static port before it fails.
     pub port_wait: Duration,
+    /// When a collection is given up, to be retried later. Never zero.
+    pub gc_timeout: Duration,
     /// The group that may use `api.sock`, and is then as good as root.
     pub api_group: Option<String>,
 }
@@ -168,6 +187,15 @@ impl Default for Client {
             reserved_ports: Ranges::default(),
             host_networks: BTreeMap::new(),
             max_kill_timeout: Duration::from_secs(30),
+            cpu_total_compute: None,
+            memory_total_mb: None,
+            reserved_cpu: 0,
+            reserved_memory_mb: 0,
+            gc_max_allocs: 50,
+            gc_disk_usage_threshold: 80.0,
+            gc_inode_usage_threshold: 70.0,
+            gc_interval: Duration::from_secs(60),
+            gc_parallel_destroys: 2,
             env_denylist: strings(DEFAULT_ENV_DENYLIST),
             user_denylist: strings(&["root", "Administrator"]),
             user_checked_drivers: strings(&["exec", "java", "qemu"]),
@@ -195,6 +223,7 @@ impl Default for Taskward {
             enforce_host_ports: false,
             bpf: BpfMode::Auto,
             port_wait: Duration::from_secs(5 * 60),
+            gc_timeout: Duration::from_secs(30),
             api_group: None,
         }
     }

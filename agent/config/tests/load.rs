@@ -127,6 +127,7 @@ fn every_honoured_setting_is_read() {
     assert_eq!(config.raw_exec.denied_host_uids.to_string(), "0-99");
     assert_eq!(config.raw_exec.denied_host_gids.to_string(), "0");
     let taskward = Taskward {
+        gc_timeout: Duration::from_secs(30),
         cgroup_parent: "/a/b".into(),
         host_cgroup: "c".into(),
         enforce_host_ports: true,
@@ -274,12 +275,12 @@ fn http_follows_the_addresses_and_can_be_turned_off() {
 #[test]
 fn what_we_lack_is_named_in_order_without_its_value() {
     let loaded = files(&[
-        "vault { token = \"secret\" }\nclient {\n  gc_max_allocs = 5\n  node_clas = \"a\"\n}\nzzz = 1",
+        "vault { token = \"secret\" }\nclient {\n  network_speed = 5\n  node_clas = \"a\"\n}\nzzz = 1",
         "plugin \"docker\" {}\nconsul { token = \"secret\" }\ntls { http = false\n rpc = true }",
     ]);
     let expected = [
         "a.hcl:1: `vault` is not supported and has no effect",
-        "a.hcl:3: `client.gc_max_allocs` is not supported and has no effect",
+        "a.hcl:3: `client.network_speed` is not supported and has no effect",
         "a.hcl:4: `client.node_clas` is not a known setting and has no effect; did you mean `node_class`?",
         "a.hcl:6: `zzz` is not a known setting and has no effect",
         "b.hcl:1: `plugin.docker` is not supported and has no effect; the only driver is `raw_exec`",
@@ -391,4 +392,40 @@ fn the_example_in_the_manual_loads_without_warnings() {
     let loaded = files(&[manual.split("```hcl").nth(1).unwrap().split("```").next().unwrap()]);
     assert_eq!(loaded.warnings, [""; 0]);
     assert_eq!(loaded.config.mode, Mode::Standalone);
+}
+
+#[test]
+fn collection_and_capacity_are_read_and_zero_replaces_nothing() {
+    let set = r#"client {
+      gc_max_allocs = 5, gc_disk_usage_threshold = 92.5, gc_inode_usage_threshold = "100"
+      gc_interval = "10s", gc_parallel_destroys = 4, cpu_total_compute = 4000, memory_total_mb = 2048
+      reserved { cpu = 500, memory = 256 }
+    }
+    taskward { gc_timeout = "2s" }"#;
+    let zero = r#"client {
+      gc_max_allocs = 0, gc_disk_usage_threshold = 0, gc_interval = "0s", gc_parallel_destroys = 0
+      cpu_total_compute = 0, reserved { memory = 0 }
+    }
+    taskward { gc_timeout = "0s" }"#;
+    let Loaded { config: Config { client, taskward, .. }, warnings } = files(&[set, zero]);
+    assert_eq!(warnings, [""; 0]);
+    assert_eq!((client.gc_max_allocs, client.gc_parallel_destroys), (5, 4));
+    assert_eq!((client.gc_disk_usage_threshold, client.gc_inode_usage_threshold), (92.5, 100.0));
+    assert_eq!((client.gc_interval.as_secs(), taskward.gc_timeout.as_secs()), (10, 2));
+    assert_eq!((client.cpu_total_compute, client.memory_total_mb), (Some(4000), Some(2048)));
+    assert_eq!((client.reserved_cpu, client.reserved_memory_mb), (500, 256));
+    assert_eq!(config(zero), Config::default());
+}
+
+#[test]
+fn numbers_out_of_range_are_refused() {
+    for (text, problem) in [
+        ("client { gc_parallel_destroys = -1 }", "`client.gc_parallel_destroys` must be a whole number"),
+        ("client { reserved { cpu = 4294967296 } }", "`client.reserved.cpu` must be a whole number"),
+        ("client { gc_disk_usage_threshold = 101 }", "must be a percentage"),
+        ("client { gc_inode_usage_threshold = \"NaN\" }", "must be a percentage"),
+        ("taskward { gc_timeout = 30 }", "`taskward.gc_timeout` must be a duration"),
+    ] {
+        assert!(error(text).contains(problem), "{text} gave {}", error(text));
+    }
 }

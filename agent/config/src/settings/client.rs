@@ -15,10 +15,15 @@ pub fn read(mut block: Block, mut options: Block, warnings: &mut Warnings) -> Re
         client.meta.insert(key, setting.text()?.value);
     }
 
+    client.cpu_total_compute = block.count("cpu_total_compute")?;
+    client.memory_total_mb = block.count("memory_total_mb")?;
+    collection(&mut block, &mut client)?;
     dynamic_ports(&mut block, &mut client)?;
     let mut reserved = block.block("reserved")?;
     client.reserved_ports = reserved_ports(&mut reserved)?;
-    reserved.finish(&["cores", "cpu", "disk", "memory"], warnings);
+    client.reserved_cpu = reserved.count("cpu")?.unwrap_or(client.reserved_cpu);
+    client.reserved_memory_mb = reserved.count("memory")?.unwrap_or(client.reserved_memory_mb);
+    reserved.finish(&["cores", "disk"], warnings);
     for (name, network) in block.labelled("host_network")? {
         client.host_networks.insert(name, host_network(network.value, warnings)?);
     }
@@ -52,6 +57,17 @@ fn node_pool(setting: Setting<String>) -> Result<String, Error> {
         );
     }
     Ok(setting.value)
+}
+
+fn collection(block: &mut Block, client: &mut Client) -> Result<(), Error> {
+    client.gc_max_allocs = block.count("gc_max_allocs")?.unwrap_or(client.gc_max_allocs);
+    client.gc_disk_usage_threshold =
+        block.percentage("gc_disk_usage_threshold")?.unwrap_or(client.gc_disk_usage_threshold);
+    client.gc_inode_usage_threshold =
+        block.percentage("gc_inode_usage_threshold")?.unwrap_or(client.gc_inode_usage_threshold);
+    client.gc_interval = block.period("gc_interval")?.unwrap_or(client.gc_interval);
+    client.gc_parallel_destroys = block.count("gc_parallel_destroys")?.unwrap_or(client.gc_parallel_destroys);
+    Ok(())
 }
 
 fn dynamic_ports(block: &mut Block, client: &mut Client) -> Result<(), Error> {

@@ -79,7 +79,7 @@ fn a_feature_we_lack_is_refused_by_run_and_a_warning_in_validate_with_its_name_a
     for (feature, job) in [
         ("docker", docker.to_owned()),
         ("template", with("template {\ndata = \"x\"\ndestination = \"local/x\"\n}")),
-        ("constraint", with("constraint {\nattribute = \"${meta.rack}\"\nvalue = \"r4\"\n}")),
+        ("artifact", with("artifact {\nsource = \"local/x\"\n}")),
     ] {
         let file = node.job_file(job);
 
@@ -96,13 +96,27 @@ fn a_feature_we_lack_is_refused_by_run_and_a_warning_in_validate_with_its_name_a
 fn settings_that_are_not_enforced_are_accepted_with_a_warning() {
     let node = need!(Node::start(""));
     let job = Job::service("web", Task::workload(&["hold"]).with("resources { memory = 64 }"))
-        .with("reschedule { delay = \"30s\" }\nupdate { max_parallel = 1 }\nephemeral_disk { size = 500 }");
+        .with("ephemeral_disk { size = 500 }");
 
     let outcome = node.cli(&["run", "--detach", &node.job_file(job)]);
 
-    assert_mentions!(outcome.text(), "resources", "reschedule", "update", "ephemeral_disk");
+    assert_mentions!(outcome.text(), "resources", "ephemeral_disk");
     outcome.success();
     node.await_status("web", "running");
+}
+
+#[test]
+fn reschedule_and_update_get_no_warning() {
+    let node = need!(Node::new());
+    let job = Job::service("web", Task::workload(&["hold"]))
+        .reschedule("delay = \"30s\"")
+        .update("max_parallel = 1");
+
+    let outcome = node.cli(&["validate", &node.job_file(job)]);
+
+    let text = outcome.text();
+    assert!(!text.contains("reschedule") && !text.contains("update"), "{text}");
+    outcome.success();
 }
 
 #[test]
@@ -135,7 +149,7 @@ fn status_lists_every_job_or_one() {
 #[test]
 fn an_unknown_job_is_an_error_that_names_it() {
     let node = need!(Node::start(""));
-    for command in ["stop", "logs", "why"] {
+    for command in ["stop", "logs", "why", "restart", "dispatch"] {
         assert_mentions!(node.cli(&[command, "nonesuch"]).failure(), "nonesuch");
     }
 }

@@ -1,13 +1,33 @@
 //! Scenarios that drive the real binary on a real kernel. They need root.
 
+mod blocked_on_previous;
+mod chaos;
+mod collection;
 mod commands;
+mod deployments;
 mod dev;
+mod disk_full;
+mod dispatch;
 mod environment;
+mod frozen_supervisor;
+mod hooks;
+mod hung_cleanup;
+mod in_place;
 mod jobs;
 mod kernel;
 mod leases;
 mod load;
 mod logs;
+mod noisy_restarts;
+mod one_copy;
+mod periodic;
+mod placement;
 mod port_collision;
+mod rescheduling;
+mod restart_and_signal;
 mod restarts;
+mod shutdown_delay;
+mod starting_but_running;
+mod sticky_disk;
 mod stopping;
+mod store_damage;

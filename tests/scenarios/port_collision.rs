@@ -19,6 +19,7 @@ fn job(node: &Node, version: u64) -> Job {
     let task = Task::workload(&steps).with("kill_signal = \"SIGTERM\"\nkill_timeout = \"30s\"");
     // The grabber can win a port between its lease and its bind, which costs the task a restart.
     let job = Job::service("fleet", task).restart(100, "50ms", "10m", "fail");
+    let job = job.update("max_parallel = 25\nmin_healthy_time = \"10ms\"");
     job.dynamic_ports(PORTS).with(format!("count = {COUNT}"))
 }
 
@@ -89,6 +90,7 @@ fn repeated_deployments_beside_a_port_grabber_all_finish_and_share_no_port_or_in
             let is_up = |alloc: &&Alloc| {
                 alloc.job_version == version
                     && alloc.client_status == "running"
+                    && alloc.healthy() == Some(true)
                     && alloc.ports().len() == PORTS
             };
             (live.len() == COUNT && live.iter().all(is_up)).then_some(())

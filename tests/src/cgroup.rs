@@ -36,6 +36,22 @@ impl Cgroup {
         own.chain(self.children().iter().flat_map(Self::pids)).collect()
     }
 
+    /// The cgroup, here or beneath, that the process is directly in.
+    pub(crate) fn holding(&self, pid: u32) -> Option<Self> {
+        let beneath = self.children().iter().find_map(|child| child.holding(pid));
+        beneath.or_else(|| self.pids().contains(&pid).then(|| self.clone()))
+    }
+
+    pub(crate) fn take(&self, pid: u32) {
+        write(self.0.join("cgroup.procs"), &pid.to_string());
+    }
+
+    #[track_caller]
+    pub(crate) fn freeze(&self) {
+        write(self.0.join("cgroup.freeze"), "1");
+        crate::wait_until("a cgroup to freeze", || read(self.0.join("cgroup.events")).contains("frozen 1"));
+    }
+
     /// Makes the command start in this cgroup.
     pub(crate) fn adopt(&self, command: &mut Command) {
         let procs = File::options().write(true).open(self.0.join("cgroup.procs")).expect("open cgroup.procs");

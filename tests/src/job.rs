@@ -2,12 +2,16 @@
 
 use std::fmt::{self, Display, Write};
 
-/// A job of one group, named `group`. Unless told otherwise, its tasks are never restarted.
+/// A job of one group, named `group`. Unless told otherwise, its tasks are never restarted, its
+/// allocations are never rescheduled, and a new version replaces them all at once with no deployment.
 #[derive(Clone)]
 pub struct Job {
     name: String,
     kind: String,
+    head: String,
     restart: String,
+    reschedule: Option<String>,
+    update: Option<String>,
     ports: String,
     body: String,
 }
@@ -17,7 +21,10 @@ impl Job {
         let job = Self {
             name: name.into(),
             kind: kind.into(),
+            head: String::new(),
             restart: String::new(),
+            reschedule: matches!(kind, "service" | "batch").then(|| "attempts = 0\nunlimited = false".into()),
+            update: (kind == "service").then(|| "max_parallel = 0".into()),
             ports: String::new(),
             body: String::new(),
         };
@@ -36,6 +43,29 @@ impl Job {
     pub fn with(mut self, hcl: impl Display) -> Self {
         let _ = writeln!(self.body, "{hcl}");
         self
+    }
+
+    /// Adds HCL to the job itself, outside the group.
+    pub fn with_top(mut self, hcl: &str) -> Self {
+        let _ = writeln!(self.head, "{hcl}");
+        self
+    }
+
+    /// Replaces the contents of the `reschedule` block.
+    pub fn reschedule(mut self, hcl: &str) -> Self {
+        self.reschedule = Some(hcl.into());
+        self
+    }
+
+    /// Replaces the contents of the `update` block.
+    pub fn update(mut self, hcl: &str) -> Self {
+        self.update = Some(hcl.into());
+        self
+    }
+
+    /// Leaves out `reschedule` and `update`, so that Nomad's defaults apply.
+    pub fn default_policies(self) -> Self {
+        Self { reschedule: None, update: None, ..self }
     }
 
     pub fn restart(mut self, attempts: u32, delay: &str, interval: &str, mode: &str) -> Self {
@@ -62,8 +92,13 @@ impl Job {
 
 impl Display for Job {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { name, kind, restart, ports, body } = self;
-        writeln!(f, "job {name:?} {{\ntype = {kind:?}\ngroup \"group\" {{\nrestart {{\n{restart}\n}}")?;
+        let Self { name, kind, head, restart, reschedule, update, ports, body } = self;
+        writeln!(f, "job {name:?} {{\ntype = {kind:?}\n{head}group \"group\" {{\nrestart {{\n{restart}\n}}")?;
+        for (block, contents) in [("reschedule", reschedule), ("update", update)] {
+            if let Some(contents) = contents {
+                writeln!(f, "{block} {{\n{contents}\n}}")?;
+            }
+        }
         if !ports.is_empty() {
             writeln!(f, "network {{\n{ports}}}")?;
         }
@@ -101,6 +136,15 @@ impl Task {
     pub fn with(mut self, hcl: &str) -> Self {
         let _ = writeln!(self.body, "{hcl}");
         self
+    }
+
+    /// Makes it a `prestart`, `poststart` or `poststop` task that runs to its end.
+    pub fn hook(self, hook: &str) -> Self {
+        self.with(&format!("lifecycle {{ hook = {hook:?} }}"))
+    }
+
+    pub fn sidecar(self, hook: &str) -> Self {
+        self.with(&format!("lifecycle {{\nhook = {hook:?}\nsidecar = true\n}}"))
     }
 
     pub fn with_config(mut self, hcl: &str) -> Self {

@@ -11,6 +11,7 @@
 //! | `CI` | A test that cannot run here fails |
 
 mod cgroup;
+mod faults;
 mod job;
 mod namespace;
 mod node;
@@ -24,6 +25,7 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 
 pub use cgroup::{Cgroup, MemoryLimit};
+pub use faults::{Blocker, bind_mount, fill, unmount};
 pub use job::{Job, Task};
 pub use namespace::{add_address, ipv6, set_ephemeral_ports};
 pub use nix::sys::signal::Signal;

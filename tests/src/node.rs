@@ -92,7 +92,10 @@ impl Node {
         symlink(crate::workload(), node.path("stranger")).expect("link to the workload");
         let cgroups =
             format!("taskward {{\ncgroup_parent = \"{name}/tasks\"\nhost_cgroup = \"{name}/host\"\n}}");
-        write(node.path("config/base.hcl"), &cgroups);
+        // Otherwise a test would lose its directories on a machine whose disk is nearly full.
+        let no_collection = "client {\ngc_max_allocs = 1000000\ngc_disk_usage_threshold = 100\n\
+                             gc_inode_usage_threshold = 100\n}";
+        write(node.path("config/base.hcl"), &format!("{cgroups}\n{no_collection}\n"));
         Ok(node)
     }
 
@@ -238,6 +241,24 @@ impl Node {
     /// One that no hook sees.
     pub fn unwatched_stranger(&self) -> Puppet {
         self.stranger_in("unwatched")
+    }
+
+    /// One that has this pid in the node's pid namespace, where nothing else may be forking.
+    pub fn stranger_with_pid(&self, pid: u32) -> Result<Puppet, Missing> {
+        const LAST_PID: &str = "/proc/sys/kernel/ns_last_pid";
+        // The file belongs to the writer's namespace, which must not be the machine's.
+        assert!(self.pid_namespace.is_some(), "the node has no pid namespace");
+        if !Path::new(LAST_PID).exists() {
+            return Err(Missing(LAST_PID));
+        }
+        let puppet = Puppet { socket: self.fresh_path("sock") };
+        let mut command = Command::new("/bin/sh");
+        command.arg("-c").arg(format!("echo {} > {LAST_PID}; \"$0\" \"$1\" & wait", pid - 1));
+        self.cgroup.child("host/strangers").adopt(command.arg(self.path("stranger")).arg(puppet.obey()));
+        let running = self.spawn(&mut command);
+        self.strangers.borrow_mut().push(running);
+        assert_eq!(puppet.process().inner_pid(), Some(pid));
+        Ok(puppet)
     }
 
     fn stranger_in(&self, cgroup: &str) -> Puppet {

@@ -53,6 +53,16 @@ impl Process {
         value.unwrap_or_default().trim().to_owned()
     }
 
+    /// Whether it has been sent a signal that it blocks, and has not taken it yet.
+    pub fn has_pending(&self, signal: Signal) -> bool {
+        let pending = u64::from_str_radix(&self.status("ShdPnd"), 16).expect("a live process");
+        pending & (1 << (signal as i32 - 1)) != 0
+    }
+
+    pub fn descriptors(&self) -> usize {
+        crate::names(format!("/proc/{}/fd", self.pid)).len()
+    }
+
     /// Its pid as it sees it, if it is in a pid namespace beneath ours.
     pub fn inner_pid(&self) -> Option<u32> {
         self.status("NSpid").rsplit_once('\t')?.1.parse().ok()

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 
 use serde::de::DeserializeOwned;
 
-use crate::wait::DEADLINE;
+use crate::wait::{DEADLINE, poll};
 use crate::{Alloc, Event, Job, Lease, Missing, Node, Ports, Puppet, Task};
 use crate::{patient, wait_for, wait_until, write};
 
@@ -27,6 +27,12 @@ impl Node {
     /// A task that becomes the puppet of this name.
     pub fn puppet_task(&self, name: &str) -> Task {
         Task::workload(&[&self.puppet(name).obey()])
+    }
+
+    /// A puppet that leaves its stop signal, SIGTERM, pending, so that the test decides when it ends.
+    pub fn lingering_task(&self, name: &str) -> Task {
+        Task::workload(&["block SIGTERM", &self.puppet(name).obey()])
+            .with("kill_signal = \"SIGTERM\"\nkill_timeout = \"30s\"")
     }
 
     /// Submits a service with these static ports, which binds nothing until it is told to.
@@ -98,6 +104,13 @@ impl Node {
         })
     }
 
+    /// Waits until the job's latest allocation has an event of this type.
+    #[track_caller]
+    pub fn await_event(&self, job: &str, kind: &str) -> Event {
+        let alloc = self.await_alloc(job, &format!("have a {kind} event"), |it| !it.events(kind).is_empty());
+        alloc.events(kind)[0].clone()
+    }
+
     /// Waits for a `Port Collision` event of this kind on this port.
     #[track_caller]
     pub fn collision(&self, job: &str, kind: &str, port: u16) -> Event {
@@ -123,6 +136,24 @@ impl Node {
     #[track_caller]
     pub fn why(&self, target: &str) -> String {
         self.cli(&["why", target]).success()
+    }
+
+    /// Waits until `why` says all of these, in any case.
+    #[track_caller]
+    pub fn await_why(&self, target: &str, parts: &[&str]) {
+        let mut text = String::new();
+        let said = poll(DEADLINE, || {
+            text = self.why(target).to_lowercase();
+            parts.iter().all(|part| text.contains(&part.to_lowercase())).then_some(())
+        });
+        assert!(said.is_some(), "`why {target}` never said {parts:?}:\n{text}");
+    }
+
+    /// Runs a batch job to its end. What the agent was going to do at once, it has done by then.
+    #[track_caller]
+    pub fn run_errand(&self, name: &str) -> Alloc {
+        self.submit(Job::batch(name, Task::workload(&["exit 0"])));
+        self.await_status(name, "complete")
     }
 
     /// Waits until a job's standard output is exactly this.

@@ -31,6 +31,8 @@ pub struct Alloc {
     pub task_states: BTreeMap<String, TaskState>,
     #[serde(default)]
     allocated_resources: serde_json::Value,
+    #[serde(default)]
+    deployment_status: serde_json::Value,
 }
 
 impl Alloc {
@@ -38,6 +40,11 @@ impl Alloc {
     #[track_caller]
     pub fn main(&self) -> &TaskState {
         &self.task_states["main"]
+    }
+
+    /// A deployment's verdict on it, if there is one yet.
+    pub fn healthy(&self) -> Option<bool> {
+        self.deployment_status["Healthy"].as_bool()
     }
 
     pub fn has_ended(&self) -> bool {

@@ -1,0 +1,95 @@
+//! A data directory with no room left.
+
+use std::fs;
+
+use taskward_tests::{Job, Missing, Node, Signal, Task, assert_mentions, fill, need, wait_until};
+
+fn on_small_disk() -> Result<Node, Missing> {
+    let node = Node::new()?;
+    node.use_small_disk()?;
+    node.start_agent();
+    Ok(node)
+}
+
+fn use_up_room(node: &Node) {
+    fill(&node.data_dir().join("ballast"));
+}
+
+fn make_room(node: &Node) {
+    fs::remove_file(node.data_dir().join("ballast")).expect("remove the ballast");
+}
+
+#[track_caller]
+fn await_health(node: &Node, status: u16) {
+    wait_until(&format!("health to be {status}"), || node.http("GET", "/v1/agent/health").0 == status);
+}
+
+#[test]
+fn a_task_writes_on_with_its_dropped_bytes_counted_and_its_log_resumes_when_there_is_room() {
+    let node = need!(on_small_disk());
+    let web = node.service("web", &[]);
+    let pid = web.pid();
+    use_up_room(&node);
+
+    web.does("lines 20000");
+
+    // Of 2 MB, a little may fit in room that something else gives back.
+    node.await_metric("taskward_log_dropped_bytes_total", &[], 1_900_000.0);
+    node.await_event("web", "Log Gap");
+    make_room(&node);
+    web.does("say room again");
+    wait_until("the log to resume", || node.cli(&["logs", "web"]).stdout.ends_with("room again\n"));
+    assert!(node.metric("taskward_log_dropped_bytes_total", &[]) <= 2_000_000.0);
+    assert_eq!((web.pid(), node.alloc("web").client_status.as_str()), (pid, "running"));
+}
+
+#[test]
+fn a_new_job_is_refused_clearly_and_for_good_and_accepted_when_there_is_room() {
+    let node = need!(on_small_disk());
+    let web = node.service("web", &[]).process();
+    let refused = node.job_file(Job::service("refused", Task::workload(&["hold"])));
+    use_up_room(&node);
+
+    assert_mentions!(node.cli(&["run", "--detach", &refused]).failure(), "could not be stored");
+    await_health(&node, 500);
+
+    make_room(&node);
+    await_health(&node, 200);
+    node.run_errand("errand");
+    node.kill_both();
+    node.start_agent();
+    assert!(node.all_allocs().iter().all(|alloc| alloc.job_id != "refused"));
+    assert_eq!(node.tasks_cgroup().pids(), [web.pid]);
+}
+
+#[test]
+fn a_service_that_crashes_is_restarted_all_the_same() {
+    let node = need!(on_small_disk());
+    node.submit(Job::service("web", node.puppet_task("web")).restart(1, "10ms", "10m", "fail"));
+    node.await_status("web", "running");
+    use_up_room(&node);
+
+    node.puppet("web").ends("exit 1");
+
+    let pid = node.puppet("web").pid();
+    make_room(&node);
+    await_health(&node, 200);
+    assert_eq!((node.await_status("web", "running").main().restarts, node.puppet("web").pid()), (1, pid));
+}
+
+#[test]
+fn an_exit_that_could_not_be_stored_outlives_the_agent() {
+    let node = need!(on_small_disk());
+    node.submit(Job::batch("work", node.puppet_task("work")));
+    node.await_status("work", "running");
+    use_up_room(&node);
+
+    node.puppet("work").ends("exit 7");
+    await_health(&node, 500);
+    let _ = node.end_agent(Signal::SIGKILL);
+    make_room(&node);
+    node.start_agent();
+
+    assert_eq!(node.await_status("work", "failed").main().exit(), (7, 0));
+    assert_eq!(node.tasks_cgroup().pids(), [0; 0]);
+}

@@ -1,0 +1,64 @@
+//! What a replacement inherits from its predecessor's directory.
+
+use std::fs;
+use std::path::PathBuf;
+
+use taskward_tests::{Job, Node, names, need, read};
+
+const WRITE: &str = "sh echo shared > ../alloc/data/file && mkdir local/deep && echo own > local/deep/file \
+                     && echo scratch > tmp/file && echo secret > secrets/file";
+
+/// Lets one version do the step, replaces it, and returns the directory of the replacement.
+fn replace(node: &Node, sticky: bool, step: &str) -> PathBuf {
+    let version = |name| {
+        Job::service("db", node.puppet_task(name)).with(format!("ephemeral_disk {{ sticky = {sticky} }}"))
+    };
+    node.submit(version("old"));
+    node.puppet("old").does(step);
+    node.submit(version("new"));
+    node.puppet("new").process();
+    node.alloc_dir(&node.alloc("db"))
+}
+
+#[test]
+fn a_sticky_disk_hands_on_shared_data_and_local_files_and_nothing_else() {
+    let node = need!(Node::start(""));
+
+    let new = replace(&node, true, WRITE);
+
+    assert_eq!(read(new.join("alloc/data/file")), "shared\n");
+    assert_eq!(read(new.join("main/local/deep/file")), "own\n");
+    assert!(!new.join("main/tmp/file").exists() && !new.join("main/secrets/file").exists());
+}
+
+#[test]
+fn without_it_a_replacement_starts_empty() {
+    let node = need!(Node::start(""));
+
+    let new = replace(&node, false, WRITE);
+
+    assert!(names(new.join("alloc/data")).is_empty() && names(new.join("main/local")).is_empty());
+}
+
+#[test]
+fn collection_does_not_take_a_sticky_disk_before_it_is_handed_on() {
+    let node = need!(Node::start("client { gc_max_allocs = 1 }"));
+
+    let new = replace(&node, true, WRITE);
+
+    assert_eq!(read(new.join("alloc/data/file")), "shared\n");
+    assert_eq!(read(new.join("main/local/deep/file")), "own\n");
+}
+
+#[test]
+fn a_link_in_place_of_a_sticky_directory_is_not_followed() {
+    let node = need!(Node::start(""));
+    let elsewhere = node.path("elsewhere");
+    fs::create_dir(&elsewhere).unwrap();
+    fs::write(elsewhere.join("file"), "private\n").unwrap();
+
+    let new = replace(&node, true, &format!("sh rmdir local && ln -s {elsewhere:?} local"));
+
+    assert_eq!(read(elsewhere.join("file")), "private\n");
+    assert!(!new.join("main/local").is_symlink() && names(new.join("main/local")).is_empty());
+}

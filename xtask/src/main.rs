@@ -1,8 +1,10 @@
 //! The project's chores: `cargo xtask <chore>`.
 
+mod chaos;
 mod compare;
 mod demo;
 mod ebpf;
+mod executables;
 mod host;
 mod nomad;
 mod test;
@@ -17,19 +19,22 @@ use clap::Parser;
 enum Chore {
     /// Build the BPF object that the binary embeds
     BuildEbpf(ebpf::Args),
+    /// Kill the agent and the supervisor at random, and judge what the tasks say happened
+    Chaos(chaos::Args),
     /// Compare `taskward validate --json` with `nomad job run -output` for every job in a folder
     Compare(compare::Args),
     /// Take a narrated tour
     Demo(demo::Args),
     /// Run every test, installing what it needs
     Test,
-    /// Run the kernel-facing scenarios on Debian's kernels in QEMU
+    /// Run the kernel-facing and whole-machine scenarios on Debian's kernels in QEMU
     Vm(vm::Args),
 }
 
 fn main() -> ExitCode {
     let result = match Chore::parse() {
         Chore::BuildEbpf(args) => ebpf::run(&args),
+        Chore::Chaos(args) => chaos::run(&args),
         Chore::Compare(args) => compare::run(&args),
         Chore::Demo(args) => demo::run(&args),
         Chore::Test => test::run(),

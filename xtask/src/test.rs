@@ -22,6 +22,6 @@ pub fn run() -> Result<()> {
     eprintln!("==> The demo");
     demo::run(&demo::Args { quick: true })?;
 
-    eprintln!("==> The kernel-facing scenarios, on Debian's kernels");
+    eprintln!("==> The kernel-facing and whole-machine scenarios, on Debian's kernels");
     vm::run(&vm::Args::default())
 }

@@ -8,7 +8,7 @@ use std::process::Command;
 use anyhow::{Context, Result, bail};
 
 use super::kernel::Kernel;
-use super::payload::Executable;
+use crate::executables::Executables;
 use crate::host;
 
 /// Socket diagnostics, in the order of loading.
@@ -16,6 +16,9 @@ const MODULES: &[&str] = &["inet_diag", "tcp_diag", "udp_diag"];
 
 /// Where the package busybox-static puts it. `PATH` may lead to another build.
 const BUSYBOX: &str = "/bin/busybox";
+
+/// Not on the `PATH` of users other than root.
+const MKE2FS: &str = "/sbin/mke2fs";
 
 const FILES: &[(&str, &str)] = &[
     ("etc/passwd", "root:x:0:0:root:/root:/bin/sh\nnobody:x:65534:65534:nobody:/nonexistent:/bin/false\n"),
@@ -27,24 +30,24 @@ const FILES: &[(&str, &str)] = &[
 pub fn build(
     scratch: &Path,
     kernel: &Kernel,
-    payload: &[Executable],
-    test_args: &[String],
+    executables: &Executables,
+    command: &[String],
 ) -> Result<PathBuf> {
     let stage = scratch.join("stage");
     let root = stage.join("guest");
     write(&stage.join("init"), include_str!("switch-root.sh"), 0o755)?;
     write(&root.join("init"), include_str!("init.sh"), 0o755)?;
-    write(&root.join("etc/test-args"), set_arguments(test_args), 0o644)?;
+    write(&root.join("etc/command"), set_arguments(command), 0o644)?;
     for (path, text) in FILES {
         write(&root.join(path), text, 0o644)?;
     }
     add_busybox(&root)?;
     add_modules(&root, kernel)?;
-    for executable in payload {
-        let copy = root.join("usr/local/bin").join(executable.name);
+    for (name, path) in executables.by_name() {
+        let copy = root.join("usr/local/bin").join(name);
         create_parent(&copy)?;
-        host::run(Command::new("strip").arg("--strip-debug").arg("-o").arg(copy).arg(&executable.path))?;
-        add_libraries(&root, &executable.path)?;
+        host::run(Command::new("strip").arg("--strip-debug").arg("-o").arg(copy).arg(path))?;
+        add_libraries(&root, path)?;
     }
     // Whatever our umask, tasks that run as nobody must reach everything.
     host::run(Command::new("chmod").args(["-R", "u=rwX,go=rX"]).arg(&stage))?;
@@ -60,6 +63,14 @@ pub fn build(
             .stdout(create(&initramfs)?),
     )?;
     Ok(initramfs)
+}
+
+/// An empty ext4 filesystem, in a sparse file.
+pub fn disk(scratch: &Path) -> Result<PathBuf> {
+    let disk = scratch.join("disk");
+    create(&disk)?.set_len(256 << 20).context("size the guest's disk")?;
+    host::run(Command::new(MKE2FS).args(["-q", "-t", "ext4"]).arg(&disk))?;
+    Ok(disk)
 }
 
 fn add_busybox(root: &Path) -> Result<()> {

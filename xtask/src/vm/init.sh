@@ -21,6 +21,14 @@ ln -s /proc/self/fd/2 /dev/stderr
 for module in /lib/modules/*.ko; do
     [ ! -e "$module" ] || insmod "$module"
 done
+if grep -qw taskward.disk /proc/cmdline; then
+    # The drive is probed in the background.
+    until [ -b /dev/nvme0n1 ]; do sleep 0.1; done
+    mkdir /disk
+    # Nothing is written back unasked, so a power cut loses all that was not synced.
+    echo 0 > /proc/sys/vm/dirty_writeback_centisecs
+    mount -t ext4 -o commit=3600 /dev/nvme0n1 /disk
+fi
 hostname guest
 ip link set lo up
 # The soft limit stays at 1,024, as on a real host.
@@ -31,15 +39,16 @@ exec </dev/null >/dev/ttyS1 2>&1
 stty -F /dev/ttyS1 115200 -opost
 echo "guest: booted Linux $(uname -r)"
 
-. /etc/test-args
+. /etc/command
 export TASKWARD_BIN=/usr/local/bin/taskward TASKWARD_WORKLOAD=/usr/local/bin/workload
 export CI=true TASKWARD_TEST_PATIENCE=6
 unset TERM
 # While the shell waits for this child it reaps every other, orphans included.
 status=0
-scenarios "$@" || status=$?
+"$@" || status=$?
 
 printf '\nguest: verdict: exit status %s\n' "$status"
 # Changing a terminal's settings first waits for its output to drain.
 stty -F /dev/ttyS1 -opost
-poweroff -f
+# With no sync and no unmount: to the disk, this is a power cut.
+poweroff -n -f

@@ -17,6 +17,7 @@ pub enum Series {
 }
 
 impl Series {
+    /// Oldest first.
     pub const ALL: &[Self] = &[Self::V6_1, Self::V6_12];
 
     fn number(self) -> &'static str {

@@ -1,30 +1,43 @@
-//! Runs the kernel-facing scenarios on Debian's kernels in QEMU.
+//! Runs scenarios on Debian's kernels in QEMU.
 
 mod image;
 mod kernel;
-mod payload;
 mod qemu;
 mod verdict;
 
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 
+use crate::executables::Executables;
 use crate::host;
-use kernel::Series;
+use kernel::{Kernel, Series};
+use qemu::{Guest, Qemu};
 
-const PACKAGES: &[&str] = &["binutils", "busybox-static", "cpio", "qemu-system-x86", "xz-utils"];
+const PACKAGES: &[&str] = &["binutils", "busybox-static", "cpio", "e2fsprogs", "qemu-system-x86", "xz-utils"];
 const DEFAULT_TIMEOUT_SECONDS: u32 = 1800;
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Suite {
+    /// The scenarios under `kernel::`
+    Kernel,
+    /// Clock jumps and a power cut, on 6.1 unless `--kernel` is given
+    Machine,
+}
 
 #[derive(clap::Args, Default)]
 pub struct Args {
-    /// Boot only this kernel series [default: each in turn]
+    /// Boot only this kernel series [default: both, at the same time]
     #[arg(long, value_name = "SERIES")]
     kernel: Option<Series>,
+    /// Run only these scenarios [default: both kinds]
+    #[arg(long, value_name = "SUITE", conflicts_with = "test_args")]
+    only: Option<Suite>,
     /// Fail a guest whose tests run for longer than this [default: 1800]
     #[arg(long, value_name = "SECONDS")]
     timeout: Option<u32>,
-    /// Arguments for the test executable, in place of the filter `kernel::`
+    /// Run just the test executable, with these arguments in place of the filter `kernel::`
     #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
     test_args: Vec<String>,
 }
@@ -32,29 +45,68 @@ pub struct Args {
 pub fn run(args: &Args) -> Result<()> {
     ensure!(cfg!(target_arch = "x86_64"), "the guests run this machine's executables, so it must be x86-64");
     host::apt_install(PACKAGES)?;
-    let series = args.kernel.as_ref().map_or(Series::ALL, std::slice::from_ref);
-    let kernels = series.iter().map(|&series| kernel::fetch(series)).collect::<Result<Vec<_>>>()?;
-    let payload = payload::build()?;
-    let timeout = Duration::from_secs(args.timeout.unwrap_or(DEFAULT_TIMEOUT_SECONDS).into());
-
-    let mut qemu = qemu::Qemu::new();
-    let mut failures = Vec::new();
-    for kernel in &kernels {
-        let release = &kernel.release;
-        let scratch = tempfile::tempdir().context("create a directory for the guest's image")?;
-        let initramfs = image::build(scratch.path(), kernel, &payload, &test_args(&args.test_args))?;
-        let started = Instant::now();
-        let transcript = qemu.run(kernel, &initramfs, timeout)?;
-        match verdict::judge(&transcript) {
-            Ok(passed) => eprintln!("Linux {release}: {passed} passed in {:.0?}", started.elapsed()),
-            Err(failure) => {
-                eprintln!("\nThe kernel's console ends with:\n{}", transcript.console_tail());
-                failures.push(format!("Linux {release}: {failure}"));
-            }
-        }
+    let mut series = args.kernel.as_ref().map_or(Series::ALL, std::slice::from_ref);
+    if args.only == Some(Suite::Machine) {
+        series = &series[..1];
     }
+    let kernels = series.iter().map(|&series| kernel::fetch(series)).collect::<Result<Vec<_>>>()?;
+    let lab = Lab {
+        qemu: Qemu::new(),
+        executables: Executables::build()?,
+        timeout: Duration::from_secs(args.timeout.unwrap_or(DEFAULT_TIMEOUT_SECONDS).into()),
+    };
+
+    let mut results = Vec::new();
+    // Before the others, since it measures time.
+    if args.only != Some(Suite::Kernel) && args.test_args.is_empty() {
+        results.push(lab.whole_machine(&kernels[0]));
+    }
+    if args.only != Some(Suite::Machine) {
+        let command = [vec!["scenarios".to_owned()], test_args(&args.test_args)].concat();
+        // An emulated guest uses one core.
+        std::thread::scope(|scope| {
+            let (lab, command) = (&lab, &command);
+            let start = |kernel| scope.spawn(move || lab.boot(kernel, command, None));
+            let guests: Vec<_> = kernels.iter().map(start).collect();
+            results.extend(guests.into_iter().map(|guest| guest.join().ok().context("a thread panicked")?));
+        });
+    }
+    let failures: Vec<_> =
+        results.into_iter().filter_map(Result::err).map(|error| format!("{error:#}")).collect();
     ensure!(failures.is_empty(), "{}", failures.join("; "));
     Ok(())
+}
+
+struct Lab {
+    qemu: Qemu,
+    executables: Executables,
+    timeout: Duration,
+}
+
+impl Lab {
+    fn whole_machine(&self, kernel: &Kernel) -> Result<()> {
+        let scratch = tempfile::tempdir().context("create a directory for the guest's disk")?;
+        let disk = image::disk(scratch.path())?;
+        ["first-boot", "second-boot"].into_iter().try_for_each(|boot| {
+            self.boot(kernel, &["machine", boot].map(String::from), Some(&disk)).context(boot)
+        })
+    }
+
+    fn boot(&self, kernel: &Kernel, command: &[String], disk: Option<&Path>) -> Result<()> {
+        let release = &kernel.release;
+        let scratch = tempfile::tempdir().context("create a directory for the guest's image")?;
+        let initramfs = &image::build(scratch.path(), kernel, &self.executables, command)?;
+        let label = release.split(['-', '+']).next().unwrap_or(release);
+        let started = Instant::now();
+        let transcript = self.qemu.run(&Guest { kernel, label, initramfs, disk, timeout: self.timeout })?;
+        let passed = verdict::judge(&transcript)
+            .inspect_err(|_| {
+                eprintln!("\nThe console of {release} ends with:\n{}", transcript.console_tail())
+            })
+            .with_context(|| format!("Linux {release}"))?;
+        eprintln!("Linux {release}: {passed} passed in {:.0?}", started.elapsed());
+        Ok(())
+    }
 }
 
 fn test_args(given: &[String]) -> Vec<String> {

@@ -1,10 +1,11 @@
 //! Boots a guest and records what it says.
 
 use std::fs::{self, File};
-use std::io::{self, Read, Write};
+use std::io::{self, BufRead, BufReader, Write};
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Child, ChildStdout, Command, Stdio};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
@@ -14,8 +15,10 @@ use rustix::process::{Signal, set_parent_process_death_signal};
 use super::kernel::Kernel;
 use super::verdict::{self, Transcript};
 
-/// An oops becomes a panic, and a panic a reboot, on which QEMU exits.
-const KERNEL_ARGS: &str = "console=ttyS0 loglevel=5 oops=panic panic=-1 mitigations=off no_timer_check";
+/// An oops becomes a panic, and a panic a reboot, on which QEMU exits. The last word lets the
+/// whole-machine scenarios run.
+const KERNEL_ARGS: &str = "console=ttyS0 loglevel=5 oops=panic panic=-1 mitigations=off no_timer_check \
+    taskward.disposable_guest";
 
 #[derive(Clone, Copy, PartialEq)]
 enum Accelerator {
@@ -41,26 +44,38 @@ impl Accelerator {
     }
 }
 
+pub struct Guest<'a> {
+    pub kernel: &'a Kernel,
+    /// Starts each line of its output.
+    pub label: &'a str,
+    pub initramfs: &'a Path,
+    pub disk: Option<&'a Path>,
+    /// Counted from when it has booted.
+    pub timeout: Duration,
+}
+
+/// Shared by the guests, so that one failure of KVM spares the later ones the wait.
 pub struct Qemu {
-    accelerator: Accelerator,
+    kvm: AtomicBool,
 }
 
 impl Qemu {
     pub fn new() -> Self {
-        let kvm = File::options().read(true).write(true).open("/dev/kvm").is_ok();
-        Self { accelerator: if kvm { Accelerator::Kvm } else { Accelerator::Tcg } }
+        Self { kvm: File::options().read(true).write(true).open("/dev/kvm").is_ok().into() }
     }
 
-    /// Streams the guest's test output to ours. The timeout starts once the guest has booted.
-    pub fn run(&mut self, kernel: &Kernel, initramfs: &Path, timeout: Duration) -> Result<Transcript> {
-        let transcript = boot(self.accelerator, kernel, initramfs, timeout)?;
-        // Inside another VM, /dev/kvm may open and yet be unable to run a guest.
-        if self.accelerator == Accelerator::Kvm && !verdict::booted(&transcript.output) {
+    /// Streams the guest's test output to ours.
+    pub fn run(&self, guest: &Guest) -> Result<Transcript> {
+        if self.kvm.load(Ordering::Relaxed) {
+            let transcript = boot(Accelerator::Kvm, guest)?;
+            if verdict::booted(&transcript.output) {
+                return Ok(transcript);
+            }
+            // Inside another VM, /dev/kvm may open and yet be unable to run a guest.
             eprintln!("The guest did not boot with KVM, so it will be emulated");
-            self.accelerator = Accelerator::Tcg;
-            return boot(self.accelerator, kernel, initramfs, timeout);
+            self.kvm.store(false, Ordering::Relaxed);
         }
-        Ok(transcript)
+        boot(Accelerator::Tcg, guest)
     }
 }
 
@@ -75,65 +90,57 @@ impl Drop for Running {
     }
 }
 
-fn boot(
-    accelerator: Accelerator,
-    kernel: &Kernel,
-    initramfs: &Path,
-    timeout: Duration,
-) -> Result<Transcript> {
-    eprintln!("Booting Linux {} ({})", kernel.release, accelerator.args()[1]);
+fn boot(accelerator: Accelerator, guest: &Guest) -> Result<Transcript> {
+    eprintln!("Booting Linux {} ({})", guest.kernel.release, accelerator.args()[1]);
     let console = tempfile::NamedTempFile::new().context("create a file for the guest's console")?;
     // A KVM that cannot run the guest makes QEMU dump every register, so keep that for a failure.
     let errors = tempfile::NamedTempFile::new().context("create a file for QEMU's errors")?;
     let stderr = errors.reopen().context("open the file for QEMU's errors")?;
-    let mut qemu = start(accelerator, kernel.image()?, initramfs, console.path(), stderr)?;
-    let chunks = read_in_background(qemu.0.stdout.take().context("take QEMU's output")?);
+    let mut qemu = start(accelerator, guest, console.path(), stderr)?;
+    let lines = read_in_background(qemu.0.stdout.take().context("take QEMU's output")?);
 
-    let mut output = Vec::new();
+    let mut output = String::new();
     let mut booted = false;
     let (mut since, mut limit) = (Instant::now(), accelerator.boot_timeout());
     let timed_out = loop {
         // Checked here too, or a guest that never stops printing would never time out.
         let Some(left) = limit.checked_sub(since.elapsed()) else { break Some(limit) };
-        let chunk = match chunks.recv_timeout(left) {
-            Ok(chunk) => chunk,
+        let line = match lines.recv_timeout(left) {
+            Ok(line) => line,
             Err(RecvTimeoutError::Timeout) => break Some(limit),
             Err(RecvTimeoutError::Disconnected) => break None,
         };
-        io::stdout()
-            .write_all(&chunk)
-            .and_then(|()| io::stdout().flush())
-            .context("print the guest's output")?;
-        output.extend(chunk);
-        if !booted && verdict::booted(&String::from_utf8_lossy(&output)) {
-            (booted, since, limit) = (true, Instant::now(), timeout);
+        writeln!(io::stdout(), "[{}] {line}", guest.label).context("print the guest's output")?;
+        if !booted && verdict::booted(&line) {
+            (booted, since, limit) = (true, Instant::now(), guest.timeout);
         }
+        output.extend([&line, "\n"]);
     };
     drop(qemu);
 
     let mut console = fs::read(&console).context("read the guest's console")?;
     console.extend(fs::read(&errors).context("read QEMU's errors")?);
-    let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
-    Ok(Transcript { output: text(&output), console: text(&console), timed_out })
+    Ok(Transcript { output, console: String::from_utf8_lossy(&console).into_owned(), timed_out })
 }
 
-fn start(
-    accelerator: Accelerator,
-    image: &Path,
-    initramfs: &Path,
-    console: &Path,
-    stderr: File,
-) -> Result<Running> {
+fn start(accelerator: Accelerator, guest: &Guest, console: &Path, stderr: File) -> Result<Running> {
+    let mut kernel_args = KERNEL_ARGS.to_owned();
     let mut command = Command::new("qemu-system-x86_64");
+    if let Some(disk) = guest.disk {
+        // NVMe, whose driver these kernels have built in, as they have ext4.
+        command.args(["-drive", &format!("file={},format=raw,if=none,id=disk", disk.display())]);
+        command.args(["-device", "nvme,drive=disk,serial=disk"]);
+        kernel_args.push_str(" taskward.disk");
+    }
     command
         .args(accelerator.args())
         .args(["-nodefaults", "-no-user-config", "-no-reboot", "-display", "none", "-nic", "none"])
-        .args(["-smp", "2", "-m", "3072", "-append", KERNEL_ARGS])
+        .args(["-smp", "2", "-m", "3072", "-append", &kernel_args])
         .args(["-serial", &format!("file:{}", console.display()), "-serial", "stdio"])
         .arg("-kernel")
-        .arg(image)
+        .arg(guest.kernel.image()?)
         .arg("-initrd")
-        .arg(initramfs)
+        .arg(guest.initramfs)
         .stdin(Stdio::null())
         .stdout(Stdio::piped())
         .stderr(stderr);
@@ -146,15 +153,11 @@ fn start(
 }
 
 /// A pipe has no read timeout, and a channel has. The channel closes when QEMU exits.
-fn read_in_background(mut pipe: ChildStdout) -> Receiver<Vec<u8>> {
+fn read_in_background(pipe: ChildStdout) -> Receiver<String> {
     let (sender, receiver) = mpsc::channel();
     std::thread::spawn(move || {
-        let mut buffer = [0; 4096];
-        while let Ok(count @ 1..) = pipe.read(&mut buffer) {
-            if sender.send(buffer[..count].to_vec()).is_err() {
-                break;
-            }
-        }
+        let mut lines = BufReader::new(pipe).split(b'\n').map_while(Result::ok);
+        lines.try_for_each(|line| sender.send(String::from_utf8_lossy(&line).into_owned()))
     });
     receiver
 }

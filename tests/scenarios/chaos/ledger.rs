@@ -1,0 +1,86 @@
+//! What the tasks say happened, and the deaths that the test deals them.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io::{BufRead, BufReader};
+use std::path::PathBuf;
+
+use fastrand::Rng;
+use taskward_tests::{Node, Signal};
+
+use super::faults::Target;
+
+/// A task keeps only its last 32 events, and the judge needs every exit.
+const MOST_RUNS: usize = 5;
+
+/// An exit code and a signal, as events give them.
+pub type Exit = (i32, i32);
+
+#[derive(Debug)]
+pub struct Run {
+    pub pid: u32,
+    pub job: String,
+    pub version: u32,
+    /// How it was about to end, by its own account.
+    pub end: Option<Exit>,
+    /// What the test sent it.
+    pub sent: Option<Signal>,
+}
+
+pub struct Ledger {
+    pub directory: PathBuf,
+    reader: BufReader<File>,
+    line: String,
+    /// By allocation, oldest first.
+    pub runs: BTreeMap<String, Vec<Run>>,
+    pub problems: Vec<String>,
+}
+
+impl Ledger {
+    pub fn create(directory: PathBuf) -> Self {
+        fs::create_dir(&directory).expect("create a directory");
+        File::create(directory.join("lines")).expect("create the ledger");
+        let reader = BufReader::new(File::open(directory.join("lines")).expect("open the ledger"));
+        Self { directory, reader, line: String::new(), runs: BTreeMap::new(), problems: Vec::new() }
+    }
+
+    pub fn catch_up(&mut self) {
+        while self.reader.read_line(&mut self.line).expect("read the ledger") > 0 && self.line.ends_with('\n')
+        {
+            let line = std::mem::take(&mut self.line);
+            let words: Vec<&str> = line.split_whitespace().collect();
+            let (runs, pid) =
+                (self.runs.entry(words[0].into()).or_default(), words[1].parse().expect("a pid"));
+            match words[2..] {
+                ["start", job, version] => {
+                    let version = version.parse().expect("a version");
+                    runs.push(Run { pid, job: job.into(), version, end: None, sent: None });
+                }
+                ["end", code, signal] => {
+                    let run = runs.iter_mut().rfind(|run| run.pid == pid).expect("a start before an end");
+                    run.end = Some((code.parse().expect("a code"), signal.parse().expect("a signal")));
+                }
+                _ => self.problems.push(line.trim_end().into()),
+            }
+        }
+    }
+
+    /// Ends some live task, by SIGKILL or by asking it to. Returns whether there was one.
+    pub fn end_a_task(&mut self, node: &Node, mut rng: Rng) -> bool {
+        self.catch_up();
+        let live = node.tasks_cgroup().pids();
+        let last_runs =
+            self.runs.values_mut().filter(|runs| runs.len() < MOST_RUNS).flat_map(|runs| runs.last_mut());
+        let candidates: Vec<_> = last_runs
+            .filter(|run| run.end.is_none() && run.sent.is_none() && live.contains(&run.pid))
+            .collect();
+        let Some(run) = rng.choice(candidates) else { return false };
+        let Some(target) = Target::open(node, run.pid) else { return false };
+        let signal = if rng.bool() { Signal::SIGKILL } else { Signal::SIGUSR1 };
+        run.sent = Some(signal);
+        let sent = target.send(signal);
+        // So that the death falls at this point among the faults.
+        target.await_death();
+        sent
+    }
+}

@@ -1,0 +1,78 @@
+//! The task of the chaos scenario. It writes its own start and end in a ledger, a line for each:
+//! `ALLOC PID start JOB VERSION`, `ALLOC PID end CODE SIGNAL` or `ALLOC PID problem TEXT`.
+//!
+//! Its arguments are the ledger's directory, the job's version, its lifetime in milliseconds, and any of
+//! `stubborn` (it ignores SIGTERM) and `daemon` (it leaves a child behind). SIGUSR1 ends it early.
+
+use std::fs::File;
+use std::io::Write;
+use std::net::TcpListener;
+use std::path::Path;
+use std::process::{self, Command};
+use std::time::Duration;
+
+use nix::sys::signal::{SigSet, Signal, raise};
+use nix::unistd::Pid;
+
+fn main() {
+    let args: Vec<String> = std::env::args().skip(1).collect();
+    let [directory, version, lifetime, habits @ ..] = &args[..] else {
+        // With no arguments it is the child that is left behind.
+        loop {
+            std::thread::park();
+        }
+    };
+    let has = |habit| habits.iter().any(|one| one == habit);
+    let signals = SigSet::from(Signal::SIGTERM) | Signal::SIGUSR1;
+    signals.thread_block().expect("block signals");
+
+    let directory = Path::new(directory);
+    let variable = |name| std::env::var(name).expect("a variable of Nomad's");
+    let (alloc, job) = (variable("NOMAD_ALLOC_ID"), variable("NOMAD_JOB_ID"));
+    let ledger = File::options().append(true).open(directory.join("lines")).expect("open the ledger");
+    // One write, so that the lines of several tasks never mix.
+    let note = |text: &str| {
+        (&ledger).write_all(format!("{alloc} {} {text}\n", process::id()).as_bytes()).expect("write a line");
+    };
+    note(&format!("start {job} {version}"));
+
+    // The kernel holds this for just as long as any process of the run lives.
+    let seat = File::create(directory.join(format!("{job}.{}", variable("NOMAD_ALLOC_INDEX"))));
+    let seat = seat.expect("create a lock file");
+    if let Err(error) = seat.try_lock() {
+        note(&format!("problem another copy is alive: {error}"));
+    }
+    let mut listeners = Vec::new();
+    for (_, address) in std::env::vars().filter(|(name, _)| name.starts_with("NOMAD_ADDR_")) {
+        match TcpListener::bind(&address) {
+            Ok(listener) => listeners.push(listener),
+            Err(error) => note(&format!("problem its port {address} is not its own: {error}")),
+        }
+    }
+    if has("daemon") {
+        let mut daemon = Command::new(std::env::current_exe().expect("its own path"));
+        #[expect(clippy::zombie_processes, reason = "the child is there to be left behind")]
+        daemon.stdin(seat.try_clone().expect("share the lock")).spawn().expect("start a child");
+    }
+    println!("output, so that the pipes are in use");
+
+    let lifetime = Duration::from_millis(lifetime.parse().expect("a lifetime"));
+    std::thread::spawn(move || {
+        std::thread::sleep(lifetime);
+        nix::sys::signal::kill(Pid::this(), Signal::SIGUSR1).expect("signal itself");
+    });
+    while signals.wait().expect("wait for a signal") == Signal::SIGTERM && has("stubborn") {}
+
+    // Mostly distinct, so that one run's exit cannot pass for another's.
+    let code = match fastrand::u8(..8) {
+        0 => {
+            note(&format!("end {} {}", 128 + libc::SIGUSR2, libc::SIGUSR2));
+            raise(Signal::SIGUSR2).expect("signal itself");
+            unreachable!("SIGUSR2 is fatal")
+        }
+        1 | 2 => 0,
+        _ => fastrand::i32(1..128),
+    };
+    note(&format!("end {code} 0"));
+    process::exit(code)
+}

@@ -24,9 +24,16 @@ pub struct Directories {
     pub secrets: String,
 }
 
+/// The most that Linux takes as one argument or variable.
+const MAX_TEXT: usize = 128 * 1024;
+
 #[derive(Debug, PartialEq, thiserror::Error)]
-#[error("the task's config refers to ${{{0}}}, which is not defined on this node")]
-pub struct Undefined(pub String);
+pub enum Error {
+    #[error("the task's config refers to ${{{0}}}, which is not defined on this node")]
+    Undefined(String),
+    #[error("an argument grows past {MAX_TEXT} bytes, which is more than Linux takes")]
+    TooLong,
+}
 
 pub struct Environment<'a> {
     pub variables: Variables,
@@ -66,8 +73,9 @@ impl<'a> Environment<'a> {
             ("CPU_LIMIT", task.resources.cpu_mhz.to_string()),
             ("MEMORY_LIMIT", task.resources.memory_mb.to_string()),
         ];
+        let parent = alloc.job.parent.as_ref().map(|parent| ("JOB_PARENT_ID", parent.to_string()));
         let memory_max = task.resources.memory_max_mb.map(|mb| ("MEMORY_MAX_LIMIT", mb.to_string()));
-        for (name, value) in own.into_iter().chain(memory_max) {
+        for (name, value) in own.into_iter().chain(memory_max).chain(parent) {
             this.set_own(name, value);
         }
 
@@ -117,16 +125,21 @@ impl<'a> Environment<'a> {
 
     /// For a driver's config. `$${` is a literal `${`. A reference to nothing is left for the
     /// task's shell, unless it is in one of Nomad's own families of names.
-    pub fn expand_config(&self, text: &str) -> Result<String, Undefined> {
-        let mut undefined = None;
-        let expanded = self.substitute(text, true, &mut undefined);
-        undefined.map_or(Ok(expanded), Err)
+    pub fn expand_config(&self, text: &str) -> Result<String, Error> {
+        let mut error = None;
+        let expanded = self.substitute(text, true, &mut error);
+        error.map_or(Ok(expanded), Err)
     }
 
-    fn substitute(&self, mut rest: &str, escapes: bool, undefined: &mut Option<Undefined>) -> String {
+    fn substitute(&self, mut rest: &str, escapes: bool, error: &mut Option<Error>) -> String {
         let mut output = String::new();
         while let Some((before, after)) = rest.split_once("${") {
             output.push_str(before);
+            if output.len() > MAX_TEXT {
+                // Left too long, so that the start fails even where the error is not read.
+                *error = Some(Error::TooLong);
+                return output;
+            }
             let reference = after.split_once('}');
             rest = after;
             if escapes && before.ends_with('$') {
@@ -139,7 +152,7 @@ impl<'a> Environment<'a> {
             } else {
                 output.push_str("${");
                 if let Some((name, _)) = reference.filter(|(name, _)| is_nomads(name)) {
-                    undefined.get_or_insert_with(|| Undefined(name.to_owned()));
+                    error.get_or_insert_with(|| Error::Undefined(name.to_owned()));
                 }
             }
         }
@@ -189,7 +202,10 @@ mod tests {
         for (text, expected) in cases {
             assert_eq!(environment.expand_config(text).as_deref(), Ok(expected));
         }
-        assert_eq!(environment.expand_config("${NOMAD_PORT_htp}"), Err(Undefined("NOMAD_PORT_htp".into())));
+        assert_eq!(
+            environment.expand_config("${NOMAD_PORT_htp}"),
+            Err(Error::Undefined("NOMAD_PORT_htp".into()))
+        );
         assert_eq!(environment.expand("${NOMAD_PORT_htp}"), "${NOMAD_PORT_htp}");
     }
 }

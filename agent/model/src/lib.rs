@@ -5,6 +5,7 @@
 //!
 //! The serialised form of [`lifecycle::AllocState`] and all that it contains is the store's format.
 
+pub mod collection;
 pub mod environment;
 pub mod ids;
 pub mod job;

@@ -1,13 +1,20 @@
 //! A job as Taskward runs it: typed, and with Nomad's defaults filled in.
 
+pub mod child;
+mod constraint;
 mod cursor;
+mod policy;
 mod read;
+mod schedule;
 mod signal;
 mod support;
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+pub use constraint::Constraint;
+pub use policy::{Growth, Parameters, Periodic, Reschedule, Update};
+pub use schedule::Schedule;
 pub use signal::Signal;
 
 use crate::ids::{GroupName, JobKey, TaskName};
@@ -21,6 +28,8 @@ pub struct Job {
     /// Patterns, in which `*` stands for any text.
     pub datacenters: Vec<String>,
     pub node_pool: String,
+    pub periodic: Option<Periodic>,
+    pub parameters: Option<Parameters>,
     pub groups: Vec<Group>,
 }
 
@@ -36,6 +45,13 @@ pub enum Kind {
 pub struct Group {
     pub name: GroupName,
     pub count: u32,
+    /// The job's, the group's and its tasks'.
+    pub constraints: Vec<Constraint>,
+    pub update: Option<Update>,
+    pub reschedule: Option<Reschedule>,
+    pub shutdown_delay: Duration,
+    /// A replacement takes over its predecessor's data.
+    pub sticky: bool,
     pub ports: Vec<PortRequest>,
     pub tasks: BTreeMap<TaskName, Task>,
 }
@@ -53,6 +69,13 @@ pub struct PortRequest {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Task {
     pub config: RawExec,
+    pub hook: Hook,
+    /// Runs beside the main tasks for as long as they do.
+    pub sidecar: bool,
+    pub leader: bool,
+    pub shutdown_delay: Duration,
+    /// Where, beneath `local`, a dispatched payload goes.
+    pub payload_file: Option<String>,
     pub user: Option<String>,
     pub env: BTreeMap<String, String>,
     /// The job's, the group's and the task's, merged.
@@ -63,6 +86,46 @@ pub struct Task {
     pub kill_timeout: Duration,
     /// `None` discards the output.
     pub logs: Option<Logs>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Hook {
+    Prestart,
+    Main,
+    Poststart,
+    Poststop,
+}
+
+/// An amount of the machine.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Share {
+    pub cpu_mhz: u64,
+    pub memory_mb: u64,
+    pub cores: u64,
+}
+
+impl std::ops::Add for Share {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self {
+            cpu_mhz: self.cpu_mhz + other.cpu_mhz,
+            memory_mb: self.memory_mb + other.memory_mb,
+            cores: self.cores + other.cores,
+        }
+    }
+}
+
+impl std::ops::Sub for Share {
+    type Output = Self;
+
+    fn sub(self, other: Self) -> Self {
+        Self {
+            cpu_mhz: self.cpu_mhz.saturating_sub(other.cpu_mhz),
+            memory_mb: self.memory_mb.saturating_sub(other.memory_mb),
+            cores: self.cores.saturating_sub(other.cores),
+        }
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -80,6 +143,8 @@ pub struct Resources {
     pub memory_mb: u32,
     pub memory_max_mb: Option<i64>,
     pub secrets_mb: u32,
+    /// What the job itself asks for. Defaults take no room, since no limit enforces them.
+    pub declared: Share,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -140,7 +205,41 @@ impl Kind {
     }
 }
 
+impl Group {
+    /// The most that its tasks take at one time.
+    pub fn share(&self) -> Share {
+        let sum = |runs: fn(&Task) -> bool| {
+            let tasks = self.tasks.values().filter(|task| runs(task));
+            tasks.fold(Share::default(), |sum, task| sum + task.resources.declared)
+        };
+        let phases = [
+            sum(|task| task.hook == Hook::Prestart),
+            sum(|task| task.sidecar || matches!(task.hook, Hook::Main | Hook::Poststart)),
+            sum(|task| task.hook == Hook::Poststop),
+        ];
+        phases.into_iter().fold(Share::default(), |most, phase| most + (phase - most))
+    }
+}
+
+impl Task {
+    /// Whether an exit with 0 ends it, in a job of this kind.
+    pub fn runs_to_completion(&self, kind: Kind) -> bool {
+        !self.sidecar && (self.hook != Hook::Main || kind.runs_to_completion())
+    }
+
+    /// Whether a running process of one could stand for the other.
+    pub fn runs_the_same_as(&self, other: &Self) -> bool {
+        let Self { restart, kill_signal, kill_timeout, shutdown_delay, leader, .. } = *self;
+        *self == Self { restart, kill_signal, kill_timeout, shutdown_delay, leader, ..other.clone() }
+    }
+}
+
 impl Job {
+    /// Whether it only gives rise to other jobs, and has no allocations of its own.
+    pub fn is_template(&self) -> bool {
+        self.periodic.is_some() || self.parameters.is_some()
+    }
+
     /// Reads Nomad's JSON form. The job may be run only if no finding is worse than a warning.
     pub fn read(json: &serde_json::Value) -> (Self, Vec<Finding>) {
         read::job(json)

@@ -5,10 +5,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use super::cursor::Cursor;
-use super::support::{check_rest, not_enforced, refuse};
+use super::policy;
+use super::support::{check_rest, refuse};
 use super::{
-    Finding, Group, Job, Kind, Logs, PortRequest, RawExec, Resources, RestartMode, RestartPolicy, Severity,
-    Signal, Task,
+    Finding, Group, Hook, Job, Kind, Logs, PortRequest, RawExec, Resources, RestartMode, RestartPolicy,
+    Severity, Share, Signal, Task,
 };
 use crate::ids::{GroupName, JobId, JobKey, Namespace, TaskName};
 use crate::time::Span;
@@ -17,20 +18,30 @@ use crate::time::Span;
 const MAX_TASKS: u64 = 10_000;
 /// Escaped, and with a suffix, it must still fit a file name.
 const MAX_TASK_NAME: usize = 200;
+/// Ids go into URLs, and a child's is longer than its parent's.
+const MAX_ID: usize = 1024;
 
 type Meta = BTreeMap<String, String>;
 
 pub fn job(json: &serde_json::Value) -> (Job, Vec<Finding>) {
     let findings = RefCell::default();
     let job = Cursor::root(json, &findings);
-    let used = ["ID", "Name", "Namespace", "Type", "Region", "Datacenters", "NodePool", "Meta", "TaskGroups"];
-    check_rest(&job, &used);
+    #[rustfmt::skip]
+    check_rest(&job, &[
+        "ID", "Name", "Namespace", "Type", "Region", "Datacenters", "NodePool", "Meta", "TaskGroups",
+        "Constraints", "Update", "Reschedule", "Periodic", "ParameterizedJob",
+    ]);
 
     let id =
         job.at("ID").text().or_else(|| job.at("Name").text()).or_else(|| job.invalid("the job has no ID"));
     let id = id.unwrap_or_default();
     if id.contains(' ') {
         job.at("ID").invalid::<()>("a job's ID cannot contain a space");
+    }
+    for (key, text) in [("ID", &id), ("Namespace", &text_or(&job.at("Namespace"), ""))] {
+        if text.len() > MAX_ID {
+            refuse(&job.at(key), &format!("a name of more than {MAX_ID} bytes"));
+        }
     }
     let kind = match job.at("Type").text().as_deref() {
         None | Some("service") => Kind::Service,
@@ -44,8 +55,7 @@ pub fn job(json: &serde_json::Value) -> (Job, Vec<Finding>) {
         }
     };
 
-    let meta = job.at("Meta").text_map();
-    let groups = named(&job, "TaskGroups", "group", |name, cursor| group(name, cursor, kind, &meta));
+    let groups = named(&job, "TaskGroups", "group", |name, cursor| group(name, cursor, &job, kind));
     let tasks: u64 = groups.iter().map(|group| u64::from(group.count) * group.tasks.len() as u64).sum();
     if tasks > MAX_TASKS {
         refuse(&job.at("TaskGroups"), &format!("more than {MAX_TASKS} tasks in a job, and this has {tasks}"));
@@ -59,6 +69,8 @@ pub fn job(json: &serde_json::Value) -> (Job, Vec<Finding>) {
             .filter(|list| !list.is_empty())
             .unwrap_or(vec!["*".into()]),
         node_pool: text_or(&job.at("NodePool"), "default"),
+        periodic: policy::periodic(&job.at("Periodic"), kind),
+        parameters: policy::parameters(&job.at("ParameterizedJob"), kind),
         groups,
     };
     (job, findings.into_inner())
@@ -94,8 +106,12 @@ fn merged(outer: &Meta, inner: &Cursor<'_>) -> Meta {
     outer.clone().into_iter().chain(inner.at("Meta").text_map()).collect()
 }
 
-fn group(name: String, group: &Cursor<'_>, kind: Kind, meta: &Meta) -> Group {
-    check_rest(group, &["Name", "Count", "Meta", "Networks", "RestartPolicy", "Tasks"]);
+fn group(name: String, group: &Cursor<'_>, job: &Cursor<'_>, kind: Kind) -> Group {
+    #[rustfmt::skip]
+    check_rest(group, &[
+        "Name", "Count", "Meta", "Networks", "RestartPolicy", "Tasks", "Constraints", "Update",
+        "ReschedulePolicy", "ShutdownDelay", "EphemeralDisk",
+    ]);
     let most = if matches!(kind, Kind::System | Kind::Sysbatch) { 1 } else { u32::MAX };
     let count = group.at("Count").number(&format!("the count of a {} job's group", kind.as_str()), 0..=most);
 
@@ -104,11 +120,32 @@ fn group(name: String, group: &Cursor<'_>, kind: Kind, meta: &Meta) -> Group {
     let default = RestartPolicy { attempts, interval, delay, mode: RestartMode::Fail };
     let restart = restart_policy(&group.at("RestartPolicy"), default);
 
-    let meta = merged(meta, group);
+    let meta = merged(&job.at("Meta").text_map(), group);
     let tasks =
         named(group, "Tasks", "task", |name, cursor| (task_name(name, cursor), task(cursor, restart, &meta)));
-    let ports = ports(&group.at("Networks"));
-    Group { name: GroupName(name), count: count.unwrap_or(1), ports, tasks: tasks.into_iter().collect() }
+    if tasks.iter().filter(|(_, task)| task.leader).count() > 1 {
+        group.invalid::<()>("only one task of a group can be its leader");
+    } else if !tasks.is_empty() && tasks.iter().all(|(_, task)| task.hook != Hook::Main) {
+        group.invalid::<()>("this group has no main task: each has a `lifecycle` block");
+    }
+
+    let disk = group.at("EphemeralDisk");
+    check_rest(&disk, &["Sticky", "Migrate", "SizeMB"]);
+    if disk.at("SizeMB").is_set() {
+        disk.report(Severity::Warning, "the size of `ephemeral_disk` is not enforced", None);
+    }
+    let constrained = [job.clone(), group.clone()].into_iter().chain(group.at("Tasks").items());
+    Group {
+        name: GroupName(name),
+        count: count.unwrap_or(1),
+        constraints: constrained.flat_map(|owner| policy::constraints(&owner)).collect(),
+        update: policy::update([job.at("Update"), group.at("Update")], kind),
+        reschedule: policy::reschedule([job.at("Reschedule"), group.at("ReschedulePolicy")], kind),
+        shutdown_delay: group.at("ShutdownDelay").duration("shutdown_delay").unwrap_or_default(),
+        sticky: disk.at("Sticky").is_set() || disk.at("Migrate").is_set(),
+        ports: ports(&group.at("Networks")),
+        tasks: tasks.into_iter().collect(),
+    }
 }
 
 fn restart_policy(block: &Cursor<'_>, outer: RestartPolicy) -> RestartPolicy {
@@ -205,7 +242,8 @@ fn task(task: &Cursor<'_>, restart: RestartPolicy, meta: &Meta) -> Task {
     #[rustfmt::skip]
     check_rest(task, &[
         "Name", "Driver", "Config", "User", "Env", "Meta", "Resources", "RestartPolicy", "KillSignal",
-        "KillTimeout", "LogConfig", "Identity",
+        "KillTimeout", "LogConfig", "Identity", "Constraints", "Lifecycle", "Leader", "ShutdownDelay",
+        "DispatchPayload",
     ]);
     // Exported jobs name the default identity, which the task sees only if it asks to.
     if ["Env", "File"].iter().any(|key| task.at("Identity").at(key).is_set()) {
@@ -234,8 +272,19 @@ fn task(task: &Cursor<'_>, restart: RestartPolicy, meta: &Meta) -> Task {
             .invalid::<()>(format!("{name:?} cannot be the name of an environment variable"));
     }
 
+    let (hook, sidecar) = lifecycle(&task.at("Lifecycle"));
+    let file = task.at("DispatchPayload").at("File");
+    if file.text().is_some_and(|file| file.split('/').any(|part| matches!(part, "" | ".."))) {
+        file.invalid::<()>("the payload's file must lie beneath the task's `local` directory");
+    }
+
     Task {
         config,
+        hook,
+        sidecar,
+        leader: task.at("Leader").is_set(),
+        shutdown_delay: task.at("ShutdownDelay").duration("shutdown_delay").unwrap_or_default(),
+        payload_file: file.text(),
         user: task.at("User").text(),
         env,
         meta: merged(meta, task),
@@ -244,6 +293,20 @@ fn task(task: &Cursor<'_>, restart: RestartPolicy, meta: &Meta) -> Task {
         kill_signal: kill_signal.unwrap_or(Signal::INT),
         kill_timeout: task.at("KillTimeout").duration("kill_timeout").unwrap_or(Duration::from_secs(5)),
         logs: logs(&task.at("LogConfig")),
+    }
+}
+
+fn lifecycle(block: &Cursor<'_>) -> (Hook, bool) {
+    let sidecar = block.at("Sidecar").is_set();
+    match block.at("Hook").text().as_deref() {
+        _ if !block.is_set() => (Hook::Main, false),
+        Some("prestart") => (Hook::Prestart, sidecar),
+        Some("poststart") => (Hook::Poststart, sidecar),
+        // Nothing is left for it to run beside.
+        Some("poststop") => (Hook::Poststop, false),
+        _ => block
+            .invalid("`hook` must be \"prestart\", \"poststart\" or \"poststop\"")
+            .unwrap_or((Hook::Main, false)),
     }
 }
 
@@ -282,7 +345,11 @@ fn resources(block: &Cursor<'_>) -> Resources {
     const LIMITS: [&str; 6] = ["CPU", "Cores", "MemoryMB", "MemoryMaxMB", "DiskMB", "IOPS"];
     check_rest(block, &[&LIMITS[..], &["SecretsMB"]].concat());
     if LIMITS.iter().any(|key| block.at(key).is_set()) {
-        not_enforced(block, "resources");
+        block.report(
+            Severity::Warning,
+            "`resources` counts against the node's capacity, but is not enforced yet",
+            None,
+        );
     }
     let positive = |key, name| block.at(key).number(name, 0..=u32::MAX).filter(|&amount| amount > 0);
     Resources {
@@ -293,6 +360,11 @@ fn resources(block: &Cursor<'_>) -> Resources {
             .number("memory_max", -1..=i64::from(u32::MAX))
             .filter(|&mb| mb != 0),
         secrets_mb: positive("SecretsMB", "secrets").unwrap_or(1),
+        declared: Share {
+            cpu_mhz: positive("CPU", "cpu").map_or(0, u64::from),
+            memory_mb: positive("MemoryMB", "memory").map_or(0, u64::from),
+            cores: positive("Cores", "cores").map_or(0, u64::from),
+        },
     }
 }
 

@@ -24,7 +24,6 @@ const INERT: &[&str] = &[
     "VersionTag",
 ];
 
-const NOT_ENFORCED: &str = "is accepted, but not enforced yet";
 const ONE_MACHINE: &str = "has no effect on a single machine";
 
 /// The job runs, with a warning: field, name in a job file, and what to say.
@@ -32,16 +31,12 @@ const TOLERATED: &[(&str, &str, &str)] = &[
     ("Affinities", "affinity", ONE_MACHINE),
     ("Consul", "consul", "has no effect without services or templates"),
     ("Disconnect", "disconnect", ONE_MACHINE),
-    ("EphemeralDisk", "ephemeral_disk", NOT_ENFORCED),
     ("MBits", "mbits", "has no effect, as in Nomad"),
     ("MaxClientDisconnect", "max_client_disconnect", ONE_MACHINE),
     ("Migrate", "migrate", ONE_MACHINE),
     ("PreventRescheduleOnLost", "prevent_reschedule_on_lost", ONE_MACHINE),
-    ("Reschedule", "reschedule", NOT_ENFORCED),
-    ("ReschedulePolicy", "reschedule", NOT_ENFORCED),
     ("Spreads", "spread", ONE_MACHINE),
     ("StopAfterClientDisconnect", "stop_after_client_disconnect", ONE_MACHINE),
-    ("Update", "update", NOT_ENFORCED),
 ];
 
 /// Names in a job file that are not the field's own in snake case.
@@ -49,11 +44,9 @@ const FILE_NAMES: &[(&str, &str)] = &[
     ("Actions", "action"),
     ("Artifacts", "artifact"),
     ("CSIPluginConfig", "csi_plugin"),
-    ("Constraints", "constraint"),
     ("Devices", "device"),
     ("Identities", "identity"),
     ("Networks", "network in a task's resources"),
-    ("ParameterizedJob", "parameterized"),
     ("ScalingPolicies", "scaling"),
     ("Secrets", "secret"),
     ("Services", "service"),
@@ -75,10 +68,6 @@ pub fn check_rest(object: &Cursor<'_>, used: &[&str]) {
             None => refuse(&field, &format!("`{}`", file_name(key))),
         }
     }
-}
-
-pub fn not_enforced(field: &Cursor<'_>, name: &str) {
-    field.report(Severity::Warning, format!("`{name}` {NOT_ENFORCED}"), None);
 }
 
 pub fn refuse(field: &Cursor<'_>, feature: &str) {

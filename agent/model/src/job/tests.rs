@@ -51,7 +51,10 @@ fn each_problem_is_named_at_its_place() {
         (TASK, "Config", json!({"command": "x", "arg": []}), Invalid, "/Config/arg", "no setting `arg`"),
         (TASK, "Name", json!("../x"), Invalid, "", "slash"),
         (GROUP, "Count", json!(-1), Invalid, "/Count", "not -1"),
-        (GROUP, "Update", json!({}), Warning, "/Update", "`update`"),
+        (GROUP, "Update", json!({"Canary": 1}), Unsupported, "/Update/Canary", "`canary`"),
+        (GROUP, "Update", json!({"HealthyDeadline": 1}), Invalid, "/Update", "below healthy_deadline"),
+        (GROUP, "ReschedulePolicy", json!({"Attempts": 1}), Invalid, "/ReschedulePolicy", "ambiguous"),
+        (TASK, "DispatchPayload", json!({"File": "../x"}), Invalid, "/DispatchPayload/File", "beneath"),
         (GROUP, "Networks", twice, Invalid, "/Networks/0/ReservedPorts/1", "80 is used twice"),
         (GROUP, "RestartPolicy", json!({"Attempts": 500}), Invalid, "/RestartPolicy", "do not fit in 30m0s"),
     ];

@@ -6,10 +6,11 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::task::{Halt, Stepper};
-use super::{Effect, EventKind, Input, Obstacle, Phase, TaskState, World};
-use crate::ids::{AllocId, GroupName, JobKey, TaskName};
-use crate::job::{Group, Job};
+use super::order::Order;
+use super::task::Stepper;
+use super::{Effect, EventKind, Health, Input, Obstacle, Phase, TaskState, World};
+use crate::ids::{AllocId, GroupName, JobId, JobKey, TaskName};
+use crate::job::{Group, Hook, Job};
 use crate::ports::Port;
 use crate::time::{Instant, Moment, Span, Wall};
 
@@ -25,6 +26,9 @@ const PORT_ANSWER_PATIENCE: Duration = Duration::from_secs(10);
 pub struct JobVersion {
     pub job: Job,
     pub version: u64,
+    /// The periodic or parameterized job that it came from.
+    pub parent: Option<JobId>,
+    pub payload: Vec<u8>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -57,6 +61,25 @@ impl ClientStatus {
     }
 }
 
+/// What has become of an ended allocation's directory.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Collection {
+    /// With why it was taken.
+    Done(String),
+    Stuck(String),
+}
+
+/// Where a new allocation goes.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Placement {
+    pub job: Arc<JobVersion>,
+    pub group: GroupName,
+    pub index: u32,
+    pub previous: Option<AllocId>,
+    /// When each of the failures that led to it happened, oldest first.
+    pub failures: Vec<Instant>,
+}
+
 /// All of an allocation that is stored.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct AllocState {
@@ -71,6 +94,11 @@ pub struct AllocState {
     pub created: Wall,
     /// Why it is no longer wanted.
     pub stop: Option<String>,
+    /// When its tasks were first told to end. The group's `shutdown_delay` runs from here.
+    pub halted: Option<Instant>,
+    pub health: Health,
+    pub failures: Vec<Instant>,
+    pub collection: Option<Collection>,
     pub stage: Stage,
     /// When the stage began.
     pub since: Moment,
@@ -89,15 +117,8 @@ pub struct Alloc {
 }
 
 impl Alloc {
-    pub fn place(
-        id: AllocId,
-        job: Arc<JobVersion>,
-        group: GroupName,
-        index: u32,
-        previous: Option<AllocId>,
-        sequence: u64,
-        now: Moment,
-    ) -> Self {
+    pub fn place(id: AllocId, placement: Placement, sequence: u64, now: Moment) -> Self {
+        let Placement { job, group, index, previous, failures } = placement;
         let names = job.job.group(&group).into_iter().flat_map(|group| group.tasks.keys());
         let state = AllocState {
             id,
@@ -110,6 +131,10 @@ impl Alloc {
             sequence,
             created: now.wall,
             stop: None,
+            halted: None,
+            health: Health::Undecided(now.instant),
+            failures,
+            collection: None,
             stage: Stage::AwaitingPredecessor,
             since: now,
             ports: Vec::new(),
@@ -134,9 +159,9 @@ impl Alloc {
         self.state.stage == Stage::Ended
     }
 
-    /// Whether it has been told to stop, or a task has failed, which stops the others.
+    /// Whether its tasks are being ended, for whatever reason.
     pub fn is_stopping(&self) -> bool {
-        self.halt().is_some()
+        self.state.halted.is_some()
     }
 
     pub fn client_status(&self) -> ClientStatus {
@@ -154,12 +179,17 @@ impl Alloc {
 
     pub fn runs_the_same_as(&self, job: &Job, group: &Group) -> bool {
         let same_job = (&self.job.job.name, self.job.job.kind) == (&job.name, job.kind);
-        same_job && self.group().is_some_and(|own| own.tasks == group.tasks && own.ports == group.ports)
+        let same_tasks = |own: &Group| {
+            own.tasks.keys().eq(group.tasks.keys())
+                && own.tasks.values().zip(group.tasks.values()).all(|(a, b)| a.runs_the_same_as(b))
+        };
+        same_job && self.group().is_some_and(|own| own.ports == group.ports && same_tasks(own))
     }
 
-    /// Moves to a version for which [`Alloc::runs_the_same_as`] holds.
-    pub fn update_in_place(&mut self, job: Arc<JobVersion>) {
+    /// Moves to a version for which [`Alloc::runs_the_same_as`] holds. Its health is decided anew.
+    pub fn update_in_place(&mut self, job: Arc<JobVersion>, now: Instant) {
         self.state.version = job.version;
+        self.state.health = Health::Undecided(now);
         self.job = job;
     }
 
@@ -173,39 +203,63 @@ impl Alloc {
         };
         // The deadline for ports is met only with an obstacle to name, which each check looks for.
         let tasks = self.state.tasks.values().filter(|task| task.phase != Phase::AwaitingPorts);
-        tasks.filter_map(|task| task.deadline(world)).chain(own).min()
+        let health = self.group().and_then(|group| Health::review(&self.state, group, world.now.instant).1);
+        tasks.filter_map(|task| task.deadline(world)).chain(own).chain(health).min()
     }
 
     pub fn step(&mut self, input: Input, world: &World) -> Vec<Effect> {
         let mut effects = Vec::new();
         self.take_in(input, world, &mut effects);
-        // Twice, since a task that fails in the first round halts those before it.
-        for _ in 0..2 {
-            self.each_task(None, world, &mut effects, |task| task.advance());
+        // One task's end can halt or start another. Each round moves some task forward, so it ends.
+        loop {
+            let before = effects.len();
             self.advance(world, &mut effects);
+            if effects.len() == before {
+                return effects;
+            }
         }
-        effects
     }
 
     fn take_in(&mut self, input: Input, world: &World, effects: &mut Vec<Effect>) {
         match input {
             Input::Tick => {}
-            Input::Stop(reason) if !self.has_ended() => _ = self.state.stop.get_or_insert(reason),
-            Input::Rebooted if !self.has_ended() => {
-                self.each_task(None, world, effects, |task| task.rebooted());
-                self.enter(Stage::AwaitingPredecessor, world);
+            Input::Stop(reason) if !self.has_ended() && self.state.stop.is_none() => {
+                self.state.stop = Some(reason);
+                effects.push(Effect::Save);
             }
+            Input::Restart(task) if !self.is_stopping() => {
+                self.each_task(task.as_ref(), world, effects, |task| task.request_restart())
+            }
+            Input::Signal(task, signal) => {
+                self.each_task(task.as_ref(), world, effects, |task| task.signal(signal))
+            }
+            Input::Collected(collection)
+                if self.has_ended() && self.state.collection.as_ref() != Some(&collection) =>
+            {
+                let event = match &collection {
+                    Collection::Done(reason) => EventKind::Collected(reason.clone()),
+                    Collection::Stuck(cause) => EventKind::CollectionStuck(cause.clone()),
+                };
+                self.each_task(None, world, effects, |task| task.record(event.clone()));
+                self.state.collection = Some(collection);
+            }
+            Input::Rebooted => self.rebooted(world, effects),
             Input::Reconnected => self.each_task(None, world, effects, |task| match &task.state.phase {
                 Phase::Stopping { failure, .. } => task.ask_to_stop(failure.clone()),
                 // It may well have started while nobody could tell us.
-                Phase::Starting => task.enter(Phase::Starting),
+                Phase::Starting if task.state.deadline(world).is_some_and(|at| at <= world.now.instant) => {
+                    task.enter(Phase::Starting)
+                }
                 _ => {}
             }),
             Input::Prepared(result) if self.state.stage == Stage::Preparing => match result {
-                Ok(()) => self.enter(Stage::Active, world),
+                Ok(()) => self.enter(Stage::Active, world, effects),
                 Err(reason) => self.fail_setup(&reason, world, effects),
             },
-            Input::Leased(ports) if !self.has_ended() => self.state.ports = ports,
+            Input::Leased(ports) if !self.has_ended() => {
+                self.state.ports = ports;
+                effects.push(Effect::Save);
+            }
             Input::PortsChecked(obstacle) => self.ports_checked(obstacle, world, effects),
             Input::Inspected => self.each_task(None, world, effects, |task| task.inspected()),
             Input::Collision(task, collision) => {
@@ -225,16 +279,62 @@ impl Alloc {
             Input::LogTrouble(task, cause) => {
                 self.each_task(Some(&task), world, effects, |task| task.lost_output(&cause))
             }
-            Input::Stop(_) | Input::Rebooted | Input::Prepared(_) | Input::Leased(_) => {}
+            Input::Stop(_)
+            | Input::Restart(_)
+            | Input::Collected(_)
+            | Input::Prepared(_)
+            | Input::Leased(_) => {}
         }
     }
 
+    fn rebooted(&mut self, world: &World, effects: &mut Vec<Effect>) {
+        let (now, state) = (world.now.instant, &mut self.state);
+        state.since.instant = now;
+        state.failures.fill(now);
+        state.halted = state.halted.and(Some(now));
+        if let Health::Undecided(at) | Health::Healthy(at) = &mut state.health {
+            *at = now;
+        }
+        effects.push(Effect::Save);
+        if self.has_ended() {
+            return;
+        }
+        // Main tasks first, to learn whether any of them will run again.
+        self.each_task(None, world, effects, |task| {
+            if task.spec.hook == Hook::Main {
+                task.rebooted(false);
+            }
+        });
+        let mains_return = self.order().is_some_and(|order| order.halt.is_none())
+            && self
+                .state
+                .tasks
+                .values()
+                .zip(self.group().into_iter().flat_map(|group| group.tasks.values()))
+                .any(|(task, spec)| spec.hook == Hook::Main && !task.is_dead());
+        self.each_task(None, world, effects, |task| {
+            if task.spec.hook != Hook::Main {
+                task.rebooted(mains_return);
+            }
+        });
+        self.enter(Stage::AwaitingPredecessor, world, effects);
+    }
+
     fn advance(&mut self, world: &World, effects: &mut Vec<Effect>) {
+        let Some(group) = self.job.job.group(&self.state.group) else { return };
+        let (health, _) = Health::review(&self.state, group, world.now.instant);
+        let halted = self.state.halted.or(Order::of(&self.state, group).halt.map(|_| world.now.instant));
+        if (health, halted) != (self.state.health, self.state.halted) {
+            (self.state.health, self.state.halted) = (health, halted);
+            effects.push(Effect::Save);
+        }
+        self.each_task(None, world, effects, |task| task.advance());
+
         let waited = world.now.instant.since(self.state.since.instant);
         match (self.state.stage, world.predecessor) {
             (Stage::Ended, _) => {}
             _ if self.state.tasks.values().all(TaskState::is_dead) => {
-                self.enter(Stage::Ended, world);
+                self.enter(Stage::Ended, world, effects);
                 self.state.obstacle = None;
                 effects.push(Effect::Release);
             }
@@ -253,8 +353,11 @@ impl Alloc {
             (Stage::AwaitingPredecessor, Some(_)) => {}
             (Stage::Preparing, _) if !std::mem::replace(&mut self.asked_to_prepare, true) => {
                 // The time for which the agent was down is not the disk's fault.
-                self.state.since = world.now;
+                self.enter(Stage::Preparing, world, effects);
                 effects.push(Effect::Prepare);
+            }
+            (Stage::Preparing, _) if waited >= PREPARE_PATIENCE && world.store_failing => {
+                self.enter(Stage::Preparing, world, effects)
             }
             (Stage::Preparing, _) if waited >= PREPARE_PATIENCE => {
                 let reason = format!(
@@ -268,14 +371,15 @@ impl Alloc {
         }
     }
 
-    fn enter(&mut self, stage: Stage, world: &World) {
+    fn enter(&mut self, stage: Stage, world: &World, effects: &mut Vec<Effect>) {
+        effects.push(Effect::Save);
         self.state.stage = stage;
         self.state.since = world.now;
     }
 
     fn prepare(&mut self, text: &str, world: &World, effects: &mut Vec<Effect>) {
         self.each_in(Phase::Queued, world, effects, |task| task.record(EventKind::Setup(text.to_owned())));
-        self.enter(Stage::Preparing, world);
+        self.enter(Stage::Preparing, world, effects);
         self.asked_to_prepare = true;
         effects.push(Effect::Prepare);
     }
@@ -286,17 +390,20 @@ impl Alloc {
                 task.fail_setup(reason.to_owned());
             }
         });
-        self.enter(Stage::Active, world);
+        self.enter(Stage::Active, world, effects);
     }
 
     fn start_queued(&mut self, world: &World, effects: &mut Vec<Effect>) {
-        if self.group().is_none_or(|group| group.ports.is_empty()) {
-            return self.each_in(Phase::Queued, world, effects, |task| task.start());
-        }
-        self.each_in(Phase::Queued, world, effects, |task| task.enter(Phase::AwaitingPorts));
+        let Some(order) = self.order() else { return };
+        let has_ports = self.group().is_some_and(|group| !group.ports.is_empty());
+        self.each_in(Phase::Queued, world, effects, |task| match order.may_start(task.spec) {
+            true if has_ports => task.enter(Phase::AwaitingPorts),
+            true => task.start(),
+            false => {}
+        });
         if !self.state.tasks.values().any(|task| task.phase == Phase::AwaitingPorts) {
             self.next_port_check = None;
-            self.state.obstacle = None;
+            self.set_obstacle(None, effects);
         } else if self.next_port_check.is_none_or(|at| at <= world.now.instant) {
             self.next_port_check = Some(world.now.instant + PORT_ANSWER_PATIENCE);
             effects.push(Effect::ClaimPorts { movable: self.ports_are_movable() });
@@ -325,16 +432,18 @@ impl Alloc {
                 task.fail_setup(format!("Gave up after {}: {obstacle}", Span(world.port_wait)));
             }
         });
-        self.state.obstacle = obstacle;
+        self.set_obstacle(obstacle, effects);
     }
 
-    fn halt(&self) -> Option<Halt> {
-        let failed = || self.state.tasks.iter().find(|(_, task)| task.has_failed());
-        self.state
-            .stop
-            .clone()
-            .map(Halt::Stop)
-            .or_else(|| failed().map(|(name, _)| Halt::SiblingFailed(name.clone())))
+    fn set_obstacle(&mut self, obstacle: Option<Obstacle>, effects: &mut Vec<Effect>) {
+        if self.state.obstacle != obstacle {
+            self.state.obstacle = obstacle;
+            effects.push(Effect::Save);
+        }
+    }
+
+    pub(super) fn order(&self) -> Option<Order> {
+        self.group().map(|group| Order::of(&self.state, group))
     }
 
     fn each_in(
@@ -358,23 +467,17 @@ impl Alloc {
         effects: &mut Vec<Effect>,
         act: impl Fn(&mut Stepper<'_>),
     ) {
-        let halt = self.halt();
         let Some(group) = self.job.job.group(&self.state.group) else { return };
-        let (to_completion, seed) = (self.job.job.kind.runs_to_completion(), self.state.id.0.as_u64_pair().0);
-        for (name, state) in
-            self.state.tasks.iter_mut().filter(|(name, _)| only.is_none_or(|only| only == *name))
-        {
-            if let Some(spec) = group.tasks.get(name) {
-                act(&mut Stepper {
-                    name,
-                    spec,
-                    state,
-                    to_completion,
-                    halt: halt.as_ref(),
-                    seed,
-                    world,
-                    effects,
-                });
+        let (order, any_ran) =
+            (Order::of(&self.state, group), self.state.tasks.values().any(|task| task.run > 0));
+        let (kind, seed) = (self.job.job.kind, self.state.id.0.as_u64_pair().0);
+        let halted_for = self.state.halted.map_or(Duration::ZERO, |halted| world.now.instant.since(halted));
+        let group_delay = group.shutdown_delay.saturating_sub(halted_for);
+        // Both maps have the same keys.
+        for ((name, state), spec) in self.state.tasks.iter_mut().zip(group.tasks.values()) {
+            if only.is_none_or(|only| only == name) {
+                let halt = order.halt_of(spec, state, any_ran);
+                act(&mut Stepper { name, spec, state, kind, group_delay, halt, seed, world, effects });
             }
         }
     }

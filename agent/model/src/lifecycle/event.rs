@@ -76,6 +76,13 @@ pub enum EventKind {
     },
     Killed,
     SiblingFailed(TaskName),
+    LeaderDead,
+    MainTasksDead,
+    ShutdownDelay(Duration),
+    RestartSignaled,
+    Signaling(u8),
+    Collected(String),
+    CollectionStuck(String),
     PortCollision(Box<Collision>),
     LogGap(String),
 }
@@ -94,6 +101,13 @@ impl EventKind {
             Self::Killing { .. } => "Killing",
             Self::Killed => "Killed",
             Self::SiblingFailed(_) => "Sibling Task Failed",
+            Self::LeaderDead => "Leader Task Dead",
+            Self::MainTasksDead => "Main Tasks Dead",
+            Self::ShutdownDelay(_) => "Waiting for shutdown delay",
+            Self::RestartSignaled => "Restart Signaled",
+            Self::Signaling(_) => "Signaling",
+            Self::Collected(_) => "Collected",
+            Self::CollectionStuck(_) => "Collection Stuck",
             Self::PortCollision(_) => "Port Collision",
             Self::LogGap(_) => "Log Gap",
         }
@@ -124,6 +138,17 @@ impl fmt::Display for EventKind {
                 write!(f, "Stopping, because {reason}; it has {} before it is killed", Span(*timeout))
             }
             Self::Killed => f.write_str("Task stopped"),
+            Self::LeaderDead => f.write_str("The group's leader has ended"),
+            Self::MainTasksDead => f.write_str("The group's main tasks have ended"),
+            Self::ShutdownDelay(delay) => {
+                write!(f, "Waiting {} before it is signalled to stop", Span(*delay))
+            }
+            Self::RestartSignaled => f.write_str("A restart was asked for"),
+            Self::Signaling(signal) => write!(f, "Sending {}", Signal(*signal)),
+            Self::Collected(reason) => write!(f, "Its directory was collected, because {reason}"),
+            Self::CollectionStuck(cause) => {
+                write!(f, "Its directory could not be collected, and will be tried again: {cause}")
+            }
             Self::SiblingFailed(sibling) => write!(f, "Task {:?} of the same group failed", sibling.0),
             Self::PortCollision(collision) => collision.fmt(f),
         }

@@ -2,8 +2,9 @@
 
 use std::fmt;
 
-use super::{Alloc, EventKind, Obstacle, Phase, Stage, TaskState, World};
+use super::{Alloc, Collection, EventKind, Obstacle, Phase, Stage, TaskState, World};
 use crate::ids::TaskName;
+use crate::job::Hook;
 use crate::time::{Moment, Span};
 
 #[derive(Clone, Debug, PartialEq)]
@@ -16,8 +17,18 @@ pub struct Explanation {
 }
 
 impl Explanation {
-    pub const WAITS: [&str; 7] =
-        ["predecessor", "setup", "port", "start", "stop", "cleanup", "restart_delay"];
+    pub const WAITS: [&str; 10] = [
+        "predecessor",
+        "setup",
+        "sibling",
+        "port",
+        "start",
+        "shutdown_delay",
+        "stop",
+        "cleanup",
+        "restart_delay",
+        "collection",
+    ];
 }
 
 impl fmt::Display for Obstacle {
@@ -48,6 +59,21 @@ impl Alloc {
                 ),
                 Some(format!("It starts by itself. See `taskward why {}`.", earlier.short())),
             ),
+            (Phase::Queued, Stage::Active, _) => {
+                let hook = self.group().and_then(|group| group.tasks.get(name)).map(|task| task.hook);
+                let text = match hook {
+                    Some(Hook::Poststop) => {
+                        "waiting for every other task to end, since it is a poststop task"
+                    }
+                    Some(Hook::Poststart) => "waiting for the main tasks to start",
+                    _ => "waiting for the prestart tasks to finish, and their sidecars to start",
+                };
+                // It is what a poststop task is for, and nothing to raise an alarm about.
+                ((hook != Some(Hook::Poststop)).then_some("sibling"), text.into(), None)
+            }
+            (Phase::Delaying { .. }, ..) => {
+                (Some("shutdown_delay"), format!("being stopped; its shutdown_delay has {left} to go"), None)
+            }
             (Phase::Queued, ..) => (
                 Some("setup"),
                 "waiting for the allocation to be stored and its directory made".into(),
@@ -97,20 +123,31 @@ impl Alloc {
                     last_exit(task),
                     verdict.map(|text| format!(". {text}")).unwrap_or_default()
                 );
-                let logs = if task.process.is_some() { logs + " " } else { String::new() };
-                (
-                    None,
-                    text,
-                    Some(format!("{logs}To try again, submit a changed job, or stop the job and run it.")),
-                )
+                let has_logs = task.process.is_some() && self.state.collection.is_none();
+                (None, text, has_logs.then_some(logs))
             }
             (Phase::Dead { failed: false }, ..) => {
-                let text = task.events.iter().rev().find_map(|event| match &event.kind {
+                let mut last_run = task
+                    .events
+                    .iter()
+                    .rev()
+                    .take_while(|event| !matches!(event.kind, EventKind::Started { .. }));
+                let text = last_run.find_map(|event| match &event.kind {
                     EventKind::Killing { reason, .. } => Some(format!("stopped, because {reason}")),
                     _ => None,
                 });
                 (None, text.unwrap_or_else(|| format!("finished: {}", last_exit(task))), None)
             }
+        };
+        let (wait, text) = match &self.state.collection {
+            None => (wait, text),
+            Some(Collection::Done(reason)) => {
+                (wait, format!("{text}. Its directory and logs were collected, because {reason}"))
+            }
+            Some(Collection::Stuck(cause)) => (
+                Some("collection"),
+                format!("{text}. Collecting its directory is stuck, and will be tried again: {cause}"),
+            ),
         };
         let wall = task.finished.unwrap_or(task.since.wall);
         Explanation { wait, since: Moment { wall, ..task.since }, text, advice }

@@ -3,9 +3,9 @@
 //! ```text
 //! allocation   AwaitingPredecessor ─► Preparing ─► Active ─► Ended
 //!
-//! task         Queued ─► AwaitingPorts ─► Starting ─► Running ─► Stopping
-//!                ▲                                       │          │
-//!                └── Backoff ◄──────── Ending ◄──────────┴──────────┘
+//! task         Queued ─► AwaitingPorts ─► Starting ─► Running ─► Delaying ─► Stopping
+//!                ▲                                       │          │           │
+//!                └── Backoff ◄──────── Ending ◄──────────┴──────────┴───────────┘
 //!                                        └─► Dead
 //! ```
 //!
@@ -16,14 +16,19 @@
 mod alloc;
 mod event;
 mod explain;
+mod health;
+mod order;
 mod restart;
+mod runs;
 mod task;
+mod watch;
 
 use std::time::Duration;
 
-pub use alloc::{Alloc, AllocState, ClientStatus, JobVersion, Stage};
+pub use alloc::{Alloc, AllocState, ClientStatus, Collection, JobVersion, Placement, Stage};
 pub use event::{Event, EventKind, Exit, Witness};
 pub use explain::Explanation;
+pub use health::Health;
 use serde::{Deserialize, Serialize};
 pub use task::{Bound, Phase, TaskState};
 
@@ -38,6 +43,8 @@ pub struct World {
     pub now: Moment,
     /// An earlier allocation of the same job, group and index that has not ended.
     pub predecessor: Option<AllocId>,
+    /// Work that needs the store waits while it cannot be written, and does not time out.
+    pub store_failing: bool,
     pub port_wait: Duration,
     pub max_kill_timeout: Duration,
 }
@@ -47,6 +54,11 @@ pub enum Input {
     /// Only time has passed, or the world has changed.
     Tick,
     Stop(String),
+    /// Of one task, or of all that run.
+    Restart(Option<TaskName>),
+    Signal(Option<TaskName>, Signal),
+    /// What has become of an ended allocation's directory.
+    Collected(Collection),
     /// The state was saved during another boot.
     Rebooted,
     /// The supervisor is new to us, and may not have heard what we asked.
@@ -93,6 +105,8 @@ pub struct Finish {
 pub enum Outcome {
     Exited(Exit),
     Failed(String),
+    /// It could not be started, for a reason that may pass.
+    Hindered(String),
     /// The program certainly did not run, through no fault of its own.
     NeverRan,
 }
@@ -131,6 +145,11 @@ pub enum Effect {
         signal: Signal,
         timeout: Duration,
     },
+    Signal {
+        task: TaskName,
+        run: u32,
+        signal: Signal,
+    },
     /// Kill the run's cgroup, without the supervisor's help.
     Kill {
         task: TaskName,
@@ -144,6 +163,8 @@ pub enum Effect {
     },
     /// The allocation has ended: give up its ports, pipes and secrets.
     Release,
+    /// The state has changed.
+    Save,
     /// For the log and the metrics.
     Announce(TaskName, Event),
 }

@@ -28,11 +28,21 @@ impl Rig {
         let task = json!({"Name": "main", "Driver": "raw_exec", "Config": {"command": "x"}});
         let (job, _) =
             Job::read(&json!({"ID": "j", "Type": kind, "TaskGroups": [{"Name": "g", "Tasks": [task]}]}));
-        let (job, id, now) =
-            (Arc::new(JobVersion { job, version: 0 }), AllocId(uuid::Uuid::nil()), Moment::default());
-        let world =
-            World { now, predecessor: None, port_wait: Duration::MAX, max_kill_timeout: Duration::MAX };
-        let mut rig = Self { alloc: Alloc::place(id, job, GroupName("g".into()), 0, None, 0, now), world };
+        let (job, id, now) = (
+            Arc::new(JobVersion { job, version: 0, parent: None, payload: Vec::new() }),
+            AllocId(uuid::Uuid::nil()),
+            Moment::default(),
+        );
+        let world = World {
+            now,
+            predecessor: None,
+            store_failing: false,
+            port_wait: Duration::MAX,
+            max_kill_timeout: Duration::MAX,
+        };
+        let placement =
+            Placement { job, group: GroupName("g".into()), index: 0, previous: None, failures: Vec::new() };
+        let mut rig = Self { alloc: Alloc::place(id, placement, 0, now), world };
         assert_eq!(rig.step(Input::Tick), [Effect::Prepare]);
         assert_eq!(
             rig.step(Input::Prepared(Ok(()))),
@@ -43,7 +53,7 @@ impl Rig {
 
     fn step(&mut self, input: Input) -> Vec<Effect> {
         let mut effects = self.alloc.step(input, &self.world);
-        effects.retain(|effect| !matches!(effect, Effect::Announce(..)));
+        effects.retain(|effect| !matches!(effect, Effect::Announce(..) | Effect::Save));
         effects
     }
 

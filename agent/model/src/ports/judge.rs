@@ -68,12 +68,22 @@ impl Observation {
     }
 
     /// What keeps a task from starting. A port that a sibling is using does not: it is not this task's.
-    pub fn obstacle(&self, alloc: AllocId, ports: &[Port]) -> Option<Collision> {
+    /// `causes` ended earlier runs: they show what a task binds beyond its leased address.
+    pub fn obstacle(&self, alloc: AllocId, ports: &[Port], causes: &[&Collision]) -> Option<Collision> {
+        let is_cause = |socket: &&Socket| {
+            causes.iter().any(|cause| {
+                (cause.kind, cause.protocol, cause.address)
+                    == (CollisionKind::Held, socket.protocol, socket.endpoint.address)
+            })
+        };
         let mut unused =
             ports.iter().filter(|port| port.is_leased() && self.own(alloc, port).next().is_none());
-        unused
-            .find_map(|port| self.strangers(alloc, port).next())
-            .map(|socket| held(CollisionKind::Held, socket))
+        let socket = unused.find_map(|port| {
+            self.strangers(alloc, port)
+                .next()
+                .or_else(|| self.sockets(port.address.port()).iter().find(is_cause))
+        });
+        socket.map(|socket| held(CollisionKind::Held, socket))
     }
 
     /// A task given one address often binds the wildcard, which then is at stake too.

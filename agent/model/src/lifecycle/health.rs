@@ -1,0 +1,49 @@
+//! Whether an allocation is healthy for its deployment. It is decided once for each version.
+
+use serde::{Deserialize, Serialize};
+
+use super::{AllocState, Phase};
+use crate::job::{Group, Hook, Update};
+use crate::time::Instant;
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Health {
+    /// Since this instant.
+    Undecided(Instant),
+    /// At this instant.
+    Healthy(Instant),
+    Unhealthy,
+}
+
+impl Health {
+    /// The verdict now, and when to look again.
+    pub(super) fn review(state: &AllocState, group: &Group, now: Instant) -> (Self, Option<Instant>) {
+        let (Self::Undecided(since), Some(update), None) = (state.health, &group.update, &state.stop) else {
+            return (state.health, None);
+        };
+        let deadline = since + update.healthy_deadline;
+        let healthy_at = steady_since(state, group).map(|steady| healthy_at(steady.max(since), update));
+        if healthy_at.is_some_and(|at| at <= now) {
+            (Self::Healthy(now), None)
+        } else if deadline <= now || state.tasks.values().any(|task| task.has_failed()) {
+            (Self::Unhealthy, None)
+        } else {
+            (state.health, Some(healthy_at.map_or(deadline, |at| at.min(deadline))))
+        }
+    }
+}
+
+fn healthy_at(steady: Instant, update: &Update) -> Instant {
+    steady + update.min_healthy_time
+}
+
+/// Since when every task has been running, or done if it is meant to end.
+fn steady_since(state: &AllocState, group: &Group) -> Option<Instant> {
+    let mut tasks = state.tasks.values().zip(group.tasks.values());
+    tasks.try_fold(Instant::default(), |latest, (task, spec)| match (&task.phase, spec.hook) {
+        (Phase::Running, _) => Some(latest.max(task.since.instant)),
+        (Phase::Dead { failed: false }, Hook::Prestart | Hook::Poststart) if !spec.sidecar => Some(latest),
+        (_, Hook::Poststop) => Some(latest),
+        _ => None,
+    })
+}

@@ -1,0 +1,89 @@
+//! The order in which an allocation's tasks start and stop.
+//!
+//! Prestart tasks start first, then main tasks, then poststart tasks. The leader stops first, then
+//! the other tasks, then sidecars. Poststop tasks run when all of those have ended, however they did.
+
+use super::{AllocState, Stage, TaskState};
+use crate::ids::TaskName;
+use crate::job::{Group, Hook, Task};
+
+/// Why a task must end.
+#[derive(Clone, Debug)]
+pub(super) enum Halt {
+    Stop(String),
+    SiblingFailed(TaskName),
+    LeaderDead,
+    MainTasksDead,
+}
+
+/// What each task needs to know of the others, worked out once for all of them.
+pub(super) struct Order {
+    /// Applies to every task but the poststop ones.
+    pub halt: Option<Halt>,
+    prestarts_ready: bool,
+    mains_started: bool,
+    only_poststops_left: bool,
+    /// Of the tasks that still have a run.
+    first_to_stop: u8,
+    prepared: bool,
+}
+
+fn stop_rank(task: &Task) -> u8 {
+    if task.leader { 0 } else { 1 + u8::from(task.sidecar) }
+}
+
+impl Order {
+    pub fn of(state: &AllocState, group: &Group) -> Self {
+        let mut order = Self {
+            halt: None,
+            prestarts_ready: true,
+            mains_started: true,
+            only_poststops_left: true,
+            first_to_stop: u8::MAX,
+            prepared: state.stage == Stage::Active,
+        };
+        let (mut failed, mut leader_dead, mut work_left) = (None, false, false);
+        // Both maps have the same keys.
+        for ((name, task), spec) in state.tasks.iter().zip(group.tasks.values()) {
+            let (dead, started) = (task.is_dead(), task.process.is_some());
+            match spec.hook {
+                Hook::Prestart => order.prestarts_ready &= dead || (spec.sidecar && started),
+                Hook::Main => order.mains_started &= dead || started,
+                Hook::Poststart => {}
+                Hook::Poststop => continue,
+            }
+            order.only_poststops_left &= dead;
+            work_left |= !dead && !spec.sidecar;
+            leader_dead |= dead && spec.leader;
+            failed = failed.or(task.has_failed().then_some(name));
+            if task.has_run() {
+                order.first_to_stop = order.first_to_stop.min(stop_rank(spec));
+            }
+        }
+        order.halt = (state.stop.clone().map(Halt::Stop))
+            .or(failed.cloned().map(Halt::SiblingFailed))
+            .or(leader_dead.then_some(Halt::LeaderDead))
+            .or((!work_left).then_some(Halt::MainTasksDead));
+        order
+    }
+
+    pub fn may_start(&self, task: &Task) -> bool {
+        match task.hook {
+            Hook::Poststop => self.only_poststops_left,
+            _ if self.halt.is_some() => false,
+            Hook::Prestart => true,
+            Hook::Main => self.prestarts_ready,
+            Hook::Poststart => self.prestarts_ready && self.mains_started,
+        }
+    }
+
+    /// Why the task must end, once it is its turn.
+    pub fn halt_of(&self, task: &Task, state: &TaskState, any_ran: bool) -> Option<&Halt> {
+        let applies = match task.hook {
+            // Where nothing was ever set up there is nothing to clean up.
+            Hook::Poststop => !self.prepared && !any_ran,
+            _ => !state.has_run() || stop_rank(task) <= self.first_to_stop,
+        };
+        self.halt.as_ref().filter(|_| applies)
+    }
+}

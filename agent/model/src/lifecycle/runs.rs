@@ -1,0 +1,200 @@
+//! What a task makes of its runs: their starts, their ends, and what follows an end.
+
+use std::time::Duration;
+
+use super::restart::{Attempts, Decision};
+use super::task::{Ending, Stepper};
+use super::{Effect, EventKind, Exit, Finish, Outcome, Phase, Process, RunStatus};
+use crate::job::Hook;
+use crate::time::Wall;
+
+impl Stepper<'_> {
+    /// Takes in what the supervisor says of a run.
+    pub fn observe(&mut self, run: u32, status: RunStatus) {
+        // A service's restart does not wait for the store, so the kernel may be ahead of it.
+        if run > self.state.run && status != RunStatus::Absent && !self.state.is_dead() {
+            self.inspected();
+            if !self.state.is_dead() {
+                self.begin_run(run);
+            }
+        }
+        if run != self.state.run || !self.state.has_run() {
+            let task = self.name.clone();
+            self.effects.extend(match status {
+                RunStatus::Ended(_) => {
+                    Some(Effect::Acknowledge { task, run, durable: self.ends_on_success() })
+                }
+                RunStatus::Starting | RunStatus::Running(_) => Some(Effect::Kill { task, run }),
+                RunStatus::Absent | RunStatus::Emptying(_) => None,
+            });
+            return;
+        }
+
+        match status {
+            RunStatus::Starting => {}
+            RunStatus::Running(process) => self.started(process),
+            RunStatus::Emptying(finish) => self.main_is_gone(finish),
+            RunStatus::Ended(finish) => {
+                self.main_is_gone(finish);
+                self.emptied();
+            }
+            // Only an acknowledgement removes a run, so one that we never saw start never did.
+            RunStatus::Absent if self.state.phase == Phase::Starting => self.ask_to_start(),
+            RunStatus::Absent => {
+                let unknown = || {
+                    Outcome::Exited(Exit::Unknown("its cgroup was removed before the exit was read".into()))
+                };
+                self.main_is_gone(
+                    self.unwitnessed(self.state.process.map_or(Outcome::NeverRan, |_| unknown())),
+                );
+                self.emptied();
+            }
+        }
+    }
+
+    fn unwitnessed(&self, outcome: Outcome) -> Finish {
+        Finish { process: None, time: self.world.now.wall, outcome, log_gap: false }
+    }
+
+    fn started(&mut self, process: Process) {
+        if self.state.process.is_none() {
+            self.state.process = Some(process);
+            self.record_at(process.started, EventKind::Started { pid: process.pid });
+        }
+        if self.state.phase == Phase::Starting {
+            self.enter(Phase::Running);
+        }
+    }
+
+    fn main_is_gone(&mut self, mut finish: Finish) {
+        let stopped = match &self.state.phase {
+            Phase::Ending(_) => return,
+            Phase::Stopping { failure: Some(failure), .. } => {
+                finish.outcome = Outcome::Hindered(failure.clone());
+                false
+            }
+            phase => matches!(phase, Phase::Delaying { .. } | Phase::Stopping { .. }),
+        };
+        if let (Some(process), Outcome::Exited(_)) = (finish.process, &finish.outcome) {
+            self.started(process);
+        }
+        let likely_cause = self.recent_collision();
+        self.enter(Phase::Ending(Box::new(Ending { finish, stopped, emptied: false, likely_cause })));
+    }
+
+    fn emptied(&mut self) {
+        let Phase::Ending(ending) = &mut self.state.phase else { return };
+        ending.emptied = true;
+        self.state.since = self.world.now;
+        self.effects.push(Effect::Save);
+        if !ending.stopped && matches!(ending.finish.outcome, Outcome::Exited(_)) {
+            self.effects.push(Effect::Inspect);
+        } else {
+            self.inspected();
+        }
+    }
+
+    /// Concludes a run that is over, and decides what follows it.
+    pub fn inspected(&mut self) {
+        let Phase::Ending(ending) = &self.state.phase else { return };
+        if !ending.emptied {
+            return;
+        }
+        let Ending { finish, stopped, likely_cause, .. } = (**ending).clone();
+        let done =
+            matches!(&finish.outcome, Outcome::Exited(exit) if exit.is_success() && self.ends_on_success());
+        let unexpected = !stopped && !done;
+        let (task, run) = (self.name.clone(), self.state.run);
+        self.effects.push(Effect::Acknowledge { task, run, durable: self.ends_on_success() });
+        self.state.collisions.clear();
+
+        match &finish.outcome {
+            Outcome::Exited(exit) => {
+                if finish.log_gap {
+                    let text = "The task ended while no Taskward process held its pipes, so its last output may be lost";
+                    self.record_at(finish.time, EventKind::LogGap(text.into()));
+                }
+                let likely_cause = likely_cause.filter(|_| unexpected).map(Box::new);
+                self.record_at(finish.time, EventKind::Terminated { exit: exit.clone(), likely_cause });
+            }
+            Outcome::Failed(reason) | Outcome::Hindered(reason) => {
+                self.record(EventKind::DriverFailure(reason.clone()))
+            }
+            Outcome::NeverRan => {}
+        }
+
+        match finish.outcome {
+            _ if stopped && self.state.restart_requested => {
+                self.restart(Duration::ZERO, "it was asked for".into())
+            }
+            _ if stopped => {
+                self.record(EventKind::Killed);
+                self.die(false, finish.time);
+            }
+            Outcome::NeverRan => self.enter(Phase::Queued),
+            Outcome::Failed(_) => self.give_up("Starting again would fail the same way".into(), finish.time),
+            Outcome::Hindered(_) => self.apply_restart_policy(finish.time),
+            Outcome::Exited(_) if unexpected => self.apply_restart_policy(finish.time),
+            Outcome::Exited(_) => self.die(false, finish.time),
+        }
+    }
+
+    fn apply_restart_policy(&mut self, ended: Wall) {
+        let jitter = fastrand::Rng::with_seed(self.seed ^ u64::from(self.state.run)).f64();
+        match self.state.attempts.after_failure(&self.spec.restart, self.world.now.instant, jitter) {
+            Decision::GiveUp(reason) => self.give_up(reason, ended),
+            Decision::Restart { delay, reason } => self.restart(delay, reason),
+        }
+    }
+
+    fn give_up(&mut self, reason: String, ended: Wall) {
+        self.record(EventKind::NotRestarting(reason));
+        self.die(true, ended);
+    }
+
+    fn restart(&mut self, delay: Duration, reason: String) {
+        if self.halt.is_none() {
+            self.record(EventKind::Restarting { reason, delay });
+            self.state.restarts += 1;
+            self.state.last_restart = Some(self.world.now.wall);
+        }
+        self.enter(Phase::Backoff { until: self.world.now.instant + delay });
+    }
+
+    /// Every process died with the last boot, and every instant saved is from its clock. What
+    /// prestart and poststart tasks did may be gone too, so they run again if `mains_return`.
+    pub fn rebooted(&mut self, mains_return: bool) {
+        self.save();
+        self.state.attempts = Attempts::new(self.world.now.instant);
+        self.state.collisions.clear();
+        let exit = Exit::Unknown("the machine was restarted".into());
+        match self.state.phase {
+            Phase::Dead { failed: false }
+                if mains_return && matches!(self.spec.hook, Hook::Prestart | Hook::Poststart) =>
+            {
+                self.state.finished = None;
+                self.enter(Phase::Queued);
+            }
+            Phase::Dead { .. } => {}
+            Phase::Queued | Phase::AwaitingPorts | Phase::Backoff { .. } => self.enter(Phase::Queued),
+            // No fault of the service, so it costs no attempt.
+            Phase::Starting | Phase::Running if !self.kind.runs_to_completion() || self.spec.sidecar => {
+                self.record(EventKind::Terminated { exit, likely_cause: None });
+                self.restart(Duration::ZERO, "the machine was restarted".into());
+            }
+            Phase::Starting
+            | Phase::Running
+            | Phase::Delaying { .. }
+            | Phase::Stopping { .. }
+            | Phase::Ending(_) => {
+                self.main_is_gone(self.unwitnessed(Outcome::Exited(exit)));
+                self.emptied();
+                self.inspected();
+            }
+        }
+        if !self.state.is_dead() {
+            // So that those after it wait until it has started in this boot.
+            self.state.process = None;
+        }
+    }
+}

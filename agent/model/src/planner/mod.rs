@@ -1,0 +1,233 @@
+//! The local planner: compares a job with its allocations, and says what would make them agree.
+//!
+//! It looks only at how things stand, so it may be asked at any time and any number of times. Each
+//! index of each group is a place, which at most one wanted allocation fills.
+
+mod deployment;
+mod reschedule;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+pub use deployment::Deployment;
+
+use self::reschedule::Verdict;
+use crate::environment::Variables;
+use crate::ids::{AllocId, GroupName};
+use crate::job::{Group, Share};
+use crate::lifecycle::{Alloc, ClientStatus, Health, JobVersion, Placement};
+use crate::time::Instant;
+
+pub struct Situation<'a> {
+    pub job: &'a Arc<JobVersion>,
+    pub stopped: bool,
+    pub deployment: Option<&'a Deployment>,
+    /// All of the job's, oldest first.
+    pub allocs: Vec<&'a Alloc>,
+    pub facts: &'a Variables,
+    /// What the node's wanted allocations, this job's among them, leave free.
+    pub free: Share,
+    pub now: Instant,
+}
+
+#[derive(Debug, Default, PartialEq)]
+pub struct Plan {
+    pub actions: Vec<Action>,
+    /// What is wanted and not done, by group, with how many places each reason holds for.
+    pub holds: BTreeMap<(GroupName, Hold), u32>,
+    /// The deployment's new state, if it has ended.
+    pub deployment: Option<Deployment>,
+    /// When time alone would change the plan.
+    pub wake: Option<Instant>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Action {
+    Place(Placement),
+    /// Nothing that it runs has changed, so it only moves to the new version.
+    Keep(AllocId),
+    Stop(AllocId, &'static str),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Hold {
+    Constraint(String),
+    Capacity(String),
+    /// Until this instant.
+    Reschedule(Instant),
+    NotRescheduled(String),
+    /// Its turn in the deployment has not come.
+    Rollout,
+}
+
+const REPLACED: &str = "a new version of the job replaces it";
+
+pub fn plan(situation: &Situation<'_>) -> Plan {
+    let job = &situation.job.job;
+    let mut planner = Planner { situation, free: situation.free, plan: Plan::default() };
+    let mut places: BTreeMap<(&GroupName, u32), &Alloc> = BTreeMap::new();
+    for &alloc in &situation.allocs {
+        let state = &alloc.state;
+        let superseded = places.insert((&state.group, state.index), alloc);
+        superseded.into_iter().for_each(|earlier| planner.stop(earlier, "another allocation has its index"));
+        if situation.stopped {
+            planner.stop(alloc, "the job was stopped");
+        } else if job.is_template() || job.group(&state.group).is_none_or(|group| state.index >= group.count)
+        {
+            planner.stop(alloc, "the job no longer needs it");
+        }
+    }
+    if situation.stopped || job.is_template() {
+        return planner.plan;
+    }
+
+    let occupants = |group: &Group| -> Vec<_> {
+        (0..group.count).map(|index| places.get(&(&group.name, index)).copied()).collect()
+    };
+    let groups: Vec<_> = job.groups.iter().map(|group| (group, occupants(group))).collect();
+    if let Some(&Deployment::Running { since }) = situation.deployment {
+        (planner.plan.deployment, planner.plan.wake) = deployment::review(since, situation, &groups);
+    }
+    for (group, occupants) in &groups {
+        planner.plan_group(group, occupants);
+    }
+    planner.plan
+}
+
+struct Planner<'a> {
+    situation: &'a Situation<'a>,
+    free: Share,
+    plan: Plan,
+}
+
+fn is_wanted_and_live(alloc: &Alloc) -> bool {
+    alloc.state.stop.is_none() && !alloc.has_ended()
+}
+
+/// The room that an allocation takes. One that is told to stop gives it up at once.
+pub fn share_of(alloc: &Alloc) -> Share {
+    alloc.group().filter(|_| is_wanted_and_live(alloc)).map(Group::share).unwrap_or_default()
+}
+
+impl Planner<'_> {
+    fn stop(&mut self, alloc: &Alloc, reason: &'static str) {
+        if is_wanted_and_live(alloc) {
+            self.free = self.free + share_of(alloc);
+            self.plan.actions.push(Action::Stop(alloc.state.id, reason));
+        }
+    }
+
+    fn hold(&mut self, group: &Group, hold: Hold) {
+        *self.plan.holds.entry((group.name.clone(), hold)).or_default() += 1;
+    }
+
+    fn plan_group(&mut self, group: &Group, occupants: &[Option<&Alloc>]) {
+        let current = self.situation.job;
+        let deployment = self.plan.deployment.as_ref().or(self.situation.deployment);
+        let halted = matches!(deployment, Some(Deployment::Failed { .. }));
+        let is_current = |alloc: &Alloc| alloc.state.version == current.version;
+
+        // Those that are not healthy yet use up `max_parallel`, and so do places about to be filled.
+        let is_serving = |alloc: &Alloc| {
+            is_wanted_and_live(alloc) && !alloc.is_stopping() && alloc.state.health != Health::Unhealthy
+        };
+        let unproven = occupants.iter().filter(|occupant| match occupant {
+            Some(alloc) if is_current(alloc) => !matches!(alloc.state.health, Health::Healthy(_)),
+            Some(alloc) => !is_serving(alloc),
+            None => false,
+        });
+        let mut turns = group
+            .update
+            .map_or(usize::MAX, |update| (update.max_parallel as usize).saturating_sub(unproven.count()));
+
+        for (index, &occupant) in (0..).zip(occupants) {
+            let Some(alloc) = occupant.filter(|alloc| alloc.state.stop.is_none()) else {
+                self.place(current, group, index, occupant, Vec::new());
+                continue;
+            };
+            if is_current(alloc) || halted {
+                self.reschedule(alloc, group, halted && is_current(alloc));
+            } else if !is_serving(alloc) {
+                // Replacing it takes nothing out of service, so it need not wait its turn.
+                self.place(current, group, index, occupant, Vec::new());
+            } else if alloc.runs_the_same_as(&current.job, group) && self.unmet(group, index).is_none() {
+                self.plan.actions.push(Action::Keep(alloc.state.id));
+            } else if turns == 0 {
+                self.hold(group, Hold::Rollout);
+            } else if self.place(current, group, index, occupant, Vec::new()) {
+                turns -= 1;
+            }
+        }
+    }
+
+    /// Within its own version, so that a failed deployment does not spread through crashes.
+    fn reschedule(&mut self, alloc: &Alloc, group: &Group, in_failed_deployment: bool) {
+        let Some(own_group) =
+            alloc.group().filter(|_| alloc.has_ended() && alloc.client_status() == ClientStatus::Failed)
+        else {
+            return;
+        };
+        match reschedule::decide(
+            own_group.reschedule.as_ref(),
+            &alloc.state.failures,
+            alloc.state.since.instant,
+        ) {
+            _ if in_failed_deployment => {
+                self.hold(group, Hold::NotRescheduled("its deployment has failed".into()))
+            }
+            Verdict::Never(reason) => self.hold(group, Hold::NotRescheduled(reason)),
+            Verdict::At(due, _) if due > self.situation.now => {
+                self.plan.wake = Some(self.plan.wake.map_or(due, |wake| wake.min(due)));
+                self.hold(group, Hold::Reschedule(due));
+            }
+            Verdict::At(_, failures) => {
+                _ = self.place(&alloc.job, own_group, alloc.state.index, Some(alloc), failures)
+            }
+        }
+    }
+
+    fn unmet(&self, group: &Group, index: u32) -> Option<Hold> {
+        let facts = self.situation.facts;
+        let mut constraints = group.constraints.iter();
+        let unmet = constraints.find(|constraint| {
+            !constraint.is_met(facts) || constraint.limit().is_some_and(|limit| index >= limit)
+        });
+        unmet.map(|constraint| Hold::Constraint(constraint.explain(facts)))
+    }
+
+    /// Stops the previous allocation only if its replacement fits. Returns whether it does.
+    fn place(
+        &mut self,
+        job: &Arc<JobVersion>,
+        group: &Group,
+        index: u32,
+        previous: Option<&Alloc>,
+        failures: Vec<Instant>,
+    ) -> bool {
+        let (wanted, free) = (group.share(), self.free + previous.map(share_of).unwrap_or_default());
+        let amounts = [
+            ("MiB of memory", wanted.memory_mb, free.memory_mb),
+            ("MHz of cpu", wanted.cpu_mhz, free.cpu_mhz),
+            ("cpu cores", wanted.cores, free.cores),
+        ];
+        let short = amounts.into_iter().find(|(_, wanted, free)| wanted > free);
+        let short = short.map(|(unit, wanted, free)| {
+            Hold::Capacity(format!("it needs {wanted} {unit}, and the node has {free} free"))
+        });
+        if let Some(hold) = self.unmet(group, index).or(short) {
+            self.hold(group, hold);
+            return false;
+        }
+        previous.into_iter().for_each(|previous| self.stop(previous, REPLACED));
+        self.free = self.free - wanted;
+        let previous = previous.map(|alloc| alloc.state.id);
+        self.plan.actions.push(Action::Place(Placement {
+            job: Arc::clone(job),
+            group: group.name.clone(),
+            index,
+            previous,
+            failures,
+        }));
+        true
+    }
+}

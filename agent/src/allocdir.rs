@@ -2,17 +2,26 @@
 //!
 //! ```text
 //! alloc/<id>/alloc/{data,logs,tmp}               shared by the tasks
-//! alloc/<id>/<task>/{local,private,secrets,tmp}  the task's working directory
+//! alloc/<id>/<task>/{local,private,secrets,tmp}  the task's own, and its working directory
 //! ```
 
+use std::io::Write;
 use std::path::{Path, PathBuf};
 
+use rustix::io::Errno;
+use taskward_model::collection::Usage;
 use taskward_model::ids::{AllocId, TaskName};
+use taskward_model::job::Task;
+use taskward_model::lifecycle::Alloc;
 use taskward_supervisor::protocol::Name;
 use taskward_sys::confined::Dir;
-use taskward_sys::{Result, mount};
+use taskward_sys::{On, Result, mount};
 
-const NOBODY: (u32, u32) = (65534, 65534);
+use crate::raw_exec;
+
+type Owner = (u32, u32);
+
+const ROOT: Owner = (0, 0);
 
 /// Relative to the directory of allocations, like the other paths here.
 pub fn shared(alloc: AllocId) -> PathBuf {
@@ -27,25 +36,52 @@ pub fn task(alloc: AllocId, task: &TaskName) -> PathBuf {
     Path::new(&alloc.to_string()).join(Name::escape(&task.0).as_str())
 }
 
-/// Makes what is missing. `tasks` gives each task's room for secrets in MiB.
-pub fn build(allocs: &Path, alloc: AllocId, tasks: &[(TaskName, u32)]) -> Result<()> {
-    let root = Dir::trusted(allocs)?.ensure_dir(&alloc.to_string(), 0o755, None)?;
-    // Open to all, because the tasks of a group may run as different users.
-    let open = |parent: &Dir, name: &str| parent.ensure_dir(name, 0o777, Some(NOBODY));
-    let shared = open(&root, "alloc")?;
+/// Makes what is missing, taking the data of the `sticky` allocation, which must have ended.
+///
+/// Nomad opens all of these to everyone. Here a task's directories are its user's alone to write,
+/// since its command is looked for in them, and the shared ones are open only as far as its
+/// group's users need.
+pub fn build(allocs: &Path, alloc: &Alloc, sticky: Option<AllocId>) -> Result<()> {
+    let (allocs, id) = (Dir::trusted(allocs)?, alloc.state.id);
+    // An unknown user fails the task's start, which says so.
+    let owner = |task: &Task| task.user.as_deref().and_then(raw_exec::ids_of).unwrap_or(ROOT);
+    let tasks: Vec<_> = alloc.group().into_iter().flat_map(|group| &group.tasks).map(|(name, task)| (name, task, owner(task))).collect();
+    let mut users = tasks.iter().map(|&(.., owner)| owner).filter(|&owner| owner != ROOT);
+    let shared_owner = users.next().unwrap_or(ROOT);
+    let shared_mode = if users.all(|other| other == shared_owner) { 0o755 } else { 0o777 };
+    let inherit = |from: Option<PathBuf>, name: &str, to: &Dir| match from.and_then(|from| allocs.dir(from).ok()) {
+        Some(from) if from.dir(name).is_ok() => from.move_to(name, to, name).or_else(|error| if error.is(Errno::EXIST) { Ok(()) } else { Err(error) }),
+        _ => Ok(()),
+    };
+
+    let root = allocs.ensure_dir(&id.to_string(), 0o755, ROOT)?;
+    let shared_dir = root.ensure_dir("alloc", shared_mode, shared_owner)?;
+    inherit(sticky.map(shared), "data", &shared_dir)?;
     for name in ["data", "logs", "tmp"] {
-        open(&shared, name)?;
+        shared_dir.ensure_dir(name, shared_mode, shared_owner)?;
     }
-    for (name, secrets_mb) in tasks {
-        let task = open(&root, Name::escape(&name.0).as_str())?;
-        for name in ["local", "private"] {
-            open(&task, name)?;
+    for (name, spec, owner) in tasks {
+        let task_dir = root.ensure_dir(Name::escape(&name.0).as_str(), 0o755, owner)?;
+        inherit(sticky.map(|sticky| task(sticky, name)), "local", &task_dir)?;
+        let local = task_dir.ensure_dir("local", 0o755, owner)?;
+        task_dir.ensure_dir("private", 0o700, owner)?;
+        task_dir.ensure_dir("tmp", 0o1777, owner)?;
+        let options = format!("size={}m,mode=700,uid={},gid={}", spec.resources.secrets_mb, owner.0, owner.1);
+        mount::ensure("tmpfs", &task_dir.ensure_dir("secrets", 0o700, owner)?.handle_path(), &options)?;
+        if let Some(file) = spec.payload_file.as_ref().filter(|_| !alloc.job.payload.is_empty()) {
+            write_payload(local, file, &alloc.job.payload, owner)?;
         }
-        task.ensure_dir("tmp", 0o1777, Some(NOBODY))?;
-        let options = format!("size={secrets_mb}m,mode=777,uid={},gid={}", NOBODY.0, NOBODY.1);
-        mount::ensure("tmpfs", &open(&task, "secrets")?.handle_path(), &options)?;
     }
     Ok(())
+}
+
+fn write_payload(local: Dir, path: &str, payload: &[u8], owner: Owner) -> Result<()> {
+    let (parents, name) = path.rsplit_once('/').unwrap_or((".", path));
+    let parent = parents.split('/').try_fold(local, |parent, name| parent.ensure_dir(name, 0o755, owner))?;
+    // An interrupted attempt may have left part of it.
+    let _ = parent.remove_file(name);
+    let mut file = parent.create_file(name, 0o644)?;
+    file.write_all(payload).and_then(|()| std::os::unix::fs::fchown(&file, Some(owner.0), Some(owner.1))).on("write the payload", path)
 }
 
 /// Unmounts the tasks' secrets, which ends them.
@@ -53,12 +89,26 @@ pub fn drop_secrets(allocs: &Path, alloc: AllocId, tasks: &[TaskName]) -> Result
     let allocs = Dir::trusted(allocs)?;
     // An allocation that was stopped early has no directory.
     for task in tasks.iter().filter_map(|name| allocs.dir(task(alloc, name)).ok()) {
-        if task
-            .dir_or_mount("secrets")
-            .is_ok_and(|secrets| mount::is_mount_point(&secrets.handle_path()).unwrap_or(false))
-        {
-            mount::detach(&task.handle_path().join("secrets"))?;
+        match mount::detach(&task.handle_path().join("secrets")) {
+            // It is not mounted, or not there.
+            Err(error) if error.is(Errno::INVAL) || error.is(Errno::NOENT) => {}
+            other => other?,
         }
     }
     Ok(())
+}
+
+/// Fails at a mount that is not ours, and leaves it as it is.
+pub fn remove(allocs: &Path, alloc: AllocId, tasks: &[TaskName]) -> Result<()> {
+    drop_secrets(allocs, alloc, tasks)?;
+    Dir::trusted(allocs)?.remove_tree(alloc.to_string().as_ref())
+}
+
+/// As `df` counts it. A filesystem that cannot say is not full.
+pub fn usage(allocs: &Path) -> Usage {
+    let percent = |used: u64, left: u64| if used == 0 { 0.0 } else { 100.0 * used as f64 / (used + left) as f64 };
+    rustix::fs::statvfs(allocs).map_or(Usage::default(), |fs| Usage {
+        disk_percent: percent(fs.f_blocks.saturating_sub(fs.f_bfree), fs.f_bavail),
+        inode_percent: percent(fs.f_files.saturating_sub(fs.f_ffree), fs.f_ffree),
+    })
 }

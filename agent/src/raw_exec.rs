@@ -7,7 +7,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use nix::unistd::{Uid, getgrouplist};
-use taskward_model::environment::{Directories, Environment, Undefined, Variables};
+use taskward_model::environment::{self, Directories, Environment, Variables};
 use taskward_model::ids::TaskName;
 use taskward_model::job::Task;
 use taskward_model::lifecycle::Alloc;
@@ -17,6 +17,9 @@ use crate::daemon::Host;
 use crate::{allocdir, naming};
 
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
+/// What Linux takes by default.
+const MAX_BYTES: usize = 2 << 20;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -33,13 +36,15 @@ pub enum Error {
     #[error("`work_dir` must be an absolute path, not {0:?}")]
     RelativeWorkDir(PathBuf),
     #[error(transparent)]
-    Undefined(#[from] Undefined),
+    Expand(#[from] environment::Error),
+#[error("the arguments and environment come to more than {MAX_BYTES} bytes")]
+TooLarge,
+#[error("the job's record was lost; submit the job again")]
+NoCommand,
 }
 
 pub fn launch(host: &Host, alloc: &Alloc, name: &TaskName, task: &Task) -> Result<Launch, Error> {
-    if !host.config.raw_exec.enabled {
-        return Err(Error::Disabled);
-    }
+    if !host.config.raw_exec.enabled { return Err(Error::Disabled); } else if task.config.command.is_empty() { return Err(Error::NoCommand); }
     let (user, account) = task.user.as_deref().map(look_up).transpose()?.unzip();
     check_allowed(host, task.user.as_deref().unwrap_or("root"), user.as_ref())?;
 
@@ -58,9 +63,16 @@ pub fn launch(host: &Host, alloc: &Alloc, name: &TaskName, task: &Task) -> Resul
     let command = environment.expand_config(&config.command)?;
     let program =
         find(&command, &task_dir, environment.variables.get("PATH").map_or(DEFAULT_PATH, String::as_str))?;
-    let arguments = config.args.iter().map(|argument| environment.expand_config(argument));
-    let arguments = [Ok(text(program.clone()))].into_iter().chain(arguments).collect::<Result<_, _>>()?;
-    let directory = match &config.work_dir {
+    let mut arguments = vec![text(program.clone())];
+    let mut bytes: usize = environment.variables.iter().map(|(name, value)| name.len() + value.len()).sum();
+    for argument in &config.args {
+        let argument = environment.expand_config(argument)?;
+        bytes += argument.len() + 1;
+        if bytes > MAX_BYTES { return Err(Error::TooLarge); }
+        arguments.push(argument);
+    }
+    if bytes > MAX_BYTES { return Err(Error::TooLarge); }
+let directory = match &config.work_dir {
         Some(path) => PathBuf::from(environment.expand_config(path)?),
         None => task_dir,
     };
@@ -84,6 +96,11 @@ pub fn launch(host: &Host, alloc: &Alloc, name: &TaskName, task: &Task) -> Resul
         }),
         tag: naming::tag(alloc, name),
     })
+}
+
+/// A user's uid and primary gid.
+pub fn ids_of(name: &str) -> Option<(u32, u32)> {
+look_up(name).ok().map(|(user, _)| (user.uid, user.gid))
 }
 
 fn look_up(name: &str) -> Result<(User, Variables), Error> {

@@ -55,9 +55,9 @@ pub fn run(layout: &Layout) -> Result<bool> {
 /// So that an agent started here later brings nothing back.
 fn stop_jobs(layout: &Layout) -> Result<()> {
     if layout.store().exists() {
-        let (mut store, mut contents) = Store::open(&layout.store())?;
+        let (mut store, mut contents) = Store::open(layout)?;
         contents.jobs.iter_mut().for_each(|job| job.stopped = true);
-        store.write(&Contents { allocs: Vec::new(), ..contents }, true)?;
+        store.write(&Contents { allocs: Vec::new(), ..contents }, &[], true)?;
     }
     Ok(())
 }

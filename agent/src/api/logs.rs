@@ -13,6 +13,7 @@ use taskward_supervisor::logs::{self, Stream};
 use taskward_supervisor::protocol::Name;
 use taskward_sys::On;
 use taskward_sys::confined::Dir;
+use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::task::spawn_blocking;
 
 use super::routes::{Api, Error, Result};
@@ -20,6 +21,9 @@ use crate::allocdir;
 
 const CHUNK: usize = 128 * 1024;
 const POLL: Duration = Duration::from_millis(100);
+
+/// Fewer than the API's connections, so that streams cannot keep out a `stop`.
+static STREAMS: Semaphore = Semaphore::const_new(208);
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -60,7 +64,8 @@ pub async fn stream(
         stream,
         current: None,
     };
-    let tail = Tail { api, task, follow, reader };
+    let _place = STREAMS.try_acquire().map_err(|_| Error::new(StatusCode::SERVICE_UNAVAILABLE, "too many logs are being read"))?;
+let tail = Tail { api, task, follow, reader, _place };
     if tail.is_task_dead().await?.is_none() {
         return Err(Error::new(
             StatusCode::NOT_FOUND,
@@ -76,6 +81,7 @@ struct Tail {
     task: TaskName,
     follow: bool,
     reader: Reader,
+_place: SemaphorePermit<'static>,
 }
 
 impl Tail {

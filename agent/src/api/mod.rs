@@ -1,7 +1,9 @@
 //! HTTP: the whole API on `api.sock`, and only metrics and health on the TCP port.
 
 mod admission;
+mod control;
 mod exec;
+pub mod job_report;
 mod logs;
 mod routes;
 pub mod types;
@@ -26,8 +28,8 @@ use crate::reconciler::Handle;
 
 /// Clients beyond these wait in the listen queue, so that they cannot use up our descriptors.
 const MAX_API_CLIENTS: usize = 256;
-const MAX_PUBLIC_CLIENTS: usize = 32;
-const IDLE_CLIENT: Duration = Duration::from_secs(30);
+const MAX_PUBLIC_CLIENTS: usize = 128;
+const IDLE_CLIENT: Duration = Duration::from_secs(5);
 
 pub struct Listeners {
     api: UnixListener,

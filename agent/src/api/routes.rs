@@ -7,19 +7,20 @@ use axum::body::Bytes;
 use axum::extract::{DefaultBodyLimit, Path, Query, State};
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
-use axum::routing::{delete, get};
+use axum::routing::{delete, get, post};
 use axum::{Json, Router};
 use serde::Deserialize;
 use taskward_model::ids::{AllocId, JobId, JobKey, Namespace};
 use taskward_model::job::{Finding, Job, Severity};
 use tokio::task::spawn_blocking;
 
-use super::types::{Accepted, AgentInfo, Failure, JobStub, Ports, Why};
-use super::{admission, logs, views};
+use super::types::{Accepted, AgentInfo, Failure, JobReport, JobStub, Ports, Why};
+use super::{admission, control, exec, logs, views};
 use crate::daemon::Host;
 use crate::metrics::METRICS;
 use crate::ports::Scanner;
 use crate::reconciler::{Change, Handle, Reconciler, Refusal};
+use crate::store::Origin;
 
 const MAX_WAIT: Duration = Duration::from_secs(300);
 
@@ -47,7 +48,8 @@ impl From<Refusal> for Error {
     fn from(refusal: Refusal) -> Self {
         let status = match refusal {
             Refusal::NoSuchJob(_) => StatusCode::NOT_FOUND,
-            Refusal::TypeChanged(..) => StatusCode::CONFLICT,
+            Refusal::NotDispatchable(_) | Refusal::Dispatch(_) => StatusCode::BAD_REQUEST,
+Refusal::TypeChanged(..) | Refusal::NotRunning(_) => StatusCode::CONFLICT,
             Refusal::Busy | Refusal::NotStored(_) | Refusal::StopNotStored(_) => {
                 StatusCode::SERVICE_UNAVAILABLE
             }
@@ -73,7 +75,7 @@ impl Api {
             .ok_or_else(|| Error::new(StatusCode::SERVICE_UNAVAILABLE, "the agent is ending"))
     }
 
-    async fn change(&self, change: Change) -> Result<u64> {
+    pub async fn change(&self, change: Change) -> Result<u64> {
         Ok(self.ask(|reconciler| reconciler.change(change)).await?.await.map_err(Error::internal)??)
     }
 }
@@ -89,8 +91,13 @@ pub fn full(api: Api) -> Router {
         .route("/v1/job/{id}/allocations", get(allocations))
         .route("/v1/allocations", get(allocations))
         .route("/v1/client/fs/logs/{id}", get(logs::stream))
-        .route("/v1/taskward/why/{id}", get(why))
-        .route("/v1/taskward/exec/{id}", axum::routing::post(super::exec::start))
+        .route("/v1/job/{id}/dispatch", post(control::dispatch).put(control::dispatch))
+.route("/v1/client/allocation/{id}/restart", post(control::restart).put(control::restart))
+.route("/v1/client/allocation/{id}/signal", post(control::signal).put(control::signal))
+.route("/v1/system/gc", post(control::collect).put(control::collect))
+.route("/v1/taskward/job/{id}", get(job_report))
+.route("/v1/taskward/why/{id}", get(why))
+        .route("/v1/taskward/exec/{id}", post(exec::start))
         .route("/v1/taskward/ports", get(ports))
         .route("/v1/taskward/agent", get(agent))
         .layer(DefaultBodyLimit::max(taskward_jobspec::MAX_BYTES))
@@ -100,7 +107,7 @@ pub fn full(api: Api) -> Router {
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Parameters {
+pub struct Parameters {
     namespace: Option<String>,
     /// Answer once the index is above this, or `wait` has passed.
     index: Option<u64>,
@@ -108,7 +115,7 @@ struct Parameters {
 }
 
 impl Parameters {
-    fn key(&self, id: String) -> JobKey {
+    pub fn key(&self, id: String) -> JobKey {
         JobKey {
             namespace: Namespace(self.namespace.clone().unwrap_or_else(|| "default".into())),
             id: JobId(id),
@@ -147,7 +154,7 @@ async fn submit(State(api): State<Api>, body: Bytes) -> Result<Json<Accepted>> {
         return Err(Error(StatusCode::BAD_REQUEST, Failure { error: text(&findings), findings }));
     }
     Ok(Json(Accepted {
-        version: api.change(Change::Submit(Box::new(job), source)).await?,
+        version: api.change(Change::Submit(Box::new(job), Arc::new(source), Origin::Submitted)).await?,
         warnings: text(&warnings),
     }))
 }
@@ -183,6 +190,10 @@ async fn allocations(
     found.retain(|alloc| parameters.covers(&alloc.namespace));
     let body = spawn_blocking(move || Json(found).into_response()).await.map_err(Error::internal)?;
     Ok(([("X-Nomad-Index", index)], body).into_response())
+}
+
+async fn job_report(State(api): State<Api>, Path(id): Path<String>, Query(parameters): Query<Parameters>) -> Result<Json<JobReport>> {
+Ok(Json(api.ask(move |reconciler| reconciler.job_report(&parameters.key(id))).await??))
 }
 
 async fn why(State(api): State<Api>, Path(id): Path<AllocId>) -> Result<Json<Vec<Why>>> {

@@ -39,6 +39,7 @@ json_objects! {
         pub desired_description: String,
         pub client_status: ClientStatus,
         pub client_description: String,
+        pub deployment_status: Option<AllocHealth>,
         pub task_states: BTreeMap<TaskName, TaskState>,
         pub create_index: u64,
         pub modify_index: u64,
@@ -70,6 +71,8 @@ json_objects! {
         pub started_at: Option<String>,
         pub finished_at: Option<String>,
         pub events: Vec<Event>,
+        /// A poststop task, which is pending for as long as the others run.
+        pub waits_for_the_end: bool,
     }
 
     pub struct Event {
@@ -168,6 +171,34 @@ json_objects! {
         pub open: bool,
     }
 
+    pub struct AllocHealth {
+        pub healthy: bool,
+    }
+
+    pub struct JobReport {
+        pub version: u64,
+        pub stop: bool,
+        pub submit_time: i64,
+        pub deployment: Option<DeploymentStatus>,
+        pub notes: Vec<Note>,
+    }
+
+    pub struct Note {
+        pub kind: NoteKind,
+        pub text: String,
+        pub advice: Option<String>,
+    }
+
+    pub struct Dispatched {
+        #[serde(rename = "DispatchedJobID")]
+        pub dispatched_job_id: JobId,
+    }
+
+    pub struct Collected {
+        pub collected: Vec<AllocId>,
+        pub stuck: BTreeMap<AllocId, String>,
+    }
+
     pub struct AgentInfo {
         pub version: String,
         #[serde(rename = "BPF")]
@@ -181,6 +212,14 @@ pub enum DesiredStatus {
     Run,
     Stop,
 }
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum DeploymentStatus { Running, Successful, Failed }
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum NoteKind { Deployment, Unplaced, Reschedule, Info }
 
 /// Of a task or a job.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

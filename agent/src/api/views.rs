@@ -3,13 +3,14 @@
 use std::collections::BTreeMap;
 
 use taskward_model::ids::TaskName;
-use taskward_model::lifecycle::{self, Alloc, Bound, ClientStatus, EventKind, Exit};
+use taskward_model::job::{Hook, Signal, Task};
+use taskward_model::lifecycle::{self, Alloc, Bound, ClientStatus, EventKind, Exit, Health};
 use taskward_model::ports::judge::Observation;
 use taskward_model::ports::{Collision, Party, Port, PortKind, Socket, SocketState};
 use taskward_model::time::{Span, Wall};
 
 use super::types::{
-    AllocatedPort, AllocatedResources, Allocation, Bind, DesiredStatus, Event, Holder, Lease, LeaseState,
+    AllocHealth, AllocatedPort, AllocatedResources, Allocation, Bind, DesiredStatus, Event, Holder, Lease, LeaseState,
     Ports, SharedResources, State, TaskState,
 };
 use crate::daemon::Host;
@@ -48,7 +49,11 @@ pub fn allocation(host: &Host, alloc: &Alloc, modify_index: u64, modify_time: Wa
         desired_description: state.stop.clone().unwrap_or_default(),
         client_status,
         client_description,
-        task_states: state.tasks.iter().map(|(name, task)| (name.clone(), task_state(task))).collect(),
+        deployment_status: match state.health {
+Health::Undecided(_) => None,
+decided => Some(AllocHealth { healthy: decided != Health::Unhealthy }),
+},
+task_states: state.tasks.iter().map(|(name, task)| (name.clone(), task_state(task, alloc.group().and_then(|group| group.tasks.get(name))))).collect(),
         create_index: state.sequence,
         modify_index,
         create_time: state.created,
@@ -56,7 +61,7 @@ pub fn allocation(host: &Host, alloc: &Alloc, modify_index: u64, modify_time: Wa
     }
 }
 
-fn task_state(task: &lifecycle::TaskState) -> TaskState {
+fn task_state(task: &lifecycle::TaskState, spec: Option<&Task>) -> TaskState {
     let rfc3339 = |time: Wall| Some(jiff::Timestamp::from_nanosecond(time.into()).ok()?.to_string());
     TaskState {
         state: match (task.is_dead(), task.is_running()) {
@@ -70,6 +75,7 @@ fn task_state(task: &lifecycle::TaskState) -> TaskState {
         started_at: task.process.and_then(|process| rfc3339(process.started)),
         finished_at: task.finished.and_then(rfc3339),
         events: task.events.iter().map(event).collect(),
+waits_for_the_end: task.run == 0 && spec.is_some_and(|spec| spec.hook == Hook::Poststop),
     }
 }
 
@@ -78,7 +84,10 @@ fn event(event: &lifecycle::Event) -> Event {
     let mut add = |key: &str, value: &dyn ToString| _ = details.insert(key.to_owned(), value.to_string());
     let (mut exit_code, mut signal) = (0, 0);
     match &event.kind {
-        EventKind::Received | EventKind::Killed => {}
+        EventKind::Received | EventKind::Killed | EventKind::LeaderDead | EventKind::MainTasksDead | EventKind::RestartSignaled => {}
+EventKind::ShutdownDelay(delay) => add("shutdown_delay", &Span(*delay)),
+EventKind::Signaling(signal) => add("task_signal", &Signal(*signal)),
+EventKind::Collected(text) | EventKind::CollectionStuck(text) => add("message", text),
         EventKind::Setup(text) | EventKind::LogGap(text) => add("message", text),
         EventKind::SetupFailure(text) => add("setup_error", text),
         EventKind::DriverFailure(text) => add("driver_error", text),

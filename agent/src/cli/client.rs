@@ -15,7 +15,7 @@ use taskward_model::ids::{AllocId, JobKey, TaskName};
 use taskward_supervisor::layout::with_socket_path;
 use taskward_supervisor::logs::Stream;
 
-use crate::api::types::{Accepted, Allocation, Failure, JobStub};
+use crate::api::types::{Accepted, Allocation, Failure, JobReport, JobStub};
 
 #[derive(Clone)]
 pub struct Client {
@@ -40,12 +40,19 @@ impl Client {
         json(self.request(Method::GET, path, Vec::new()).await?).await
     }
 
-    pub async fn submit(&self, job: &serde_json::Value) -> Result<Accepted> {
-        let body = serde_json::to_vec(&serde_json::json!({ "Job": job }))?;
-        json(self.request(Method::POST, "/v1/jobs", body).await?).await
+    pub async fn post<T: DeserializeOwned>(&self, path: &str, body: &serde_json::Value) -> Result<T> {
+        json(self.request(Method::POST, path, serde_json::to_vec(body)?).await?).await
     }
 
-    pub async fn stop(&self, job: &JobKey) -> Result<Accepted> {
+    pub async fn submit(&self, job: &serde_json::Value) -> Result<Accepted> {
+        self.post("/v1/jobs", &serde_json::json!({ "Job": job })).await
+    }
+
+    pub async fn report(&self, job: &JobKey) -> Result<JobReport> {
+        self.get(&job_path(job, "").replacen("/v1/", "/v1/taskward/", 1)).await
+    }
+
+pub async fn stop(&self, job: &JobKey) -> Result<Accepted> {
         json(self.request(Method::DELETE, &job_path(job, ""), Vec::new()).await?).await
     }
 
@@ -116,7 +123,7 @@ impl Client {
         let request = Request::builder()
             .method(method)
             .uri(path)
-            .header("Host", "localhost")
+            .header("Host", "localhost").header("Content-Type", "application/json")
             .body(Full::new(Bytes::from(body)))?;
         let response =
             sender.send_request(request).await.context("the agent went away before it answered")?;
@@ -150,7 +157,7 @@ impl Client {
     }
 }
 
-fn job_path(job: &JobKey, suffix: &str) -> String {
+pub fn job_path(job: &JobKey, suffix: &str) -> String {
     format!("/v1/job/{}{suffix}?namespace={}", encoded(&job.id.0), encoded(&job.namespace.0))
 }
 

@@ -18,7 +18,7 @@ use super::client::Client;
 use super::job_file::{self, JobFile};
 use super::progress::{Watch, check_outcome};
 use super::{block_on, require_root};
-use crate::api::types::{AgentInfo, Allocation};
+use crate::api::types::{AgentInfo, Allocation, JobReport};
 use crate::daemon::Bpf;
 
 /// Output with no line break is shown in pieces of this size.
@@ -123,9 +123,9 @@ async fn show(client: &Client, file: &JobFile, agent: &mut Child, interrupts: &m
     let watch = Watch::from_now(client, &file.job.key).await;
     file.submit(client).await?;
 
-    let mut ended = std::pin::pin!(follow(client, watch));
+    let mut ended = std::pin::pin!(follow(client, watch, file.job.is_template()));
     tokio::select! {
-        allocs = &mut ended => return check_outcome(&file.job.key.id.0, &allocs?),
+        end = &mut ended => return end.and_then(|(allocs, report)| check_outcome(&file.job.key.id.0, &allocs, &report)),
         () = interrupts.next() => remark!("Stopping the job. Interrupt again to kill it."),
     }
     tokio::select! {
@@ -150,7 +150,7 @@ async fn wait_until_ready(client: &Client, agent: &mut Child) -> Result<()> {
 }
 
 /// Shows events and output until every allocation has ended.
-async fn follow(client: &Client, mut watch: Watch<'_>) -> Result<Vec<Allocation>> {
+async fn follow(client: &Client, mut watch: Watch<'_>, is_template: bool) -> Result<(Vec<Allocation>, JobReport)> {
     /// Each stream keeps a connection, and the agent takes only so many. The rest wait their turn.
     static STREAMS: tokio::sync::Semaphore = tokio::sync::Semaphore::const_new(200);
     let (mut followed, mut printers) = (HashSet::new(), JoinSet::new());
@@ -169,8 +169,11 @@ async fn follow(client: &Client, mut watch: Watch<'_>) -> Result<Vec<Allocation>
                 });
             }
         }
-        if allocs.iter().all(Allocation::has_ended) {
-            return printers.join_all().await.into_iter().collect::<Result<()>>().map(|()| allocs);
+        let report = watch.report().await?;
+// A throwaway agent does not wait to reschedule: the failure is what its user wants to see.
+let is_over = allocs.iter().all(Allocation::has_ended) && (report.stop || !is_template);
+if is_over && !watch.is_behind().await? {
+            return printers.join_all().await.into_iter().collect::<Result<()>>().map(|()| (allocs, report));
         }
     }
 }

@@ -10,7 +10,7 @@ use taskward_supervisor::logs::Stream;
 use super::client::Client;
 use super::format::{clock_time, moment, printable, table};
 use super::target::{self, current, resolve};
-use crate::api::types::{Allocation, Holder, JobStub, Ports, Why, word};
+use crate::api::types::{Allocation, Holder, JobReport, JobStub, Ports, Why, word};
 
 /// With more allocations than this, `status` leaves their events to `--json`.
 const MAX_WITH_EVENTS: usize = 5;
@@ -22,7 +22,13 @@ pub async fn status(client: &Client, job: Option<&str>, json: bool) -> Result<()
     };
     match job {
         _ if json => say!("{}", serde_json::to_string_pretty(&allocs)?),
-        Some(_) => show_allocations(allocs),
+        Some(name) => {
+let report = client.report(&client.job(name).await?).await?;
+say!("Job {name:?} is at version {}", report.version);
+show_notes(&report);
+say!();
+show_allocations(allocs);
+}
         None => show_jobs(&client.get::<Vec<_>>("/v1/jobs").await?, &allocs),
     }
     Ok(())
@@ -99,10 +105,15 @@ pub async fn logs(
 
 pub async fn why(client: &Client, target: &str) -> Result<()> {
     let allocs = resolve(client, target).await?;
-    if allocs.is_empty() {
-        say!("Job {target:?} has no allocations, because each group's count is 0.");
+    if let Some(job) = client.find_job(target).await? {
+        let report = client.report(&job).await?;
+        say!("Job {:?} is at version {}, submitted {}", job.id.0, report.version, moment(report.submit_time));
+        show_notes(&report);
+        if allocs.is_empty() && report.notes.is_empty() {
+            say!("  it has no allocations, because each group's count is 0");
+        }
     }
-    for alloc in allocs {
+for alloc in allocs {
         say!("{} {} is {}", alloc.id.short(), printable(&alloc.name), word(alloc.client_status));
         for why in client.get::<Vec<Why>>(&format!("/v1/taskward/why/{}", alloc.id)).await? {
             say!("  task {:?}: {}", why.task.0, printable(&why.text));
@@ -111,6 +122,13 @@ pub async fn why(client: &Client, target: &str) -> Result<()> {
         }
     }
     Ok(())
+}
+
+pub fn show_notes(report: &JobReport) {
+for note in &report.notes {
+say!("  {}", printable(&note.text));
+note.advice.iter().for_each(|advice| say!("    {advice}"));
+}
 }
 
 pub async fn ports(client: &Client, json: bool) -> Result<()> {

@@ -20,7 +20,7 @@ pub struct Args {
     var_files: Vec<PathBuf>,
 }
 
-fn assignment(text: &str) -> Result<(String, String), &'static str> {
+pub fn assignment(text: &str) -> Result<(String, String), &'static str> {
     text.split_once('=')
         .map(|(name, value)| (name.to_owned(), value.to_owned()))
         .ok_or("write it as NAME=VALUE")
@@ -59,7 +59,13 @@ impl JobFile {
         Ok(())
     }
 
-    /// Fails for a job that no agent of ours would run.
+    /// Whether the job's author wrote an `update` block, and did not just get the default.
+pub fn asks_for_deployment(&self) -> bool {
+let groups = self.parsed.job["TaskGroups"].as_array().into_iter().flatten();
+groups.chain([&self.parsed.job]).any(|owner| owner["Update"].is_object())
+}
+
+/// Fails for a job that no agent of ours would run.
     pub fn check(&self) -> Result<()> {
         self.show(&self.findings, &[Severity::Invalid, Severity::Unsupported])
     }

@@ -9,8 +9,9 @@ use taskward_model::lifecycle::ClientStatus;
 
 use super::client::Client;
 use super::format::{clock_time, printable};
+use super::inspect::show_notes;
 use super::job_file::JobFile;
-use crate::api::types::{Allocation, DesiredStatus, Event, State};
+use crate::api::types::{Allocation, DeploymentStatus, Event, JobReport, NoteKind, State};
 
 /// A service that is still up after this long did not crash on starting.
 const STEADY: Duration = Duration::from_secs(1);
@@ -25,9 +26,17 @@ pub struct Watch<'a> {
 }
 
 impl<'a> Watch<'a> {
-    /// Events from before now are not printed.
+    pub fn from_start(client: &'a Client, job: &JobKey) -> Self {
+Self { client, job: job.clone(), index: 0, seen: HashMap::new() }
+}
+
+pub async fn report(&self) -> Result<JobReport> {
+self.client.report(&self.job).await
+}
+
+/// Events from before now are not printed.
     pub async fn from_now(client: &'a Client, job: &JobKey) -> Self {
-        let mut watch = Self { client, job: job.clone(), index: 0, seen: HashMap::new() };
+        let mut watch = Self::from_start(client, job);
         // A job that does not exist yet has no past. Any other failure will show again.
         if let Ok((allocs, _)) = client.allocations(job, 0).await {
             watch.take_news(&allocs);
@@ -45,7 +54,13 @@ impl<'a> Watch<'a> {
         Ok(allocs)
     }
 
-    fn take_news(&mut self, allocs: &[Allocation]) -> Vec<(i64, String)> {
+    /// Whether the job has new allocations since the last look, as after a reschedule.
+pub async fn is_behind(&self) -> Result<bool> {
+let (allocs, _) = self.client.allocations(&self.job, 0).await?;
+Ok(allocs.iter().any(|alloc| alloc.task_states.keys().any(|task| !self.seen.contains_key(&(alloc.id, task.clone())))))
+}
+
+fn take_news(&mut self, allocs: &[Allocation]) -> Vec<(i64, String)> {
         let mut news = Vec::new();
         for alloc in allocs {
             for (name, task) in &alloc.task_states {
@@ -75,54 +90,93 @@ impl<'a> Watch<'a> {
     }
 }
 
+/// What `follow` waits for.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Goal {
+    End,
+    Running,
+    Deployed,
+}
+
 pub async fn run(client: &Client, file: &JobFile, detach: bool) -> Result<()> {
     file.check()?;
-    let (key, id) = (&file.job.key, &file.job.key.id.0);
+    let key = &file.job.key;
     let watch = if detach { None } else { Some(Watch::from_now(client, key).await) };
     let version = file.submit(client).await?;
-    say!("Job {id:?} is at version {version}.");
-    let Some(mut watch) = watch else { return Ok(()) };
+    say!("Job {:?} is at version {version}.", key.id.0);
+    let goal = match file.job.kind.runs_to_completion() {
+        true => Goal::End,
+        false if file.asks_for_deployment() => Goal::Deployed,
+        false => Goal::Running,
+    };
+    match watch {
+        Some(watch) if file.job.is_template() => show_notes(&watch.report().await?),
+        Some(watch) => follow(watch, version, goal).await?,
+        None => {}
+    }
+    Ok(())
+}
 
+pub async fn follow(mut watch: Watch<'_>, version: u64, goal: Goal) -> Result<()> {
+    let id = watch.job.id.0.clone();
     let mut steady: Option<(Instant, u32)> = None;
     loop {
-        let mut allocs = watch.next().await?;
-        if allocs.iter().any(|alloc| alloc.job_version > version) {
-            bail!("a newer version of job {id:?} has replaced this one");
-        }
+        let (mut allocs, report) = (watch.next().await?, watch.report().await?);
+        let rolling = allocs.iter().any(|alloc| alloc.job_version < version && !alloc.has_ended());
         allocs.retain(|alloc| alloc.job_version == version);
-        let tasks = || allocs.iter().flat_map(|alloc| alloc.task_states.values());
-        if allocs.iter().all(Allocation::has_ended) {
-            check_outcome(id, &allocs)?;
-            say!("Job {id:?} is complete.");
-            return Ok(());
+        if report.version > version {
+            show_notes(&report);
+            bail!("version {version} of job {id:?} has been replaced");
         }
-        if file.job.kind.runs_to_completion() {
+        if goal == Goal::End {
+            if has_settled(&allocs, &report) && !watch.is_behind().await? {
+                check_outcome(&id, &allocs, &report)?;
+                say!("Job {id:?} is complete.");
+                return Ok(());
+            }
             continue;
         }
-        check_outcome(id, &allocs)?;
+        check_outcome(&id, &allocs, &report)?;
 
+        let tasks = || current(&allocs).flat_map(|alloc| alloc.task_states.values());
         let restarts = tasks().map(|task| task.restarts).sum();
-        let all_running = tasks().all(|task| task.state == State::Running);
-        steady = steady
-            .filter(|&(_, before)| before == restarts)
-            .or(Some((Instant::now(), restarts)))
-            .filter(|_| all_running);
-        if steady.is_some_and(|(since, _)| since.elapsed() >= STEADY) {
-            say!("Job {id:?} is running.");
+        let is_up = |alloc: &Allocation| alloc.client_status == ClientStatus::Running && alloc.task_states.values().all(|task| task.state != State::Pending || task.waits_for_the_end);
+        let all_up = !rolling && current(&allocs).all(is_up);
+        steady = steady.filter(|&(_, before)| before == restarts).or(Some((Instant::now(), restarts))).filter(|_| all_up);
+        let done = match report.deployment {
+            Some(status) if goal == Goal::Deployed => status == DeploymentStatus::Successful && !rolling,
+            _ => steady.is_some_and(|(since, _)| since.elapsed() >= STEADY),
+        };
+        if done {
+            say!("Job {id:?} is {}.", if allocs.is_empty() { "accepted, and has no allocations" } else { "running" });
             return Ok(());
         }
     }
 }
 
-pub fn check_outcome(id: &str, allocs: &[Allocation]) -> Result<()> {
-    let failed = allocs.iter().filter(|alloc| alloc.client_status == ClientStatus::Failed).count();
-    if failed > 0 {
-        bail!("job {id:?} failed in {failed} of its {} allocations", allocs.len());
-    }
-    if allocs.iter().any(|alloc| alloc.desired_status == DesiredStatus::Stop) {
-        bail!("job {id:?} was stopped");
-    }
-    Ok(())
+/// Those that no other has replaced.
+fn current(allocs: &[Allocation]) -> impl Iterator<Item = &Allocation> {
+    let replaced: std::collections::HashSet<&str> = allocs.iter().map(|alloc| &*alloc.previous_allocation).collect();
+    allocs.iter().filter(move |alloc| !replaced.contains(&*alloc.id.to_string()))
+}
+
+/// Whether nothing more will happen by itself. Work that waits for room may follow its own siblings.
+fn has_settled(allocs: &[Allocation], report: &JobReport) -> bool {
+    allocs.iter().all(Allocation::has_ended) && !report.notes.iter().any(|note| note.kind == NoteKind::Reschedule)
+}
+
+pub fn check_outcome(id: &str, allocs: &[Allocation], report: &JobReport) -> Result<()> {
+    let is_unplaced = report.notes.iter().any(|note| note.kind == NoteKind::Unplaced);
+    let failed = current(allocs).filter(|alloc| alloc.client_status == ClientStatus::Failed).count();
+    let problem = match () {
+        () if report.stop => "was stopped".to_owned(),
+        () if report.deployment == Some(DeploymentStatus::Failed) => "failed to deploy".to_owned(),
+        () if failed > 0 => format!("failed in {failed} of its {} allocations", current(allocs).count()),
+        () if is_unplaced => "is accepted, but cannot all be placed".to_owned(),
+        () => return Ok(()),
+    };
+    show_notes(report);
+    bail!("job {id:?} {problem}")
 }
 
 pub async fn stop(client: &Client, name: &str, detach: bool) -> Result<()> {
@@ -134,7 +188,7 @@ pub async fn stop(client: &Client, name: &str, detach: bool) -> Result<()> {
     }
     let mut watch = Watch::from_now(client, &job).await;
     let version = client.stop(&job).await?.version;
-    while !watch.next().await?.iter().all(|alloc| alloc.has_ended() || alloc.job_version > version) {}
+    while !watch.next().await?.iter().all(|alloc| alloc.has_ended() || alloc.job_version > version || alloc.job_id != job.id) {}
     say!("Job {:?} is stopped.", job.id.0);
     Ok(())
 }

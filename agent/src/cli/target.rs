@@ -1,5 +1,7 @@
 //! From what the user typed to allocations and tasks.
 
+use std::collections::HashSet;
+
 use anyhow::{Context, Result, bail};
 use taskward_model::ids::{AllocId, TaskName};
 
@@ -7,10 +9,14 @@ use super::client::Client;
 use super::format::printable;
 use crate::api::types::{Allocation, DesiredStatus};
 
-/// Those of the latest version, and any others that have not ended.
+/// The latest in each place, and any others that have not ended. Of children, the latest few.
 pub fn current(mut allocs: Vec<Allocation>) -> Vec<Allocation> {
-    let latest = allocs.iter().map(|alloc| alloc.job_version).max();
-    allocs.retain(|alloc| Some(alloc.job_version) == latest || !alloc.has_ended());
+    const CHILDREN: usize = 5;
+    let replaced: HashSet<String> = allocs.iter().map(|alloc| alloc.previous_allocation.clone()).collect();
+    let mut jobs: Vec<_> = allocs.iter().map(|alloc| alloc.job_id.clone()).collect();
+    jobs.dedup();
+    let recent = &jobs[jobs.len().saturating_sub(CHILDREN)..];
+    allocs.retain(|alloc| !alloc.has_ended() || (!replaced.contains(&alloc.id.to_string()) && recent.contains(&alloc.job_id)));
     allocs
 }
 
@@ -41,7 +47,7 @@ pub async fn task(client: &Client, target: &str, task: Option<String>) -> Result
         .collect();
     let alloc = candidates
         .iter()
-        .min_by_key(|alloc| (alloc.desired_status == DesiredStatus::Stop, alloc.has_ended()))
+        .min_by_key(|alloc| (alloc.desired_status == DesiredStatus::Stop, alloc.has_ended(), std::cmp::Reverse((&alloc.job_id, alloc.job_version))))
         .with_context(|| match &task {
             Some(task) => format!("{target} has no task {:?}; it has: {}", task.0, names()),
             None => format!("{target} has no allocations"),

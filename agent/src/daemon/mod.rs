@@ -14,6 +14,7 @@ pub use node::ephemeral_overlap;
 use rustix::process::WaitOptions;
 use taskward_config::{Config, Mode};
 use taskward_model::environment::Node;
+use taskward_model::job::Share;
 use taskward_model::ports::Pool;
 use taskward_supervisor::layout::Layout;
 use taskward_sys::cgroup::Cgroup;
@@ -34,6 +35,7 @@ pub struct Host {
     pub boot_id: String,
     pub node: Node,
     pub pool: Pool,
+pub capacity: Share,
 }
 
 pub fn run(config: Config, data_dir: &Path) -> Result<()> {
@@ -46,14 +48,15 @@ pub fn run(config: Config, data_dir: &Path) -> Result<()> {
     limits::raise_open_files();
 
     let (layout, _lock) = claim(data_dir)?;
-    let (store, contents) = Store::open(&layout.store())?;
+    let (store, contents) = Store::open(&layout)?;
     mount::ensure("tmpfs", &layout.runtime(), "mode=700,size=1m,nr_inodes=200k")?;
     let tree = kernel::prepare_cgroups(&layout, &config.taskward)?;
     let bpf = kernel::prepare_bpf(&layout, &tree, &config.taskward)?;
     let pool = node::pool(&config.client)?;
     let node = node::describe(&layout, &config, &pool)?;
+let capacity = node::capacity(&config.client);
     let boot_id = procfs::sys::kernel::random::boot_id().context("read the boot id")?;
-    let host = Arc::new(Host { config, layout, tree, bpf, boot_id, node, pool });
+    let host = Arc::new(Host { config, layout, tree, bpf, boot_id, node, pool, capacity });
 
     // One thread decides everything. The others only wait on disks, so they are never busy for long.
     let runtime =
@@ -126,6 +129,13 @@ fn write_record(path: &Path, text: &str) -> taskward_sys::Result<()> {
 async fn serve(host: Arc<Host>, store: Store, contents: Contents) -> Result<()> {
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
+// Nomad's signal to reload, which must not end us.
+let mut reload = signal(SignalKind::hangup())?;
+tokio::spawn(async move {
+while reload.recv().await.is_some() {
+tracing::warn!("SIGHUP reloads nothing; restart the agent, which leaves tasks running");
+}
+});
     let mut children = signal(SignalKind::child())?;
     // Our supervisors, and every orphan if we are a namespace's pid 1.
     tokio::spawn(async move {

@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use anyhow::{Context, Result, ensure};
 use taskward_config::{Client, Config, Ranges};
 use taskward_model::environment::{Node, is_private};
-use taskward_model::job::matches_pattern;
+use taskward_model::job::{Share, matches_pattern};
 use taskward_model::ports::{HostNetwork, Pool};
 use taskward_supervisor::layout::Layout;
 use taskward_sys::On;
@@ -25,7 +25,7 @@ pub fn describe(layout: &Layout, config: &Config, pool: &Pool) -> Result<Node> {
         "aarch64" => "arm64",
         other => other,
     };
-    let memory = rustix::system::sysinfo();
+    let total = total(&config.client);
     let address = pool.networks.get("default").and_then(|network| network.address);
 
     let facts = [
@@ -41,12 +41,10 @@ pub fn describe(layout: &Layout, config: &Config, pool: &Pool) -> Result<Node> {
         ("attr.kernel.version", Some(text(uname.release()))),
         ("attr.kernel.arch", Some(text(uname.machine()))),
         ("attr.cpu.arch", Some(architecture.to_owned())),
-        ("attr.cpu.numcores", std::thread::available_parallelism().ok().map(|cores| cores.to_string())),
-        (
-            "attr.memory.totalbytes",
-            Some((u128::from(memory.totalram) * u128::from(memory.mem_unit)).to_string()),
-        ),
-        ("attr.os.name", os("ID=")),
+        ("attr.cpu.numcores", Some(total.cores.to_string())),
+("attr.cpu.totalcompute", Some(total.cpu_mhz.to_string())),
+("attr.memory.totalbytes", Some((total.memory_mb << 20).to_string())),
+("attr.os.name", os("ID=")),
         ("attr.os.version", os("VERSION_ID=")),
         ("attr.driver.raw_exec", config.raw_exec.enabled.then(|| "1".to_owned())),
     ];
@@ -62,6 +60,30 @@ pub fn describe(layout: &Layout, config: &Config, pool: &Pool) -> Result<Node> {
         facts: facts.chain(meta).collect(),
         inherited: variables.filter(|(name, _)| !is_denied(name)).collect(),
     })
+}
+
+fn total(client: &Client) -> Share {
+    let cores = std::thread::available_parallelism().map_or(1, |cores| cores.get() as u64);
+    let read = |path| std::fs::read_to_string(path).unwrap_or_default();
+    let top_khz = read("/sys/devices/system/cpu/cpu0/cpufreq/cpuinfo_max_freq").trim().parse::<u64>().ok();
+    let current_mhz = || {
+        let value = read("/proc/cpuinfo").lines().find_map(|line| line.strip_prefix("cpu MHz")?.split(':').nth(1)?.trim().parse::<f64>().ok());
+        value.map(|mhz| mhz as u64)
+    };
+    // Many Arm machines do not say, and `cpu_total_compute` is there for them.
+    let mhz = top_khz.map(|khz| khz / 1000).or_else(current_mhz).unwrap_or(1000);
+    let memory = rustix::system::sysinfo();
+    let memory_mb = ((u128::from(memory.totalram) * u128::from(memory.mem_unit)) >> 20) as u64;
+    Share {
+        cpu_mhz: client.cpu_total_compute.map_or(cores * mhz, u64::from),
+        memory_mb: client.memory_total_mb.map_or(memory_mb, u64::from),
+        cores,
+    }
+}
+
+/// What jobs may have of the machine.
+pub fn capacity(client: &Client) -> Share {
+    total(client) - Share { cpu_mhz: client.reserved_cpu.into(), memory_mb: client.reserved_memory_mb.into(), cores: 0 }
 }
 
 fn identity(layout: &Layout) -> Result<String> {

@@ -19,6 +19,8 @@ impl Reconciler {
             Effect::Announce(task, event) => self.announce(id, &task, &event),
             Effect::ClaimPorts { movable } => self.claim_ports(id, movable),
             Effect::Inspect => self.inspect(id),
+Effect::Save => self.touch(id),
+Effect::Signal { task, run, signal } => self.send(Request::Signal { run: naming::run(id, &task, run), signal: signal.0.into() }),
             Effect::Stop { task, run, signal, timeout } => {
                 self.send(Request::Stop {
                     run: naming::run(id, &task, run),
@@ -43,7 +45,10 @@ impl Reconciler {
             Effect::Release => {
                 self.lease(id, Vec::new());
                 self.drop_secrets(id);
-                for successor in self.successors.remove(&id).unwrap_or_default() {
+                self.collector.look_soon();
+self.plan_crowded_out();
+self.alloc(id).map(|alloc| alloc.state.job.clone()).iter().for_each(|job| self.plan_soon(job));
+for successor in self.successors.remove(&id).unwrap_or_default() {
                     self.step(successor, Input::Tick);
                 }
                 self.store.defer(id, effect, false);
@@ -66,9 +71,14 @@ impl Reconciler {
 
     pub(super) fn on_done(&mut self, done: Done) {
         match done {
-            Done::Prepared(id, _) if self.has_ended(id) => self.drop_secrets(id),
-            Done::Prepared(id, result) => self.step(id, Input::Prepared(result)),
-            Done::Resolved { alloc, task, run, launch, pipes } => {
+            Done::Prepared(id, result) => {
+                self.allocs.entry(id).and_modify(|entry| entry.preparing = false);
+                if self.has_ended(id) { self.drop_secrets(id) } else { self.step(id, Input::Prepared(result)) }
+                self.collector.look_soon();
+            }
+            Done::Measured(usage) => self.on_measured(usage),
+            Done::Collected(id, result) => self.on_collected(id, result),
+Done::Resolved { alloc, task, run, launch, pipes } => {
                 self.hold(alloc, task.clone(), pipes);
                 self.start(alloc, task, run, launch);
             }
@@ -89,7 +99,7 @@ impl Reconciler {
             EventKind::DriverFailure(_)
             | EventKind::SetupFailure(_)
             | EventKind::NotRestarting(_)
-            | EventKind::LogGap(_) => {
+            | EventKind::CollectionStuck(_) | EventKind::LogGap(_) => {
                 tracing::warn!(alloc, name, task = task.0, "{}: {kind}", kind.name());
             }
             EventKind::Received | EventKind::Setup(_) => {
@@ -100,19 +110,14 @@ impl Reconciler {
     }
 
     fn prepare(&mut self, id: AllocId) {
-        let Some(group) = self.alloc(id).filter(|alloc| !alloc.has_ended()).and_then(|alloc| alloc.group())
-        else {
-            return;
-        };
-        let tasks: Vec<_> =
-            group.tasks.iter().map(|(name, task)| (name.clone(), task.resources.secrets_mb)).collect();
+        let Some(alloc) = self.alloc(id).filter(|alloc| !alloc.has_ended()).cloned() else { return };
+        let sticky = self.sticky_source(&alloc).filter(|&source| self.has_ended(source) && !self.collector.is_taking(source));
+        self.allocs.entry(id).and_modify(|entry| entry.preparing = true);
         let allocs = self.host.layout.allocs();
-        self.work.spawn_blocking(move || {
-            Done::Prepared(id, allocdir::build(&allocs, id, &tasks).map_err(|error| error.to_string()))
-        });
+        self.work.spawn_blocking(move || Done::Prepared(id, allocdir::build(&allocs, &alloc, sticky).map_err(|error| error.to_string())));
     }
 
-    fn is_starting(&self, id: AllocId, task: &TaskName, run: u32) -> bool {
+fn is_starting(&self, id: AllocId, task: &TaskName, run: u32) -> bool {
         let state = self.alloc(id).and_then(|alloc| alloc.state.tasks.get(task));
         state.is_some_and(|state| state.phase == Phase::Starting && state.run == run)
     }
@@ -127,7 +132,7 @@ impl Reconciler {
             return;
         };
         let (host, alloc, held) =
-            (Arc::clone(&self.host), entry.alloc.clone(), entry.pipes.contains_key(&task));
+            (Arc::clone(&self.host), entry.alloc.without_tasks(), entry.pipes.contains_key(&task));
         self.work.spawn_blocking(move || {
             let launch = raw_exec::launch(&host, &alloc, &task, &spec)
                 .map(Box::new)
@@ -193,10 +198,8 @@ impl Reconciler {
     }
 
     fn drop_secrets(&mut self, id: AllocId) {
-        let tasks: Vec<TaskName> =
-            self.alloc(id).into_iter().flat_map(|alloc| alloc.state.tasks.keys().cloned()).collect();
-        let allocs = self.host.layout.allocs();
-        self.work.spawn_blocking(move || Done::Cleaned(allocdir::drop_secrets(&allocs, id, &tasks)));
+        let (allocs, tasks) = (self.host.layout.allocs(), self.task_names(id));
+self.work.spawn_blocking(move || Done::Cleaned(allocdir::drop_secrets(&allocs, id, &tasks)));
     }
 
     /// An earlier agent may have died between an allocation's end and its unmount.

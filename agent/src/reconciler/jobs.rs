@@ -1,27 +1,36 @@
-//! Jobs: changes to them, and the allocations that follow.
+//! Changes to jobs. Each is proposed, stored, and only then adopted.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use taskward_model::ids::{AllocId, JobKey};
+use serde_json::Value;
+use taskward_model::ids::{AllocId, GroupName, JobKey};
 use taskward_model::job::Job;
-use taskward_model::lifecycle::{Alloc, Input, JobVersion};
-use taskward_model::planner::{self, Action};
+use taskward_model::job::child::DispatchError;
+use taskward_model::lifecycle::JobVersion;
+use taskward_model::planner::{Deployment, Hold};
 use tokio::sync::oneshot;
 
 use super::Reconciler;
 use crate::clock;
-use crate::store::JobRecord;
+use crate::store::{JobRecord, Origin};
 
 pub struct JobEntry {
     pub record: JobRecord,
     pub current: Arc<JobVersion>,
+    /// Those that allocations still run, and the last stable one.
+    pub earlier: BTreeMap<u64, JobRecord>,
     /// Oldest first.
     pub allocs: Vec<AllocId>,
+    /// What the last plan could not do.
+    pub holds: BTreeMap<(GroupName, Hold), u32>,
 }
 
 pub enum Change {
-    Submit(Box<Job>, serde_json::Value),
+    Submit(Box<Job>, Arc<Value>, Origin),
     Stop(JobKey),
+    /// Only if this version is still the job's latest.
+    Revert(JobKey, u64),
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -30,6 +39,12 @@ pub enum Refusal {
     NoSuchJob(JobKey),
     #[error("the job {0:?} is a {1} job, and its type cannot change while it runs; stop it first")]
     TypeChanged(String, &'static str),
+    #[error("the job {0:?} cannot be dispatched: it is stopped, or has no `parameterized` block")]
+    NotDispatchable(String),
+    #[error(transparent)]
+    Dispatch(#[from] DispatchError),
+    #[error("{0}")]
+    NotRunning(String),
     #[error("too many changes are waiting for the store; is its disk stalled?")]
     Busy,
     #[error("the job was not accepted, because it could not be stored: {0}")]
@@ -42,11 +57,27 @@ pub enum Refusal {
 pub type Reply = oneshot::Sender<Result<u64, Refusal>>;
 
 impl Change {
-    pub(super) fn key(&self) -> &JobKey {
+    pub fn key(&self) -> &JobKey {
         match self {
-            Self::Submit(job, _) => &job.key,
-            Self::Stop(key) => key,
+            Self::Submit(job, ..) => &job.key,
+            Self::Stop(key) | Self::Revert(key, _) => key,
         }
+    }
+}
+
+impl JobEntry {
+    /// The version that a failed deployment should go back to, unless that is what just failed.
+    pub fn revert_target(&self) -> Option<&JobRecord> {
+        let wanted = !self.record.stopped && matches!(self.record.deployment, Some(Deployment::Failed { revert: true, .. }));
+        self.last_stable().filter(|stable| wanted && stable.source != self.record.source)
+    }
+
+    pub fn last_stable(&self) -> Option<&JobRecord> {
+        self.earlier.values().rfind(|record| record.deployment == Some(Deployment::Successful))
+    }
+
+    fn unchanged(&self) -> (JobRecord, Arc<JobVersion>) {
+        (self.record.clone(), Arc::clone(&self.current))
     }
 }
 
@@ -58,74 +89,86 @@ impl Reconciler {
         answer
     }
 
-    /// What the job would be after the change. Nothing changes until that is stored.
+    /// The submission that dispatching a parameterized job comes to.
+    pub fn dispatch(&self, key: JobKey, meta: BTreeMap<String, String>, payload: Vec<u8>) -> Result<Change, Refusal> {
+        let Some(parent) = self.jobs.get(&key) else { return Err(Refusal::NoSuchJob(key)) };
+        let parameters = parent.current.job.parameters.as_ref().filter(|_| !parent.record.stopped);
+        let parameters = parameters.ok_or_else(|| Refusal::NotDispatchable(key.id.0.clone()))?;
+        let unique = format!("{}-{:08x}", clock::now().wall / 1_000_000_000, fastrand::u32(..));
+        let source = parameters.dispatch(&key.id, &parent.record.source, meta, &payload, &unique)?;
+        Ok(Change::Submit(Box::new(Job::read(&source).0), Arc::new(source), Origin::Child { parent: key.id, payload }))
+    }
+
+    /// What the job would be after the change.
     pub(super) fn propose(&self, change: Change) -> Result<(JobRecord, Arc<JobVersion>), Refusal> {
         let existing = self.jobs.get(change.key());
-        match (change, existing) {
-            (Change::Stop(key), None) => Err(Refusal::NoSuchJob(key)),
-            (Change::Stop(_), Some(job)) => {
-                Ok((JobRecord { stopped: true, ..job.record.clone() }, Arc::clone(&job.current)))
+        let running = existing.filter(|job| !job.record.stopped && job.record.origin != Origin::StandIn);
+        let (job, source, origin) = match (change, existing) {
+            (Change::Stop(key) | Change::Revert(key, _), None) => return Err(Refusal::NoSuchJob(key)),
+            (Change::Stop(_), Some(job)) => return Ok((JobRecord { stopped: true, ..job.record.clone() }, Arc::clone(&job.current))),
+            (Change::Revert(_, failed), Some(job)) => match job.revert_target().filter(|_| job.record.version == failed) {
+                Some(stable) => (Job::read(&stable.source).0, Arc::clone(&stable.source), Origin::Reverted(stable.version)),
+                None => return Ok(job.unchanged()),
+            },
+            (Change::Submit(_, _, Origin::Child { .. }), Some(job)) => return Ok(job.unchanged()),
+            (Change::Submit(job, source, origin), _) => (*job, source, origin),
+        };
+
+        if let Some(running) = running {
+            // After a failed deployment, the same job again means "try again".
+            if running.record.source == source && !matches!(running.record.deployment, Some(Deployment::Failed { .. })) {
+                return Ok(running.unchanged());
             }
-            (Change::Submit(_, source), Some(job)) if !job.record.stopped && *job.record.source == source => {
-                Ok((job.record.clone(), Arc::clone(&job.current)))
-            }
-            (Change::Submit(new, _), Some(job))
-                if !job.record.stopped && new.kind != job.current.job.kind =>
-            {
-                Err(Refusal::TypeChanged(new.key.id.0, job.current.job.kind.as_str()))
-            }
-            (Change::Submit(job, source), _) => {
-                let version = existing.map_or(0, |job| job.record.version + 1);
-                let (key, submitted) = (job.key.clone(), clock::now().wall);
-                let record = JobRecord { key, version, stopped: false, submitted, source: Arc::new(source) };
-                Ok((record, Arc::new(JobVersion { job: *job, version })))
+            if job.kind != running.current.job.kind {
+                return Err(Refusal::TypeChanged(job.key.id.0, running.current.job.kind.as_str()));
             }
         }
+        let now = clock::now();
+        let record = JobRecord {
+            key: job.key.clone(),
+            version: existing.map_or(0, |job| job.record.version + 1),
+            stopped: false,
+            submitted: now.wall,
+            source,
+            origin,
+            deployment: Deployment::begin(&job, now.instant),
+            launched_until: now.wall,
+        };
+        let version = record.with_job(job);
+        Ok((record, version))
     }
 
     pub(super) fn adopt_job(&mut self, record: JobRecord, current: Arc<JobVersion>) {
-        let key = record.key.clone();
-        tracing::info!(
-            job = key.id.0,
-            version = record.version,
-            "job {}",
-            if record.stopped { "stopped" } else { "accepted" }
-        );
-        let allocs = self.jobs.remove(&key).map(|job| job.allocs).unwrap_or_default();
-        self.jobs.insert(key.clone(), JobEntry { record, current, allocs });
+        let (key, stopped) = (record.key.clone(), record.stopped);
+        match self.jobs.get_mut(&key) {
+            // What we hold may have moved on since the proposal was copied from it.
+            Some(job) if job.record.version == record.version => {
+                job.record.stopped |= stopped;
+                if job.record != record {
+                    self.store.dirty.insert(record.id());
+                }
+            }
+            _ => self.insert_job(record, current),
+        }
+        tracing::info!(job = key.id.0, "job {}", if stopped { "stopped" } else { "accepted" });
         self.index.send_modify(|index| *index += 1);
         self.plan(&key);
     }
 
-    pub(super) fn plan(&mut self, key: &JobKey) {
-        let Some(job) = self.jobs.get(key) else { return };
-        let current = Arc::clone(&job.current);
-        for action in
-            planner::plan(&current, job.record.stopped, job.allocs.iter().filter_map(|&id| self.alloc(id)))
-        {
-            match action {
-                Action::Stop(id, reason) => self.step(id, Input::Stop(reason.to_owned())),
-                Action::Keep(id) => {
-                    self.allocs
-                        .entry(id)
-                        .and_modify(|entry| entry.alloc.update_in_place(Arc::clone(&current)));
-                    self.touch(id);
-                }
-                Action::Place { group, index, previous } => {
-                    let (id, sequence) = (AllocId(uuid::Uuid::new_v4()), *self.index.borrow());
-                    self.insert(Alloc::place(
-                        id,
-                        Arc::clone(&current),
-                        group,
-                        index,
-                        previous,
-                        sequence,
-                        clock::now(),
-                    ));
-                    self.touch(id);
-                    self.step(id, Input::Tick);
-                }
-            }
+    /// Makes this the job's latest version.
+    pub(super) fn insert_job(&mut self, record: JobRecord, current: Arc<JobVersion>) {
+        let mut job = JobEntry { record, current, earlier: BTreeMap::new(), allocs: Vec::new(), holds: BTreeMap::new() };
+        if let Some(before) = self.jobs.remove(&job.record.key) {
+            (job.earlier, job.allocs) = (before.earlier, before.allocs);
+            job.earlier.insert(before.record.version, before.record);
         }
+        self.jobs.insert(job.record.key.clone(), job);
+    }
+
+    /// The jobs that a periodic or parameterized job has given rise to.
+    pub(super) fn children<'a>(&'a self, parent: &'a JobKey) -> impl Iterator<Item = &'a JobEntry> {
+        // A child's id starts with its parent's, so they follow it in the map.
+        let related = self.jobs.range(parent.clone()..).take_while(|(key, _)| key.namespace == parent.namespace && key.id.0.starts_with(&parent.id.0));
+        related.map(|(_, job)| job).filter(|job| job.current.parent.as_ref() == Some(&parent.id))
     }
 }

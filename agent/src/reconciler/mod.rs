@@ -5,14 +5,20 @@
 //!
 //! | Module | Concern |
 //! |---|---|
-//! | `jobs` | submissions, stops and the planner |
+//! | `jobs` | submissions, stops and dispatches |
+//! | `planning` | the planner, deployments and periodic launches |
+//! | `commands` | restarts and signals |
+//! | `collect` | ended allocations |
 //! | `effects` | what the lifecycle asks for |
 //! | `runs` | what the supervisor reports |
 //! | `ports` | leases, binds and scans |
 //! | `persist` | the store, and what must wait for it |
 //! | `queries` | what the API asks |
 
+mod collect;
+mod commands;
 mod effects;
+mod planning;
 mod jobs;
 mod persist;
 mod ports;
@@ -24,22 +30,23 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-pub use jobs::{Change, Refusal};
+pub use jobs::{Change, JobEntry, Refusal};
 use taskward_model::ids::{AllocId, JobKey, TaskName};
-use taskward_model::job::Job;
-use taskward_model::lifecycle::{Alloc, Effect, Input, JobVersion, Stage, World};
+use taskward_model::collection::Usage;
+use taskward_model::lifecycle::{Alloc, Effect, Input, Stage, World};
+use taskward_model::planner::Deployment;
 use taskward_model::time::{Instant, Wall};
 use taskward_supervisor::protocol::{Launch, Request};
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::task::JoinSet;
 
-use self::jobs::JobEntry;
+use self::collect::Collector;
 use self::persist::Persistence;
 use self::ports::{PortDesk, Scanned};
 use crate::clock;
 use crate::daemon::Host;
 use crate::link::{LinkEvent, Requests};
-use crate::store::{Contents, Store};
+use crate::store::{Contents, RecordId, Store};
 
 type Call = Box<dyn FnOnce(&mut Reconciler) + Send>;
 
@@ -70,6 +77,8 @@ struct Entry {
     deadline: Option<Instant>,
     /// No task starts before this batch is stored, because it has the ports that the task will use.
     ports_batch: u64,
+/// Its directory is being made.
+preparing: bool,
     /// Held so that unread output survives the death of the supervisor and the task together.
     pipes: HashMap<TaskName, [OwnedFd; 2]>,
 }
@@ -86,6 +95,8 @@ enum Done {
     },
     Held(AllocId, TaskName, Option<[OwnedFd; 2]>),
     Scanned(Box<Scanned>),
+Measured(Usage),
+Collected(AllocId, Result<(), String>),
     Cleaned(taskward_sys::Result<()>),
 }
 
@@ -94,6 +105,10 @@ pub struct Reconciler {
     jobs: BTreeMap<JobKey, JobEntry>,
     allocs: HashMap<AllocId, Entry>,
     deadlines: BTreeSet<(Instant, AllocId)>,
+/// When each job is to be planned again.
+plans: BTreeMap<JobKey, Instant>,
+/// Jobs that wait for room.
+crowded_out: BTreeSet<JobKey>,
     /// Who to wake when an allocation ends. Each also looks for itself, so this only saves time.
     successors: HashMap<AllocId, BTreeSet<AllocId>>,
     /// Effects not yet carried out. Empty between turns of the loop.
@@ -106,6 +121,7 @@ pub struct Reconciler {
     work: JoinSet<Done>,
     store: Persistence,
     ports: PortDesk,
+collector: Collector,
     rebooted: bool,
 }
 
@@ -122,7 +138,7 @@ impl Reconciler {
         let mut this = Self {
             jobs: BTreeMap::new(),
             allocs: HashMap::new(),
-            deadlines: BTreeSet::new(),
+            deadlines: BTreeSet::new(),plans: BTreeMap::new(), crowded_out: BTreeSet::new(), collector: Collector::default(),
             successors: HashMap::new(),
             agenda: VecDeque::new(),
             index,
@@ -137,13 +153,16 @@ impl Reconciler {
         };
 
         let mut versions = HashMap::new();
-        for record in contents.jobs {
-            // It was valid when it was accepted, and a later release's rules must not unseat it.
-            let version = Arc::new(JobVersion { job: Job::read(&record.source).0, version: record.version });
+        for mut record in contents.jobs {
+            let version = record.read();
             versions.insert((record.key.clone(), record.version), Arc::clone(&version));
-            this.jobs.insert(record.key.clone(), JobEntry { record, current: version, allocs: Vec::new() });
+            if let (true, Some(Deployment::Running { since })) = (this.rebooted, &mut record.deployment) {
+                *since = clock::now().instant;
+                this.store.dirty.insert(record.id());
+            }
+            this.insert_job(record, version);
         }
-        let mut states = contents.allocs;
+let mut states = contents.allocs;
         states.sort_by_key(|state| state.sequence);
         for state in states {
             let version = versions.get(&(state.job.clone(), state.version));
@@ -165,7 +184,7 @@ impl Reconciler {
         let modify_index = *self.index.borrow();
         self.allocs.insert(
             id,
-            Entry { alloc, modified, modify_index, deadline: None, ports_batch: 0, pipes: HashMap::new() },
+            Entry { alloc, modified, modify_index, deadline: None, ports_batch: 0,preparing: false, pipes: HashMap::new() },
         );
     }
 
@@ -177,17 +196,17 @@ impl Reconciler {
             ids.iter().for_each(|&id| self.step(id, Input::Rebooted));
         }
         self.on_link(first);
-        for key in self.jobs.keys().cloned().collect::<Vec<_>>() {
-            self.plan(&key);
-        }
         ids.iter().for_each(|&id| self.step(id, Input::Tick));
         self.drop_leftover_secrets();
+        self.collector.look_soon();
 
-        // Exits that were found wait for one look at the ports. It is short, and has a deadline.
+// Exits that were found wait for one look at the ports. It is short, and has a deadline.
         self.settle();
         while self.has_uninspected_exits() {
             self.turn().await?;
         }
+        self.jobs.keys().cloned().collect::<Vec<_>>().iter().for_each(|key| self.plan(key));
+        self.settle();
         Ok(())
     }
 
@@ -199,7 +218,7 @@ impl Reconciler {
 
     async fn turn(&mut self) -> Result<()> {
         let deadlines =
-            [self.deadlines.first().map(|(at, _)| *at), self.store.retry_at, self.ports.deadline()];
+            [self.deadlines.first().map(|(at, _)| *at), self.store.retry_at, self.ports.deadline(), self.plans.values().copied().min(), self.collector.deadline()];
         // Every arm is cancel-safe: each takes a message only as it completes.
         tokio::select! {
             event = self.link.recv() => self.on_link(event.context("the link to the supervisor has ended")?),
@@ -211,9 +230,10 @@ impl Reconciler {
         }
         let due = self.deadlines.iter().take_while(|(at, _)| *at <= clock::now().instant);
         for id in due.map(|&(_, id)| id).collect::<Vec<_>>() {
-            self.step(id, Input::Tick);
-        }
-        self.settle();
+            self.step(id, Input::Tick); }
+self.plan_due();
+self.tend_collector();
+self.settle();
         Ok(())
     }
 
@@ -234,10 +254,13 @@ impl Reconciler {
     fn step(&mut self, id: AllocId, input: Input) {
         let Some(world) = self.allocs.get(&id).map(|entry| self.world(&entry.alloc)) else { return };
         let Some(entry) = self.allocs.get_mut(&id) else { return };
-        let before = entry.alloc.state.clone();
-        self.agenda.extend(entry.alloc.step(input, &world).into_iter().map(|effect| (id, effect)));
+        let health = entry.alloc.state.health;
+        let mut effects = entry.alloc.step(input, &world);
+        let changed = effects.extract_if(.., |effect| *effect == Effect::Save).count() > 0;
+        self.agenda.extend(effects.into_iter().map(|effect| (id, effect)));
+        let judged = (entry.alloc.state.health != health).then(|| entry.alloc.state.job.clone());
 
-        let deadline = entry.alloc.deadline(&world);
+let deadline = entry.alloc.deadline(&world);
         if let Some(earlier) = std::mem::replace(&mut entry.deadline, deadline) {
             self.deadlines.remove(&(earlier, id));
         }
@@ -245,9 +268,8 @@ impl Reconciler {
         if let Some(predecessor) = world.predecessor {
             self.successors.entry(predecessor).or_default().insert(id);
         }
-        if entry.alloc.state != before {
-            self.touch(id);
-        }
+        if changed { self.touch(id); }
+judged.iter().for_each(|job| self.plan_soon(job));
     }
 
     /// Notes that an allocation has changed.
@@ -256,25 +278,34 @@ impl Reconciler {
         if let Some(entry) = self.allocs.get_mut(&id) {
             (entry.modified, entry.modify_index) = (clock::now().wall, *self.index.borrow());
         }
-        self.store.dirty_allocs.insert(id);
+        self.store.dirty.insert(RecordId::Alloc(id));
     }
 
     fn world(&self, alloc: &Alloc) -> World {
         // One that was stopped before it ran may have ended while the one before it has not.
-        let previous = |alloc: &Alloc| self.alloc(alloc.state.previous?);
-        let waiting = matches!(alloc.state.stage, Stage::AwaitingPredecessor).then_some(alloc);
-        let predecessor = std::iter::successors(waiting.and_then(previous), |&alloc| previous(alloc))
-            .find(|earlier| !earlier.has_ended() || earlier.state.tasks.values().any(|task| task.run > 0))
+        let waiting = alloc.state.stage == Stage::AwaitingPredecessor;
+let predecessor = self.ancestors(alloc).take_while(|_| waiting)
+.find(|earlier| !earlier.has_ended() || earlier.state.tasks.values().any(|task| task.run > 0))
             .filter(|earlier| !earlier.has_ended());
         World {
             now: clock::now(),
             predecessor: predecessor.map(|alloc| alloc.state.id),
-            port_wait: self.host.config.taskward.port_wait,
+            store_failing: self.store.retry_at.is_some(),
+port_wait: self.host.config.taskward.port_wait,
             max_kill_timeout: self.host.config.client.max_kill_timeout,
         }
     }
 
-    fn alloc(&self, id: AllocId) -> Option<&Alloc> {
+    /// The allocations that came before it in its place, latest first.
+    fn ancestors<'a>(&'a self, alloc: &'a Alloc) -> impl Iterator<Item = &'a Alloc> {
+        std::iter::successors(Some(alloc), |alloc| self.alloc(alloc.state.previous?)).skip(1)
+    }
+
+    fn task_names(&self, id: AllocId) -> Vec<TaskName> {
+        self.alloc(id).into_iter().flat_map(|alloc| alloc.state.tasks.keys().cloned()).collect()
+    }
+
+fn alloc(&self, id: AllocId) -> Option<&Alloc> {
         self.allocs.get(&id).map(|entry| &entry.alloc)
     }
 

@@ -18,16 +18,16 @@ use super::Reconciler;
 use super::jobs::{Change, Refusal, Reply};
 use crate::clock;
 use crate::metrics::METRICS;
-use crate::store::{self, Contents, JobRecord, Store};
+use crate::store::{self, Contents, JobRecord, RecordId, Store};
 
 const RETRY: Duration = Duration::from_secs(1);
 const MAX_WAITING_CHANGES: usize = 256;
 
 pub struct Persistence {
-    writer: mpsc::Sender<(Contents, bool)>,
+    writer: mpsc::Sender<(Contents, Vec<RecordId>, bool)>,
     results: mpsc::Receiver<Result<(), store::Error>>,
-    pub dirty_allocs: BTreeSet<AllocId>,
-    dirty_jobs: BTreeSet<JobKey>,
+    /// Changed, or gone.
+pub dirty: BTreeSet<RecordId>,
     changes: VecDeque<(Change, Reply)>,
     deferred: Deferred,
     in_flight: Option<Batch>,
@@ -44,28 +44,26 @@ struct Deferred {
 }
 
 struct Batch {
-    allocs: BTreeSet<AllocId>,
-    jobs: BTreeSet<JobKey>,
+    records: BTreeSet<RecordId>,
     proposals: Vec<(JobRecord, Arc<JobVersion>, Reply)>,
     deferred: Deferred,
 }
 
 impl Persistence {
     pub fn start(mut store: Store) -> Result<Self> {
-        let (writer, mut batches) = mpsc::channel::<(Contents, bool)>(1);
+        let (writer, mut batches) = mpsc::channel::<(Contents, Vec<RecordId>, bool)>(1);
         let (sender, results) = mpsc::channel(1);
         let write = move || {
-            while let Some((contents, durable)) = batches.blocking_recv() {
-                let _ = sender.blocking_send(store.write(&contents, durable));
+            while let Some((contents, removed, durable)) = batches.blocking_recv() {
+                let _ = sender.blocking_send(store.write(&contents, &removed, durable));
             }
         };
         std::thread::Builder::new().name("store".into()).spawn(write).context("start the store's thread")?;
-        let (dirty_allocs, dirty_jobs, changes, deferred, in_flight, retry_at) = Default::default();
+        let (dirty, changes, deferred, in_flight, retry_at) = Default::default();
         Ok(Self {
             writer,
             results,
-            dirty_allocs,
-            dirty_jobs,
+            dirty,
             changes,
             deferred,
             in_flight,
@@ -88,7 +86,12 @@ impl Persistence {
         }
     }
 
-    /// The number of the batch that will hold what changes now.
+    pub fn has_change_for(&self, key: &JobKey) -> bool {
+        let mut proposals = self.in_flight.iter().flat_map(|batch| &batch.proposals);
+        self.changes.iter().any(|(change, _)| change.key() == key) || proposals.any(|(record, ..)| record.key == *key)
+    }
+
+/// The number of the batch that will hold what changes now.
     pub fn next_batch(&self) -> u64 {
         self.last_sent + 1
     }
@@ -115,28 +118,30 @@ impl Reconciler {
         let proposals = self.take_proposals();
         let store = &mut self.store;
         let idle =
-            store.dirty_allocs.is_empty() && store.dirty_jobs.is_empty() && store.deferred.effects.is_empty();
+            store.dirty.is_empty() && store.deferred.effects.is_empty();
         let due = store.retry_at.map_or(!idle, |at| at <= now);
         if proposals.is_empty() && !due {
             return;
         }
 
-        let (allocs, jobs) = (std::mem::take(&mut store.dirty_allocs), std::mem::take(&mut store.dirty_jobs));
-        let batch = Batch { allocs, jobs, proposals, deferred: std::mem::take(&mut store.deferred) };
-        let unsaved = batch.jobs.iter().filter_map(|key| Some(&self.jobs.get(key)?.record));
-        let contents = Contents {
-            boot_id: self.host.boot_id.clone(),
-            index: *self.index.borrow(),
-            jobs: unsaved.chain(batch.proposals.iter().map(|(record, ..)| record)).cloned().collect(),
-            allocs: batch
-                .allocs
-                .iter()
-                .filter_map(|id| Some(self.allocs.get(id)?.alloc.state.clone()))
-                .collect(),
-        };
-        let durable = batch.deferred.durable || !contents.jobs.is_empty();
-        // There is room, as nothing is in flight. If the thread has ended, `written` says so.
-        let _ = store.writer.try_send((contents, durable));
+        let (records, deferred) = (std::mem::take(&mut store.dirty), std::mem::take(&mut store.deferred));
+        let mut contents = Contents { boot_id: self.host.boot_id.clone(), index: *self.index.borrow(), ..Contents::default() };
+        let mut removed = Vec::new();
+        for id in &records {
+            let found = match id {
+                RecordId::Alloc(id) => self.allocs.get(id).map(|entry| contents.allocs.push(entry.alloc.state.clone())),
+                RecordId::Job(key, version) => {
+                    let versions = self.jobs.get(key).into_iter().flat_map(|job| job.earlier.get(version).into_iter().chain([&job.record]));
+                    versions.into_iter().find(|record| record.version == *version).map(|record| contents.jobs.push(record.clone()))
+                }
+            };
+            removed.extend(found.is_none().then(|| id.clone()));
+        }
+        contents.jobs.extend(proposals.iter().map(|(record, ..)| record.clone()));
+        let durable = deferred.durable || !contents.jobs.is_empty();
+        let batch = Batch { records, proposals, deferred };
+// There is room, as nothing is in flight. If the thread has ended, `written` says so.
+        let _ = store.writer.try_send((contents, removed, durable));
         store.last_sent += 1;
         store.in_flight = Some(batch);
     }
@@ -182,8 +187,7 @@ impl Reconciler {
         if store.retry_at.replace(clock::now().instant + RETRY).is_none() {
             tracing::error!("{error}; new work waits until it can be written");
         }
-        store.dirty_allocs.append(&mut batch.allocs);
-        store.dirty_jobs.append(&mut batch.jobs);
+        store.dirty.append(&mut batch.records);
         batch.deferred.effects.append(&mut store.deferred.effects);
         store.deferred =
             Deferred { durable: batch.deferred.durable || store.deferred.durable, ..batch.deferred };
@@ -193,7 +197,7 @@ impl Reconciler {
             let _ = reply.send(Err(refusal(error.to_owned())));
             // Stopping may be the very way to free the disk.
             if record.stopped {
-                self.store.dirty_jobs.insert(record.key.clone());
+                self.store.dirty.insert(record.id());
                 self.adopt_job(record, current);
             }
         }

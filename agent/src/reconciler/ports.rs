@@ -361,6 +361,8 @@ impl Reconciler {
         {
             return self.choose_ports(id, movable, &busy);
         }
-        self.step(id, Input::PortsChecked(observation.obstacle(id, ports).map(Obstacle::Taken)));
+        let tasks = self.alloc(id).into_iter().flat_map(|alloc| alloc.state.tasks.values());
+        let causes: Vec<_> = tasks.filter_map(|task| task.last_cause()).collect();
+        self.step(id, Input::PortsChecked(observation.obstacle(id, ports, &causes).map(Obstacle::Taken)));
     }
 }

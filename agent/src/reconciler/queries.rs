@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 
 use taskward_model::ids::{AllocId, JobKey, TaskName};
-use taskward_model::lifecycle::{Alloc, ClientStatus, Explanation};
+use taskward_model::lifecycle::{Alloc, ClientStatus, Collection, Explanation};
 use taskward_supervisor::protocol::Request;
 
-use super::{Reconciler, Refusal};
-use crate::api::types::{Allocation, JobStub, State, Why};
-use crate::api::views;
+use super::{JobEntry, Reconciler, Refusal};
+use crate::api::types::{Allocation, JobReport, JobStub, State, Why};
+use crate::api::{job_report, views};
 use crate::metrics::METRICS;
 use crate::ports::Scope;
 
@@ -16,17 +16,13 @@ impl Reconciler {
     pub fn job_stubs(&self) -> Vec<JobStub> {
         let stubs = self.jobs.values().map(|entry| {
             let (job, record) = (&entry.current.job, &entry.record);
-            let any =
-                |test: fn(&Alloc) -> bool| entry.allocs.iter().filter_map(|&id| self.alloc(id)).any(test);
-            let status = match (
-                any(|alloc| alloc.client_status() == ClientStatus::Running),
-                any(|alloc| !alloc.has_ended()),
-            ) {
-                (true, _) => State::Running,
-                (_, true) => State::Pending,
-                _ => State::Dead,
+            let is_running = |id: &AllocId| self.alloc(*id).is_some_and(|alloc| alloc.client_status() == ClientStatus::Running);
+            let status = match self.is_alive(entry) {
+                true if job.is_template() || entry.allocs.iter().any(is_running) => State::Running,
+                true => State::Pending,
+                false => State::Dead,
             };
-            JobStub {
+JobStub {
                 id: job.key.id.clone(),
                 name: job.name.clone(),
                 namespace: job.key.namespace.clone(),
@@ -40,12 +36,12 @@ impl Reconciler {
         stubs.collect()
     }
 
-    /// Of one job or of all, oldest first within each.
+    /// Of one job with its children, or of all, oldest first within each.
     pub fn allocations(&mut self, job: Option<JobKey>) -> Result<Vec<Allocation>, Refusal> {
         // A frozen supervisor reports no exits. Whoever looks makes us find that out.
         self.send(Request::Ping);
         let jobs = match job {
-            Some(key) => vec![self.jobs.get(&key).ok_or(Refusal::NoSuchJob(key))?],
+            Some(ref key) => [self.job(key)?].into_iter().chain(self.children(key)).collect::<Vec<_>>(),
             None => self.jobs.values().collect(),
         };
         let entries = jobs.into_iter().flat_map(|job| &job.allocs).filter_map(|id| self.allocs.get(id));
@@ -54,7 +50,19 @@ impl Reconciler {
             .collect())
     }
 
-    pub fn why(&self, id: AllocId) -> Option<Vec<Why>> {
+    fn job(&self, key: &JobKey) -> Result<&JobEntry, Refusal> {
+        self.jobs.get(key).ok_or_else(|| Refusal::NoSuchJob(key.clone()))
+    }
+
+    pub fn job_report(&mut self, key: &JobKey) -> Result<JobReport, Refusal> {
+        // So that it agrees with the allocations that the caller has just seen.
+        if self.plans.contains_key(key) {
+            self.plan(key);
+        }
+        Ok(job_report::report(self.job(key)?, crate::clock::now()))
+    }
+
+pub fn why(&self, id: AllocId) -> Option<Vec<Why>> {
         let alloc = self.alloc(id)?;
         let why = |(task, Explanation { wait, since, text, advice }): (&TaskName, _)| Why {
             alloc_id: id,
@@ -105,13 +113,15 @@ impl Reconciler {
             let count = allocs().filter(|alloc| alloc.client_status() == status).count();
             METRICS.allocations.with_label_values(&[status.as_str()]).set(count as i64);
         }
-        METRICS.port_leases.set(self.ports.leases.numbers().count() as i64);
+        let is_stuck = |alloc: &Alloc| matches!(alloc.state.collection, Some(Collection::Stuck(_)));
+METRICS.collections_stuck.set(allocs().filter(|alloc| is_stuck(alloc)).count() as i64);
+METRICS.port_leases.set(self.ports.leases.numbers().count() as i64);
 
         let now = crate::clock::now().instant;
         let mut oldest: BTreeMap<&str, f64> =
             Explanation::WAITS.into_iter().map(|reason| (reason, 0.0)).collect();
         for (_, explanation) in
-            allocs().filter(|alloc| !alloc.has_ended()).flat_map(|alloc| self.explain(alloc))
+            allocs().filter(|alloc| !alloc.has_ended() || is_stuck(alloc)).flat_map(|alloc| self.explain(alloc))
         {
             if let Some(age) = explanation.wait.and_then(|reason| oldest.get_mut(reason)) {
                 *age = age.max(now.since(explanation.since.instant).as_secs_f64());

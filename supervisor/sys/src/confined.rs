@@ -4,12 +4,14 @@
 //! beneath a handle with no link followed and no mount crossed, nothing is opened before its type
 //! is known, and no open waits.
 
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{AtFlags, FileType, Gid, Mode, OFlags, ResolveFlags, Uid, openat2};
+use rustix::fs::{AtFlags, FileType, Gid, Mode, OFlags, RenameFlags, ResolveFlags, Uid, openat2};
 use rustix::io::Errno;
 
 use crate::{Error, On, Result};
@@ -19,6 +21,8 @@ const NO_LINKS_OR_MOUNTS: ResolveFlags = NO_LINKS.union(ResolveFlags::NO_XDEV);
 
 /// A listing stops here, so that a task cannot keep us reading.
 const MAX_ENTRIES: usize = 100_000;
+/// Removal goes no deeper at a time, so that a task cannot use up our stack or descriptors.
+const MAX_DEPTH: u32 = 32;
 
 pub struct Dir {
     fd: OwnedFd,
@@ -50,17 +54,15 @@ impl Dir {
     }
 
     /// Makes a directory if there is none, and gives it the mode and owner.
-    pub fn ensure_dir(&self, name: &str, mode: u32, owner: Option<(u32, u32)>) -> Result<Self> {
+    pub fn ensure_dir(&self, name: &str, mode: u32, (uid, gid): (u32, u32)) -> Result<Self> {
         match rustix::fs::mkdirat(&self.fd, name, Mode::from_raw_mode(0o700)) {
             Err(Errno::EXIST) => {}
             other => other.on("create", self.path.join(name))?,
         }
         let dir = self.dir_or_mount(name)?;
-        if let Some((uid, gid)) = owner {
-            let (uid, gid) = (Uid::from_raw(uid), Gid::from_raw(gid));
-            rustix::fs::fchown(&dir.fd, Some(uid), Some(gid)).on("set the owner of", &dir.path)?;
-        }
-        rustix::fs::fchmod(&dir.fd, Mode::from_raw_mode(mode)).on("set the mode of", &dir.path)?;
+        let (uid, gid) = (Uid::from_raw(uid), Gid::from_raw(gid));
+        rustix::fs::fchown(&dir.fd, Some(uid), Some(gid)).on("set the owner of", &dir.path)?;
+rustix::fs::fchmod(&dir.fd, Mode::from_raw_mode(mode)).on("set the mode of", &dir.path)?;
         Ok(dir)
     }
 
@@ -104,7 +106,57 @@ impl Dir {
         rustix::fs::unlinkat(&self.fd, name, AtFlags::empty()).on("remove", self.path.join(name))
     }
 
-    /// The names that are UTF-8, in no order.
+    /// Fails if anything has the new name.
+    pub fn move_to(&self, name: impl AsRef<Path>, to: &Self, new_name: impl AsRef<Path>) -> Result<()> {
+        let name = name.as_ref();
+        rustix::fs::renameat_with(&self.fd, name, &to.fd, new_name.as_ref(), RenameFlags::NOREPLACE).on("move", self.path.join(name))
+    }
+
+    /// Removes a directory and all in it. It follows no link, and fails at a mount.
+    pub fn remove_tree(&self, name: &Path) -> Result<()> {
+        let top = match self.dir(name) {
+            Err(error) if error.is(Errno::NOENT) => return Ok(()),
+            other => other?,
+        };
+        // Each pass empties all but what lay too deep, which it moves up for the next.
+        let mut moved = 0;
+        loop {
+            let before = moved;
+            top.empty(&top, 0, &mut moved)?;
+            if moved == before {
+                return rustix::fs::unlinkat(&self.fd, name, AtFlags::REMOVEDIR).on("remove", &top.path);
+            }
+        }
+    }
+
+    fn empty(&self, top: &Self, depth: u32, moved: &mut u64) -> Result<()> {
+        for entry in rustix::fs::Dir::read_from(&self.fd).on("list", &self.path)? {
+            let entry = entry.on("list", &self.path)?;
+            let name = Path::new(OsStr::from_bytes(entry.file_name().to_bytes()));
+            if matches!(entry.file_name().to_bytes(), b"." | b"..") {
+                continue;
+            }
+            match rustix::fs::unlinkat(&self.fd, name, AtFlags::empty()) {
+                Err(Errno::ISDIR) if depth == MAX_DEPTH => {
+                    *moved += 1;
+                    self.move_to(name, top, format!(".deep-{}-{moved}", entry.ino()))?;
+                }
+                Err(Errno::ISDIR) => {
+                    let inner = self.dir(name).map_err(|error| match error.is(Errno::XDEV) {
+                        true => Error::new("remove", self.path.join(name), io::Error::other("something is mounted there")),
+                        false => error,
+                    })?;
+                    inner.empty(top, depth + 1, moved)?;
+                    rustix::fs::unlinkat(&self.fd, name, AtFlags::REMOVEDIR).on("remove", &inner.path)?;
+                }
+                Err(Errno::NOENT) => {}
+                other => other.on("remove", self.path.join(name))?,
+            }
+        }
+        Ok(())
+    }
+
+/// The names that are UTF-8, in no order.
     pub fn names(&self) -> Result<impl Iterator<Item = String>> {
         let entries = rustix::fs::Dir::read_from(&self.fd).on("list", &self.path)?;
         let entries = entries.take(MAX_ENTRIES).map_while(std::result::Result::ok);
@@ -119,6 +171,18 @@ fn handle_path(fd: BorrowedFd<'_>) -> PathBuf {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+#[test]
+fn removes_a_tree_of_any_depth_and_nothing_that_it_links_to() {
+    let temp = tempfile::tempdir().unwrap();
+    let deep = temp.path().join("doomed").join(["d"; 200].join("/"));
+    std::fs::create_dir_all(&deep).unwrap();
+    std::fs::create_dir_all(temp.path().join("kept/file")).unwrap();
+    std::os::unix::fs::symlink(temp.path().join("kept"), deep.join("link")).unwrap();
+
+    Dir::trusted(temp.path()).unwrap().remove_tree("doomed".as_ref()).unwrap();
+    assert!(!temp.path().join("doomed").exists() && temp.path().join("kept/file").exists());
+}
 
     #[test]
     fn opens_only_a_regular_file_with_one_name() {
@@ -140,6 +204,6 @@ mod tests {
             assert!(dir.write_file(name).is_err(), "wrote {name}");
             assert!(dir.create_file(name, 0o600).is_err(), "created {name}");
         }
-        assert!(dir.dir("here").is_err() && dir.ensure_dir("here", 0o777, None).is_err());
+        assert!(dir.dir("here").is_err() && dir.ensure_dir("here", 0o777, (0, 0)).is_err());
     }
 }

@@ -5,7 +5,7 @@ use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{AtFlags, CWD, StatxAttributes, StatxFlags};
-use rustix::mount::{MountFlags, UnmountFlags};
+use rustix::mount::{MountFlags, MountPropagationFlags, UnmountFlags};
 
 use crate::{On, Result};
 
@@ -69,7 +69,11 @@ pub fn detach_beneath(dir: &Path) -> Result<()> {
         let points = table()?.into_iter().map(|mount| mount.point);
         Ok(points.filter(|point| point.starts_with(dir) && point != dir).collect())
     };
-    // A mount that is hidden by, or went with, another fails here. The second pass reports the rest.
+    // Unmounting part of a task's bind of a shared tree would otherwise unmount the original too.
+    for point in beneath()? {
+        let _ = rustix::mount::mount_change(point, MountPropagationFlags::PRIVATE | MountPropagationFlags::REC);
+    }
+// A mount that is hidden by, or went with, another fails here. The second pass reports the rest.
     for point in beneath()?.iter().rev() {
         let _ = detach(point);
     }

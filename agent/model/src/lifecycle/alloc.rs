@@ -147,7 +147,16 @@ impl Alloc {
         Self { job, state, asked_to_prepare: false, next_port_check: None }
     }
 
-    pub fn name(&self) -> String {
+    /// What its tasks have in common, which is cheap to copy however many they are.
+    pub fn without_tasks(&self) -> Self {
+        let AllocState { job, group, stop, failures, collection, ports, obstacle, .. } = &self.state;
+        let (job, group, stop, failures) = (job.clone(), group.clone(), stop.clone(), failures.clone());
+        let (collection, ports, obstacle) = (collection.clone(), ports.clone(), obstacle.clone());
+        let state = AllocState { job, group, stop, failures, collection, ports, obstacle, tasks: BTreeMap::new(), ..self.state };
+        Self::restore(Arc::clone(&self.job), state)
+    }
+
+pub fn name(&self) -> String {
         format!("{}.{}[{}]", self.state.job.id, self.state.group, self.state.index)
     }
 

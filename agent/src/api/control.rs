@@ -1,0 +1,86 @@
+//! The routes that act on what is already there: restart, signal, dispatch and collect.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use axum::Json;
+use axum::extract::{Path, Query, State};
+use axum::http::StatusCode;
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde::Deserialize;
+use taskward_model::ids::{AllocId, TaskName};
+use taskward_model::job::Signal;
+use taskward_model::lifecycle::Collection;
+
+use super::routes::{Api, Error, Parameters, Result};
+use super::types::{Collected, Dispatched};
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase", deny_unknown_fields)]
+pub struct Restart {
+    #[serde(default)]
+    task_name: String,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase", deny_unknown_fields)]
+pub struct SignalRequest {
+    #[serde(default)]
+    task: String,
+    signal: String,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase", deny_unknown_fields)]
+pub struct Dispatch {
+    meta: Option<BTreeMap<String, String>>,
+    /// In base64.
+    payload: Option<String>,
+}
+
+/// No name means every task.
+fn task(name: String) -> Option<TaskName> {
+    (!name.is_empty()).then_some(TaskName(name))
+}
+
+pub async fn restart(State(api): State<Api>, Path(id): Path<AllocId>, Json(request): Json<Restart>) -> Result<Json<()>> {
+    Ok(Json(api.ask(move |reconciler| reconciler.restart(id, task(request.task_name))).await??))
+}
+
+pub async fn signal(State(api): State<Api>, Path(id): Path<AllocId>, Json(request): Json<SignalRequest>) -> Result<Json<()>> {
+    let unknown = || Error::new(StatusCode::BAD_REQUEST, format!("{:?} is not a signal like \"SIGHUP\"", request.signal));
+    let signal = Signal::named(&request.signal).ok_or_else(unknown)?;
+    Ok(Json(api.ask(move |reconciler| reconciler.signal(id, task(request.task), signal)).await??))
+}
+
+pub async fn dispatch(State(api): State<Api>, Path(id): Path<String>, Query(parameters): Query<Parameters>, Json(request): Json<Dispatch>) -> Result<Json<Dispatched>> {
+    let payload = BASE64_STANDARD.decode(request.payload.unwrap_or_default());
+    let payload = payload.map_err(|error| Error::new(StatusCode::BAD_REQUEST, format!("the payload is not base64: {error}")))?;
+    let (key, meta) = (parameters.key(id), request.meta.unwrap_or_default());
+    if meta.values().any(|value| value.contains('\0')) {
+        return Err(Error::new(StatusCode::BAD_REQUEST, "a meta value holds a NUL character"));
+    }
+    let change = api.ask(move |reconciler| reconciler.dispatch(key, meta, payload)).await??;
+    let dispatched_job_id = change.key().id.clone();
+    api.change(change).await?;
+    Ok(Json(Dispatched { dispatched_job_id }))
+}
+
+/// Answers when each collection has finished or been given up.
+pub async fn collect(State(api): State<Api>) -> Result<Json<Collected>> {
+    let ids: std::sync::Arc<[AllocId]> = api.ask(|reconciler| reconciler.collect_all()).await?.into();
+    loop {
+        let ids = ids.clone();
+        if let Some(outcomes) = api.ask(move |reconciler| reconciler.collected(&ids)).await? {
+            let mut report = Collected { collected: Vec::new(), stuck: BTreeMap::new() };
+            for (id, outcome) in outcomes {
+                match outcome {
+                    Collection::Done(_) => report.collected.push(id),
+                    Collection::Stuck(cause) => _ = report.stuck.insert(id, cause),
+                }
+            }
+            return Ok(Json(report));
+        }
+        tokio::time::sleep(Duration::from_millis(20)).await;
+    }
+}

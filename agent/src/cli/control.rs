@@ -1,0 +1,67 @@
+//! `restart`, `signal`, `dispatch` and `gc`.
+
+use std::io::Read;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde_json::json;
+use taskward_model::ids::{JobKey, TaskName};
+use taskward_model::job::child::MAX_PAYLOAD;
+
+use super::client::{Client, job_path};
+use super::format::printable;
+use super::progress::{self, Goal, Watch};
+use super::target;
+use crate::api::types::{Collected, Dispatched};
+
+/// Sends the request to each live allocation of the target that has the task.
+async fn for_each_alloc(client: &Client, target: &str, task: Option<&str>, verb: &str, body: serde_json::Value) -> Result<()> {
+    let mut allocs = target::resolve(client, target).await?;
+    allocs.retain(|alloc| !alloc.has_ended());
+    ensure!(!allocs.is_empty(), "nothing of {target} is running");
+    allocs.retain(|alloc| task.is_none_or(|task| alloc.task_states.contains_key(&TaskName(task.to_owned()))));
+    ensure!(!allocs.is_empty(), "{target} has no task {:?}", task.unwrap_or_default());
+    for alloc in allocs {
+        client.post::<()>(&format!("/v1/client/allocation/{}/{verb}", alloc.id), &body).await?;
+        say!("{} {}: {verb} accepted", alloc.id.short(), printable(&alloc.name));
+    }
+    Ok(())
+}
+
+pub async fn restart(client: &Client, target: &str, task: Option<&str>) -> Result<()> {
+    for_each_alloc(client, target, task, "restart", json!({"TaskName": task.unwrap_or_default()})).await
+}
+
+pub async fn signal(client: &Client, target: &str, task: Option<&str>, signal: &str) -> Result<()> {
+    let signal = if signal.to_ascii_uppercase().starts_with("SIG") { signal.to_owned() } else { format!("SIG{signal}") };
+    for_each_alloc(client, target, task, "signal", json!({"Task": task.unwrap_or_default(), "Signal": signal})).await
+}
+
+pub async fn dispatch(client: &Client, job: &str, meta: Vec<(String, String)>, payload: Option<&Path>, detach: bool) -> Result<()> {
+    let mut bytes = Vec::new();
+    if let Some(path) = payload {
+        let file = std::fs::File::open(if path == "-" { Path::new("/dev/stdin") } else { path });
+        // One byte more than fits, so that the agent can say that it does not.
+        let read = file.and_then(|file| file.take(MAX_PAYLOAD as u64 + 1).read_to_end(&mut bytes));
+        read.with_context(|| format!("read {}", path.display()))?;
+    }
+    let parent = client.job(job).await?;
+    let meta: std::collections::BTreeMap<_, _> = meta.into_iter().collect();
+    let body = json!({"Meta": meta, "Payload": BASE64_STANDARD.encode(bytes)});
+    let child: Dispatched = client.post(&job_path(&parent, "/dispatch"), &body).await?;
+    say!("Dispatched {:?}.", child.dispatched_job_id.0);
+    if detach {
+        return Ok(());
+    }
+    let child = JobKey { id: child.dispatched_job_id, ..parent };
+    progress::follow(Watch::from_start(client, &child), 0, Goal::End).await
+}
+
+pub async fn collect(client: &Client) -> Result<()> {
+    let report: Collected = client.post("/v1/system/gc", &json!({})).await?;
+    say!("Collected {} allocations.", report.collected.len());
+    report.stuck.iter().for_each(|(id, cause)| remark!("{id} is stuck: {}", printable(cause)));
+    ensure!(report.stuck.is_empty(), "{} could not be collected, and will be tried again", report.stuck.len());
+    Ok(())
+}

@@ -1,0 +1,211 @@
+//! Collects ended allocations' directories, and in time forgets them.
+//!
+//! Nothing waits for this. Each collection has a thread of its own, so one that hangs holds only
+//! that thread: at its deadline it is marked as stuck, and its turn goes to the next.
+
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::time::Duration;
+
+use taskward_model::collection::{Limits, Usage};
+use taskward_model::ids::AllocId;
+use taskward_model::lifecycle::{Alloc, ClientStatus, Collection, Input, Stage};
+use taskward_model::time::{Instant, Span};
+
+use super::{Done, Reconciler};
+use crate::store::RecordId;
+use crate::{allocdir, clock};
+
+/// Many allocations that end together cause one look.
+const GATHER: Duration = Duration::from_millis(100);
+/// Beyond this the disk itself is stuck, and more threads would not help.
+const MAX_THREADS: usize = 64;
+
+#[derive(Default)]
+pub struct Collector {
+    look_at: Option<Instant>,
+    measuring: bool,
+    /// With why it was taken, and its deadline until that has passed.
+    threads: HashMap<AllocId, (String, Option<Instant>)>,
+    retry_at: HashMap<AllocId, Instant>,
+    /// Asked for by the `gc` command, and not begun.
+    forced: BTreeSet<AllocId>,
+}
+
+impl Collector {
+    pub fn deadline(&self) -> Option<Instant> {
+        let look_at = self.look_at.filter(|_| !self.measuring);
+        self.threads.values().filter_map(|(_, deadline)| *deadline).chain(look_at).min()
+    }
+
+    pub fn is_taking(&self, id: AllocId) -> bool {
+self.threads.contains_key(&id)
+}
+
+pub fn look_soon(&mut self) {
+        self.look_within(GATHER);
+    }
+
+    fn look_within(&mut self, delay: Duration) {
+        self.look_at = self.look_at.into_iter().chain([clock::now().instant + delay]).min();
+    }
+}
+
+fn is_collected(alloc: &Alloc) -> bool {
+    matches!(alloc.state.collection, Some(Collection::Done(_)))
+}
+
+impl Reconciler {
+    /// Starts to collect all that can be, and returns which those are.
+    pub fn collect_all(&mut self) -> Vec<AllocId> {
+        let ids = self.collectable();
+        self.collector.forced.extend(ids.iter().filter(|id| !self.collector.threads.contains_key(id)));
+        self.collector.look_within(Duration::ZERO);
+        ids
+    }
+
+    /// What has become of each, or `None` while any is still under way.
+    pub fn collected(&self, ids: &[AllocId]) -> Option<Vec<(AllocId, Collection)>> {
+        let collector = &self.collector;
+        let is_pending = |id: &AllocId| collector.forced.contains(id) || collector.threads.get(id).is_some_and(|(_, deadline)| deadline.is_some());
+        let outcome = |id: &AllocId| Some((*id, self.alloc(*id)?.state.collection.clone()?));
+        (!ids.iter().any(is_pending)).then(|| ids.iter().filter_map(outcome).collect())
+    }
+
+    pub(super) fn tend_collector(&mut self) {
+        let (now, collector) = (clock::now().instant, &mut self.collector);
+        let overdue = collector.threads.iter_mut().filter_map(|(&id, (_, deadline))| deadline.take_if(|at| *at <= now).map(|_| id));
+        for id in overdue.collect::<Vec<_>>() {
+            let cause = format!("its removal has not returned within {}", Span(self.host.config.taskward.gc_timeout));
+            self.step(id, Input::Collected(Collection::Stuck(cause)));
+            self.collector.look_within(Duration::ZERO);
+        }
+        if !self.collector.measuring && self.collector.look_at.take_if(|at| *at <= now).is_some() {
+            self.collector.measuring = true;
+            let allocs = self.host.layout.allocs();
+            self.work.spawn_blocking(move || Done::Measured(allocdir::usage(&allocs)));
+        }
+    }
+
+    pub(super) fn on_measured(&mut self, usage: Usage) {
+        self.collector.measuring = false;
+        let (now, client) = (clock::now().instant, self.host.config.client.clone());
+        let limits = Limits {
+            max_allocs: client.gc_max_allocs,
+            disk_percent: client.gc_disk_usage_threshold,
+            inode_percent: client.gc_inode_usage_threshold,
+        };
+        let collectable = self.collectable();
+        self.collector.forced.retain(|id| collectable.contains(id));
+        let mut active = self.collector.threads.values().filter(|(_, deadline)| deadline.is_some()).count();
+        let kept = self.allocs.values().filter(|entry| !is_collected(&entry.alloc)).count();
+
+        for id in collectable {
+            let collector = &mut self.collector;
+            if active >= client.gc_parallel_destroys as usize {
+                break;
+            } else if collector.threads.len() >= MAX_THREADS {
+                collector.forced.clear();
+                break;
+            }
+            let is_resting = collector.threads.contains_key(&id) || collector.retry_at.get(&id).is_some_and(|&at| at > now);
+            let reason = match collector.forced.remove(&id) {
+                true => Some("the gc command was given".to_owned()),
+                false if is_resting => None,
+                false if collector.retry_at.contains_key(&id) => Some("an earlier attempt had failed".to_owned()),
+                false => limits.pressure(kept.saturating_sub(active), usage),
+            };
+            if let Some(reason) = reason {
+                self.collect(id, reason);
+                active += 1;
+            }
+        }
+        self.forget_old();
+        if self.allocs.values().any(|entry| entry.alloc.has_ended()) {
+            self.collector.look_within(client.gc_interval);
+        }
+    }
+
+    /// Those that have ended and whose directory nothing needs, the longest ended first.
+    fn collectable(&self) -> Vec<AllocId> {
+        let allocs = || self.allocs.values().map(|entry| &entry.alloc);
+        let unprepared = allocs().filter(|alloc| matches!(alloc.state.stage, Stage::AwaitingPredecessor | Stage::Preparing));
+        let inherited: HashSet<AllocId> = unprepared.filter_map(|alloc| self.sticky_source(alloc)).collect();
+        let replaced: HashSet<AllocId> = allocs().filter_map(|alloc| alloc.state.previous).collect();
+        let awaits_replacement = |alloc: &Alloc| {
+            alloc.group().is_some_and(|group| group.sticky)
+                && alloc.client_status() == ClientStatus::Failed
+                && !replaced.contains(&alloc.state.id)
+                && self.jobs.get(&alloc.state.job).is_some_and(|job| self.is_alive(job))
+        };
+        let entries = self.allocs.values().filter(|entry| entry.alloc.has_ended() && !entry.preparing);
+        let mut found: Vec<&Alloc> = entries.map(|entry| &entry.alloc).collect();
+        found.retain(|alloc| !is_collected(alloc) && !inherited.contains(&alloc.state.id) && !awaits_replacement(alloc));
+        found.sort_by_key(|alloc| (alloc.state.since.instant, alloc.state.sequence));
+        found.iter().map(|alloc| alloc.state.id).collect()
+    }
+
+    /// The allocation whose data this one takes over: the last before it in which a task ran.
+    pub(super) fn sticky_source(&self, alloc: &Alloc) -> Option<AllocId> {
+        let is_new = alloc.state.tasks.values().all(|task| task.run == 0);
+        let source = self.ancestors(alloc).find(|earlier| earlier.state.tasks.values().any(|task| task.run > 0));
+        source.filter(|source| is_new && alloc.group().is_some_and(|group| group.sticky) && !is_collected(source)).map(|source| source.state.id)
+    }
+
+    fn collect(&mut self, id: AllocId, reason: String) {
+        let (allocs, tasks) = (self.host.layout.allocs(), self.task_names(id));
+        let (sender, result) = tokio::sync::oneshot::channel();
+        let remove = move || _ = sender.send(allocdir::remove(&allocs, id, &tasks).map_err(|error| error.to_string()));
+        // If it cannot start, the sender is dropped, which says so.
+        let _ = std::thread::Builder::new().name("collect".into()).spawn(remove);
+        self.work.spawn(async move { Done::Collected(id, result.await.unwrap_or_else(|_| Err("no thread could be started".into()))) });
+        self.collector.threads.insert(id, (reason, Some(clock::now().instant + self.host.config.taskward.gc_timeout)));
+    }
+
+    pub(super) fn on_collected(&mut self, id: AllocId, result: Result<(), String>) {
+        let Some((reason, _)) = self.collector.threads.remove(&id) else { return };
+        match result {
+            Ok(()) => self.collector.retry_at.remove(&id),
+            Err(_) => self.collector.retry_at.insert(id, clock::now().instant + self.host.config.client.gc_interval),
+        };
+        self.step(id, Input::Collected(result.map_or_else(Collection::Stuck, |()| Collection::Done(reason))));
+        self.collector.look_within(Duration::ZERO);
+    }
+
+    /// The last allocation of a place stays as long as its job, or the planner would place it again.
+    fn forget_old(&mut self) {
+        let (now, history) = (clock::now().instant, self.host.config.taskward.history);
+        let is_old = |id: &AllocId| self.alloc(*id).is_some_and(|alloc| is_collected(alloc) && now.since(alloc.state.since.instant) >= history);
+        let mut forgotten = Vec::new();
+        for job in self.jobs.values() {
+            let is_over = (job.record.stopped || job.current.job.kind.runs_to_completion()) && !self.is_alive(job);
+            if is_over && !job.allocs.is_empty() && job.allocs.iter().all(is_old) {
+                forgotten.extend(job.allocs.iter().map(|&id| RecordId::Alloc(id)));
+                forgotten.extend(job.earlier.values().chain([&job.record]).map(|record| record.id()));
+                continue;
+            }
+            let allocs = || job.allocs.iter().filter_map(|&id| self.alloc(id));
+            let replaced: HashSet<AllocId> = allocs().filter_map(|alloc| alloc.state.previous).collect();
+            let is_spent = |alloc: &Alloc| is_old(&alloc.state.id) && (replaced.contains(&alloc.state.id) || alloc.state.stop.is_some());
+            forgotten.extend(allocs().filter(|alloc| is_spent(alloc)).map(|alloc| RecordId::Alloc(alloc.state.id)));
+            let needed: HashSet<u64> = allocs().map(|alloc| alloc.state.version).chain(job.last_stable().map(|stable| stable.version)).collect();
+            forgotten.extend(job.earlier.values().filter(|record| !needed.contains(&record.version)).map(|record| record.id()));
+        }
+        forgotten.into_iter().for_each(|id| self.forget(id));
+    }
+
+    fn forget(&mut self, id: RecordId) {
+        match &id {
+            RecordId::Alloc(id) => {
+                let job = self.allocs.remove(id).and_then(|entry| self.jobs.get_mut(&entry.alloc.state.job));
+                job.into_iter().for_each(|job| job.allocs.retain(|other| other != id));
+            }
+            RecordId::Job(key, version) => {
+                if self.jobs.get_mut(key).is_some_and(|job| job.earlier.remove(version).is_none()) {
+                    self.jobs.remove(key);
+                }
+            }
+        }
+        self.index.send_modify(|index| *index += 1);
+        self.store.dirty.insert(id);
+    }
+}

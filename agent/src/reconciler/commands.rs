@@ -1,0 +1,35 @@
+//! What an operator asks of a live allocation.
+
+use taskward_model::ids::{AllocId, TaskName};
+use taskward_model::job::Signal;
+use taskward_model::lifecycle::{Input, Phase, TaskState};
+
+use super::{Reconciler, Refusal};
+
+impl Reconciler {
+    pub fn restart(&mut self, id: AllocId, task: Option<TaskName>) -> Result<(), Refusal> {
+        let is_stopping = self.alloc(id).is_some_and(|alloc| alloc.is_stopping());
+        self.require(id, task.as_ref(), |task| !is_stopping && matches!(task.phase, Phase::Running | Phase::Backoff { .. }))?;
+        self.step(id, Input::Restart(task));
+        Ok(())
+    }
+
+    pub fn signal(&mut self, id: AllocId, task: Option<TaskName>, signal: Signal) -> Result<(), Refusal> {
+        self.require(id, task.as_ref(), TaskState::is_running)?;
+        // A signal is no state that the next supervisor could be told of.
+        if self.supervisor.is_none() {
+            return Err(Refusal::NotRunning("the supervisor is being replaced; try again".into()));
+        }
+        self.step(id, Input::Signal(task, signal));
+        Ok(())
+    }
+
+    fn require(&self, id: AllocId, only: Option<&TaskName>, is_able: impl Fn(&TaskState) -> bool) -> Result<(), Refusal> {
+        let mut tasks = self.alloc(id).into_iter().flat_map(|alloc| &alloc.state.tasks);
+        if tasks.any(|(name, task)| only.is_none_or(|only| only == name) && is_able(task)) {
+            return Ok(());
+        }
+        let which = only.map(|name| format!(" {:?}", name.0)).unwrap_or_default();
+        Err(Refusal::NotRunning(format!("allocation {} has no task{which} that is running; see `taskward why`", id.short())))
+    }
+}

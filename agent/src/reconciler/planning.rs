@@ -1,0 +1,167 @@
+//! Asks the planner what each job needs, and does it.
+
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use taskward_model::ids::{AllocId, JobKey};
+use taskward_model::job::{Job, Share, child};
+use taskward_model::lifecycle::{Alloc, Input};
+use taskward_model::planner::{self, Action, Deployment, Hold, Situation};
+use taskward_model::time::Instant;
+
+use super::jobs::JobEntry;
+use super::{Change, Reconciler};
+use crate::clock;
+use crate::store::Origin;
+
+/// Many allocations that end together cause one plan.
+const GATHER: Duration = Duration::from_millis(10);
+/// How soon we look whether a change that we proposed has been stored.
+const RECHECK: Duration = Duration::from_millis(250);
+/// A schedule is in wall time, and that clock can jump while we sleep.
+const SCHEDULE_POLL: Duration = Duration::from_secs(5);
+
+impl Reconciler {
+    pub(super) fn plan_soon(&mut self, key: &JobKey) {
+        self.plan_at(key, clock::now().instant + GATHER);
+    }
+
+    fn plan_at(&mut self, key: &JobKey, at: Instant) {
+        let due = self.plans.entry(key.clone()).or_insert(at);
+        *due = at.min(*due);
+    }
+
+    pub(super) fn plan_due(&mut self) {
+        let now = clock::now().instant;
+        let due: Vec<JobKey> = self.plans.iter().filter(|(_, at)| **at <= now).map(|(key, _)| key.clone()).collect();
+        due.iter().for_each(|key| self.plan(key));
+    }
+
+    /// Room may have come free.
+    pub(super) fn plan_crowded_out(&mut self) {
+        self.crowded_out.clone().iter().for_each(|key| self.plan_soon(key));
+    }
+
+    pub(super) fn plan(&mut self, key: &JobKey) {
+        self.plans.remove(key);
+        let Some(job) = self.jobs.get(key) else { return };
+        if job.record.origin == Origin::StandIn && !job.record.stopped {
+            return;
+        }
+        let current = Arc::clone(&job.current);
+        let plan = planner::plan(&Situation {
+            job: &current,
+            stopped: job.record.stopped,
+            deployment: job.record.deployment.as_ref(),
+            allocs: job.allocs.iter().filter_map(|&id| self.alloc(id)).collect(),
+            facts: &self.host.node.facts,
+            free: self.host.capacity - self.used(job),
+            now: clock::now().instant,
+        });
+
+        let frees_room = plan.actions.iter().any(|action| matches!(action, Action::Stop(..) | Action::Keep(_)));
+        for action in plan.actions {
+            match action {
+                Action::Stop(id, reason) => self.step(id, Input::Stop(reason.to_owned())),
+                Action::Keep(id) => {
+                    self.allocs.entry(id).and_modify(|entry| entry.alloc.update_in_place(Arc::clone(&current), clock::now().instant));
+                    self.touch(id);
+                    self.step(id, Input::Tick);
+                }
+                Action::Place(placement) => {
+                    let (id, sequence) = (AllocId(uuid::Uuid::new_v4()), *self.index.borrow());
+                    self.insert(Alloc::place(id, placement, sequence, clock::now()));
+                    self.touch(id);
+                    self.step(id, Input::Tick);
+                }
+            }
+        }
+        if frees_room {
+            self.plan_crowded_out();
+        }
+        match plan.holds.keys().any(|(_, hold)| matches!(hold, Hold::Capacity(_))) {
+            true => self.crowded_out.insert(key.clone()),
+            false => self.crowded_out.remove(key),
+        };
+        plan.wake.into_iter().for_each(|at| self.plan_at(key, at));
+
+        let Some(job) = self.jobs.get_mut(key) else { return };
+        if job.holds != plan.holds || plan.deployment.is_some() {
+            job.holds = plan.holds;
+            self.index.send_modify(|index| *index += 1);
+        }
+        if let Some(deployment) = plan.deployment {
+            match &deployment {
+                Deployment::Failed { reason, .. } => tracing::warn!(job = key.id.0, "deployment failed: {reason}"),
+                _ => tracing::info!(job = key.id.0, version = current.version, "deployment successful"),
+            }
+            job.record.deployment = Some(deployment);
+            self.store.dirty.insert(job.record.id());
+        }
+        if job.revert_target().is_some() {
+            self.propose_own(key, Change::Revert(key.clone(), current.version));
+        }
+        self.launch_if_due(key);
+    }
+
+    /// Counted afresh, and only for a job that asks for any room.
+    fn used(&self, job: &JobEntry) -> Share {
+        let asks = job.current.job.groups.iter().any(|group| group.share() != Share::default()) || !job.earlier.is_empty();
+        let allocs = self.allocs.values().take_while(|_| asks);
+        allocs.fold(Share::default(), |sum, entry| sum + planner::share_of(&entry.alloc))
+    }
+
+    /// Nobody waits for the answer: the next plan sees whether it took effect.
+    fn propose_own(&mut self, planner: &JobKey, change: Change) {
+        if !self.store.has_change_for(change.key()) {
+            drop(self.change(change));
+        }
+        self.plan_at(planner, clock::now().instant + RECHECK);
+    }
+
+    /// Launches that were missed while we were down come to one.
+    fn launch_if_due(&mut self, key: &JobKey) {
+        let now = clock::now();
+        let Some((job, launch)) = self.jobs.get(key).and_then(|job| Some((job, job.next_launch(now.wall)?))) else { return };
+        if launch > now.wall {
+            let wait = Duration::from_nanos((launch - now.wall).cast_unsigned());
+            return self.plan_at(key, now.instant + wait.min(SCHEDULE_POLL));
+        }
+
+        let source = child::periodic(&key.id, &job.record.source, launch);
+        let child = Job::read(&source).0;
+        let overlaps = job.current.job.periodic.as_ref().is_some_and(|periodic| periodic.prohibit_overlap)
+            && self.children(key).any(|child| self.is_alive(child));
+        match self.jobs.contains_key(&child.key) {
+            true => {}
+            false if overlaps => tracing::info!(job = key.id.0, "launch skipped, since an earlier one has not ended"),
+            false => {
+                let origin = Origin::Child { parent: key.id.clone(), payload: job.current.payload.clone() };
+                return self.propose_own(key, Change::Submit(Box::new(child), Arc::new(source), origin));
+            }
+        }
+        if let Some(job) = self.jobs.get_mut(key) {
+            job.record.launched_until = now.wall;
+            self.store.dirty.insert(job.record.id());
+        }
+        self.plan_soon(key);
+    }
+
+    /// Whether anything of the job runs, or will without anyone's help.
+    pub(super) fn is_alive(&self, job: &JobEntry) -> bool {
+        let waits = job.holds.keys().any(|(_, hold)| !matches!(hold, Hold::NotRescheduled(_)));
+        job.allocs.iter().any(|&id| !self.has_ended(id))
+            || (!job.record.stopped && (job.current.job.is_template() || waits || self.plans.contains_key(&job.record.key)))
+    }
+}
+
+impl JobEntry {
+    /// A job that is parameterized too leaves its schedule to its children.
+    pub fn next_launch(&self, now: i64) -> Option<i64> {
+        let job = &self.current.job;
+        let periodic = job.periodic.as_ref().filter(|_| !self.record.stopped && job.parameters.is_none())?;
+        // If the clock has gone back, we do not wait for it to catch up.
+        periodic.schedule.next_after(self.record.launched_until.min(now))
+    }
+}

@@ -1,0 +1,151 @@
+//! Each job version and allocation as a root-only file, in `records/jobs` and `records/allocs`.
+//!
+//! An allocation's file is rewritten only when something changes that decides what runs.
+
+use std::collections::HashMap;
+use std::fs::{self, File};
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::io::{self, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use sha2::{Digest, Sha256};
+use taskward_model::lifecycle::AllocState;
+use taskward_sys::{On, Result};
+
+use super::{Contents, JobRecord, RecordId};
+
+/// It carries the format's version.
+const SUFFIX: &str = ".v1.json";
+
+pub struct Copies {
+    root: PathBuf,
+    /// A digest of what matters in each file.
+    written: HashMap<PathBuf, u64>,
+}
+
+/// Files that are written, and not yet in place. Dropping them removes them.
+#[derive(Default)]
+pub struct Staged(Vec<(PathBuf, u64)>);
+
+impl Copies {
+    pub fn open(root: &Path) -> Result<(Self, Contents)> {
+        let mut copies = Self { root: root.to_owned(), written: HashMap::new() };
+        let contents = Contents {
+            boot_id: read(&copies.boot_path()).unwrap_or_default(),
+            index: 0,
+            jobs: read_all(&root.join("jobs"))?,
+            allocs: read_all(&root.join("allocs"))?,
+        };
+        let jobs = contents.jobs.iter().map(|job| (copies.path(&job.id()), job_digest(job)));
+        let allocs = contents.allocs.iter().map(|alloc| (copies.path(&RecordId::Alloc(alloc.id)), alloc_digest(alloc, &contents.boot_id)));
+        copies.written = jobs.chain(allocs).chain([(copies.boot_path(), digest(&contents.boot_id))]).collect();
+        Ok((copies, contents))
+    }
+
+    fn boot_path(&self) -> PathBuf {
+        self.root.join(format!("boot{SUFFIX}"))
+    }
+
+    fn path(&self, id: &RecordId) -> PathBuf {
+        match id {
+            RecordId::Alloc(id) => self.root.join(format!("allocs/{id}{SUFFIX}")),
+            RecordId::Job(key, version) => {
+                // The id is there for people, and the digest tells jobs apart.
+                let readable: String = key.id.0.chars().take(64).map(|c| if c.is_ascii_alphanumeric() { c } else { '-' }).collect();
+                let digest = Sha256::digest(format!("{}\0{}", key.namespace, key.id));
+                let digest: String = digest[..12].iter().map(|byte| format!("{byte:02x}")).collect();
+                self.root.join(format!("jobs/{readable}.{digest}.{version}{SUFFIX}"))
+            }
+        }
+    }
+
+    /// Only jobs are synced: nothing else could rebuild one.
+    pub fn stage(&self, changes: &Contents, durable: bool) -> Result<Staged> {
+        let mut staged = Staged::default();
+        for job in &changes.jobs {
+            self.stage_one(&mut staged, self.path(&job.id()), job_digest(job), job, durable)?;
+        }
+        for alloc in &changes.allocs {
+            self.stage_one(&mut staged, self.path(&RecordId::Alloc(alloc.id)), alloc_digest(alloc, &changes.boot_id), alloc, false)?;
+        }
+        self.stage_one(&mut staged, self.boot_path(), digest(&changes.boot_id), &changes.boot_id, false)?;
+        Ok(staged)
+    }
+
+    fn stage_one(&self, staged: &mut Staged, path: PathBuf, digest: u64, value: &impl Serialize, sync: bool) -> Result<()> {
+        if self.written.get(&path) == Some(&digest) {
+            return Ok(());
+        }
+        let partial = partial(&path);
+        staged.0.retain(|(earlier, _)| *earlier != path);
+        staged.0.push((path, digest));
+        let write = || -> io::Result<()> {
+            let mut file = File::options().write(true).create(true).truncate(true).mode(0o600).open(&partial)?;
+            file.write_all(&serde_json::to_vec(value)?)?;
+            if sync { file.sync_data() } else { Ok(()) }
+        };
+        write().on("write", &partial)
+    }
+
+    pub fn commit(&mut self, mut staged: Staged) -> Result<()> {
+        for (path, digest) in std::mem::take(&mut staged.0) {
+            fs::rename(partial(&path), &path).on("replace", &path)?;
+            self.written.insert(path, digest);
+        }
+        Ok(())
+    }
+
+    pub fn remove(&mut self, ids: &[RecordId]) -> Result<()> {
+        for id in ids {
+            let path = self.path(id);
+            self.written.remove(&path);
+            match fs::remove_file(&path) {
+                Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+                other => other.on("remove", &path)?,
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Staged {
+    fn drop(&mut self) {
+        for (path, _) in &self.0 {
+            let _ = fs::remove_file(partial(path));
+        }
+    }
+}
+
+fn partial(path: &Path) -> PathBuf {
+    path.with_extension("new")
+}
+
+fn digest(value: &impl Serialize) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    serde_json::to_vec(value).ok().hash(&mut hasher);
+    hasher.finish()
+}
+
+/// The rest of a version never changes.
+fn job_digest(job: &JobRecord) -> u64 {
+    digest(&(job.submitted, job.stopped, &job.deployment, job.launched_until))
+}
+
+fn alloc_digest(alloc: &AllocState, boot_id: &str) -> u64 {
+    let tasks: Vec<_> = alloc.tasks.values().map(|task| (task.run, task.restarts, task.is_running(), task.is_dead())).collect();
+    digest(&(boot_id, alloc.version, &alloc.stop, &alloc.ports, alloc.health, &alloc.collection, tasks))
+}
+
+fn read<T: DeserializeOwned>(path: &Path) -> Result<T> {
+    serde_json::from_slice(&fs::read(path).on("read", path)?).on("decode", path)
+}
+
+fn read_all<T: DeserializeOwned>(directory: &Path) -> Result<Vec<T>> {
+    fs::create_dir_all(directory).on("create", directory)?;
+    let paths = fs::read_dir(directory).on("list", directory)?.flatten().map(|entry| entry.path());
+    let copies = paths.filter(|path| path.to_string_lossy().ends_with(SUFFIX));
+    Ok(copies.filter_map(|path| read(&path).inspect_err(|error| tracing::warn!("{error}")).ok()).collect())
+}

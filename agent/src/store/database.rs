@@ -1,0 +1,146 @@
+//! `state.db`: SQLite in WAL mode, with one JSON row for each job version and allocation.
+
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+
+use rusqlite::{Connection, ErrorCode, OptionalExtension, params};
+use serde::de::DeserializeOwned;
+
+use super::{Contents, Error, RecordId};
+
+/// Kept as SQLite's `user_version`.
+const FORMAT: u32 = 1;
+
+const SCHEMA: &str = "
+    CREATE TABLE node (only INTEGER PRIMARY KEY CHECK (only = 1), boot_id TEXT NOT NULL, last_index INTEGER NOT NULL);
+    CREATE TABLE jobs (namespace TEXT, id TEXT, version INTEGER, record TEXT NOT NULL, PRIMARY KEY (namespace, id, version));
+    CREATE TABLE allocs (id TEXT PRIMARY KEY, state TEXT NOT NULL);
+";
+
+#[derive(Debug, thiserror::Error)]
+enum Fault {
+    #[error(transparent)]
+    File(#[from] std::io::Error),
+    #[error(transparent)]
+    Sqlite(#[from] rusqlite::Error),
+    #[error(transparent)]
+    Row(#[from] serde_json::Error),
+    #[error("{0}")]
+    Contents(String),
+    #[error("it has format {0}")]
+    Newer(u32),
+}
+
+impl Fault {
+    /// Whether the file's contents are at fault, and not the machine.
+    fn is_damage(&self) -> bool {
+        match self {
+            Self::Row(_) | Self::Contents(_) => true,
+            Self::File(_) | Self::Newer(_) => false,
+            // `Unknown` is what a missing table gives, and no code at all a value of the wrong type.
+            Self::Sqlite(error) => matches!(
+                error.sqlite_error_code(),
+                None | Some(ErrorCode::NotADatabase | ErrorCode::DatabaseCorrupt | ErrorCode::Unknown)
+            ),
+        }
+    }
+}
+
+pub struct Database {
+    connection: Connection,
+    path: PathBuf,
+}
+
+impl Database {
+    /// If it is `expected` to have contents, an empty one is damaged.
+    pub fn open(path: &Path, expected: bool) -> Result<(Self, Contents), Error> {
+        let path = path.to_owned();
+        match load(&path, expected) {
+            Ok((connection, contents)) => Ok((Self { connection, path }, contents)),
+            Err(Fault::Newer(format)) => Err(Error::Newer(path, format)),
+            Err(fault) if fault.is_damage() => Err(Error::Damaged(path, fault.to_string())),
+            Err(fault) => Err(Error::Failed("open the store", path, fault.to_string())),
+        }
+    }
+
+    pub fn write(&mut self, changes: &Contents, removed: &[RecordId], durable: bool) -> Result<(), Error> {
+        write(&mut self.connection, changes, removed, durable).map_err(|fault| Error::Failed("write", self.path.clone(), fault.to_string()))
+    }
+}
+
+fn load(path: &Path, expected: bool) -> Result<(Connection, Contents), Fault> {
+    // Jobs may hold secrets. SQLite gives its other files the mode of this one.
+    std::fs::File::options().write(true).create(true).truncate(false).mode(0o600).open(path)?;
+    let connection = Connection::open(path)?;
+    // Closing would otherwise move the log into a file that we have promised to leave as it is.
+    connection.set_db_config(rusqlite::config::DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true)?;
+    let format: u32 = connection.pragma_query_value(None, "user_version", |row| row.get(0))?;
+    match format {
+        _ if format > FORMAT => return Err(Fault::Newer(format)),
+        0 if expected => return Err(Fault::Contents("it is empty".into())),
+        _ => {}
+    }
+    let verdict: String = connection.pragma_query_value(None, "quick_check", |row| row.get(0))?;
+    if verdict != "ok" {
+        return Err(Fault::Contents(verdict));
+    }
+    connection.set_db_config(rusqlite::config::DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, false)?;
+
+    // Rows are read once, so a large cache would only take memory.
+    connection.execute_batch("PRAGMA cache_size = -256;")?;
+    if format == 0 {
+        // Before the log exists, so that the format is in the file itself from the start.
+        connection.execute_batch(&format!("BEGIN; {SCHEMA} PRAGMA user_version = {FORMAT}; COMMIT;"))?;
+    }
+    connection.execute_batch("PRAGMA journal_mode = WAL;")?;
+    let node = connection.query_row("SELECT boot_id, last_index FROM node", [], |row| Ok((row.get(0)?, row.get(1)?)));
+    let (boot_id, index): (String, i64) = node.optional()?.unwrap_or_default();
+    let (jobs, allocs) = (rows(&connection, "SELECT record FROM jobs")?, rows(&connection, "SELECT state FROM allocs")?);
+    Ok((connection, Contents { boot_id, index: index.cast_unsigned(), jobs, allocs }))
+}
+
+fn rows<T: DeserializeOwned>(connection: &Connection, query: &str) -> Result<Vec<T>, Fault> {
+    let mut statement = connection.prepare(query)?;
+    let texts = statement.query_map([], |row| row.get::<_, String>(0))?;
+    texts.map(|text| Ok(serde_json::from_str(&text?)?)).collect()
+}
+
+fn write(connection: &mut Connection, changes: &Contents, removed: &[RecordId], durable: bool) -> Result<(), Fault> {
+    connection.pragma_update(None, "synchronous", if durable { "FULL" } else { "NORMAL" })?;
+    let transaction = connection.transaction()?;
+    // Always changes a page, so that a durable write syncs even if it has nothing new.
+    transaction.execute("REPLACE INTO node VALUES (1, ?, ?)", params![changes.boot_id, changes.index.cast_signed()])?;
+    for id in removed {
+        match id {
+            RecordId::Alloc(id) => transaction.execute("DELETE FROM allocs WHERE id = ?", [id.to_string()])?,
+            RecordId::Job(key, version) => transaction.execute(
+                "DELETE FROM jobs WHERE (namespace, id, version) = (?, ?, ?)",
+                params![key.namespace.0, key.id.0, version.cast_signed()],
+            )?,
+        };
+    }
+    for job in &changes.jobs {
+        let row = params![job.key.namespace.0, job.key.id.0, job.version.cast_signed(), serde_json::to_string(job)?];
+        transaction.prepare_cached("REPLACE INTO jobs VALUES (?, ?, ?, ?)")?.execute(row)?;
+    }
+    for alloc in &changes.allocs {
+        let row = params![alloc.id.to_string(), serde_json::to_string(alloc)?];
+        transaction.prepare_cached("REPLACE INTO allocs VALUES (?, ?)")?.execute(row)?;
+    }
+    Ok(transaction.commit()?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_store_from_a_newer_release_is_refused_untouched() {
+        let temp = tempfile::tempdir().unwrap();
+        let path = temp.path().join("state.db");
+        Connection::open(&path).unwrap().execute_batch("CREATE TABLE future (x); PRAGMA user_version = 2;").unwrap();
+        let before = std::fs::read(&path).unwrap();
+        assert!(matches!(Database::open(&path, true), Err(Error::Newer(_, 2))));
+        assert_eq!(std::fs::read(&path).unwrap(), before);
+    }
+}

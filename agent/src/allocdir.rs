@@ -45,14 +45,22 @@ pub fn build(allocs: &Path, alloc: &Alloc, sticky: Option<AllocId>) -> Result<()
     let (allocs, id) = (Dir::trusted(allocs)?, alloc.state.id);
     // An unknown user fails the task's start, which says so.
     let owner = |task: &Task| task.user.as_deref().and_then(raw_exec::ids_of).unwrap_or(ROOT);
-    let tasks: Vec<_> = alloc.group().into_iter().flat_map(|group| &group.tasks).map(|(name, task)| (name, task, owner(task))).collect();
+    let tasks: Vec<_> = alloc
+        .group()
+        .into_iter()
+        .flat_map(|group| &group.tasks)
+        .map(|(name, task)| (name, task, owner(task)))
+        .collect();
     let mut users = tasks.iter().map(|&(.., owner)| owner).filter(|&owner| owner != ROOT);
     let shared_owner = users.next().unwrap_or(ROOT);
     let shared_mode = if users.all(|other| other == shared_owner) { 0o755 } else { 0o777 };
-    let inherit = |from: Option<PathBuf>, name: &str, to: &Dir| match from.and_then(|from| allocs.dir(from).ok()) {
-        Some(from) if from.dir(name).is_ok() => from.move_to(name, to, name).or_else(|error| if error.is(Errno::EXIST) { Ok(()) } else { Err(error) }),
-        _ => Ok(()),
-    };
+    let inherit =
+        |from: Option<PathBuf>, name: &str, to: &Dir| match from.and_then(|from| allocs.dir(from).ok()) {
+            Some(from) if from.dir(name).is_ok() => from
+                .move_to(name, to, name)
+                .or_else(|error| if error.is(Errno::EXIST) { Ok(()) } else { Err(error) }),
+            _ => Ok(()),
+        };
 
     let root = allocs.ensure_dir(&id.to_string(), 0o755, ROOT)?;
     let shared_dir = root.ensure_dir("alloc", shared_mode, shared_owner)?;
@@ -81,7 +89,9 @@ fn write_payload(local: Dir, path: &str, payload: &[u8], owner: Owner) -> Result
     // An interrupted attempt may have left part of it.
     let _ = parent.remove_file(name);
     let mut file = parent.create_file(name, 0o644)?;
-    file.write_all(payload).and_then(|()| std::os::unix::fs::fchown(&file, Some(owner.0), Some(owner.1))).on("write the payload", path)
+    file.write_all(payload)
+        .and_then(|()| std::os::unix::fs::fchown(&file, Some(owner.0), Some(owner.1)))
+        .on("write the payload", path)
 }
 
 /// Unmounts the tasks' secrets, which ends them.
@@ -106,7 +116,8 @@ pub fn remove(allocs: &Path, alloc: AllocId, tasks: &[TaskName]) -> Result<()> {
 
 /// As `df` counts it. A filesystem that cannot say is not full.
 pub fn usage(allocs: &Path) -> Usage {
-    let percent = |used: u64, left: u64| if used == 0 { 0.0 } else { 100.0 * used as f64 / (used + left) as f64 };
+    let percent =
+        |used: u64, left: u64| if used == 0 { 0.0 } else { 100.0 * used as f64 / (used + left) as f64 };
     rustix::fs::statvfs(allocs).map_or(Usage::default(), |fs| Usage {
         disk_percent: percent(fs.f_blocks.saturating_sub(fs.f_bfree), fs.f_bavail),
         inode_percent: percent(fs.f_files.saturating_sub(fs.f_ffree), fs.f_ffree),

@@ -15,7 +15,7 @@ pub struct Metrics {
     pub oldest_wait: GaugeVec,
     pub bpf_active: IntGauge,
     pub port_leases: IntGauge,
-pub collections_stuck: IntGauge,
+    pub collections_stuck: IntGauge,
     exits: IntCounterVec,
     restarts: IntCounter,
     collisions: IntCounterVec,
@@ -49,8 +49,11 @@ impl Metrics {
             oldest_wait: add(&registry, GaugeVec::new(oldest_wait, &["reason"]))?,
             bpf_active: gauge("bpf_active", "1 if BPF programs record exits and guard ports.")?,
             port_leases: gauge("port_leases", "Port numbers that are leased.")?,
-            collections_stuck: gauge("collections_stuck", "Ended allocations whose directory could not be removed.")?,
-exits: counters(
+            collections_stuck: gauge(
+                "collections_stuck",
+                "Ended allocations whose directory could not be removed.",
+            )?,
+            exits: counters(
                 "task_exits_total",
                 "Exits, by cause and by how we learned of them.",
                 &["cause", "witness"],

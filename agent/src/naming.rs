@@ -24,7 +24,8 @@ pub fn parse_task(id: &TaskId) -> Option<(AllocId, TaskName)> {
 
 /// An allocation's tasks never change, so a task's place among them identifies it.
 pub fn tag(alloc: &Alloc, task: &TaskName) -> protocol::Tag {
-    let member = alloc.group().and_then(|group| group.tasks.keys().position(|name| name == task)).unwrap_or_default();
+    let member =
+        alloc.group().and_then(|group| group.tasks.keys().position(|name| name == task)).unwrap_or_default();
     protocol::Tag { owner: alloc.state.id.0.as_u128(), member: member as u32 }
 }
 

@@ -16,7 +16,7 @@ use taskward_supervisor::protocol::{Launch, LogSpec, User};
 use crate::daemon::Host;
 use crate::{allocdir, naming};
 
-const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+pub const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 /// What Linux takes by default.
 const MAX_BYTES: usize = 2 << 20;
@@ -37,14 +37,18 @@ pub enum Error {
     RelativeWorkDir(PathBuf),
     #[error(transparent)]
     Expand(#[from] environment::Error),
-#[error("the arguments and environment come to more than {MAX_BYTES} bytes")]
-TooLarge,
-#[error("the job's record was lost; submit the job again")]
-NoCommand,
+    #[error("the arguments and environment come to more than {MAX_BYTES} bytes")]
+    TooLarge,
+    #[error("the job's record was lost; submit the job again")]
+    NoCommand,
 }
 
 pub fn launch(host: &Host, alloc: &Alloc, name: &TaskName, task: &Task) -> Result<Launch, Error> {
-    if !host.config.raw_exec.enabled { return Err(Error::Disabled); } else if task.config.command.is_empty() { return Err(Error::NoCommand); }
+    if !host.config.raw_exec.enabled {
+        return Err(Error::Disabled);
+    } else if task.config.command.is_empty() {
+        return Err(Error::NoCommand);
+    }
     let (user, account) = task.user.as_deref().map(look_up).transpose()?.unzip();
     check_allowed(host, task.user.as_deref().unwrap_or("root"), user.as_ref())?;
 
@@ -68,11 +72,15 @@ pub fn launch(host: &Host, alloc: &Alloc, name: &TaskName, task: &Task) -> Resul
     for argument in &config.args {
         let argument = environment.expand_config(argument)?;
         bytes += argument.len() + 1;
-        if bytes > MAX_BYTES { return Err(Error::TooLarge); }
+        if bytes > MAX_BYTES {
+            return Err(Error::TooLarge);
+        }
         arguments.push(argument);
     }
-    if bytes > MAX_BYTES { return Err(Error::TooLarge); }
-let directory = match &config.work_dir {
+    if bytes > MAX_BYTES {
+        return Err(Error::TooLarge);
+    }
+    let directory = match &config.work_dir {
         Some(path) => PathBuf::from(environment.expand_config(path)?),
         None => task_dir,
     };
@@ -100,7 +108,7 @@ let directory = match &config.work_dir {
 
 /// A user's uid and primary gid.
 pub fn ids_of(name: &str) -> Option<(u32, u32)> {
-look_up(name).ok().map(|(user, _)| (user.uid, user.gid))
+    look_up(name).ok().map(|(user, _)| (user.uid, user.gid))
 }
 
 fn look_up(name: &str) -> Result<(User, Variables), Error> {

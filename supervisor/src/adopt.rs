@@ -38,13 +38,13 @@ fn one(id: RunId, cgroup_id: u64, context: &mut Context) -> Result<Run> {
         (Some(None), ..) => run.finish(exit::now(Outcome::NeverRan), now, context),
         (_, Some(_), _) if run.record.settled => Phase::Ended,
         (_, Some(end), _) => finish_unheld(&mut run, end, now, context),
-        (_, None, Some(main)) if main.pid_namespace == context.pid_namespace => match find(&run.id, main)? {
-            Some(main) => Phase::Running { main },
-            None => {
-                let end = exit::end(None, run.slot(context));
-                finish_unheld(&mut run, end, now, context)
+        (_, None, Some(main)) if main.pid_namespace == context.pid_namespace => {
+            // The slot is read second, so that a death in between is not missed.
+            match (find(main)?, run.slot(context)) {
+                (Some(main), None) => Phase::Running { main },
+                (_, slot) => finish_unheld(&mut run, exit::end(None, slot), now, context),
             }
-        },
+        }
         // An unreadable record, or pids that mean nothing here. Whatever lives in it is left alone.
         _ => Phase::Opaque { events: run.cgroup.events()? },
     };
@@ -62,16 +62,12 @@ fn finish_unheld(
 }
 
 /// The run's main process, if it is alive and the pid has not passed to a stranger.
-fn find(id: &RunId, main: Main) -> Result<Option<Pidfd>> {
+/// Its cgroup is no test of that, since a root task can move itself out.
+fn find(main: Main) -> Result<Option<Pidfd>> {
     let pid = main.started.pid;
     let Some(pidfd) = Pidfd::open(pid)? else { return Ok(None) };
     let old_enough = process::start_time(pid).is_some_and(|started| started <= main.forked_by);
-    let cgroups = std::fs::read(format!("/proc/{pid}/cgroup")).unwrap_or_default();
-    let within = format!("/{}/", id.cgroup());
-    let in_cgroup = String::from_utf8_lossy(&cgroups)
-        .lines()
-        .any(|line| line.starts_with("0::") && format!("{line}/").contains(&within));
     // Last, so that what was read above was read of the process that the pidfd names.
     let alive = !pidfd.wait_for_exit(Duration::ZERO);
-    Ok((old_enough && in_cgroup && alive).then_some(pidfd))
+    Ok((old_enough && alive).then_some(pidfd))
 }

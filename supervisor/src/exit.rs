@@ -18,6 +18,15 @@ pub fn now(outcome: Outcome) -> End {
     End { outcome, unix_nanos: clock::unix_nanos(), pipes_unheld: false }
 }
 
+pub fn start_failure(cause: String, errno: u8) -> Outcome {
+    match errno.into() {
+        libc::EAGAIN | libc::EIO | libc::EMFILE | libc::ENFILE | libc::ENOMEM | libc::ETXTBSY => {
+            Outcome::Hindered(cause)
+        }
+        _ => Outcome::Failed(cause),
+    }
+}
+
 fn outcome(seen: Option<(i32, Witness)>, slot: Option<RecordedExit>) -> Outcome {
     let Some((status, witness)) = seen.or(slot.map(|slot| (slot.status, Witness::Slot))) else {
         return Outcome::Unknown(
@@ -31,7 +40,7 @@ fn outcome(seen: Option<(i32, Witness)>, slot: Option<RecordedExit>) -> Outcome 
         // The codes of the launcher in `spawn`.
         0 if before_exec && code == 0 => Outcome::NeverRan,
         0 if before_exec => {
-            Outcome::Failed(format!("start the program: {}", io::Error::from_raw_os_error(code.into())))
+            start_failure(format!("start the program: {}", io::Error::from_raw_os_error(code.into())), code)
         }
         0 => Outcome::Exited(Exit::Code(code), witness),
         9 if oom_victim => Outcome::Exited(Exit::OutOfMemory, witness),

@@ -10,6 +10,7 @@
 mod adopt;
 mod connection;
 mod control;
+pub mod exec;
 mod exit;
 pub mod layout;
 pub mod logs;

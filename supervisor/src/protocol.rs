@@ -208,6 +208,8 @@ pub enum Outcome {
     Unknown(String),
     /// The program could not be started.
     Failed(String),
+    /// The same, for a reason that may pass.
+    Hindered(String),
     /// A supervisor died while spawning it, and the program certainly did not run.
     NeverRan,
 }

@@ -22,7 +22,7 @@ use crate::exit;
 use crate::logs::Logs;
 use crate::protocol::{End, Launch, Outcome, RunId, RunState, Started, Witness};
 use crate::record::{Main, Record};
-use crate::spawn::{self, Gate, Progress};
+use crate::spawn::{self, Gate, Progress, Streams};
 
 /// How long an exit waits for the last output to reach its file. A slow disk delays no restart more.
 const FLUSH_PATIENCE: Duration = Duration::from_millis(500);
@@ -55,7 +55,7 @@ pub enum Phase {
     /// The launcher has given up, and is about to exit.
     Failing {
         main: Pidfd,
-        cause: String,
+        outcome: Outcome,
     },
     Running {
         main: Pidfd,
@@ -101,12 +101,12 @@ impl Run {
             phase: Phase::Ended,
         };
         if let Err(error) = run.launch(launch, context) {
+            // Up to here only the machine's own limits can be at fault.
+            let outcome = Outcome::Hindered(error.to_string());
             match std::mem::replace(&mut run.phase, Phase::Ended) {
                 // Closing the gate sends the child away.
-                Phase::Launching { main, .. } => {
-                    run.phase = Phase::Failing { main, cause: error.to_string() }
-                }
-                _ => run.record.end = Some(exit::now(Outcome::Failed(error.to_string()))),
+                Phase::Launching { main, .. } => run.phase = Phase::Failing { main, outcome },
+                _ => run.record.end = Some(exit::now(outcome)),
             }
         }
         run
@@ -128,7 +128,7 @@ impl Run {
             )?,
             None => [Path::new("/dev/null").into(), Path::new("/dev/null").into()],
         };
-        let child = spawn::fork(launch, [&pipes[0], &pipes[1]], &self.cgroup)?;
+        let child = spawn::fork(launch, Streams::Outputs([&pipes[0], &pipes[1]]), &self.cgroup)?;
         self.phase = Phase::Launching { main: child.pidfd, gate: child.gate };
 
         let started = Started { pid: child.pid, unix_nanos: clock::unix_nanos() };
@@ -236,11 +236,13 @@ impl Run {
             Phase::Launching { main, gate } => match gate.progress() {
                 Progress::Pending => Phase::Launching { main, gate },
                 Progress::Passed => Phase::Running { main },
-                Progress::Failed(cause) => Phase::Failing { main, cause },
+                Progress::Failed(cause, errno) => {
+                    Phase::Failing { main, outcome: exit::start_failure(cause, errno) }
+                }
             },
-            Phase::Failing { main, cause } if dead(&main) => {
+            Phase::Failing { main, outcome } if dead(&main) => {
                 main.reap();
-                self.finish(exit::now(Outcome::Failed(cause)), now, context)
+                self.finish(exit::now(outcome), now, context)
             }
             Phase::Running { main } if dead(&main) => match (main.reap(), self.slot(context)) {
                 (None, None) => Phase::Reaping { main, until: now + REAP_PATIENCE },

@@ -26,6 +26,16 @@ const CLONE_INTO_CGROUP: u64 = 0x2_0000_0000;
 /// Where the child keeps its end of the gate.
 const GATE: c_int = 3;
 
+/// What the child gets as its standard input, output and error.
+#[derive(Clone, Copy)]
+pub enum Streams<'a> {
+    /// No input, and the paths that it opens for the other two.
+    Outputs([&'a Path; 2]),
+    Pipes([BorrowedFd<'a>; 3]),
+    /// All three, and its controlling terminal.
+    Terminal(BorrowedFd<'a>),
+}
+
 pub struct Child {
     pub pid: u32,
     pub pidfd: Pidfd,
@@ -42,7 +52,8 @@ pub enum Progress {
     Pending,
     /// It reached its program, or was killed on the way.
     Passed,
-    Failed(String),
+    /// With its errno.
+    Failed(String, u8),
 }
 
 #[derive(Clone, Copy)]
@@ -65,7 +76,7 @@ impl Gate {
         let mut message = [0; 2];
         match rustix::net::recv(&self.socket, &mut message[..], RecvFlags::DONTWAIT) {
             Err(Errno::AGAIN | Errno::INTR) => Progress::Pending,
-            Ok((2, _)) => Progress::Failed(self.explain(message[0], message[1])),
+            Ok((2, _)) => Progress::Failed(self.explain(message[0], message[1]), message[1]),
             _ => Progress::Passed,
         }
     }
@@ -95,12 +106,11 @@ impl AsFd for Gate {
     }
 }
 
-/// `outputs` are the paths that the child opens as its standard output and error.
-pub fn fork(launch: &Launch, outputs: [&Path; 2], cgroup: &Cgroup) -> Result<Child> {
+pub fn fork(launch: &Launch, streams: Streams<'_>, cgroup: &Cgroup) -> Result<Child> {
     let (socket, childs_end) =
         rustix::net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)
             .on("create the gate for", cgroup.path())?;
-    let plan = Plan::new(launch, outputs, childs_end.as_raw_fd()).on("start", &launch.program)?;
+    let plan = Plan::new(launch, streams, childs_end.as_raw_fd()).on("start", &launch.program)?;
 
     let (pid, pidfd) = match clone_into(&plan, cgroup.open()?.as_fd()) {
         // Container runtimes' seccomp filters commonly refuse `clone3`.
@@ -176,15 +186,26 @@ struct Plan<'a> {
     arguments: Strings,
     environment: Strings,
     directory: CString,
-    streams: [CString; 3],
+    /// The standard streams are in one of these two. The runtime keeps 0 to 2 open, so no
+    /// descriptor here is among them.
+    descriptors: Vec<c_int>,
+    paths: Vec<CString>,
+    terminal: bool,
     oom_score_adj: Option<String>,
     open_files: Rlimit,
     user: Option<&'a User>,
 }
 
 impl<'a> Plan<'a> {
-    fn new(launch: &'a Launch, [stdout, stderr]: [&Path; 2], gate: c_int) -> io::Result<Self> {
+    fn new(launch: &'a Launch, streams: Streams<'_>, gate: c_int) -> io::Result<Self> {
         let path = |path: &Path| c_string(path.as_os_str().as_bytes());
+        let (descriptors, paths) = match streams {
+            Streams::Outputs([stdout, stderr]) => {
+                (Vec::new(), vec![c"/dev/null".into(), path(stdout)?, path(stderr)?])
+            }
+            Streams::Pipes(pipes) => (pipes.iter().map(AsRawFd::as_raw_fd).collect(), Vec::new()),
+            Streams::Terminal(terminal) => (vec![terminal.as_raw_fd(); 3], Vec::new()),
+        };
         Ok(Self {
             gate,
             program: path(&launch.program)?,
@@ -193,7 +214,9 @@ impl<'a> Plan<'a> {
                 launch.environment.iter().map(|(name, value)| format!("{name}={value}")),
             )?,
             directory: path(&launch.directory)?,
-            streams: [c"/dev/null".into(), path(stdout)?, path(stderr)?],
+            descriptors,
+            paths,
+            terminal: matches!(streams, Streams::Terminal(_)),
             oom_score_adj: launch.oom_score_adj.map(|score| score.to_string()),
             open_files: limits::inherited_open_files(),
             user: launch.user.as_ref(),
@@ -204,7 +227,10 @@ impl<'a> Plan<'a> {
         // SAFETY: these calls take only numbers and live buffers. Closing descriptors that Rust
         // values own is sound, because this process never returns to them.
         unsafe {
-            // First of all, or this child would keep its own gate open after the supervisor's death.
+            for (target, &fd) in (0..).zip(&self.descriptors) {
+                libc::dup2(fd, target);
+            }
+            // Before waiting, or this child would keep its own gate open after the supervisor's death.
             libc::dup2(self.gate, GATE);
             libc::fcntl(GATE, libc::F_SETFD, libc::FD_CLOEXEC);
             libc::syscall(libc::SYS_close_range, GATE + 1, u32::MAX, 0);
@@ -231,9 +257,12 @@ impl<'a> Plan<'a> {
             reset_signals();
             libc::setsid();
             libc::umask(0o022);
+            if self.terminal {
+                check(Step::Descriptors, libc::ioctl(0, libc::TIOCSCTTY, 0).into())?;
+            }
 
             // A task that can read its own pipe never gets SIGPIPE, whoever else has died.
-            for (target, path) in (0..).zip(&self.streams) {
+            for (target, path) in (0..).zip(&self.paths) {
                 let fd = check(
                     Step::Descriptors,
                     libc::open(path.as_ptr(), libc::O_RDWR | libc::O_CLOEXEC).into(),

@@ -9,6 +9,7 @@ mod dev;
 mod disk_full;
 mod dispatch;
 mod environment;
+mod exec;
 mod frozen_supervisor;
 mod hooks;
 mod hung_cleanup;

@@ -123,6 +123,8 @@ pub struct Taskward {
     pub port_wait: Duration,
     /// When a collection is given up, to be retried later. Never zero.
     pub gc_timeout: Duration,
+    /// How long after its end a collected allocation is remembered.
+    pub history: Duration,
     /// The group that may use `api.sock`, and is then as good as root.
     pub api_group: Option<String>,
 }
@@ -224,6 +226,7 @@ impl Default for Taskward {
             bpf: BpfMode::Auto,
             port_wait: Duration::from_secs(5 * 60),
             gc_timeout: Duration::from_secs(30),
+            history: Duration::from_hours(4),
             api_group: None,
         }
     }

@@ -128,6 +128,7 @@ fn every_honoured_setting_is_read() {
     assert_eq!(config.raw_exec.denied_host_gids.to_string(), "0");
     let taskward = Taskward {
         gc_timeout: Duration::from_secs(30),
+        history: Duration::from_hours(4),
         cgroup_parent: "/a/b".into(),
         host_cgroup: "c".into(),
         enforce_host_ports: true,

@@ -43,19 +43,36 @@ fn task(name: String) -> Option<TaskName> {
     (!name.is_empty()).then_some(TaskName(name))
 }
 
-pub async fn restart(State(api): State<Api>, Path(id): Path<AllocId>, Json(request): Json<Restart>) -> Result<Json<()>> {
+pub async fn restart(
+    State(api): State<Api>,
+    Path(id): Path<AllocId>,
+    Json(request): Json<Restart>,
+) -> Result<Json<()>> {
     Ok(Json(api.ask(move |reconciler| reconciler.restart(id, task(request.task_name))).await??))
 }
 
-pub async fn signal(State(api): State<Api>, Path(id): Path<AllocId>, Json(request): Json<SignalRequest>) -> Result<Json<()>> {
-    let unknown = || Error::new(StatusCode::BAD_REQUEST, format!("{:?} is not a signal like \"SIGHUP\"", request.signal));
+pub async fn signal(
+    State(api): State<Api>,
+    Path(id): Path<AllocId>,
+    Json(request): Json<SignalRequest>,
+) -> Result<Json<()>> {
+    let unknown = || {
+        Error::new(StatusCode::BAD_REQUEST, format!("{:?} is not a signal like \"SIGHUP\"", request.signal))
+    };
     let signal = Signal::named(&request.signal).ok_or_else(unknown)?;
     Ok(Json(api.ask(move |reconciler| reconciler.signal(id, task(request.task), signal)).await??))
 }
 
-pub async fn dispatch(State(api): State<Api>, Path(id): Path<String>, Query(parameters): Query<Parameters>, Json(request): Json<Dispatch>) -> Result<Json<Dispatched>> {
+pub async fn dispatch(
+    State(api): State<Api>,
+    Path(id): Path<String>,
+    Query(parameters): Query<Parameters>,
+    Json(request): Json<Dispatch>,
+) -> Result<Json<Dispatched>> {
     let payload = BASE64_STANDARD.decode(request.payload.unwrap_or_default());
-    let payload = payload.map_err(|error| Error::new(StatusCode::BAD_REQUEST, format!("the payload is not base64: {error}")))?;
+    let payload = payload.map_err(|error| {
+        Error::new(StatusCode::BAD_REQUEST, format!("the payload is not base64: {error}"))
+    })?;
     let (key, meta) = (parameters.key(id), request.meta.unwrap_or_default());
     if meta.values().any(|value| value.contains('\0')) {
         return Err(Error::new(StatusCode::BAD_REQUEST, "a meta value holds a NUL character"));

@@ -11,18 +11,34 @@ use crate::store::Origin;
 pub fn report(job: &JobEntry, now: Moment) -> JobReport {
     let record = &job.record;
     let mut notes = Vec::new();
-    let mut note = |kind, text: String, advice: &str| notes.push(Note { kind, text, advice: Some(advice.to_owned()).filter(|advice| !advice.is_empty()) });
+    let mut note = |kind, text: String, advice: &str| {
+        notes.push(Note { kind, text, advice: Some(advice.to_owned()).filter(|advice| !advice.is_empty()) })
+    };
 
     match &record.origin {
-        Origin::Reverted(version) => note(NoteKind::Info, format!("it was reverted to version {version}, after a deployment failed"), ""),
-        Origin::StandIn => note(NoteKind::Info, "its record was lost, so its tasks cannot be restarted".into(), "Submit the job again."),
+        Origin::Reverted(version) => note(
+            NoteKind::Info,
+            format!("it was reverted to version {version}, after a deployment failed"),
+            "",
+        ),
+        Origin::StandIn => note(
+            NoteKind::Info,
+            "its record was lost, so its tasks cannot be restarted".into(),
+            "Submit the job again.",
+        ),
         Origin::Submitted | Origin::Child { .. } => {}
     }
     let deployment = record.deployment.as_ref().filter(|_| !record.stopped).map(|deployment| {
         let (status, text, advice) = match deployment {
-            Deployment::Running { .. } => (DeploymentStatus::Running, "is waiting for its allocations to be healthy".to_owned(), ""),
+            Deployment::Running { .. } => {
+                (DeploymentStatus::Running, "is waiting for its allocations to be healthy".to_owned(), "")
+            }
             Deployment::Successful => (DeploymentStatus::Successful, "was successful".to_owned(), ""),
-            Deployment::Failed { reason, .. } => (DeploymentStatus::Failed, format!("failed: {reason}"), "Submit the job again, changed or not."),
+            Deployment::Failed { reason, .. } => (
+                DeploymentStatus::Failed,
+                format!("failed: {reason}"),
+                "Submit the job again, changed or not.",
+            ),
         };
         note(NoteKind::Deployment, format!("the deployment of version {} {text}", record.version), advice);
         status
@@ -38,29 +54,48 @@ pub fn report(job: &JobEntry, now: Moment) -> JobReport {
     } else if record.stopped {
         note(NoteKind::Info, "it is stopped".into(), "");
     } else if job.current.job.parameters.is_some() {
-        note(NoteKind::Info, "it is parameterized, and runs only when it is dispatched".into(), "Use `taskward dispatch`.");
+        note(
+            NoteKind::Info,
+            "it is parameterized, and runs only when it is dispatched".into(),
+            "Use `taskward dispatch`.",
+        );
     } else if job.current.job.periodic.is_some() {
         note(NoteKind::Info, "its schedule has no next launch".into(), "");
     }
-    JobReport { version: record.version, stop: record.stopped, submit_time: record.submitted, deployment, notes }
+    JobReport {
+        version: record.version,
+        stop: record.stopped,
+        submit_time: record.submitted,
+        deployment,
+        notes,
+    }
 }
 
 fn describe(group: &GroupName, hold: &Hold, count: u32, now: Moment) -> (NoteKind, String, &'static str) {
-    let subject = format!("{count} {} of group {:?}", if count == 1 { "allocation" } else { "allocations" }, group.0);
+    let subject =
+        format!("{count} {} of group {:?}", if count == 1 { "allocation" } else { "allocations" }, group.0);
     match hold {
-        Hold::Constraint(constraint) => {
-            (NoteKind::Unplaced, format!("{subject} cannot be placed: the constraint is {constraint}"), "Change the constraint, or the node.")
-        }
-        Hold::Capacity(shortage) => {
-            (NoteKind::Unplaced, format!("{subject} cannot be placed: {shortage}"), "It is placed as soon as there is room. Stop another job, or ask for less.")
-        }
+        Hold::Constraint(constraint) => (
+            NoteKind::Unplaced,
+            format!("{subject} cannot be placed: the constraint is {constraint}"),
+            "Change the constraint, or the node.",
+        ),
+        Hold::Capacity(shortage) => (
+            NoteKind::Unplaced,
+            format!("{subject} cannot be placed: {shortage}"),
+            "It is placed as soon as there is room. Stop another job, or ask for less.",
+        ),
         Hold::Reschedule(at) => {
             let left = std::time::Duration::from_secs(at.since(now.instant).as_secs() + 1);
             (NoteKind::Reschedule, format!("{subject} failed, and will be rescheduled in {}", Span(left)), "")
         }
-        Hold::NotRescheduled(reason) => {
-            (NoteKind::Info, format!("{subject} failed, and will not be replaced: {reason}"), "To try again, submit a changed job, or stop the job and run it.")
+        Hold::NotRescheduled(reason) => (
+            NoteKind::Info,
+            format!("{subject} failed, and will not be replaced: {reason}"),
+            "To try again, submit a changed job, or stop the job and run it.",
+        ),
+        Hold::Rollout => {
+            (NoteKind::Info, format!("{subject} will be updated when those before are healthy"), "")
         }
-        Hold::Rollout => (NoteKind::Info, format!("{subject} will be updated when those before are healthy"), ""),
     }
 }

@@ -64,8 +64,10 @@ pub async fn stream(
         stream,
         current: None,
     };
-    let _place = STREAMS.try_acquire().map_err(|_| Error::new(StatusCode::SERVICE_UNAVAILABLE, "too many logs are being read"))?;
-let tail = Tail { api, task, follow, reader, _place };
+    let _place = STREAMS
+        .try_acquire()
+        .map_err(|_| Error::new(StatusCode::SERVICE_UNAVAILABLE, "too many logs are being read"))?;
+    let tail = Tail { api, task, follow, reader, _place };
     if tail.is_task_dead().await?.is_none() {
         return Err(Error::new(
             StatusCode::NOT_FOUND,
@@ -81,7 +83,7 @@ struct Tail {
     task: TaskName,
     follow: bool,
     reader: Reader,
-_place: SemaphorePermit<'static>,
+    _place: SemaphorePermit<'static>,
 }
 
 impl Tail {

@@ -49,7 +49,7 @@ impl From<Refusal> for Error {
         let status = match refusal {
             Refusal::NoSuchJob(_) => StatusCode::NOT_FOUND,
             Refusal::NotDispatchable(_) | Refusal::Dispatch(_) => StatusCode::BAD_REQUEST,
-Refusal::TypeChanged(..) | Refusal::NotRunning(_) => StatusCode::CONFLICT,
+            Refusal::TypeChanged(..) | Refusal::NotRunning(_) => StatusCode::CONFLICT,
             Refusal::Busy | Refusal::NotStored(_) | Refusal::StopNotStored(_) => {
                 StatusCode::SERVICE_UNAVAILABLE
             }
@@ -92,11 +92,11 @@ pub fn full(api: Api) -> Router {
         .route("/v1/allocations", get(allocations))
         .route("/v1/client/fs/logs/{id}", get(logs::stream))
         .route("/v1/job/{id}/dispatch", post(control::dispatch).put(control::dispatch))
-.route("/v1/client/allocation/{id}/restart", post(control::restart).put(control::restart))
-.route("/v1/client/allocation/{id}/signal", post(control::signal).put(control::signal))
-.route("/v1/system/gc", post(control::collect).put(control::collect))
-.route("/v1/taskward/job/{id}", get(job_report))
-.route("/v1/taskward/why/{id}", get(why))
+        .route("/v1/client/allocation/{id}/restart", post(control::restart).put(control::restart))
+        .route("/v1/client/allocation/{id}/signal", post(control::signal).put(control::signal))
+        .route("/v1/system/gc", post(control::collect).put(control::collect))
+        .route("/v1/taskward/job/{id}", get(job_report))
+        .route("/v1/taskward/why/{id}", get(why))
         .route("/v1/taskward/exec/{id}", post(exec::start))
         .route("/v1/taskward/ports", get(ports))
         .route("/v1/taskward/agent", get(agent))
@@ -192,8 +192,12 @@ async fn allocations(
     Ok(([("X-Nomad-Index", index)], body).into_response())
 }
 
-async fn job_report(State(api): State<Api>, Path(id): Path<String>, Query(parameters): Query<Parameters>) -> Result<Json<JobReport>> {
-Ok(Json(api.ask(move |reconciler| reconciler.job_report(&parameters.key(id))).await??))
+async fn job_report(
+    State(api): State<Api>,
+    Path(id): Path<String>,
+    Query(parameters): Query<Parameters>,
+) -> Result<Json<JobReport>> {
+    Ok(Json(api.ask(move |reconciler| reconciler.job_report(&parameters.key(id))).await??))
 }
 
 async fn why(State(api): State<Api>, Path(id): Path<AllocId>) -> Result<Json<Vec<Why>>> {

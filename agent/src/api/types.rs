@@ -215,11 +215,20 @@ pub enum DesiredStatus {
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum DeploymentStatus { Running, Successful, Failed }
+pub enum DeploymentStatus {
+    Running,
+    Successful,
+    Failed,
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum NoteKind { Deployment, Unplaced, Reschedule, Info }
+pub enum NoteKind {
+    Deployment,
+    Unplaced,
+    Reschedule,
+    Info,
+}
 
 /// Of a task or a job.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

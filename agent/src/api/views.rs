@@ -10,8 +10,8 @@ use taskward_model::ports::{Collision, Party, Port, PortKind, Socket, SocketStat
 use taskward_model::time::{Span, Wall};
 
 use super::types::{
-    AllocHealth, AllocatedPort, AllocatedResources, Allocation, Bind, DesiredStatus, Event, Holder, Lease, LeaseState,
-    Ports, SharedResources, State, TaskState,
+    AllocHealth, AllocatedPort, AllocatedResources, Allocation, Bind, DesiredStatus, Event, Holder, Lease,
+    LeaseState, Ports, SharedResources, State, TaskState,
 };
 use crate::daemon::Host;
 
@@ -50,10 +50,16 @@ pub fn allocation(host: &Host, alloc: &Alloc, modify_index: u64, modify_time: Wa
         client_status,
         client_description,
         deployment_status: match state.health {
-Health::Undecided(_) => None,
-decided => Some(AllocHealth { healthy: decided != Health::Unhealthy }),
-},
-task_states: state.tasks.iter().map(|(name, task)| (name.clone(), task_state(task, alloc.group().and_then(|group| group.tasks.get(name))))).collect(),
+            Health::Undecided(_) => None,
+            decided => Some(AllocHealth { healthy: decided != Health::Unhealthy }),
+        },
+        task_states: state
+            .tasks
+            .iter()
+            .map(|(name, task)| {
+                (name.clone(), task_state(task, alloc.group().and_then(|group| group.tasks.get(name))))
+            })
+            .collect(),
         create_index: state.sequence,
         modify_index,
         create_time: state.created,
@@ -75,7 +81,7 @@ fn task_state(task: &lifecycle::TaskState, spec: Option<&Task>) -> TaskState {
         started_at: task.process.and_then(|process| rfc3339(process.started)),
         finished_at: task.finished.and_then(rfc3339),
         events: task.events.iter().map(event).collect(),
-waits_for_the_end: task.run == 0 && spec.is_some_and(|spec| spec.hook == Hook::Poststop),
+        waits_for_the_end: task.run == 0 && spec.is_some_and(|spec| spec.hook == Hook::Poststop),
     }
 }
 
@@ -84,10 +90,14 @@ fn event(event: &lifecycle::Event) -> Event {
     let mut add = |key: &str, value: &dyn ToString| _ = details.insert(key.to_owned(), value.to_string());
     let (mut exit_code, mut signal) = (0, 0);
     match &event.kind {
-        EventKind::Received | EventKind::Killed | EventKind::LeaderDead | EventKind::MainTasksDead | EventKind::RestartSignaled => {}
-EventKind::ShutdownDelay(delay) => add("shutdown_delay", &Span(*delay)),
-EventKind::Signaling(signal) => add("task_signal", &Signal(*signal)),
-EventKind::Collected(text) | EventKind::CollectionStuck(text) => add("message", text),
+        EventKind::Received
+        | EventKind::Killed
+        | EventKind::LeaderDead
+        | EventKind::MainTasksDead
+        | EventKind::RestartSignaled => {}
+        EventKind::ShutdownDelay(delay) => add("shutdown_delay", &Span(*delay)),
+        EventKind::Signaling(signal) => add("task_signal", &Signal(*signal)),
+        EventKind::Collected(text) | EventKind::CollectionStuck(text) => add("message", text),
         EventKind::Setup(text) | EventKind::LogGap(text) => add("message", text),
         EventKind::SetupFailure(text) => add("setup_error", text),
         EventKind::DriverFailure(text) => add("driver_error", text),

@@ -52,7 +52,7 @@ impl Client {
         self.get(&job_path(job, "").replacen("/v1/", "/v1/taskward/", 1)).await
     }
 
-pub async fn stop(&self, job: &JobKey) -> Result<Accepted> {
+    pub async fn stop(&self, job: &JobKey) -> Result<Accepted> {
         json(self.request(Method::DELETE, &job_path(job, ""), Vec::new()).await?).await
     }
 
@@ -114,20 +114,28 @@ pub async fn stop(&self, job: &JobKey) -> Result<Accepted> {
     }
 
     async fn request(&self, method: Method, path: &str, body: Vec<u8>) -> Result<Response<Incoming>> {
+        self.send(Request::builder().method(method).uri(path), body).await
+    }
+
+    /// The request may ask for an upgrade.
+    pub async fn send(
+        &self,
+        request: hyper::http::request::Builder,
+        body: Vec<u8>,
+    ) -> Result<Response<Incoming>> {
         let stream = self.connect()?;
         stream.set_nonblocking(true)?;
         let (mut sender, connection) =
             hyper::client::conn::http1::handshake(TokioIo::new(tokio::net::UnixStream::from_std(stream)?))
                 .await?;
-        tokio::spawn(connection);
-        let request = Request::builder()
-            .method(method)
-            .uri(path)
-            .header("Host", "localhost").header("Content-Type", "application/json")
+        tokio::spawn(connection.with_upgrades());
+        let request = request
+            .header("Host", "localhost")
+            .header("Content-Type", "application/json")
             .body(Full::new(Bytes::from(body)))?;
         let response =
             sender.send_request(request).await.context("the agent went away before it answered")?;
-        if response.status().is_success() {
+        if response.status().is_success() || response.status() == hyper::StatusCode::SWITCHING_PROTOCOLS {
             return Ok(response);
         }
         let status = response.status();

@@ -16,7 +16,13 @@ use super::target;
 use crate::api::types::{Collected, Dispatched};
 
 /// Sends the request to each live allocation of the target that has the task.
-async fn for_each_alloc(client: &Client, target: &str, task: Option<&str>, verb: &str, body: serde_json::Value) -> Result<()> {
+async fn for_each_alloc(
+    client: &Client,
+    target: &str,
+    task: Option<&str>,
+    verb: &str,
+    body: serde_json::Value,
+) -> Result<()> {
     let mut allocs = target::resolve(client, target).await?;
     allocs.retain(|alloc| !alloc.has_ended());
     ensure!(!allocs.is_empty(), "nothing of {target} is running");
@@ -34,11 +40,28 @@ pub async fn restart(client: &Client, target: &str, task: Option<&str>) -> Resul
 }
 
 pub async fn signal(client: &Client, target: &str, task: Option<&str>, signal: &str) -> Result<()> {
-    let signal = if signal.to_ascii_uppercase().starts_with("SIG") { signal.to_owned() } else { format!("SIG{signal}") };
-    for_each_alloc(client, target, task, "signal", json!({"Task": task.unwrap_or_default(), "Signal": signal})).await
+    let signal = if signal.to_ascii_uppercase().starts_with("SIG") {
+        signal.to_owned()
+    } else {
+        format!("SIG{signal}")
+    };
+    for_each_alloc(
+        client,
+        target,
+        task,
+        "signal",
+        json!({"Task": task.unwrap_or_default(), "Signal": signal}),
+    )
+    .await
 }
 
-pub async fn dispatch(client: &Client, job: &str, meta: Vec<(String, String)>, payload: Option<&Path>, detach: bool) -> Result<()> {
+pub async fn dispatch(
+    client: &Client,
+    job: &str,
+    meta: Vec<(String, String)>,
+    payload: Option<&Path>,
+    detach: bool,
+) -> Result<()> {
     let mut bytes = Vec::new();
     if let Some(path) = payload {
         let file = std::fs::File::open(if path == "-" { Path::new("/dev/stdin") } else { path });
@@ -62,6 +85,10 @@ pub async fn collect(client: &Client) -> Result<()> {
     let report: Collected = client.post("/v1/system/gc", &json!({})).await?;
     say!("Collected {} allocations.", report.collected.len());
     report.stuck.iter().for_each(|(id, cause)| remark!("{id} is stuck: {}", printable(cause)));
-    ensure!(report.stuck.is_empty(), "{} could not be collected, and will be tried again", report.stuck.len());
+    ensure!(
+        report.stuck.is_empty(),
+        "{} could not be collected, and will be tried again",
+        report.stuck.len()
+    );
     Ok(())
 }

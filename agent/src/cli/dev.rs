@@ -150,7 +150,11 @@ async fn wait_until_ready(client: &Client, agent: &mut Child) -> Result<()> {
 }
 
 /// Shows events and output until every allocation has ended.
-async fn follow(client: &Client, mut watch: Watch<'_>, is_template: bool) -> Result<(Vec<Allocation>, JobReport)> {
+async fn follow(
+    client: &Client,
+    mut watch: Watch<'_>,
+    is_template: bool,
+) -> Result<(Vec<Allocation>, JobReport)> {
     /// Each stream keeps a connection, and the agent takes only so many. The rest wait their turn.
     static STREAMS: tokio::sync::Semaphore = tokio::sync::Semaphore::const_new(200);
     let (mut followed, mut printers) = (HashSet::new(), JoinSet::new());
@@ -170,9 +174,9 @@ async fn follow(client: &Client, mut watch: Watch<'_>, is_template: bool) -> Res
             }
         }
         let report = watch.report().await?;
-// A throwaway agent does not wait to reschedule: the failure is what its user wants to see.
-let is_over = allocs.iter().all(Allocation::has_ended) && (report.stop || !is_template);
-if is_over && !watch.is_behind().await? {
+        // A throwaway agent does not wait to reschedule: the failure is what its user wants to see.
+        let is_over = allocs.iter().all(Allocation::has_ended) && (report.stop || !is_template);
+        if is_over && !watch.is_behind().await? {
             return printers.join_all().await.into_iter().collect::<Result<()>>().map(|()| (allocs, report));
         }
     }

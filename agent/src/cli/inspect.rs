@@ -23,12 +23,12 @@ pub async fn status(client: &Client, job: Option<&str>, json: bool) -> Result<()
     match job {
         _ if json => say!("{}", serde_json::to_string_pretty(&allocs)?),
         Some(name) => {
-let report = client.report(&client.job(name).await?).await?;
-say!("Job {name:?} is at version {}", report.version);
-show_notes(&report);
-say!();
-show_allocations(allocs);
-}
+            let report = client.report(&client.job(name).await?).await?;
+            say!("Job {name:?} is at version {}", report.version);
+            show_notes(&report);
+            say!();
+            show_allocations(allocs);
+        }
         None => show_jobs(&client.get::<Vec<_>>("/v1/jobs").await?, &allocs),
     }
     Ok(())
@@ -97,9 +97,7 @@ pub async fn logs(
     let mut out = std::io::stdout();
     let stream = if stderr { Stream::Stderr } else { Stream::Stdout };
     client
-        .logs(alloc, &task, stream, follow, |bytes| {
-            out.write_all(bytes).and_then(|()| out.flush()).is_ok()
-        })
+        .logs(alloc, &task, stream, follow, |bytes| out.write_all(bytes).and_then(|()| out.flush()).is_ok())
         .await
 }
 
@@ -113,7 +111,7 @@ pub async fn why(client: &Client, target: &str) -> Result<()> {
             say!("  it has no allocations, because each group's count is 0");
         }
     }
-for alloc in allocs {
+    for alloc in allocs {
         say!("{} {} is {}", alloc.id.short(), printable(&alloc.name), word(alloc.client_status));
         for why in client.get::<Vec<Why>>(&format!("/v1/taskward/why/{}", alloc.id)).await? {
             say!("  task {:?}: {}", why.task.0, printable(&why.text));
@@ -125,10 +123,10 @@ for alloc in allocs {
 }
 
 pub fn show_notes(report: &JobReport) {
-for note in &report.notes {
-say!("  {}", printable(&note.text));
-note.advice.iter().for_each(|advice| say!("    {advice}"));
-}
+    for note in &report.notes {
+        say!("  {}", printable(&note.text));
+        note.advice.iter().for_each(|advice| say!("    {advice}"));
+    }
 }
 
 pub async fn ports(client: &Client, json: bool) -> Result<()> {

@@ -60,12 +60,12 @@ impl JobFile {
     }
 
     /// Whether the job's author wrote an `update` block, and did not just get the default.
-pub fn asks_for_deployment(&self) -> bool {
-let groups = self.parsed.job["TaskGroups"].as_array().into_iter().flatten();
-groups.chain([&self.parsed.job]).any(|owner| owner["Update"].is_object())
-}
+    pub fn asks_for_deployment(&self) -> bool {
+        let groups = self.parsed.job["TaskGroups"].as_array().into_iter().flatten();
+        groups.chain([&self.parsed.job]).any(|owner| owner["Update"].is_object())
+    }
 
-/// Fails for a job that no agent of ours would run.
+    /// Fails for a job that no agent of ours would run.
     pub fn check(&self) -> Result<()> {
         self.show(&self.findings, &[Severity::Invalid, Severity::Unsupported])
     }

@@ -112,21 +112,35 @@ enum Command {
     /// Run a command beside a running task, in its cgroup and with its user and environment
     Exec(exec::Args),
     /// Restart a task, or all that are running, at no cost in restart attempts
-Restart { #[arg(value_name = "JOB|ALLOC")] target: String, task: Option<String> },
-/// Send a signal to a task's main process, or to those of all
-Signal { #[arg(value_name = "JOB|ALLOC")] target: String, task: Option<String>,
-/// Such as SIGHUP
-#[arg(short, long)] signal: String },
-/// Run a parameterized job once, and follow it to its end
-Dispatch { job: String,
-#[arg(long, value_name = "K=V", value_parser = job_file::assignment)] meta: Vec<(String, String)>,
-/// `-` is standard input
-#[arg(long, value_name = "FILE")] payload: Option<PathBuf>,
-/// Return as soon as it is accepted
-#[arg(long)] detach: bool },
-/// Remove the directories and logs of all ended allocations now
-Gc,
-/// Say what a job or an allocation waits for or why it ended, since when, and what to do
+    Restart {
+        #[arg(value_name = "JOB|ALLOC")]
+        target: String,
+        task: Option<String>,
+    },
+    /// Send a signal to a task's main process, or to those of all
+    Signal {
+        #[arg(value_name = "JOB|ALLOC")]
+        target: String,
+        task: Option<String>,
+        /// Such as SIGHUP
+        #[arg(short, long)]
+        signal: String,
+    },
+    /// Run a parameterized job once, and follow it to its end
+    Dispatch {
+        job: String,
+        #[arg(long, value_name = "K=V", value_parser = job_file::assignment)]
+        meta: Vec<(String, String)>,
+        /// `-` is standard input
+        #[arg(long, value_name = "FILE")]
+        payload: Option<PathBuf>,
+        /// Return as soon as it is accepted
+        #[arg(long)]
+        detach: bool,
+    },
+    /// Remove the directories and logs of all ended allocations now
+    Gc,
+    /// Say what a job or an allocation waits for or why it ended, since when, and what to do
     Why {
         #[arg(value_name = "JOB|ALLOC")]
         target: String,
@@ -190,10 +204,14 @@ fn dispatch(Cli { data_dir: given, command }: Cli) -> Result<()> {
             block_on(inspect::logs(&client, &target, task, follow, stderr))
         }
         Command::Restart { target, task } => block_on(control::restart(&client, &target, task.as_deref())),
-Command::Signal { target, task, signal } => block_on(control::signal(&client, &target, task.as_deref(), &signal)),
-Command::Dispatch { job, meta, payload, detach } => block_on(control::dispatch(&client, &job, meta, payload.as_deref(), detach)),
-Command::Gc => block_on(control::collect(&client)),
-Command::Why { target } => block_on(inspect::why(&client, &target)),
+        Command::Signal { target, task, signal } => {
+            block_on(control::signal(&client, &target, task.as_deref(), &signal))
+        }
+        Command::Dispatch { job, meta, payload, detach } => {
+            block_on(control::dispatch(&client, &job, meta, payload.as_deref(), detach))
+        }
+        Command::Gc => block_on(control::collect(&client)),
+        Command::Why { target } => block_on(inspect::why(&client, &target)),
         Command::Ports { json } => block_on(inspect::ports(&client, json)),
     }
 }

@@ -27,14 +27,14 @@ pub struct Watch<'a> {
 
 impl<'a> Watch<'a> {
     pub fn from_start(client: &'a Client, job: &JobKey) -> Self {
-Self { client, job: job.clone(), index: 0, seen: HashMap::new() }
-}
+        Self { client, job: job.clone(), index: 0, seen: HashMap::new() }
+    }
 
-pub async fn report(&self) -> Result<JobReport> {
-self.client.report(&self.job).await
-}
+    pub async fn report(&self) -> Result<JobReport> {
+        self.client.report(&self.job).await
+    }
 
-/// Events from before now are not printed.
+    /// Events from before now are not printed.
     pub async fn from_now(client: &'a Client, job: &JobKey) -> Self {
         let mut watch = Self::from_start(client, job);
         // A job that does not exist yet has no past. Any other failure will show again.
@@ -55,12 +55,14 @@ self.client.report(&self.job).await
     }
 
     /// Whether the job has new allocations since the last look, as after a reschedule.
-pub async fn is_behind(&self) -> Result<bool> {
-let (allocs, _) = self.client.allocations(&self.job, 0).await?;
-Ok(allocs.iter().any(|alloc| alloc.task_states.keys().any(|task| !self.seen.contains_key(&(alloc.id, task.clone())))))
-}
+    pub async fn is_behind(&self) -> Result<bool> {
+        let (allocs, _) = self.client.allocations(&self.job, 0).await?;
+        Ok(allocs.iter().any(|alloc| {
+            alloc.task_states.keys().any(|task| !self.seen.contains_key(&(alloc.id, task.clone())))
+        }))
+    }
 
-fn take_news(&mut self, allocs: &[Allocation]) -> Vec<(i64, String)> {
+    fn take_news(&mut self, allocs: &[Allocation]) -> Vec<(i64, String)> {
         let mut news = Vec::new();
         for alloc in allocs {
             for (name, task) in &alloc.task_states {
@@ -140,15 +142,27 @@ pub async fn follow(mut watch: Watch<'_>, version: u64, goal: Goal) -> Result<()
 
         let tasks = || current(&allocs).flat_map(|alloc| alloc.task_states.values());
         let restarts = tasks().map(|task| task.restarts).sum();
-        let is_up = |alloc: &Allocation| alloc.client_status == ClientStatus::Running && alloc.task_states.values().all(|task| task.state != State::Pending || task.waits_for_the_end);
+        let is_up = |alloc: &Allocation| {
+            alloc.client_status == ClientStatus::Running
+                && alloc
+                    .task_states
+                    .values()
+                    .all(|task| task.state != State::Pending || task.waits_for_the_end)
+        };
         let all_up = !rolling && current(&allocs).all(is_up);
-        steady = steady.filter(|&(_, before)| before == restarts).or(Some((Instant::now(), restarts))).filter(|_| all_up);
+        steady = steady
+            .filter(|&(_, before)| before == restarts)
+            .or(Some((Instant::now(), restarts)))
+            .filter(|_| all_up);
         let done = match report.deployment {
             Some(status) if goal == Goal::Deployed => status == DeploymentStatus::Successful && !rolling,
             _ => steady.is_some_and(|(since, _)| since.elapsed() >= STEADY),
         };
         if done {
-            say!("Job {id:?} is {}.", if allocs.is_empty() { "accepted, and has no allocations" } else { "running" });
+            say!(
+                "Job {id:?} is {}.",
+                if allocs.is_empty() { "accepted, and has no allocations" } else { "running" }
+            );
             return Ok(());
         }
     }
@@ -156,13 +170,15 @@ pub async fn follow(mut watch: Watch<'_>, version: u64, goal: Goal) -> Result<()
 
 /// Those that no other has replaced.
 fn current(allocs: &[Allocation]) -> impl Iterator<Item = &Allocation> {
-    let replaced: std::collections::HashSet<&str> = allocs.iter().map(|alloc| &*alloc.previous_allocation).collect();
+    let replaced: std::collections::HashSet<&str> =
+        allocs.iter().map(|alloc| &*alloc.previous_allocation).collect();
     allocs.iter().filter(move |alloc| !replaced.contains(&*alloc.id.to_string()))
 }
 
 /// Whether nothing more will happen by itself. Work that waits for room may follow its own siblings.
 fn has_settled(allocs: &[Allocation], report: &JobReport) -> bool {
-    allocs.iter().all(Allocation::has_ended) && !report.notes.iter().any(|note| note.kind == NoteKind::Reschedule)
+    allocs.iter().all(Allocation::has_ended)
+        && !report.notes.iter().any(|note| note.kind == NoteKind::Reschedule)
 }
 
 pub fn check_outcome(id: &str, allocs: &[Allocation], report: &JobReport) -> Result<()> {
@@ -188,7 +204,12 @@ pub async fn stop(client: &Client, name: &str, detach: bool) -> Result<()> {
     }
     let mut watch = Watch::from_now(client, &job).await;
     let version = client.stop(&job).await?.version;
-    while !watch.next().await?.iter().all(|alloc| alloc.has_ended() || alloc.job_version > version || alloc.job_id != job.id) {}
+    while !watch
+        .next()
+        .await?
+        .iter()
+        .all(|alloc| alloc.has_ended() || alloc.job_version > version || alloc.job_id != job.id)
+    {}
     say!("Job {:?} is stopped.", job.id.0);
     Ok(())
 }

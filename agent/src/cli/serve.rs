@@ -19,11 +19,11 @@ pub fn agent(data_dir: Option<PathBuf>, paths: &[PathBuf], throwaway: bool) -> R
         config.http = None;
     }
     if throwaway {
-// Output must stay until it has been shown, and all goes at the end.
-config.client.gc_max_allocs = u32::MAX;
-(config.client.gc_disk_usage_threshold, config.client.gc_inode_usage_threshold) = (100.0, 100.0);
-}
-let level = config.log_level.as_deref().and_then(|level| level.parse().ok());
+        // Output must stay until it has been shown, and all goes at the end.
+        config.client.gc_max_allocs = u32::MAX;
+        (config.client.gc_disk_usage_threshold, config.client.gc_inode_usage_threshold) = (100.0, 100.0);
+    }
+    let level = config.log_level.as_deref().and_then(|level| level.parse().ok());
     let level = level.unwrap_or(if throwaway { LevelFilter::ERROR } else { LevelFilter::INFO });
     let queue = LogQueue::start()?;
     start_logging(level, queue.clone());

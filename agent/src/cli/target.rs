@@ -16,7 +16,9 @@ pub fn current(mut allocs: Vec<Allocation>) -> Vec<Allocation> {
     let mut jobs: Vec<_> = allocs.iter().map(|alloc| alloc.job_id.clone()).collect();
     jobs.dedup();
     let recent = &jobs[jobs.len().saturating_sub(CHILDREN)..];
-    allocs.retain(|alloc| !alloc.has_ended() || (!replaced.contains(&alloc.id.to_string()) && recent.contains(&alloc.job_id)));
+    allocs.retain(|alloc| {
+        !alloc.has_ended() || (!replaced.contains(&alloc.id.to_string()) && recent.contains(&alloc.job_id))
+    });
     allocs
 }
 
@@ -47,7 +49,13 @@ pub async fn task(client: &Client, target: &str, task: Option<String>) -> Result
         .collect();
     let alloc = candidates
         .iter()
-        .min_by_key(|alloc| (alloc.desired_status == DesiredStatus::Stop, alloc.has_ended(), std::cmp::Reverse((&alloc.job_id, alloc.job_version))))
+        .min_by_key(|alloc| {
+            (
+                alloc.desired_status == DesiredStatus::Stop,
+                alloc.has_ended(),
+                std::cmp::Reverse((&alloc.job_id, alloc.job_version)),
+            )
+        })
         .with_context(|| match &task {
             Some(task) => format!("{target} has no task {:?}; it has: {}", task.0, names()),
             None => format!("{target} has no allocations"),

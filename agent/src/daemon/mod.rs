@@ -11,7 +11,6 @@ use std::sync::Arc;
 use anyhow::{Context, Result, bail, ensure};
 pub use kernel::{Bpf, CREATED_MARK, install_bpf};
 pub use node::ephemeral_overlap;
-use rustix::process::WaitOptions;
 use taskward_config::{Config, Mode};
 use taskward_model::environment::Node;
 use taskward_model::job::Share;
@@ -35,7 +34,7 @@ pub struct Host {
     pub boot_id: String,
     pub node: Node,
     pub pool: Pool,
-pub capacity: Share,
+    pub capacity: Share,
 }
 
 pub fn run(config: Config, data_dir: &Path) -> Result<()> {
@@ -54,7 +53,7 @@ pub fn run(config: Config, data_dir: &Path) -> Result<()> {
     let bpf = kernel::prepare_bpf(&layout, &tree, &config.taskward)?;
     let pool = node::pool(&config.client)?;
     let node = node::describe(&layout, &config, &pool)?;
-let capacity = node::capacity(&config.client);
+    let capacity = node::capacity(&config.client);
     let boot_id = procfs::sys::kernel::random::boot_id().context("read the boot id")?;
     let host = Arc::new(Host { config, layout, tree, bpf, boot_id, node, pool, capacity });
 
@@ -129,18 +128,18 @@ fn write_record(path: &Path, text: &str) -> taskward_sys::Result<()> {
 async fn serve(host: Arc<Host>, store: Store, contents: Contents) -> Result<()> {
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
-// Nomad's signal to reload, which must not end us.
-let mut reload = signal(SignalKind::hangup())?;
-tokio::spawn(async move {
-while reload.recv().await.is_some() {
-tracing::warn!("SIGHUP reloads nothing; restart the agent, which leaves tasks running");
-}
-});
+    // Nomad's signal to reload, which must not end us.
+    let mut reload = signal(SignalKind::hangup())?;
+    tokio::spawn(async move {
+        while reload.recv().await.is_some() {
+            tracing::warn!("SIGHUP reloads nothing; restart the agent, which leaves tasks running");
+        }
+    });
     let mut children = signal(SignalKind::child())?;
-    // Our supervisors, and every orphan if we are a namespace's pid 1.
+    // Our supervisors, the commands of `exec`, and every orphan if we are a namespace's pid 1.
     tokio::spawn(async move {
         while children.recv().await.is_some() {
-            while let Ok(Some(_)) = rustix::process::wait(WaitOptions::NOHANG) {}
+            taskward_sys::children::reap_all();
         }
     });
 

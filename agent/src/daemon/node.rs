@@ -42,9 +42,9 @@ pub fn describe(layout: &Layout, config: &Config, pool: &Pool) -> Result<Node> {
         ("attr.kernel.arch", Some(text(uname.machine()))),
         ("attr.cpu.arch", Some(architecture.to_owned())),
         ("attr.cpu.numcores", Some(total.cores.to_string())),
-("attr.cpu.totalcompute", Some(total.cpu_mhz.to_string())),
-("attr.memory.totalbytes", Some((total.memory_mb << 20).to_string())),
-("attr.os.name", os("ID=")),
+        ("attr.cpu.totalcompute", Some(total.cpu_mhz.to_string())),
+        ("attr.memory.totalbytes", Some((total.memory_mb << 20).to_string())),
+        ("attr.os.name", os("ID=")),
         ("attr.os.version", os("VERSION_ID=")),
         ("attr.driver.raw_exec", config.raw_exec.enabled.then(|| "1".to_owned())),
     ];
@@ -67,7 +67,9 @@ fn total(client: &Client) -> Share {
     let read = |path| std::fs::read_to_string(path).unwrap_or_default();
     let top_khz = read("/sys/devices/system/cpu/cpu0/cpufreq/cpuinfo_max_freq").trim().parse::<u64>().ok();
     let current_mhz = || {
-        let value = read("/proc/cpuinfo").lines().find_map(|line| line.strip_prefix("cpu MHz")?.split(':').nth(1)?.trim().parse::<f64>().ok());
+        let value = read("/proc/cpuinfo")
+            .lines()
+            .find_map(|line| line.strip_prefix("cpu MHz")?.split(':').nth(1)?.trim().parse::<f64>().ok());
         value.map(|mhz| mhz as u64)
     };
     // Many Arm machines do not say, and `cpu_total_compute` is there for them.
@@ -83,7 +85,8 @@ fn total(client: &Client) -> Share {
 
 /// What jobs may have of the machine.
 pub fn capacity(client: &Client) -> Share {
-    total(client) - Share { cpu_mhz: client.reserved_cpu.into(), memory_mb: client.reserved_memory_mb.into(), cores: 0 }
+    total(client)
+        - Share { cpu_mhz: client.reserved_cpu.into(), memory_mb: client.reserved_memory_mb.into(), cores: 0 }
 }
 
 fn identity(layout: &Layout) -> Result<String> {

@@ -38,10 +38,10 @@ impl Collector {
     }
 
     pub fn is_taking(&self, id: AllocId) -> bool {
-self.threads.contains_key(&id)
-}
+        self.threads.contains_key(&id)
+    }
 
-pub fn look_soon(&mut self) {
+    pub fn look_soon(&mut self) {
         self.look_within(GATHER);
     }
 
@@ -66,16 +66,23 @@ impl Reconciler {
     /// What has become of each, or `None` while any is still under way.
     pub fn collected(&self, ids: &[AllocId]) -> Option<Vec<(AllocId, Collection)>> {
         let collector = &self.collector;
-        let is_pending = |id: &AllocId| collector.forced.contains(id) || collector.threads.get(id).is_some_and(|(_, deadline)| deadline.is_some());
+        let is_pending = |id: &AllocId| {
+            collector.forced.contains(id)
+                || collector.threads.get(id).is_some_and(|(_, deadline)| deadline.is_some())
+        };
         let outcome = |id: &AllocId| Some((*id, self.alloc(*id)?.state.collection.clone()?));
         (!ids.iter().any(is_pending)).then(|| ids.iter().filter_map(outcome).collect())
     }
 
     pub(super) fn tend_collector(&mut self) {
         let (now, collector) = (clock::now().instant, &mut self.collector);
-        let overdue = collector.threads.iter_mut().filter_map(|(&id, (_, deadline))| deadline.take_if(|at| *at <= now).map(|_| id));
+        let overdue = collector
+            .threads
+            .iter_mut()
+            .filter_map(|(&id, (_, deadline))| deadline.take_if(|at| *at <= now).map(|_| id));
         for id in overdue.collect::<Vec<_>>() {
-            let cause = format!("its removal has not returned within {}", Span(self.host.config.taskward.gc_timeout));
+            let cause =
+                format!("its removal has not returned within {}", Span(self.host.config.taskward.gc_timeout));
             self.step(id, Input::Collected(Collection::Stuck(cause)));
             self.collector.look_within(Duration::ZERO);
         }
@@ -107,11 +114,14 @@ impl Reconciler {
                 collector.forced.clear();
                 break;
             }
-            let is_resting = collector.threads.contains_key(&id) || collector.retry_at.get(&id).is_some_and(|&at| at > now);
+            let is_resting = collector.threads.contains_key(&id)
+                || collector.retry_at.get(&id).is_some_and(|&at| at > now);
             let reason = match collector.forced.remove(&id) {
                 true => Some("the gc command was given".to_owned()),
                 false if is_resting => None,
-                false if collector.retry_at.contains_key(&id) => Some("an earlier attempt had failed".to_owned()),
+                false if collector.retry_at.contains_key(&id) => {
+                    Some("an earlier attempt had failed".to_owned())
+                }
                 false => limits.pressure(kept.saturating_sub(active), usage),
             };
             if let Some(reason) = reason {
@@ -128,7 +138,8 @@ impl Reconciler {
     /// Those that have ended and whose directory nothing needs, the longest ended first.
     fn collectable(&self) -> Vec<AllocId> {
         let allocs = || self.allocs.values().map(|entry| &entry.alloc);
-        let unprepared = allocs().filter(|alloc| matches!(alloc.state.stage, Stage::AwaitingPredecessor | Stage::Preparing));
+        let unprepared = allocs()
+            .filter(|alloc| matches!(alloc.state.stage, Stage::AwaitingPredecessor | Stage::Preparing));
         let inherited: HashSet<AllocId> = unprepared.filter_map(|alloc| self.sticky_source(alloc)).collect();
         let replaced: HashSet<AllocId> = allocs().filter_map(|alloc| alloc.state.previous).collect();
         let awaits_replacement = |alloc: &Alloc| {
@@ -139,7 +150,9 @@ impl Reconciler {
         };
         let entries = self.allocs.values().filter(|entry| entry.alloc.has_ended() && !entry.preparing);
         let mut found: Vec<&Alloc> = entries.map(|entry| &entry.alloc).collect();
-        found.retain(|alloc| !is_collected(alloc) && !inherited.contains(&alloc.state.id) && !awaits_replacement(alloc));
+        found.retain(|alloc| {
+            !is_collected(alloc) && !inherited.contains(&alloc.state.id) && !awaits_replacement(alloc)
+        });
         found.sort_by_key(|alloc| (alloc.state.since.instant, alloc.state.sequence));
         found.iter().map(|alloc| alloc.state.id).collect()
     }
@@ -147,25 +160,37 @@ impl Reconciler {
     /// The allocation whose data this one takes over: the last before it in which a task ran.
     pub(super) fn sticky_source(&self, alloc: &Alloc) -> Option<AllocId> {
         let is_new = alloc.state.tasks.values().all(|task| task.run == 0);
-        let source = self.ancestors(alloc).find(|earlier| earlier.state.tasks.values().any(|task| task.run > 0));
-        source.filter(|source| is_new && alloc.group().is_some_and(|group| group.sticky) && !is_collected(source)).map(|source| source.state.id)
+        let source =
+            self.ancestors(alloc).find(|earlier| earlier.state.tasks.values().any(|task| task.run > 0));
+        source
+            .filter(|source| {
+                is_new && alloc.group().is_some_and(|group| group.sticky) && !is_collected(source)
+            })
+            .map(|source| source.state.id)
     }
 
     fn collect(&mut self, id: AllocId, reason: String) {
         let (allocs, tasks) = (self.host.layout.allocs(), self.task_names(id));
         let (sender, result) = tokio::sync::oneshot::channel();
-        let remove = move || _ = sender.send(allocdir::remove(&allocs, id, &tasks).map_err(|error| error.to_string()));
+        let remove =
+            move || _ = sender.send(allocdir::remove(&allocs, id, &tasks).map_err(|error| error.to_string()));
         // If it cannot start, the sender is dropped, which says so.
         let _ = std::thread::Builder::new().name("collect".into()).spawn(remove);
-        self.work.spawn(async move { Done::Collected(id, result.await.unwrap_or_else(|_| Err("no thread could be started".into()))) });
-        self.collector.threads.insert(id, (reason, Some(clock::now().instant + self.host.config.taskward.gc_timeout)));
+        self.work.spawn(async move {
+            Done::Collected(id, result.await.unwrap_or_else(|_| Err("no thread could be started".into())))
+        });
+        self.collector
+            .threads
+            .insert(id, (reason, Some(clock::now().instant + self.host.config.taskward.gc_timeout)));
     }
 
     pub(super) fn on_collected(&mut self, id: AllocId, result: Result<(), String>) {
         let Some((reason, _)) = self.collector.threads.remove(&id) else { return };
         match result {
             Ok(()) => self.collector.retry_at.remove(&id),
-            Err(_) => self.collector.retry_at.insert(id, clock::now().instant + self.host.config.client.gc_interval),
+            Err(_) => {
+                self.collector.retry_at.insert(id, clock::now().instant + self.host.config.client.gc_interval)
+            }
         };
         self.step(id, Input::Collected(result.map_or_else(Collection::Stuck, |()| Collection::Done(reason))));
         self.collector.look_within(Duration::ZERO);
@@ -174,10 +199,14 @@ impl Reconciler {
     /// The last allocation of a place stays as long as its job, or the planner would place it again.
     fn forget_old(&mut self) {
         let (now, history) = (clock::now().instant, self.host.config.taskward.history);
-        let is_old = |id: &AllocId| self.alloc(*id).is_some_and(|alloc| is_collected(alloc) && now.since(alloc.state.since.instant) >= history);
+        let is_old = |id: &AllocId| {
+            self.alloc(*id)
+                .is_some_and(|alloc| is_collected(alloc) && now.since(alloc.state.since.instant) >= history)
+        };
         let mut forgotten = Vec::new();
         for job in self.jobs.values() {
-            let is_over = (job.record.stopped || job.current.job.kind.runs_to_completion()) && !self.is_alive(job);
+            let is_over =
+                (job.record.stopped || job.current.job.kind.runs_to_completion()) && !self.is_alive(job);
             if is_over && !job.allocs.is_empty() && job.allocs.iter().all(is_old) {
                 forgotten.extend(job.allocs.iter().map(|&id| RecordId::Alloc(id)));
                 forgotten.extend(job.earlier.values().chain([&job.record]).map(|record| record.id()));
@@ -185,10 +214,22 @@ impl Reconciler {
             }
             let allocs = || job.allocs.iter().filter_map(|&id| self.alloc(id));
             let replaced: HashSet<AllocId> = allocs().filter_map(|alloc| alloc.state.previous).collect();
-            let is_spent = |alloc: &Alloc| is_old(&alloc.state.id) && (replaced.contains(&alloc.state.id) || alloc.state.stop.is_some());
-            forgotten.extend(allocs().filter(|alloc| is_spent(alloc)).map(|alloc| RecordId::Alloc(alloc.state.id)));
-            let needed: HashSet<u64> = allocs().map(|alloc| alloc.state.version).chain(job.last_stable().map(|stable| stable.version)).collect();
-            forgotten.extend(job.earlier.values().filter(|record| !needed.contains(&record.version)).map(|record| record.id()));
+            let is_spent = |alloc: &Alloc| {
+                is_old(&alloc.state.id) && (replaced.contains(&alloc.state.id) || alloc.state.stop.is_some())
+            };
+            forgotten.extend(
+                allocs().filter(|alloc| is_spent(alloc)).map(|alloc| RecordId::Alloc(alloc.state.id)),
+            );
+            let needed: HashSet<u64> = allocs()
+                .map(|alloc| alloc.state.version)
+                .chain(job.last_stable().map(|stable| stable.version))
+                .collect();
+            forgotten.extend(
+                job.earlier
+                    .values()
+                    .filter(|record| !needed.contains(&record.version))
+                    .map(|record| record.id()),
+            );
         }
         forgotten.into_iter().for_each(|id| self.forget(id));
     }

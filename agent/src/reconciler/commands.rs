@@ -9,7 +9,9 @@ use super::{Reconciler, Refusal};
 impl Reconciler {
     pub fn restart(&mut self, id: AllocId, task: Option<TaskName>) -> Result<(), Refusal> {
         let is_stopping = self.alloc(id).is_some_and(|alloc| alloc.is_stopping());
-        self.require(id, task.as_ref(), |task| !is_stopping && matches!(task.phase, Phase::Running | Phase::Backoff { .. }))?;
+        self.require(id, task.as_ref(), |task| {
+            !is_stopping && matches!(task.phase, Phase::Running | Phase::Backoff { .. })
+        })?;
         self.step(id, Input::Restart(task));
         Ok(())
     }
@@ -24,12 +26,20 @@ impl Reconciler {
         Ok(())
     }
 
-    fn require(&self, id: AllocId, only: Option<&TaskName>, is_able: impl Fn(&TaskState) -> bool) -> Result<(), Refusal> {
+    fn require(
+        &self,
+        id: AllocId,
+        only: Option<&TaskName>,
+        is_able: impl Fn(&TaskState) -> bool,
+    ) -> Result<(), Refusal> {
         let mut tasks = self.alloc(id).into_iter().flat_map(|alloc| &alloc.state.tasks);
         if tasks.any(|(name, task)| only.is_none_or(|only| only == name) && is_able(task)) {
             return Ok(());
         }
         let which = only.map(|name| format!(" {:?}", name.0)).unwrap_or_default();
-        Err(Refusal::NotRunning(format!("allocation {} has no task{which} that is running; see `taskward why`", id.short())))
+        Err(Refusal::NotRunning(format!(
+            "allocation {} has no task{which} that is running; see `taskward why`",
+            id.short()
+        )))
     }
 }

@@ -19,8 +19,10 @@ impl Reconciler {
             Effect::Announce(task, event) => self.announce(id, &task, &event),
             Effect::ClaimPorts { movable } => self.claim_ports(id, movable),
             Effect::Inspect => self.inspect(id),
-Effect::Save => self.touch(id),
-Effect::Signal { task, run, signal } => self.send(Request::Signal { run: naming::run(id, &task, run), signal: signal.0.into() }),
+            Effect::Save => self.touch(id),
+            Effect::Signal { task, run, signal } => {
+                self.send(Request::Signal { run: naming::run(id, &task, run), signal: signal.0.into() })
+            }
             Effect::Stop { task, run, signal, timeout } => {
                 self.send(Request::Stop {
                     run: naming::run(id, &task, run),
@@ -46,9 +48,12 @@ Effect::Signal { task, run, signal } => self.send(Request::Signal { run: naming:
                 self.lease(id, Vec::new());
                 self.drop_secrets(id);
                 self.collector.look_soon();
-self.plan_crowded_out();
-self.alloc(id).map(|alloc| alloc.state.job.clone()).iter().for_each(|job| self.plan_soon(job));
-for successor in self.successors.remove(&id).unwrap_or_default() {
+                self.plan_crowded_out();
+                self.alloc(id)
+                    .map(|alloc| alloc.state.job.clone())
+                    .iter()
+                    .for_each(|job| self.plan_soon(job));
+                for successor in self.successors.remove(&id).unwrap_or_default() {
                     self.step(successor, Input::Tick);
                 }
                 self.store.defer(id, effect, false);
@@ -73,12 +78,16 @@ for successor in self.successors.remove(&id).unwrap_or_default() {
         match done {
             Done::Prepared(id, result) => {
                 self.allocs.entry(id).and_modify(|entry| entry.preparing = false);
-                if self.has_ended(id) { self.drop_secrets(id) } else { self.step(id, Input::Prepared(result)) }
+                if self.has_ended(id) {
+                    self.drop_secrets(id)
+                } else {
+                    self.step(id, Input::Prepared(result))
+                }
                 self.collector.look_soon();
             }
             Done::Measured(usage) => self.on_measured(usage),
             Done::Collected(id, result) => self.on_collected(id, result),
-Done::Resolved { alloc, task, run, launch, pipes } => {
+            Done::Resolved { alloc, task, run, launch, pipes } => {
                 self.hold(alloc, task.clone(), pipes);
                 self.start(alloc, task, run, launch);
             }
@@ -99,7 +108,8 @@ Done::Resolved { alloc, task, run, launch, pipes } => {
             EventKind::DriverFailure(_)
             | EventKind::SetupFailure(_)
             | EventKind::NotRestarting(_)
-            | EventKind::CollectionStuck(_) | EventKind::LogGap(_) => {
+            | EventKind::CollectionStuck(_)
+            | EventKind::LogGap(_) => {
                 tracing::warn!(alloc, name, task = task.0, "{}: {kind}", kind.name());
             }
             EventKind::Received | EventKind::Setup(_) => {
@@ -111,13 +121,17 @@ Done::Resolved { alloc, task, run, launch, pipes } => {
 
     fn prepare(&mut self, id: AllocId) {
         let Some(alloc) = self.alloc(id).filter(|alloc| !alloc.has_ended()).cloned() else { return };
-        let sticky = self.sticky_source(&alloc).filter(|&source| self.has_ended(source) && !self.collector.is_taking(source));
+        let sticky = self
+            .sticky_source(&alloc)
+            .filter(|&source| self.has_ended(source) && !self.collector.is_taking(source));
         self.allocs.entry(id).and_modify(|entry| entry.preparing = true);
         let allocs = self.host.layout.allocs();
-        self.work.spawn_blocking(move || Done::Prepared(id, allocdir::build(&allocs, &alloc, sticky).map_err(|error| error.to_string())));
+        self.work.spawn_blocking(move || {
+            Done::Prepared(id, allocdir::build(&allocs, &alloc, sticky).map_err(|error| error.to_string()))
+        });
     }
 
-fn is_starting(&self, id: AllocId, task: &TaskName, run: u32) -> bool {
+    fn is_starting(&self, id: AllocId, task: &TaskName, run: u32) -> bool {
         let state = self.alloc(id).and_then(|alloc| alloc.state.tasks.get(task));
         state.is_some_and(|state| state.phase == Phase::Starting && state.run == run)
     }
@@ -134,9 +148,7 @@ fn is_starting(&self, id: AllocId, task: &TaskName, run: u32) -> bool {
         let (host, alloc, held) =
             (Arc::clone(&self.host), entry.alloc.without_tasks(), entry.pipes.contains_key(&task));
         self.work.spawn_blocking(move || {
-            let launch = raw_exec::launch(&host, &alloc, &task, &spec)
-                .map(Box::new)
-                .map_err(|error| error.to_string());
+            let launch = raw_exec::launch(&host, &alloc, &task, &spec).map(Box::new);
             // If they cannot be held, the only cost is a `Log Gap` event after a double death.
             let wanted = !held && spec.logs.is_some() && launch.is_ok();
             let pipes =
@@ -146,17 +158,22 @@ fn is_starting(&self, id: AllocId, task: &TaskName, run: u32) -> bool {
     }
 
     /// With no supervisor we cannot know that the run does not exist, so even a failure waits.
-    fn start(&mut self, id: AllocId, task: TaskName, run: u32, launch: Result<Box<Launch>, String>) {
+    fn start(&mut self, id: AllocId, task: TaskName, run: u32, launch: Result<Box<Launch>, raw_exec::Error>) {
         if !self.is_starting(id, &task, run) || self.supervisor.is_none() {
             return;
         }
         match launch {
             Ok(launch) => self.send(Request::Start(naming::run(id, &task, run), launch)),
-            Err(cause) => {
+            Err(error) => {
+                let outcome = if matches!(error, raw_exec::Error::UserLookup(..)) {
+                    Outcome::Hindered
+                } else {
+                    Outcome::Failed
+                };
                 let finish = Finish {
                     process: None,
                     time: clock::now().wall,
-                    outcome: Outcome::Failed(cause),
+                    outcome: outcome(error.to_string()),
                     log_gap: false,
                 };
                 self.step(id, Input::Run(task, run, RunStatus::Ended(finish)));
@@ -199,7 +216,7 @@ fn is_starting(&self, id: AllocId, task: &TaskName, run: u32) -> bool {
 
     fn drop_secrets(&mut self, id: AllocId) {
         let (allocs, tasks) = (self.host.layout.allocs(), self.task_names(id));
-self.work.spawn_blocking(move || Done::Cleaned(allocdir::drop_secrets(&allocs, id, &tasks)));
+        self.work.spawn_blocking(move || Done::Cleaned(allocdir::drop_secrets(&allocs, id, &tasks)));
     }
 
     /// An earlier agent may have died between an allocation's end and its unmount.

@@ -68,7 +68,8 @@ impl Change {
 impl JobEntry {
     /// The version that a failed deployment should go back to, unless that is what just failed.
     pub fn revert_target(&self) -> Option<&JobRecord> {
-        let wanted = !self.record.stopped && matches!(self.record.deployment, Some(Deployment::Failed { revert: true, .. }));
+        let wanted = !self.record.stopped
+            && matches!(self.record.deployment, Some(Deployment::Failed { revert: true, .. }));
         self.last_stable().filter(|stable| wanted && stable.source != self.record.source)
     }
 
@@ -90,13 +91,22 @@ impl Reconciler {
     }
 
     /// The submission that dispatching a parameterized job comes to.
-    pub fn dispatch(&self, key: JobKey, meta: BTreeMap<String, String>, payload: Vec<u8>) -> Result<Change, Refusal> {
+    pub fn dispatch(
+        &self,
+        key: JobKey,
+        meta: BTreeMap<String, String>,
+        payload: Vec<u8>,
+    ) -> Result<Change, Refusal> {
         let Some(parent) = self.jobs.get(&key) else { return Err(Refusal::NoSuchJob(key)) };
         let parameters = parent.current.job.parameters.as_ref().filter(|_| !parent.record.stopped);
         let parameters = parameters.ok_or_else(|| Refusal::NotDispatchable(key.id.0.clone()))?;
         let unique = format!("{}-{:08x}", clock::now().wall / 1_000_000_000, fastrand::u32(..));
         let source = parameters.dispatch(&key.id, &parent.record.source, meta, &payload, &unique)?;
-        Ok(Change::Submit(Box::new(Job::read(&source).0), Arc::new(source), Origin::Child { parent: key.id, payload }))
+        Ok(Change::Submit(
+            Box::new(Job::read(&source).0),
+            Arc::new(source),
+            Origin::Child { parent: key.id, payload },
+        ))
     }
 
     /// What the job would be after the change.
@@ -105,18 +115,28 @@ impl Reconciler {
         let running = existing.filter(|job| !job.record.stopped && job.record.origin != Origin::StandIn);
         let (job, source, origin) = match (change, existing) {
             (Change::Stop(key) | Change::Revert(key, _), None) => return Err(Refusal::NoSuchJob(key)),
-            (Change::Stop(_), Some(job)) => return Ok((JobRecord { stopped: true, ..job.record.clone() }, Arc::clone(&job.current))),
-            (Change::Revert(_, failed), Some(job)) => match job.revert_target().filter(|_| job.record.version == failed) {
-                Some(stable) => (Job::read(&stable.source).0, Arc::clone(&stable.source), Origin::Reverted(stable.version)),
-                None => return Ok(job.unchanged()),
-            },
+            (Change::Stop(_), Some(job)) => {
+                return Ok((JobRecord { stopped: true, ..job.record.clone() }, Arc::clone(&job.current)));
+            }
+            (Change::Revert(_, failed), Some(job)) => {
+                match job.revert_target().filter(|_| job.record.version == failed) {
+                    Some(stable) => (
+                        Job::read(&stable.source).0,
+                        Arc::clone(&stable.source),
+                        Origin::Reverted(stable.version),
+                    ),
+                    None => return Ok(job.unchanged()),
+                }
+            }
             (Change::Submit(_, _, Origin::Child { .. }), Some(job)) => return Ok(job.unchanged()),
             (Change::Submit(job, source, origin), _) => (*job, source, origin),
         };
 
         if let Some(running) = running {
             // After a failed deployment, the same job again means "try again".
-            if running.record.source == source && !matches!(running.record.deployment, Some(Deployment::Failed { .. })) {
+            if running.record.source == source
+                && !matches!(running.record.deployment, Some(Deployment::Failed { .. }))
+            {
                 return Ok(running.unchanged());
             }
             if job.kind != running.current.job.kind {
@@ -157,7 +177,13 @@ impl Reconciler {
 
     /// Makes this the job's latest version.
     pub(super) fn insert_job(&mut self, record: JobRecord, current: Arc<JobVersion>) {
-        let mut job = JobEntry { record, current, earlier: BTreeMap::new(), allocs: Vec::new(), holds: BTreeMap::new() };
+        let mut job = JobEntry {
+            record,
+            current,
+            earlier: BTreeMap::new(),
+            allocs: Vec::new(),
+            holds: BTreeMap::new(),
+        };
         if let Some(before) = self.jobs.remove(&job.record.key) {
             (job.earlier, job.allocs) = (before.earlier, before.allocs);
             job.earlier.insert(before.record.version, before.record);
@@ -168,7 +194,10 @@ impl Reconciler {
     /// The jobs that a periodic or parameterized job has given rise to.
     pub(super) fn children<'a>(&'a self, parent: &'a JobKey) -> impl Iterator<Item = &'a JobEntry> {
         // A child's id starts with its parent's, so they follow it in the map.
-        let related = self.jobs.range(parent.clone()..).take_while(|(key, _)| key.namespace == parent.namespace && key.id.0.starts_with(&parent.id.0));
+        let related = self
+            .jobs
+            .range(parent.clone()..)
+            .take_while(|(key, _)| key.namespace == parent.namespace && key.id.0.starts_with(&parent.id.0));
         related.map(|(_, job)| job).filter(|job| job.current.parent.as_ref() == Some(&parent.id))
     }
 }

@@ -18,9 +18,9 @@
 mod collect;
 mod commands;
 mod effects;
-mod planning;
 mod jobs;
 mod persist;
+mod planning;
 mod ports;
 mod queries;
 mod runs;
@@ -31,8 +31,8 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 pub use jobs::{Change, JobEntry, Refusal};
-use taskward_model::ids::{AllocId, JobKey, TaskName};
 use taskward_model::collection::Usage;
+use taskward_model::ids::{AllocId, JobKey, TaskName};
 use taskward_model::lifecycle::{Alloc, Effect, Input, Stage, World};
 use taskward_model::planner::Deployment;
 use taskward_model::time::{Instant, Wall};
@@ -43,10 +43,10 @@ use tokio::task::JoinSet;
 use self::collect::Collector;
 use self::persist::Persistence;
 use self::ports::{PortDesk, Scanned};
-use crate::clock;
 use crate::daemon::Host;
 use crate::link::{LinkEvent, Requests};
 use crate::store::{Contents, RecordId, Store};
+use crate::{clock, raw_exec};
 
 type Call = Box<dyn FnOnce(&mut Reconciler) + Send>;
 
@@ -77,8 +77,8 @@ struct Entry {
     deadline: Option<Instant>,
     /// No task starts before this batch is stored, because it has the ports that the task will use.
     ports_batch: u64,
-/// Its directory is being made.
-preparing: bool,
+    /// Its directory is being made.
+    preparing: bool,
     /// Held so that unread output survives the death of the supervisor and the task together.
     pipes: HashMap<TaskName, [OwnedFd; 2]>,
 }
@@ -90,13 +90,13 @@ enum Done {
         alloc: AllocId,
         task: TaskName,
         run: u32,
-        launch: Result<Box<Launch>, String>,
+        launch: Result<Box<Launch>, raw_exec::Error>,
         pipes: Option<[OwnedFd; 2]>,
     },
     Held(AllocId, TaskName, Option<[OwnedFd; 2]>),
     Scanned(Box<Scanned>),
-Measured(Usage),
-Collected(AllocId, Result<(), String>),
+    Measured(Usage),
+    Collected(AllocId, Result<(), String>),
     Cleaned(taskward_sys::Result<()>),
 }
 
@@ -105,10 +105,10 @@ pub struct Reconciler {
     jobs: BTreeMap<JobKey, JobEntry>,
     allocs: HashMap<AllocId, Entry>,
     deadlines: BTreeSet<(Instant, AllocId)>,
-/// When each job is to be planned again.
-plans: BTreeMap<JobKey, Instant>,
-/// Jobs that wait for room.
-crowded_out: BTreeSet<JobKey>,
+    /// When each job is to be planned again.
+    plans: BTreeMap<JobKey, Instant>,
+    /// Jobs that wait for room.
+    crowded_out: BTreeSet<JobKey>,
     /// Who to wake when an allocation ends. Each also looks for itself, so this only saves time.
     successors: HashMap<AllocId, BTreeSet<AllocId>>,
     /// Effects not yet carried out. Empty between turns of the loop.
@@ -121,7 +121,7 @@ crowded_out: BTreeSet<JobKey>,
     work: JoinSet<Done>,
     store: Persistence,
     ports: PortDesk,
-collector: Collector,
+    collector: Collector,
     rebooted: bool,
 }
 
@@ -138,7 +138,10 @@ impl Reconciler {
         let mut this = Self {
             jobs: BTreeMap::new(),
             allocs: HashMap::new(),
-            deadlines: BTreeSet::new(),plans: BTreeMap::new(), crowded_out: BTreeSet::new(), collector: Collector::default(),
+            deadlines: BTreeSet::new(),
+            plans: BTreeMap::new(),
+            crowded_out: BTreeSet::new(),
+            collector: Collector::default(),
             successors: HashMap::new(),
             agenda: VecDeque::new(),
             index,
@@ -162,7 +165,7 @@ impl Reconciler {
             }
             this.insert_job(record, version);
         }
-let mut states = contents.allocs;
+        let mut states = contents.allocs;
         states.sort_by_key(|state| state.sequence);
         for state in states {
             let version = versions.get(&(state.job.clone(), state.version));
@@ -184,7 +187,15 @@ let mut states = contents.allocs;
         let modify_index = *self.index.borrow();
         self.allocs.insert(
             id,
-            Entry { alloc, modified, modify_index, deadline: None, ports_batch: 0,preparing: false, pipes: HashMap::new() },
+            Entry {
+                alloc,
+                modified,
+                modify_index,
+                deadline: None,
+                ports_batch: 0,
+                preparing: false,
+                pipes: HashMap::new(),
+            },
         );
     }
 
@@ -200,7 +211,7 @@ let mut states = contents.allocs;
         self.drop_leftover_secrets();
         self.collector.look_soon();
 
-// Exits that were found wait for one look at the ports. It is short, and has a deadline.
+        // Exits that were found wait for one look at the ports. It is short, and has a deadline.
         self.settle();
         while self.has_uninspected_exits() {
             self.turn().await?;
@@ -217,8 +228,13 @@ let mut states = contents.allocs;
     }
 
     async fn turn(&mut self) -> Result<()> {
-        let deadlines =
-            [self.deadlines.first().map(|(at, _)| *at), self.store.retry_at, self.ports.deadline(), self.plans.values().copied().min(), self.collector.deadline()];
+        let deadlines = [
+            self.deadlines.first().map(|(at, _)| *at),
+            self.store.retry_at,
+            self.ports.deadline(),
+            self.plans.values().copied().min(),
+            self.collector.deadline(),
+        ];
         // Every arm is cancel-safe: each takes a message only as it completes.
         tokio::select! {
             event = self.link.recv() => self.on_link(event.context("the link to the supervisor has ended")?),
@@ -230,10 +246,11 @@ let mut states = contents.allocs;
         }
         let due = self.deadlines.iter().take_while(|(at, _)| *at <= clock::now().instant);
         for id in due.map(|&(_, id)| id).collect::<Vec<_>>() {
-            self.step(id, Input::Tick); }
-self.plan_due();
-self.tend_collector();
-self.settle();
+            self.step(id, Input::Tick);
+        }
+        self.plan_due();
+        self.tend_collector();
+        self.settle();
         Ok(())
     }
 
@@ -260,7 +277,7 @@ self.settle();
         self.agenda.extend(effects.into_iter().map(|effect| (id, effect)));
         let judged = (entry.alloc.state.health != health).then(|| entry.alloc.state.job.clone());
 
-let deadline = entry.alloc.deadline(&world);
+        let deadline = entry.alloc.deadline(&world);
         if let Some(earlier) = std::mem::replace(&mut entry.deadline, deadline) {
             self.deadlines.remove(&(earlier, id));
         }
@@ -268,8 +285,10 @@ let deadline = entry.alloc.deadline(&world);
         if let Some(predecessor) = world.predecessor {
             self.successors.entry(predecessor).or_default().insert(id);
         }
-        if changed { self.touch(id); }
-judged.iter().for_each(|job| self.plan_soon(job));
+        if changed {
+            self.touch(id);
+        }
+        judged.iter().for_each(|job| self.plan_soon(job));
     }
 
     /// Notes that an allocation has changed.
@@ -284,14 +303,16 @@ judged.iter().for_each(|job| self.plan_soon(job));
     fn world(&self, alloc: &Alloc) -> World {
         // One that was stopped before it ran may have ended while the one before it has not.
         let waiting = alloc.state.stage == Stage::AwaitingPredecessor;
-let predecessor = self.ancestors(alloc).take_while(|_| waiting)
-.find(|earlier| !earlier.has_ended() || earlier.state.tasks.values().any(|task| task.run > 0))
+        let predecessor = self
+            .ancestors(alloc)
+            .take_while(|_| waiting)
+            .find(|earlier| !earlier.has_ended() || earlier.state.tasks.values().any(|task| task.run > 0))
             .filter(|earlier| !earlier.has_ended());
         World {
             now: clock::now(),
             predecessor: predecessor.map(|alloc| alloc.state.id),
             store_failing: self.store.retry_at.is_some(),
-port_wait: self.host.config.taskward.port_wait,
+            port_wait: self.host.config.taskward.port_wait,
             max_kill_timeout: self.host.config.client.max_kill_timeout,
         }
     }
@@ -305,7 +326,7 @@ port_wait: self.host.config.taskward.port_wait,
         self.alloc(id).into_iter().flat_map(|alloc| alloc.state.tasks.keys().cloned()).collect()
     }
 
-fn alloc(&self, id: AllocId) -> Option<&Alloc> {
+    fn alloc(&self, id: AllocId) -> Option<&Alloc> {
         self.allocs.get(&id).map(|entry| &entry.alloc)
     }
 

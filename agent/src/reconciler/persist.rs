@@ -27,7 +27,7 @@ pub struct Persistence {
     writer: mpsc::Sender<(Contents, Vec<RecordId>, bool)>,
     results: mpsc::Receiver<Result<(), store::Error>>,
     /// Changed, or gone.
-pub dirty: BTreeSet<RecordId>,
+    pub dirty: BTreeSet<RecordId>,
     changes: VecDeque<(Change, Reply)>,
     deferred: Deferred,
     in_flight: Option<Batch>,
@@ -88,10 +88,11 @@ impl Persistence {
 
     pub fn has_change_for(&self, key: &JobKey) -> bool {
         let mut proposals = self.in_flight.iter().flat_map(|batch| &batch.proposals);
-        self.changes.iter().any(|(change, _)| change.key() == key) || proposals.any(|(record, ..)| record.key == *key)
+        self.changes.iter().any(|(change, _)| change.key() == key)
+            || proposals.any(|(record, ..)| record.key == *key)
     }
 
-/// The number of the batch that will hold what changes now.
+    /// The number of the batch that will hold what changes now.
     pub fn next_batch(&self) -> u64 {
         self.last_sent + 1
     }
@@ -117,22 +118,34 @@ impl Reconciler {
         }
         let proposals = self.take_proposals();
         let store = &mut self.store;
-        let idle =
-            store.dirty.is_empty() && store.deferred.effects.is_empty();
+        let idle = store.dirty.is_empty() && store.deferred.effects.is_empty();
         let due = store.retry_at.map_or(!idle, |at| at <= now);
         if proposals.is_empty() && !due {
             return;
         }
 
         let (records, deferred) = (std::mem::take(&mut store.dirty), std::mem::take(&mut store.deferred));
-        let mut contents = Contents { boot_id: self.host.boot_id.clone(), index: *self.index.borrow(), ..Contents::default() };
+        let mut contents = Contents {
+            boot_id: self.host.boot_id.clone(),
+            index: *self.index.borrow(),
+            ..Contents::default()
+        };
         let mut removed = Vec::new();
         for id in &records {
             let found = match id {
-                RecordId::Alloc(id) => self.allocs.get(id).map(|entry| contents.allocs.push(entry.alloc.state.clone())),
+                RecordId::Alloc(id) => {
+                    self.allocs.get(id).map(|entry| contents.allocs.push(entry.alloc.state.clone()))
+                }
                 RecordId::Job(key, version) => {
-                    let versions = self.jobs.get(key).into_iter().flat_map(|job| job.earlier.get(version).into_iter().chain([&job.record]));
-                    versions.into_iter().find(|record| record.version == *version).map(|record| contents.jobs.push(record.clone()))
+                    let versions = self
+                        .jobs
+                        .get(key)
+                        .into_iter()
+                        .flat_map(|job| job.earlier.get(version).into_iter().chain([&job.record]));
+                    versions
+                        .into_iter()
+                        .find(|record| record.version == *version)
+                        .map(|record| contents.jobs.push(record.clone()))
                 }
             };
             removed.extend(found.is_none().then(|| id.clone()));
@@ -140,7 +153,7 @@ impl Reconciler {
         contents.jobs.extend(proposals.iter().map(|(record, ..)| record.clone()));
         let durable = deferred.durable || !contents.jobs.is_empty();
         let batch = Batch { records, proposals, deferred };
-// There is room, as nothing is in flight. If the thread has ended, `written` says so.
+        // There is room, as nothing is in flight. If the thread has ended, `written` says so.
         let _ = store.writer.try_send((contents, removed, durable));
         store.last_sent += 1;
         store.in_flight = Some(batch);

@@ -1,6 +1,5 @@
 //! Asks the planner what each job needs, and does it.
 
-
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -34,7 +33,8 @@ impl Reconciler {
 
     pub(super) fn plan_due(&mut self) {
         let now = clock::now().instant;
-        let due: Vec<JobKey> = self.plans.iter().filter(|(_, at)| **at <= now).map(|(key, _)| key.clone()).collect();
+        let due: Vec<JobKey> =
+            self.plans.iter().filter(|(_, at)| **at <= now).map(|(key, _)| key.clone()).collect();
         due.iter().for_each(|key| self.plan(key));
     }
 
@@ -60,12 +60,15 @@ impl Reconciler {
             now: clock::now().instant,
         });
 
-        let frees_room = plan.actions.iter().any(|action| matches!(action, Action::Stop(..) | Action::Keep(_)));
+        let frees_room =
+            plan.actions.iter().any(|action| matches!(action, Action::Stop(..) | Action::Keep(_)));
         for action in plan.actions {
             match action {
                 Action::Stop(id, reason) => self.step(id, Input::Stop(reason.to_owned())),
                 Action::Keep(id) => {
-                    self.allocs.entry(id).and_modify(|entry| entry.alloc.update_in_place(Arc::clone(&current), clock::now().instant));
+                    self.allocs.entry(id).and_modify(|entry| {
+                        entry.alloc.update_in_place(Arc::clone(&current), clock::now().instant)
+                    });
                     self.touch(id);
                     self.step(id, Input::Tick);
                 }
@@ -93,7 +96,9 @@ impl Reconciler {
         }
         if let Some(deployment) = plan.deployment {
             match &deployment {
-                Deployment::Failed { reason, .. } => tracing::warn!(job = key.id.0, "deployment failed: {reason}"),
+                Deployment::Failed { reason, .. } => {
+                    tracing::warn!(job = key.id.0, "deployment failed: {reason}")
+                }
                 _ => tracing::info!(job = key.id.0, version = current.version, "deployment successful"),
             }
             job.record.deployment = Some(deployment);
@@ -107,7 +112,8 @@ impl Reconciler {
 
     /// Counted afresh, and only for a job that asks for any room.
     fn used(&self, job: &JobEntry) -> Share {
-        let asks = job.current.job.groups.iter().any(|group| group.share() != Share::default()) || !job.earlier.is_empty();
+        let asks = job.current.job.groups.iter().any(|group| group.share() != Share::default())
+            || !job.earlier.is_empty();
         let allocs = self.allocs.values().take_while(|_| asks);
         allocs.fold(Share::default(), |sum, entry| sum + planner::share_of(&entry.alloc))
     }
@@ -123,7 +129,10 @@ impl Reconciler {
     /// Launches that were missed while we were down come to one.
     fn launch_if_due(&mut self, key: &JobKey) {
         let now = clock::now();
-        let Some((job, launch)) = self.jobs.get(key).and_then(|job| Some((job, job.next_launch(now.wall)?))) else { return };
+        let Some((job, launch)) = self.jobs.get(key).and_then(|job| Some((job, job.next_launch(now.wall)?)))
+        else {
+            return;
+        };
         if launch > now.wall {
             let wait = Duration::from_nanos((launch - now.wall).cast_unsigned());
             return self.plan_at(key, now.instant + wait.min(SCHEDULE_POLL));
@@ -135,7 +144,9 @@ impl Reconciler {
             && self.children(key).any(|child| self.is_alive(child));
         match self.jobs.contains_key(&child.key) {
             true => {}
-            false if overlaps => tracing::info!(job = key.id.0, "launch skipped, since an earlier one has not ended"),
+            false if overlaps => {
+                tracing::info!(job = key.id.0, "launch skipped, since an earlier one has not ended")
+            }
             false => {
                 let origin = Origin::Child { parent: key.id.clone(), payload: job.current.payload.clone() };
                 return self.propose_own(key, Change::Submit(Box::new(child), Arc::new(source), origin));
@@ -152,7 +163,8 @@ impl Reconciler {
     pub(super) fn is_alive(&self, job: &JobEntry) -> bool {
         let waits = job.holds.keys().any(|(_, hold)| !matches!(hold, Hold::NotRescheduled(_)));
         job.allocs.iter().any(|&id| !self.has_ended(id))
-            || (!job.record.stopped && (job.current.job.is_template() || waits || self.plans.contains_key(&job.record.key)))
+            || (!job.record.stopped
+                && (job.current.job.is_template() || waits || self.plans.contains_key(&job.record.key)))
     }
 }
 

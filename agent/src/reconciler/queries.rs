@@ -16,13 +16,15 @@ impl Reconciler {
     pub fn job_stubs(&self) -> Vec<JobStub> {
         let stubs = self.jobs.values().map(|entry| {
             let (job, record) = (&entry.current.job, &entry.record);
-            let is_running = |id: &AllocId| self.alloc(*id).is_some_and(|alloc| alloc.client_status() == ClientStatus::Running);
+            let is_running = |id: &AllocId| {
+                self.alloc(*id).is_some_and(|alloc| alloc.client_status() == ClientStatus::Running)
+            };
             let status = match self.is_alive(entry) {
                 true if job.is_template() || entry.allocs.iter().any(is_running) => State::Running,
                 true => State::Pending,
                 false => State::Dead,
             };
-JobStub {
+            JobStub {
                 id: job.key.id.clone(),
                 name: job.name.clone(),
                 namespace: job.key.namespace.clone(),
@@ -62,7 +64,7 @@ JobStub {
         Ok(job_report::report(self.job(key)?, crate::clock::now()))
     }
 
-pub fn why(&self, id: AllocId) -> Option<Vec<Why>> {
+    pub fn why(&self, id: AllocId) -> Option<Vec<Why>> {
         let alloc = self.alloc(id)?;
         let why = |(task, Explanation { wait, since, text, advice }): (&TaskName, _)| Why {
             alloc_id: id,
@@ -114,14 +116,15 @@ pub fn why(&self, id: AllocId) -> Option<Vec<Why>> {
             METRICS.allocations.with_label_values(&[status.as_str()]).set(count as i64);
         }
         let is_stuck = |alloc: &Alloc| matches!(alloc.state.collection, Some(Collection::Stuck(_)));
-METRICS.collections_stuck.set(allocs().filter(|alloc| is_stuck(alloc)).count() as i64);
-METRICS.port_leases.set(self.ports.leases.numbers().count() as i64);
+        METRICS.collections_stuck.set(allocs().filter(|alloc| is_stuck(alloc)).count() as i64);
+        METRICS.port_leases.set(self.ports.leases.numbers().count() as i64);
 
         let now = crate::clock::now().instant;
         let mut oldest: BTreeMap<&str, f64> =
             Explanation::WAITS.into_iter().map(|reason| (reason, 0.0)).collect();
-        for (_, explanation) in
-            allocs().filter(|alloc| !alloc.has_ended() || is_stuck(alloc)).flat_map(|alloc| self.explain(alloc))
+        for (_, explanation) in allocs()
+            .filter(|alloc| !alloc.has_ended() || is_stuck(alloc))
+            .flat_map(|alloc| self.explain(alloc))
         {
             if let Some(age) = explanation.wait.and_then(|reason| oldest.get_mut(reason)) {
                 *age = age.max(now.since(explanation.since.instant).as_secs_f64());

@@ -117,6 +117,7 @@ fn finish(started: Option<Started>, end: End, pipes_held: bool) -> Finish {
         }
         protocol::Outcome::Unknown(reason) => Outcome::Exited(Exit::Unknown(reason)),
         protocol::Outcome::Failed(cause) => Outcome::Failed(cause),
+        protocol::Outcome::Hindered(cause) => Outcome::Hindered(cause),
         protocol::Outcome::NeverRan => Outcome::NeverRan,
     };
     Finish {

@@ -40,8 +40,12 @@ impl Copies {
             allocs: read_all(&root.join("allocs"))?,
         };
         let jobs = contents.jobs.iter().map(|job| (copies.path(&job.id()), job_digest(job)));
-        let allocs = contents.allocs.iter().map(|alloc| (copies.path(&RecordId::Alloc(alloc.id)), alloc_digest(alloc, &contents.boot_id)));
-        copies.written = jobs.chain(allocs).chain([(copies.boot_path(), digest(&contents.boot_id))]).collect();
+        let allocs = contents
+            .allocs
+            .iter()
+            .map(|alloc| (copies.path(&RecordId::Alloc(alloc.id)), alloc_digest(alloc, &contents.boot_id)));
+        copies.written =
+            jobs.chain(allocs).chain([(copies.boot_path(), digest(&contents.boot_id))]).collect();
         Ok((copies, contents))
     }
 
@@ -54,7 +58,13 @@ impl Copies {
             RecordId::Alloc(id) => self.root.join(format!("allocs/{id}{SUFFIX}")),
             RecordId::Job(key, version) => {
                 // The id is there for people, and the digest tells jobs apart.
-                let readable: String = key.id.0.chars().take(64).map(|c| if c.is_ascii_alphanumeric() { c } else { '-' }).collect();
+                let readable: String = key
+                    .id
+                    .0
+                    .chars()
+                    .take(64)
+                    .map(|c| if c.is_ascii_alphanumeric() { c } else { '-' })
+                    .collect();
                 let digest = Sha256::digest(format!("{}\0{}", key.namespace, key.id));
                 let digest: String = digest[..12].iter().map(|byte| format!("{byte:02x}")).collect();
                 self.root.join(format!("jobs/{readable}.{digest}.{version}{SUFFIX}"))
@@ -69,13 +79,26 @@ impl Copies {
             self.stage_one(&mut staged, self.path(&job.id()), job_digest(job), job, durable)?;
         }
         for alloc in &changes.allocs {
-            self.stage_one(&mut staged, self.path(&RecordId::Alloc(alloc.id)), alloc_digest(alloc, &changes.boot_id), alloc, false)?;
+            self.stage_one(
+                &mut staged,
+                self.path(&RecordId::Alloc(alloc.id)),
+                alloc_digest(alloc, &changes.boot_id),
+                alloc,
+                false,
+            )?;
         }
         self.stage_one(&mut staged, self.boot_path(), digest(&changes.boot_id), &changes.boot_id, false)?;
         Ok(staged)
     }
 
-    fn stage_one(&self, staged: &mut Staged, path: PathBuf, digest: u64, value: &impl Serialize, sync: bool) -> Result<()> {
+    fn stage_one(
+        &self,
+        staged: &mut Staged,
+        path: PathBuf,
+        digest: u64,
+        value: &impl Serialize,
+        sync: bool,
+    ) -> Result<()> {
         if self.written.get(&path) == Some(&digest) {
             return Ok(());
         }
@@ -83,7 +106,8 @@ impl Copies {
         staged.0.retain(|(earlier, _)| *earlier != path);
         staged.0.push((path, digest));
         let write = || -> io::Result<()> {
-            let mut file = File::options().write(true).create(true).truncate(true).mode(0o600).open(&partial)?;
+            let mut file =
+                File::options().write(true).create(true).truncate(true).mode(0o600).open(&partial)?;
             file.write_all(&serde_json::to_vec(value)?)?;
             if sync { file.sync_data() } else { Ok(()) }
         };
@@ -135,7 +159,11 @@ fn job_digest(job: &JobRecord) -> u64 {
 }
 
 fn alloc_digest(alloc: &AllocState, boot_id: &str) -> u64 {
-    let tasks: Vec<_> = alloc.tasks.values().map(|task| (task.run, task.restarts, task.is_running(), task.is_dead())).collect();
+    let tasks: Vec<_> = alloc
+        .tasks
+        .values()
+        .map(|task| (task.run, task.restarts, task.is_running(), task.is_dead()))
+        .collect();
     digest(&(boot_id, alloc.version, &alloc.stop, &alloc.ports, alloc.health, &alloc.collection, tasks))
 }
 

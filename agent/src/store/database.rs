@@ -64,7 +64,8 @@ impl Database {
     }
 
     pub fn write(&mut self, changes: &Contents, removed: &[RecordId], durable: bool) -> Result<(), Error> {
-        write(&mut self.connection, changes, removed, durable).map_err(|fault| Error::Failed("write", self.path.clone(), fault.to_string()))
+        write(&mut self.connection, changes, removed, durable)
+            .map_err(|fault| Error::Failed("write", self.path.clone(), fault.to_string()))
     }
 }
 
@@ -93,9 +94,11 @@ fn load(path: &Path, expected: bool) -> Result<(Connection, Contents), Fault> {
         connection.execute_batch(&format!("BEGIN; {SCHEMA} PRAGMA user_version = {FORMAT}; COMMIT;"))?;
     }
     connection.execute_batch("PRAGMA journal_mode = WAL;")?;
-    let node = connection.query_row("SELECT boot_id, last_index FROM node", [], |row| Ok((row.get(0)?, row.get(1)?)));
+    let node = connection
+        .query_row("SELECT boot_id, last_index FROM node", [], |row| Ok((row.get(0)?, row.get(1)?)));
     let (boot_id, index): (String, i64) = node.optional()?.unwrap_or_default();
-    let (jobs, allocs) = (rows(&connection, "SELECT record FROM jobs")?, rows(&connection, "SELECT state FROM allocs")?);
+    let (jobs, allocs) =
+        (rows(&connection, "SELECT record FROM jobs")?, rows(&connection, "SELECT state FROM allocs")?);
     Ok((connection, Contents { boot_id, index: index.cast_unsigned(), jobs, allocs }))
 }
 
@@ -105,14 +108,24 @@ fn rows<T: DeserializeOwned>(connection: &Connection, query: &str) -> Result<Vec
     texts.map(|text| Ok(serde_json::from_str(&text?)?)).collect()
 }
 
-fn write(connection: &mut Connection, changes: &Contents, removed: &[RecordId], durable: bool) -> Result<(), Fault> {
+fn write(
+    connection: &mut Connection,
+    changes: &Contents,
+    removed: &[RecordId],
+    durable: bool,
+) -> Result<(), Fault> {
     connection.pragma_update(None, "synchronous", if durable { "FULL" } else { "NORMAL" })?;
     let transaction = connection.transaction()?;
     // Always changes a page, so that a durable write syncs even if it has nothing new.
-    transaction.execute("REPLACE INTO node VALUES (1, ?, ?)", params![changes.boot_id, changes.index.cast_signed()])?;
+    transaction.execute(
+        "REPLACE INTO node VALUES (1, ?, ?)",
+        params![changes.boot_id, changes.index.cast_signed()],
+    )?;
     for id in removed {
         match id {
-            RecordId::Alloc(id) => transaction.execute("DELETE FROM allocs WHERE id = ?", [id.to_string()])?,
+            RecordId::Alloc(id) => {
+                transaction.execute("DELETE FROM allocs WHERE id = ?", [id.to_string()])?
+            }
             RecordId::Job(key, version) => transaction.execute(
                 "DELETE FROM jobs WHERE (namespace, id, version) = (?, ?, ?)",
                 params![key.namespace.0, key.id.0, version.cast_signed()],
@@ -120,7 +133,12 @@ fn write(connection: &mut Connection, changes: &Contents, removed: &[RecordId], 
         };
     }
     for job in &changes.jobs {
-        let row = params![job.key.namespace.0, job.key.id.0, job.version.cast_signed(), serde_json::to_string(job)?];
+        let row = params![
+            job.key.namespace.0,
+            job.key.id.0,
+            job.version.cast_signed(),
+            serde_json::to_string(job)?
+        ];
         transaction.prepare_cached("REPLACE INTO jobs VALUES (?, ?, ?, ?)")?.execute(row)?;
     }
     for alloc in &changes.allocs {
@@ -138,7 +156,10 @@ mod tests {
     fn a_store_from_a_newer_release_is_refused_untouched() {
         let temp = tempfile::tempdir().unwrap();
         let path = temp.path().join("state.db");
-        Connection::open(&path).unwrap().execute_batch("CREATE TABLE future (x); PRAGMA user_version = 2;").unwrap();
+        Connection::open(&path)
+            .unwrap()
+            .execute_batch("CREATE TABLE future (x); PRAGMA user_version = 2;")
+            .unwrap();
         let before = std::fs::read(&path).unwrap();
         assert!(matches!(Database::open(&path, true), Err(Error::Newer(_, 2))));
         assert_eq!(std::fs::read(&path).unwrap(), before);

@@ -42,7 +42,10 @@ pub enum Origin {
     Submitted,
     /// A copy of this earlier version, after a failed deployment.
     Reverted(u64),
-    Child { parent: JobId, payload: Vec<u8> },
+    Child {
+        parent: JobId,
+        payload: Vec<u8>,
+    },
     /// The record was lost. This stands in for it, so that its tasks can be watched and stopped.
     StandIn,
 }
@@ -135,7 +138,9 @@ impl Store {
                 layout.records().display()
             );
             store.write(&contents, &[], true)?;
-        } else if let Err(error) = store.copies.stage(&contents, false).and_then(|staged| store.copies.commit(staged)) {
+        } else if let Err(error) =
+            store.copies.stage(&contents, false).and_then(|staged| store.copies.commit(staged))
+        {
             // A full disk must not keep us from watching what runs.
             tracing::warn!("{error}");
         }
@@ -163,7 +168,8 @@ impl Contents {
 
 fn set_aside(path: &std::path::Path) -> Result<PathBuf, Error> {
     let with = |path: &std::path::Path, suffix: &str| PathBuf::from(format!("{}{suffix}", path.display()));
-    let aside = (1..).map(|n| with(path, &format!(".damaged-{n}"))).find(|aside| !aside.exists()).unwrap_or_default();
+    let aside =
+        (1..).map(|n| with(path, &format!(".damaged-{n}"))).find(|aside| !aside.exists()).unwrap_or_default();
     // The database last, so that a new one never meets the old one's log.
     for suffix in ["-shm", "-wal", ""] {
         match std::fs::rename(with(path, suffix), with(&aside, suffix)) {
@@ -179,7 +185,8 @@ fn set_aside(path: &std::path::Path) -> Result<PathBuf, Error> {
 fn stand_ins(contents: &Contents) -> Vec<JobRecord> {
     use serde_json::json;
     let mut known: HashSet<RecordId> = contents.jobs.iter().map(JobRecord::id).collect();
-    let orphans = contents.allocs.iter().filter(|alloc| known.insert(RecordId::Job(alloc.job.clone(), alloc.version)));
+    let orphans =
+        contents.allocs.iter().filter(|alloc| known.insert(RecordId::Job(alloc.job.clone(), alloc.version)));
     let stand_in = |orphan: &AllocState| {
         tracing::error!(
             "lost: version {} of job {:?}. Its tasks go on running, but cannot be restarted until it is submitted again",
@@ -187,9 +194,16 @@ fn stand_ins(contents: &Contents) -> Vec<JobRecord> {
             orphan.job.id.0
         );
         let mut groups = std::collections::BTreeMap::new();
-        for alloc in contents.allocs.iter().filter(|alloc| (&alloc.job, alloc.version) == (&orphan.job, orphan.version)) {
+        for alloc in contents
+            .allocs
+            .iter()
+            .filter(|alloc| (&alloc.job, alloc.version) == (&orphan.job, orphan.version))
+        {
             let tasks: Vec<_> = alloc.tasks.keys().map(|name| json!({"Name": name})).collect();
-            groups.insert(&alloc.group, json!({"Name": alloc.group, "RestartPolicy": {"Attempts": 0}, "Tasks": tasks}));
+            groups.insert(
+                &alloc.group,
+                json!({"Name": alloc.group, "RestartPolicy": {"Attempts": 0}, "Tasks": tasks}),
+            );
         }
         let groups: Vec<_> = groups.into_values().collect();
         let source = json!({"ID": orphan.job.id, "Namespace": orphan.job.namespace, "Type": "batch", "TaskGroups": groups});

@@ -93,6 +93,16 @@ impl Cgroup {
         Ok(found)
     }
 
+    /// The processes in it and beneath it. A cgroup that is gone has none.
+    pub fn members(&self) -> Result<Vec<u32>> {
+        let below = self.descendants()?;
+        let cgroups = below.iter().map(|(cgroup, _)| cgroup).chain([self]);
+        // A threaded cgroup refuses the read, and its processes are listed in an ancestor.
+        let lists: String =
+            cgroups.flat_map(|cgroup| fs::read_to_string(cgroup.0.join("cgroup.procs"))).collect();
+        Ok(lists.lines().flat_map(str::parse).collect())
+    }
+
     pub fn add(&self, pid: u32) -> Result<()> {
         self.write("cgroup.procs", &pid.to_string())
     }

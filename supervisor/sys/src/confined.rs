@@ -5,10 +5,10 @@
 //! is known, and no open waits.
 
 use std::ffi::OsStr;
-use std::os::unix::ffi::OsStrExt;
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{AtFlags, FileType, Gid, Mode, OFlags, RenameFlags, ResolveFlags, Uid, openat2};
@@ -62,7 +62,7 @@ impl Dir {
         let dir = self.dir_or_mount(name)?;
         let (uid, gid) = (Uid::from_raw(uid), Gid::from_raw(gid));
         rustix::fs::fchown(&dir.fd, Some(uid), Some(gid)).on("set the owner of", &dir.path)?;
-rustix::fs::fchmod(&dir.fd, Mode::from_raw_mode(mode)).on("set the mode of", &dir.path)?;
+        rustix::fs::fchmod(&dir.fd, Mode::from_raw_mode(mode)).on("set the mode of", &dir.path)?;
         Ok(dir)
     }
 
@@ -109,7 +109,8 @@ rustix::fs::fchmod(&dir.fd, Mode::from_raw_mode(mode)).on("set the mode of", &di
     /// Fails if anything has the new name.
     pub fn move_to(&self, name: impl AsRef<Path>, to: &Self, new_name: impl AsRef<Path>) -> Result<()> {
         let name = name.as_ref();
-        rustix::fs::renameat_with(&self.fd, name, &to.fd, new_name.as_ref(), RenameFlags::NOREPLACE).on("move", self.path.join(name))
+        rustix::fs::renameat_with(&self.fd, name, &to.fd, new_name.as_ref(), RenameFlags::NOREPLACE)
+            .on("move", self.path.join(name))
     }
 
     /// Removes a directory and all in it. It follows no link, and fails at a mount.
@@ -143,7 +144,11 @@ rustix::fs::fchmod(&dir.fd, Mode::from_raw_mode(mode)).on("set the mode of", &di
                 }
                 Err(Errno::ISDIR) => {
                     let inner = self.dir(name).map_err(|error| match error.is(Errno::XDEV) {
-                        true => Error::new("remove", self.path.join(name), io::Error::other("something is mounted there")),
+                        true => Error::new(
+                            "remove",
+                            self.path.join(name),
+                            io::Error::other("something is mounted there"),
+                        ),
                         false => error,
                     })?;
                     inner.empty(top, depth + 1, moved)?;
@@ -156,7 +161,7 @@ rustix::fs::fchmod(&dir.fd, Mode::from_raw_mode(mode)).on("set the mode of", &di
         Ok(())
     }
 
-/// The names that are UTF-8, in no order.
+    /// The names that are UTF-8, in no order.
     pub fn names(&self) -> Result<impl Iterator<Item = String>> {
         let entries = rustix::fs::Dir::read_from(&self.fd).on("list", &self.path)?;
         let entries = entries.take(MAX_ENTRIES).map_while(std::result::Result::ok);
@@ -172,17 +177,17 @@ fn handle_path(fd: BorrowedFd<'_>) -> PathBuf {
 mod tests {
     use super::*;
 
-#[test]
-fn removes_a_tree_of_any_depth_and_nothing_that_it_links_to() {
-    let temp = tempfile::tempdir().unwrap();
-    let deep = temp.path().join("doomed").join(["d"; 200].join("/"));
-    std::fs::create_dir_all(&deep).unwrap();
-    std::fs::create_dir_all(temp.path().join("kept/file")).unwrap();
-    std::os::unix::fs::symlink(temp.path().join("kept"), deep.join("link")).unwrap();
+    #[test]
+    fn removes_a_tree_of_any_depth_and_nothing_that_it_links_to() {
+        let temp = tempfile::tempdir().unwrap();
+        let deep = temp.path().join("doomed").join(["d"; 200].join("/"));
+        std::fs::create_dir_all(&deep).unwrap();
+        std::fs::create_dir_all(temp.path().join("kept/file")).unwrap();
+        std::os::unix::fs::symlink(temp.path().join("kept"), deep.join("link")).unwrap();
 
-    Dir::trusted(temp.path()).unwrap().remove_tree("doomed".as_ref()).unwrap();
-    assert!(!temp.path().join("doomed").exists() && temp.path().join("kept/file").exists());
-}
+        Dir::trusted(temp.path()).unwrap().remove_tree("doomed".as_ref()).unwrap();
+        assert!(!temp.path().join("doomed").exists() && temp.path().join("kept/file").exists());
+    }
 
     #[test]
     fn opens_only_a_regular_file_with_one_name() {

@@ -1,6 +1,7 @@
 //! Small wrappers over the Linux interfaces that the agent and the supervisor share.
 
 pub mod cgroup;
+pub mod children;
 pub mod clock;
 pub mod confined;
 mod error;

@@ -71,9 +71,10 @@ pub fn detach_beneath(dir: &Path) -> Result<()> {
     };
     // Unmounting part of a task's bind of a shared tree would otherwise unmount the original too.
     for point in beneath()? {
-        let _ = rustix::mount::mount_change(point, MountPropagationFlags::PRIVATE | MountPropagationFlags::REC);
+        let _ =
+            rustix::mount::mount_change(point, MountPropagationFlags::PRIVATE | MountPropagationFlags::REC);
     }
-// A mount that is hidden by, or went with, another fails here. The second pass reports the rest.
+    // A mount that is hidden by, or went with, another fails here. The second pass reports the rest.
     for point in beneath()?.iter().rev() {
         let _ = detach(point);
     }

@@ -18,11 +18,20 @@ pub fn pid_namespace() -> Result<u32> {
 
 /// When the process started, on `CLOCK_BOOTTIME` and rounded down. `None` if it is gone.
 pub fn start_time(pid: u32) -> Option<Duration> {
+    Some(Duration::from_millis(stat_field(pid, 22)? * 1000 / procfs::ticks_per_second()))
+}
+
+/// The id of the process's session. `None` if it is gone.
+pub fn session(pid: u32) -> Option<u32> {
+    stat_field(pid, 6)?.try_into().ok()
+}
+
+/// A field after the name, numbered as in proc_pid_stat(5).
+fn stat_field(pid: u32, number: usize) -> Option<u64> {
     // Read as bytes: a process may give itself a name that is not UTF-8.
     let stat = std::fs::read(format!("/proc/{pid}/stat")).ok()?;
     let after_name = stat.rsplit(|&byte| byte == b')').next()?;
-    let ticks: u64 = str::from_utf8(after_name).ok()?.split_whitespace().nth(19)?.parse().ok()?;
-    Some(Duration::from_millis(ticks * 1000 / procfs::ticks_per_second()))
+    str::from_utf8(after_name).ok()?.split_whitespace().nth(number - 3)?.parse().ok()
 }
 
 /// The process's name, never its arguments.

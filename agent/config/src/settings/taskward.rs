@@ -16,6 +16,7 @@ pub fn read(mut block: Block, warnings: &mut Warnings) -> Result<Taskward, Error
         bpf: block.text("bpf")?.map(bpf).transpose()?.unwrap_or(defaults.bpf),
         port_wait: block.duration("port_wait")?.unwrap_or(defaults.port_wait),
         gc_timeout: block.period("gc_timeout")?.unwrap_or(defaults.gc_timeout),
+        history: block.duration("history")?.unwrap_or(defaults.history),
         api_group: block.string("api_group")?,
     };
     block.finish_strictly(&[], warnings)?;

@@ -152,11 +152,21 @@ impl Alloc {
         let AllocState { job, group, stop, failures, collection, ports, obstacle, .. } = &self.state;
         let (job, group, stop, failures) = (job.clone(), group.clone(), stop.clone(), failures.clone());
         let (collection, ports, obstacle) = (collection.clone(), ports.clone(), obstacle.clone());
-        let state = AllocState { job, group, stop, failures, collection, ports, obstacle, tasks: BTreeMap::new(), ..self.state };
+        let state = AllocState {
+            job,
+            group,
+            stop,
+            failures,
+            collection,
+            ports,
+            obstacle,
+            tasks: BTreeMap::new(),
+            ..self.state
+        };
         Self::restore(Arc::clone(&self.job), state)
     }
 
-pub fn name(&self) -> String {
+    pub fn name(&self) -> String {
         format!("{}.{}[{}]", self.state.job.id, self.state.group, self.state.index)
     }
 

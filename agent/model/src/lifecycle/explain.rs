@@ -60,16 +60,27 @@ impl Alloc {
                 Some(format!("It starts by itself. See `taskward why {}`.", earlier.short())),
             ),
             (Phase::Queued, Stage::Active, _) => {
-                let hook = self.group().and_then(|group| group.tasks.get(name)).map(|task| task.hook);
-                let text = match hook {
-                    Some(Hook::Poststop) => {
-                        "waiting for every other task to end, since it is a poststop task"
+                let hook_of =
+                    |name| self.group().and_then(|group| group.tasks.get(name)).map(|task| task.hook);
+                let hook = hook_of(name);
+                let mut earlier = self.state.tasks.iter().filter(|(other, state)| {
+                    let is_sidecar = self
+                        .group()
+                        .and_then(|group| group.tasks.get(other))
+                        .is_some_and(|task| task.sidecar);
+                    hook_of(other) == Some(Hook::Prestart)
+                        && !state.is_dead()
+                        && !(is_sidecar && state.process.is_some())
+                });
+                let text = match (hook, earlier.next()) {
+                    (Some(Hook::Poststop), _) => {
+                        "waiting for every other task to end, since it is a poststop task".into()
                     }
-                    Some(Hook::Poststart) => "waiting for the main tasks to start",
-                    _ => "waiting for the prestart tasks to finish, and their sidecars to start",
+                    (_, Some((prestart, _))) => format!("waiting for the prestart task {:?}", prestart.0),
+                    (_, None) => "waiting for the main tasks to start".into(),
                 };
                 // It is what a poststop task is for, and nothing to raise an alarm about.
-                ((hook != Some(Hook::Poststop)).then_some("sibling"), text.into(), None)
+                ((hook != Some(Hook::Poststop)).then_some("sibling"), text, None)
             }
             (Phase::Delaying { .. }, ..) => {
                 (Some("shutdown_delay"), format!("being stopped; its shutdown_delay has {left} to go"), None)

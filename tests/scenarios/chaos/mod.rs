@@ -8,9 +8,11 @@ mod jobs;
 mod judge;
 mod ledger;
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
+use nix::sys::signal::{SigHandler, signal};
 use taskward_tests::{Node, Signal, need};
 
 use faults::{Fault, Target, await_instant, drift};
@@ -31,6 +33,11 @@ fn no_run_is_doubled_lost_stuck_or_leaked_whatever_is_killed() {
     let seed = setting("TASKWARD_CHAOS_SEED").unwrap_or_else(|| fastrand::u32(..).into());
     eprintln!("chaos: seed {seed}; `cargo xtask chaos --kills {kills} --seed {seed}` repeats it");
 
+    // Only the chore sets this, and then the process has no other test.
+    if setting("TASKWARD_CHAOS_KILLS").is_some() {
+        catch_interrupt();
+    }
+
     let node = need!(Node::start_with_bpf(CONFIG));
     let idle = judge::descriptors(&node);
     let (mut rng, mut counts, started) = (Rng::with_seed(seed), Counts::default(), Instant::now());
@@ -43,6 +50,7 @@ fn no_run_is_doubled_lost_stuck_or_leaked_whatever_is_killed() {
             counts: &mut counts,
         };
         while round.counts.kills() < kills.min(u64::from(number + 1) * KILLS_A_ROUND) {
+            assert!(!INTERRUPTED.load(Ordering::Relaxed), "interrupted");
             round.strike();
         }
         // Once a round, since the agent takes seconds to give up on it.
@@ -51,6 +59,17 @@ fn no_run_is_doubled_lost_stuck_or_leaked_whatever_is_killed() {
         eprintln!("chaos: {} kills in {:.0?}: {counts:?}", counts.kills(), started.elapsed());
     }
     assert!(counts.runs > 0, "no task ran");
+}
+
+static INTERRUPTED: AtomicBool = AtomicBool::new(false);
+
+/// Makes Ctrl-C fail the test, whose clean-up ends the tasks. They would otherwise outlive it.
+fn catch_interrupt() {
+    extern "C" fn note(_: libc::c_int) {
+        INTERRUPTED.store(true, Ordering::Relaxed);
+    }
+    // SAFETY: the handler only stores to an atomic.
+    unsafe { signal(Signal::SIGINT, SigHandler::Handler(note)) }.expect("catch SIGINT");
 }
 
 #[derive(Debug, Default)]

@@ -41,15 +41,12 @@ fn a_byte_order_mark_and_windows_line_ends_change_nothing() {
 
 #[test]
 fn what_we_lack_is_a_warning_with_its_name_and_line() {
-    let cases = [("multiregion {}", "`multiregion`")];
-    for (block, name) in cases {
-        let (valid, _, warnings) =
-            validate(&HELLO.replace("type = \"batch\"", &format!("{block}\ntype = \"batch\"")), &[]);
-        assert!(
-            valid && warnings.contains(&format!("does not support {name}")) && warnings.contains(":10:"),
-            "{warnings}"
-        );
-    }
+    let job = HELLO.replace("restart {", "service {\nname = \"x\"\n}\nrestart {");
+    let (valid, _, warnings) = validate(&job, &[]);
+    assert!(
+        valid && warnings.contains("does not support `service`") && warnings.contains(":17:"),
+        "{warnings}"
+    );
 }
 
 #[test]

@@ -4,11 +4,11 @@ use taskward_model::ids::GroupName;
 use taskward_model::planner::{Deployment, Hold};
 use taskward_model::time::{Moment, Span};
 
-use super::types::{DeploymentStatus, JobReport, Note, NoteKind};
+use super::types::{Allocation, DeploymentStatus, JobReport, Note, NoteKind};
 use crate::reconciler::JobEntry;
 use crate::store::Origin;
 
-pub fn report(job: &JobEntry, now: Moment) -> JobReport {
+pub fn report(job: &JobEntry, allocations: Vec<Allocation>, index: u64, now: Moment) -> JobReport {
     let record = &job.record;
     let mut notes = Vec::new();
     let mut note = |kind, text: String, advice: &str| {
@@ -68,6 +68,8 @@ pub fn report(job: &JobEntry, now: Moment) -> JobReport {
         submit_time: record.submitted,
         deployment,
         notes,
+        allocations,
+        index,
     }
 }
 

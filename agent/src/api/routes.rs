@@ -14,7 +14,7 @@ use taskward_model::ids::{AllocId, JobId, JobKey, Namespace};
 use taskward_model::job::{Finding, Job, Severity};
 use tokio::task::spawn_blocking;
 
-use super::types::{Accepted, AgentInfo, Failure, JobReport, JobStub, Ports, Why};
+use super::types::{Accepted, AgentInfo, Failure, JobStub, Ports, Why};
 use super::{admission, control, exec, logs, views};
 use crate::daemon::Host;
 use crate::metrics::METRICS;
@@ -122,6 +122,19 @@ impl Parameters {
         }
     }
 
+    /// Waits as asked, and returns the index.
+    async fn block(&self, api: &Api) -> Result<u64> {
+        let mut index = api.reconciler.index.clone();
+        if let Some(seen) = self.index {
+            let wait = self.wait.as_deref().map(taskward_jobspec::parse_duration).transpose();
+            let wait = wait.map_err(|error| Error::new(StatusCode::BAD_REQUEST, format!("wait: {error}")))?;
+            let wait = wait
+                .map_or(MAX_WAIT, |nanos| Duration::from_nanos(nanos.max(0).cast_unsigned()).min(MAX_WAIT));
+            let _ = tokio::time::timeout(wait, index.wait_for(|&index| index > seen)).await;
+        }
+        Ok(*index.borrow())
+    }
+
     /// Lists cover every namespace unless one is named.
     fn covers(&self, namespace: &Namespace) -> bool {
         self.namespace.as_ref().is_none_or(|wanted| wanted == "*" || *wanted == namespace.0)
@@ -175,29 +188,26 @@ async fn allocations(
     id: Option<Path<String>>,
     Query(parameters): Query<Parameters>,
 ) -> Result<Response> {
-    let mut index = api.reconciler.index.clone();
-    if let Some(seen) = parameters.index {
-        let wait = parameters.wait.as_deref().map(taskward_jobspec::parse_duration).transpose();
-        let wait = wait.map_err(|error| Error::new(StatusCode::BAD_REQUEST, format!("wait: {error}")))?;
-        let wait =
-            wait.map_or(MAX_WAIT, |nanos| Duration::from_nanos(nanos.max(0).cast_unsigned()).min(MAX_WAIT));
-        let _ = tokio::time::timeout(wait, index.wait_for(|&index| index > seen)).await;
-    }
     // Read first, so that the answer is at least as new as the index says.
-    let index = index.borrow().to_string();
+    let index = parameters.block(&api).await?.to_string();
     let key = id.map(|Path(id)| parameters.key(id));
     let mut found = api.ask(move |reconciler| reconciler.allocations(key)).await??;
     found.retain(|alloc| parameters.covers(&alloc.namespace));
-    let body = spawn_blocking(move || Json(found).into_response()).await.map_err(Error::internal)?;
-    Ok(([("X-Nomad-Index", index)], body).into_response())
+    Ok(([("X-Nomad-Index", index)], large(found).await?).into_response())
+}
+
+/// Encoding thousands of allocations takes long enough to delay others.
+async fn large(value: impl serde::Serialize + Send + 'static) -> Result<Response> {
+    spawn_blocking(move || Json(value).into_response()).await.map_err(Error::internal)
 }
 
 async fn job_report(
     State(api): State<Api>,
     Path(id): Path<String>,
     Query(parameters): Query<Parameters>,
-) -> Result<Json<JobReport>> {
-    Ok(Json(api.ask(move |reconciler| reconciler.job_report(&parameters.key(id))).await??))
+) -> Result<Response> {
+    parameters.block(&api).await?;
+    large(api.ask(move |reconciler| reconciler.job_report(&parameters.key(id))).await??).await
 }
 
 async fn why(State(api): State<Api>, Path(id): Path<AllocId>) -> Result<Json<Vec<Why>>> {

@@ -181,6 +181,9 @@ json_objects! {
         pub submit_time: i64,
         pub deployment: Option<DeploymentStatus>,
         pub notes: Vec<Note>,
+        /// With those of its children.
+        pub allocations: Vec<Allocation>,
+        pub index: u64,
     }
 
     pub struct Note {

@@ -15,7 +15,7 @@ use taskward_model::ids::{AllocId, JobKey, TaskName};
 use taskward_supervisor::layout::with_socket_path;
 use taskward_supervisor::logs::Stream;
 
-use crate::api::types::{Accepted, Allocation, Failure, JobReport, JobStub};
+use crate::api::types::{Accepted, Failure, JobReport, JobStub};
 
 #[derive(Clone)]
 pub struct Client {
@@ -48,21 +48,14 @@ impl Client {
         self.post("/v1/jobs", &serde_json::json!({ "Job": job })).await
     }
 
-    pub async fn report(&self, job: &JobKey) -> Result<JobReport> {
-        self.get(&job_path(job, "").replacen("/v1/", "/v1/taskward/", 1)).await
+    /// Answers as soon as the agent's index is above `seen`, or after a short wait.
+    pub async fn report(&self, job: &JobKey, seen: u64) -> Result<JobReport> {
+        let path = job_path(job, "").replacen("/v1/", "/v1/taskward/", 1);
+        self.get(&format!("{path}&index={seen}&wait=250ms")).await
     }
 
     pub async fn stop(&self, job: &JobKey) -> Result<Accepted> {
         json(self.request(Method::DELETE, &job_path(job, ""), Vec::new()).await?).await
-    }
-
-    /// A job's allocations and their index, as soon as that is above `seen`, or after a short wait.
-    pub async fn allocations(&self, job: &JobKey, seen: u64) -> Result<(Vec<Allocation>, u64)> {
-        let path = format!("{}&index={seen}&wait=250ms", job_path(job, "/allocations"));
-        let response = self.request(Method::GET, &path, Vec::new()).await?;
-        let index =
-            response.headers().get("X-Nomad-Index").and_then(|index| index.to_str().ok()?.parse().ok());
-        Ok((json(response).await?, index.unwrap_or_default()))
     }
 
     /// Takes `ID`, or `NAMESPACE/ID` where the ID alone is ambiguous.

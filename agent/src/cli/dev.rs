@@ -125,7 +125,7 @@ async fn show(client: &Client, file: &JobFile, agent: &mut Child, interrupts: &m
 
     let mut ended = std::pin::pin!(follow(client, watch, file.job.is_template()));
     tokio::select! {
-        end = &mut ended => return end.and_then(|(allocs, report)| check_outcome(&file.job.key.id.0, &allocs, &report)),
+        end = &mut ended => return end.and_then(|report| check_outcome(&file.job.key.id.0, &report.allocations, &report)),
         () = interrupts.next() => remark!("Stopping the job. Interrupt again to kill it."),
     }
     tokio::select! {
@@ -150,16 +150,13 @@ async fn wait_until_ready(client: &Client, agent: &mut Child) -> Result<()> {
 }
 
 /// Shows events and output until every allocation has ended.
-async fn follow(
-    client: &Client,
-    mut watch: Watch<'_>,
-    is_template: bool,
-) -> Result<(Vec<Allocation>, JobReport)> {
+async fn follow(client: &Client, mut watch: Watch<'_>, is_template: bool) -> Result<JobReport> {
     /// Each stream keeps a connection, and the agent takes only so many. The rest wait their turn.
     static STREAMS: tokio::sync::Semaphore = tokio::sync::Semaphore::const_new(200);
     let (mut followed, mut printers) = (HashSet::new(), JoinSet::new());
     loop {
-        let allocs = watch.next().await?;
+        let report = watch.next().await?;
+        let allocs = &report.allocations;
         for alloc in allocs.iter().filter(|alloc| followed.insert(alloc.id)) {
             for (task, stream) in
                 alloc.task_states.keys().flat_map(|task| Stream::BOTH.map(|stream| (task.clone(), stream)))
@@ -173,11 +170,11 @@ async fn follow(
                 });
             }
         }
-        let report = watch.report().await?;
+
         // A throwaway agent does not wait to reschedule: the failure is what its user wants to see.
         let is_over = allocs.iter().all(Allocation::has_ended) && (report.stop || !is_template);
-        if is_over && !watch.is_behind().await? {
-            return printers.join_all().await.into_iter().collect::<Result<()>>().map(|()| (allocs, report));
+        if is_over {
+            return printers.join_all().await.into_iter().collect::<Result<()>>().map(|()| report);
         }
     }
 }

@@ -16,20 +16,26 @@ use crate::api::types::{Allocation, Holder, JobReport, JobStub, Ports, Why, word
 const MAX_WITH_EVENTS: usize = 5;
 
 pub async fn status(client: &Client, job: Option<&str>, json: bool) -> Result<()> {
-    let allocs: Vec<Allocation> = match job {
-        Some(name) => client.allocations(&client.job(name).await?, 0).await?.0,
-        None => client.get("/v1/allocations").await?,
+    let report = match job {
+        Some(name) => Some(client.report(&client.job(name).await?, 0).await?),
+        None => None,
     };
-    match job {
-        _ if json => say!("{}", serde_json::to_string_pretty(&allocs)?),
-        Some(name) => {
-            let report = client.report(&client.job(name).await?).await?;
-            say!("Job {name:?} is at version {}", report.version);
+    match report {
+        Some(report) if json => say!("{}", serde_json::to_string_pretty(&report.allocations)?),
+        Some(report) => {
+            say!("Job {:?} is at version {}", job.unwrap_or_default(), report.version);
             show_notes(&report);
             say!();
-            show_allocations(allocs);
+            show_allocations(report.allocations);
         }
-        None => show_jobs(&client.get::<Vec<_>>("/v1/jobs").await?, &allocs),
+        None => {
+            let allocs: Vec<Allocation> = client.get("/v1/allocations").await?;
+            if json {
+                say!("{}", serde_json::to_string_pretty(&allocs)?);
+            } else {
+                show_jobs(&client.get::<Vec<_>>("/v1/jobs").await?, &allocs);
+            }
+        }
     }
     Ok(())
 }
@@ -104,7 +110,7 @@ pub async fn logs(
 pub async fn why(client: &Client, target: &str) -> Result<()> {
     let allocs = resolve(client, target).await?;
     if let Some(job) = client.find_job(target).await? {
-        let report = client.report(&job).await?;
+        let report = client.report(&job, 0).await?;
         say!("Job {:?} is at version {}, submitted {}", job.id.0, report.version, moment(report.submit_time));
         show_notes(&report);
         if allocs.is_empty() && report.notes.is_empty() {

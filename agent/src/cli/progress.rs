@@ -30,36 +30,24 @@ impl<'a> Watch<'a> {
         Self { client, job: job.clone(), index: 0, seen: HashMap::new() }
     }
 
-    pub async fn report(&self) -> Result<JobReport> {
-        self.client.report(&self.job).await
-    }
-
     /// Events from before now are not printed.
     pub async fn from_now(client: &'a Client, job: &JobKey) -> Self {
         let mut watch = Self::from_start(client, job);
         // A job that does not exist yet has no past. Any other failure will show again.
-        if let Ok((allocs, _)) = client.allocations(job, 0).await {
-            watch.take_news(&allocs);
+        if let Ok(report) = client.report(job, 0).await {
+            watch.take_news(&report.allocations);
         }
         watch
     }
 
-    /// Waits briefly for a change, and returns the job's allocations.
-    pub async fn next(&mut self) -> Result<Vec<Allocation>> {
+    /// Waits briefly for a change, and returns how the job stands.
+    pub async fn next(&mut self) -> Result<JobReport> {
         // Each answer has every allocation, so a large job is not asked for them flat out.
         tokio::time::sleep(Duration::from_micros(100) * self.seen.len() as u32).await;
-        let allocs;
-        (allocs, self.index) = self.client.allocations(&self.job, self.index).await?;
-        self.take_news(&allocs).iter().for_each(|(_, line)| say!("{}", printable(line)));
-        Ok(allocs)
-    }
-
-    /// Whether the job has new allocations since the last look, as after a reschedule.
-    pub async fn is_behind(&self) -> Result<bool> {
-        let (allocs, _) = self.client.allocations(&self.job, 0).await?;
-        Ok(allocs.iter().any(|alloc| {
-            alloc.task_states.keys().any(|task| !self.seen.contains_key(&(alloc.id, task.clone())))
-        }))
+        let report = self.client.report(&self.job, self.index).await?;
+        self.index = report.index;
+        self.take_news(&report.allocations).iter().for_each(|(_, line)| say!("{}", printable(line)));
+        Ok(report)
     }
 
     fn take_news(&mut self, allocs: &[Allocation]) -> Vec<(i64, String)> {
@@ -112,7 +100,7 @@ pub async fn run(client: &Client, file: &JobFile, detach: bool) -> Result<()> {
         false => Goal::Running,
     };
     match watch {
-        Some(watch) if file.job.is_template() => show_notes(&watch.report().await?),
+        Some(_) if file.job.is_template() => show_notes(&client.report(key, 0).await?),
         Some(watch) => follow(watch, version, goal).await?,
         None => {}
     }
@@ -123,7 +111,8 @@ pub async fn follow(mut watch: Watch<'_>, version: u64, goal: Goal) -> Result<()
     let id = watch.job.id.0.clone();
     let mut steady: Option<(Instant, u32)> = None;
     loop {
-        let (mut allocs, report) = (watch.next().await?, watch.report().await?);
+        let report = watch.next().await?;
+        let mut allocs = report.allocations.clone();
         let rolling = allocs.iter().any(|alloc| alloc.job_version < version && !alloc.has_ended());
         allocs.retain(|alloc| alloc.job_version == version);
         if report.version > version {
@@ -131,7 +120,7 @@ pub async fn follow(mut watch: Watch<'_>, version: u64, goal: Goal) -> Result<()
             bail!("version {version} of job {id:?} has been replaced");
         }
         if goal == Goal::End {
-            if has_settled(&allocs, &report) && !watch.is_behind().await? {
+            if has_settled(&allocs, &report) {
                 check_outcome(&id, &allocs, &report)?;
                 say!("Job {id:?} is complete.");
                 return Ok(());
@@ -207,6 +196,7 @@ pub async fn stop(client: &Client, name: &str, detach: bool) -> Result<()> {
     while !watch
         .next()
         .await?
+        .allocations
         .iter()
         .all(|alloc| alloc.has_ended() || alloc.job_version > version || alloc.job_id != job.id)
     {}

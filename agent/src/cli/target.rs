@@ -25,7 +25,7 @@ pub fn current(mut allocs: Vec<Allocation>) -> Vec<Allocation> {
 /// A job's current allocations, or the one whose id starts with `target`.
 pub async fn resolve(client: &Client, target: &str) -> Result<Vec<Allocation>> {
     if let Some(job) = client.find_job(target).await? {
-        return Ok(current(client.allocations(&job, 0).await?.0));
+        return Ok(current(client.report(&job, 0).await?.allocations));
     }
     let mut allocs: Vec<Allocation> = client.get("/v1/allocations").await?;
     allocs.retain(|alloc| !target.is_empty() && alloc.id.to_string().starts_with(target));

@@ -57,11 +57,12 @@ impl Reconciler {
     }
 
     pub fn job_report(&mut self, key: &JobKey) -> Result<JobReport, Refusal> {
-        // So that it agrees with the allocations that the caller has just seen.
+        // So that its notes agree with its allocations.
         if self.plans.contains_key(key) {
             self.plan(key);
         }
-        Ok(job_report::report(self.job(key)?, crate::clock::now()))
+        let allocations = self.allocations(Some(key.clone()))?;
+        Ok(job_report::report(self.job(key)?, allocations, *self.index.borrow(), crate::clock::now()))
     }
 
     pub fn why(&self, id: AllocId) -> Option<Vec<Why>> {

@@ -29,7 +29,7 @@ pub enum Refusal {
     Leased { address: SocketAddr, holder: AllocId },
     #[error("this node has no host network named {0:?}")]
     UnknownNetwork(String),
-    #[error("no interface has an address in the host network {0:?}")]
+    #[error("no interface had an address in the host network {0:?} when the agent started")]
     NoAddress(String),
     #[error("port {0} is among this node's reserved_ports")]
     Reserved(u16),

@@ -3,7 +3,7 @@
 use std::fs;
 
 use taskward_tests::{
-    Job, Node, assert_mentions, bind_mount, mounts_under, names, need, read, unmount, wait_until,
+    Job, Node, Task, assert_mentions, bind_mount, mounts_under, names, need, read, unmount, wait_until,
 };
 
 const STUCK: &str = "taskward_collections_stuck";
@@ -146,4 +146,30 @@ fn a_foreign_mount_is_left_alone_and_its_allocation_is_visibly_stuck_until_it_go
     node.cli(&["gc"]).success();
     await_collected(&node, "done", "gc command");
     wait_until("nothing to be stuck", || node.metric(STUCK, &[]) == 0.0);
+}
+
+#[test]
+fn after_its_history_a_finished_job_is_forgotten_whole_and_a_live_one_keeps_what_it_needs() {
+    let node = need!(Node::start("taskward {\nhistory = \"1ms\"\n}"));
+    node.run_errand("errand");
+    for version in ["a", "b"] {
+        node.submit(Job::service("web", Task::workload(&[&format!("say {version}"), "hold"])));
+        node.await_status("web", "running");
+    }
+
+    node.cli(&["gc"]).success();
+
+    let copies = |kind: &str| taskward_tests::names(node.data_dir().join("records").join(kind)).len();
+    taskward_tests::wait_until("the records to go", || {
+        node.cli(&["gc"]).success();
+        (copies("jobs"), copies("allocs")) == (1, 1)
+    });
+    node.kill_both();
+    node.start_agent();
+    let left: Vec<_> = node
+        .all_allocs()
+        .into_iter()
+        .map(|alloc| (alloc.job_id, alloc.job_version, alloc.client_status))
+        .collect();
+    assert_eq!(left, [("web".to_owned(), 1, "running".to_owned())]);
 }

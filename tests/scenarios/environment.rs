@@ -108,3 +108,29 @@ fn a_task_inherits_no_stray_descriptor_signal_mask_or_secret() {
     assert_mentions!(environment, "HARMLESS=inherited");
     assert!(!environment.contains("hunter2"), "a secret reached the task");
 }
+
+#[test]
+fn another_user_can_neither_plant_a_command_in_a_tasks_directories_nor_read_its_secrets() {
+    let node = need!(Node::start(""));
+    let script = "for file in ../main/sleep ../main/local/sleep; do touch $file && exit 1; done; \
+                  ls ../main/secrets && exit 2; touch local/own ../alloc/data/shared secrets/own";
+    let intruder = Task::shell(script).named("intruder").with("user = \"nobody\"");
+
+    node.submit(Job::batch("job", Task::shell("true")).with(intruder));
+
+    assert_eq!(node.await_status("job", "complete").task_states["intruder"].exit(), (0, 0));
+}
+
+#[test]
+fn arguments_that_expand_beyond_what_linux_takes_fail_the_start_and_nothing_else() {
+    let node = need!(Node::start(""));
+    let supervisor = node.supervisor();
+    let task = Task::command("/bin/true", &["${BIG}"; 200])
+        .with(&format!("env {{\nBIG = {:?}\n}}", "x".repeat(100_000)));
+
+    node.submit(Job::batch("job", task));
+
+    let alloc = node.await_status("job", "failed");
+    assert_mentions!(alloc.main().only("Driver Failure").display_message, "bytes");
+    assert!(supervisor.is_alive());
+}

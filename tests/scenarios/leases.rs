@@ -93,3 +93,18 @@ fn a_dynamic_range_that_overlaps_the_ephemeral_one_gets_a_warning() {
 
     assert_mentions!(node.agent_log(), "ephemeral");
 }
+
+#[test]
+fn a_holder_on_another_address_is_waited_for_once_it_has_failed_a_wildcard_bind() {
+    let node = need!(Node::start_with_bpf(""));
+    let stranger = node.stranger();
+    stranger.does("serve tcp 127.0.0.2:8001");
+    let task = Task::workload(&["serve tcp 0.0.0.0:8001", "hold"]);
+
+    node.submit(Job::service("web", task).ports(&[8001]).restart(1, "10ms", "10m", "fail"));
+
+    node.await_why("web", &["waiting, because", "127.0.0.2", "stranger"]);
+    stranger.does("close");
+    node.await_lease(8001, "bound");
+    assert_eq!(node.await_status("web", "running").main().restarts, 1);
+}

@@ -106,3 +106,20 @@ fn a_stranger_with_a_tasks_saved_pid_is_neither_adopted_nor_signalled() {
 fn without_bpf_a_stranger_with_a_tasks_saved_pid_is_neither_adopted_nor_signalled() {
     a_stranger_with_the_saved_pid_is_left_alone("off");
 }
+
+#[test]
+fn a_task_that_has_left_its_cgroup_is_still_adopted_and_can_be_stopped() {
+    let node = need!(Node::start(""));
+    let task = node.service("wanderer", &[]).process();
+    node.move_out(&task);
+
+    node.kill_both();
+    node.start_agent();
+
+    assert_eq!(
+        node.await_status("wanderer", "running").main().only("Started").detail("pid"),
+        task.pid.to_string()
+    );
+    node.cli(&["stop", "wanderer"]).success();
+    task.await_death();
+}

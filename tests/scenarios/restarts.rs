@@ -73,3 +73,18 @@ fn a_task_waiting_to_restart_says_so_and_can_be_stopped() {
 
     node.await_status("flaky", "complete").main().only("Started");
 }
+
+#[test]
+fn a_start_failure_that_may_pass_is_tried_again() {
+    let node = need!(Node::start(""));
+    let program = node.path("program");
+    std::fs::copy("/bin/true", &program).unwrap();
+    let being_written = std::fs::File::options().write(true).open(&program).unwrap();
+    let task = Task::command(&program.to_string_lossy(), &[]);
+
+    node.submit(Job::batch("job", task).restart(500, "100ms", "10m", "fail"));
+
+    assert_mentions!(node.await_event("job", "Driver Failure").display_message, "Text file busy");
+    drop(being_written);
+    assert!(node.await_status("job", "complete").main().restarts > 0);
+}

@@ -59,6 +59,11 @@ impl Node {
         self.tasks_cgroup().holding(task.pid).expect("a task of this node").freeze();
     }
 
+    /// Moves a task's process out of its cgroup, as `systemd-run --scope` would.
+    pub fn move_out(&self, task: &Process) {
+        self.cgroup.child("unwatched").take(task.pid);
+    }
+
     /// Freezes the supervisor in a cgroup of its own, so that the agent and any successor run.
     #[track_caller]
     pub fn freeze_supervisor(&self) {

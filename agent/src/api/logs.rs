@@ -23,7 +23,7 @@ const CHUNK: usize = 128 * 1024;
 const POLL: Duration = Duration::from_millis(100);
 
 /// Fewer than the API's connections, so that streams cannot keep out a `stop`.
-static STREAMS: Semaphore = Semaphore::const_new(208);
+static STREAMS: Semaphore = Semaphore::const_new(160);
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]

@@ -152,7 +152,7 @@ async fn wait_until_ready(client: &Client, agent: &mut Child) -> Result<()> {
 /// Shows events and output until every allocation has ended.
 async fn follow(client: &Client, mut watch: Watch<'_>, is_template: bool) -> Result<JobReport> {
     /// Each stream keeps a connection, and the agent takes only so many. The rest wait their turn.
-    static STREAMS: tokio::sync::Semaphore = tokio::sync::Semaphore::const_new(200);
+    static STREAMS: tokio::sync::Semaphore = tokio::sync::Semaphore::const_new(150);
     let (mut followed, mut printers) = (HashSet::new(), JoinSet::new());
     loop {
         let report = watch.next().await?;

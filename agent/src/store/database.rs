@@ -153,6 +153,21 @@ mod tests {
     use super::*;
 
     #[test]
+    fn a_store_of_format_1_opens_whole() {
+        let temp = tempfile::tempdir().unwrap();
+        let path = temp.path().join("state.db");
+        let original = Connection::open(&path).unwrap();
+        original.execute_batch(include_str!("format-1.sql")).unwrap();
+
+        let (_, contents) = Database::open(&path, true).unwrap();
+
+        let stored = |query| serde_json::Value::Array(rows(&original, query).unwrap());
+        assert_eq!((contents.jobs.len(), contents.allocs.len()), (3, 2));
+        assert_eq!(serde_json::to_value(contents.jobs).unwrap(), stored("SELECT record FROM jobs"));
+        assert_eq!(serde_json::to_value(contents.allocs).unwrap(), stored("SELECT state FROM allocs"));
+    }
+
+    #[test]
     fn a_store_from_a_newer_release_is_refused_untouched() {
         let temp = tempfile::tempdir().unwrap();
         let path = temp.path().join("state.db");

@@ -5,6 +5,7 @@ use serde_json::json;
 use super::*;
 use crate::ids::GroupName;
 use crate::job::Job;
+use crate::ports::{CollisionKind, Party, Protocol};
 
 struct Rig {
     alloc: Alloc,
@@ -113,6 +114,27 @@ fn a_stop_that_the_supervisor_does_not_finish_is_forced() {
     assert_eq!(rig.step(Input::Tick), []);
     rig.pass(1);
     assert_eq!(rig.step(Input::Tick), [Effect::Kill { task: main(), run: 1 }]);
+}
+
+#[test]
+fn a_burst_of_collisions_does_not_hide_a_later_one() {
+    let mut rig = Rig::starting("service");
+    rig.report(1, RunStatus::Running(PROCESS));
+    let collide = |rig: &mut Rig, pid| {
+        let (holder, address) = (Party { pid: Some(pid), ..Party::default() }, ([127, 0, 0, 1], 80).into());
+        let collision = Collision {
+            kind: CollisionKind::Held,
+            protocol: Protocol::Tcp,
+            address,
+            holder,
+            contender: None,
+        };
+        rig.step(Input::Collision(None, collision));
+        rig.events().iter().filter(|name| **name == "Port Collision").count()
+    };
+    assert_eq!((0..100).map(|pid| collide(&mut rig, pid)).last(), Some(16));
+    rig.pass(30);
+    assert_eq!([collide(&mut rig, 99), collide(&mut rig, 99)], [17, 17]);
 }
 
 #[test]

@@ -67,7 +67,9 @@ impl Reconciler {
             Effect::Prepare => self.prepare(id),
             Effect::Start { task, run, .. } => self.resolve(id, task, run),
             Effect::Acknowledge { task, run, .. } => {
-                self.send(Request::Acknowledge(naming::run(id, &task, run)))
+                let name = naming::run(id, &task, run);
+                self.launched.remove(&name);
+                self.send(Request::Acknowledge(name));
             }
             Effect::Release => self.release(id),
             other => self.carry_out(id, other),
@@ -159,11 +161,16 @@ impl Reconciler {
 
     /// With no supervisor we cannot know that the run does not exist, so even a failure waits.
     fn start(&mut self, id: AllocId, task: TaskName, run: u32, launch: Result<Box<Launch>, raw_exec::Error>) {
-        if !self.is_starting(id, &task, run) || self.supervisor.is_none() {
+        let name = naming::run(id, &task, run);
+        // A run may be resolved twice, and a failure of the second says nothing of the first.
+        if !self.is_starting(id, &task, run) || self.supervisor.is_none() || self.launched.contains(&name) {
             return;
         }
         match launch {
-            Ok(launch) => self.send(Request::Start(naming::run(id, &task, run), launch)),
+            Ok(launch) => {
+                self.launched.insert(name.clone());
+                self.send(Request::Start(name, launch));
+            }
             Err(error) => {
                 let outcome = if matches!(error, raw_exec::Error::UserLookup(..)) {
                     Outcome::Hindered

@@ -36,7 +36,7 @@ use taskward_model::ids::{AllocId, JobKey, TaskName};
 use taskward_model::lifecycle::{Alloc, Effect, Input, Stage, World};
 use taskward_model::planner::Deployment;
 use taskward_model::time::{Instant, Wall};
-use taskward_supervisor::protocol::{Launch, Request};
+use taskward_supervisor::protocol::{Launch, Request, RunId};
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::task::JoinSet;
 
@@ -118,6 +118,8 @@ pub struct Reconciler {
     calls: mpsc::Receiver<Call>,
     link: mpsc::Receiver<LinkEvent>,
     supervisor: Option<Requests>,
+    /// The runs that this supervisor has, or has been asked to start.
+    launched: BTreeSet<RunId>,
     work: JoinSet<Done>,
     store: Persistence,
     ports: PortDesk,
@@ -148,6 +150,7 @@ impl Reconciler {
             calls,
             link,
             supervisor: None,
+            launched: BTreeSet::new(),
             work: JoinSet::new(),
             store: Persistence::start(store)?,
             ports: PortDesk::new(&host)?,
@@ -311,7 +314,7 @@ impl Reconciler {
         World {
             now: clock::now(),
             predecessor: predecessor.map(|alloc| alloc.state.id),
-            store_failing: self.store.retry_at.is_some(),
+            hindered: self.store.retry_at.is_some() || self.supervisor.is_none(),
             port_wait: self.host.config.taskward.port_wait,
             max_kill_timeout: self.host.config.client.max_kill_timeout,
         }

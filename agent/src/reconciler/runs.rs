@@ -1,6 +1,6 @@
 //! Takes in what the supervisor reports.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashMap};
 
 use taskward_model::ids::{AllocId, TaskName};
 use taskward_model::lifecycle::{Effect, Exit, Finish, Input, Outcome, Process, RunStatus, Witness};
@@ -33,25 +33,28 @@ impl Reconciler {
 
     /// `runs` is all that exist, so any other that we expect is absent.
     fn resynchronise(&mut self, runs: Vec<(RunId, RunState)>, groups: &[Name]) {
-        let present: HashSet<RunId> = runs.iter().map(|(run, _)| run.clone()).collect();
-        let live: Vec<AllocId> = self.allocs.keys().copied().filter(|&id| !self.has_ended(id)).collect();
-        // First, so that a stop that is overdue by our clock is asked for before it is forced.
-        live.iter().for_each(|&id| self.step(id, Input::Reconnected));
+        self.launched = runs.iter().map(|(run, _)| run.clone()).collect();
+        let live = self.allocs.keys().copied().filter(|&id| !self.has_ended(id));
+        let mut found: HashMap<AllocId, Vec<_>> = live.map(|id| (id, Vec::new())).collect();
         for (run, state) in runs {
-            self.on_run(&run, state);
+            match naming::parse_task(&run.task).filter(|(id, _)| found.contains_key(id)) {
+                Some((id, task)) => {
+                    let held = self.allocs.get(&id).is_some_and(|entry| entry.pipes.contains_key(&task));
+                    found.entry(id).or_default().push((task, run.number, status(state, held)));
+                }
+                None => self.on_run(&run, state),
+            }
         }
-
-        for id in live {
-            let tasks = self.alloc(id).into_iter().flat_map(|alloc| &alloc.state.tasks);
-            let expected: Vec<(TaskName, u32)> = tasks
-                .filter(|(_, task)| task.has_run())
-                .map(|(name, task)| (name.clone(), task.run))
-                .collect();
-            for (task, run) in expected {
-                if present.contains(&naming::run(id, &task, run)) {
+        for (id, runs) in found {
+            let tasks: BTreeSet<TaskName> = runs.iter().map(|(task, ..)| task.clone()).collect();
+            self.step(id, Input::Reconnected(runs));
+            for task in tasks {
+                if self
+                    .alloc(id)
+                    .and_then(|alloc| alloc.state.tasks.get(&task))
+                    .is_some_and(|task| task.has_run())
+                {
                     self.rehold_pipes(id, &task);
-                } else {
-                    self.step(id, Input::Run(task, run, RunStatus::Absent));
                 }
             }
         }
@@ -67,14 +70,7 @@ impl Reconciler {
             naming::parse_task(&run.task).and_then(|(id, task)| Some((self.allocs.get(&id)?, id, task)));
         let Some((entry, id, task)) = known else { return self.on_unknown_run(run, &state) };
         let held = entry.pipes.contains_key(&task);
-        let status = match state {
-            RunState::Absent => RunStatus::Absent,
-            RunState::Starting => RunStatus::Starting,
-            RunState::Running(started) => RunStatus::Running(process(started)),
-            RunState::Emptying(started, end) => RunStatus::Emptying(finish(started, end, held)),
-            RunState::Ended(started, end) => RunStatus::Ended(finish(started, end, held)),
-        };
-        self.step(id, Input::Run(task, run.number, status));
+        self.step(id, Input::Run(task, run.number, status(state, held)));
     }
 
     /// A missing record is our failure, and no reason to stop someone's task.
@@ -94,6 +90,16 @@ impl Reconciler {
             }
             RunState::Absent | RunState::Starting | RunState::Emptying(..) => {}
         }
+    }
+}
+
+fn status(state: RunState, held: bool) -> RunStatus {
+    match state {
+        RunState::Absent => RunStatus::Absent,
+        RunState::Starting => RunStatus::Starting,
+        RunState::Running(started) => RunStatus::Running(process(started)),
+        RunState::Emptying(started, end) => RunStatus::Emptying(finish(started, end, held)),
+        RunState::Ended(started, end) => RunStatus::Ended(finish(started, end, held)),
     }
 }
 

@@ -263,14 +263,7 @@ impl Alloc {
                 self.state.collection = Some(collection);
             }
             Input::Rebooted => self.rebooted(world, effects),
-            Input::Reconnected => self.each_task(None, world, effects, |task| match &task.state.phase {
-                Phase::Stopping { failure, .. } => task.ask_to_stop(failure.clone()),
-                // It may well have started while nobody could tell us.
-                Phase::Starting if task.state.deadline(world).is_some_and(|at| at <= world.now.instant) => {
-                    task.enter(Phase::Starting)
-                }
-                _ => {}
-            }),
+            Input::Reconnected(runs) => self.each_task(None, world, effects, |task| task.reconnected(&runs)),
             Input::Prepared(result) if self.state.stage == Stage::Preparing => match result {
                 Ok(()) => self.enter(Stage::Active, world, effects),
                 Err(reason) => self.fail_setup(&reason, world, effects),
@@ -375,7 +368,7 @@ impl Alloc {
                 self.enter(Stage::Preparing, world, effects);
                 effects.push(Effect::Prepare);
             }
-            (Stage::Preparing, _) if waited >= PREPARE_PATIENCE && world.store_failing => {
+            (Stage::Preparing, _) if waited >= PREPARE_PATIENCE && world.hindered => {
                 self.enter(Stage::Preparing, world, effects)
             }
             (Stage::Preparing, _) if waited >= PREPARE_PATIENCE => {

@@ -43,8 +43,8 @@ pub struct World {
     pub now: Moment,
     /// An earlier allocation of the same job, group and index that has not ended.
     pub predecessor: Option<AllocId>,
-    /// Work that needs the store waits while it cannot be written, and does not time out.
-    pub store_failing: bool,
+    /// The store cannot be written, or there is no supervisor. Work waits for them, and does not time out.
+    pub hindered: bool,
     pub port_wait: Duration,
     pub max_kill_timeout: Duration,
 }
@@ -61,8 +61,9 @@ pub enum Input {
     Collected(Collection),
     /// The state was saved during another boot.
     Rebooted,
-    /// The supervisor is new to us, and may not have heard what we asked.
-    Reconnected,
+    /// The supervisor is new to us, and may not have heard what we asked. With all the runs that it
+    /// has, in order: one taken in alone could end a sibling whose own run is not known yet.
+    Reconnected(Vec<(TaskName, u32, RunStatus)>),
     Prepared(Result<(), String>),
     Leased(Vec<Port>),
     /// The answer to [`Effect::ClaimPorts`].

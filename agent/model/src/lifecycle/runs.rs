@@ -5,7 +5,8 @@ use std::time::Duration;
 use super::restart::{Attempts, Decision};
 use super::task::{Ending, Stepper};
 use super::{Effect, EventKind, Exit, Finish, Outcome, Phase, Process, RunStatus};
-use crate::job::Hook;
+use crate::ids::TaskName;
+use crate::job::{Hook, Signal};
 use crate::time::Wall;
 
 impl Stepper<'_> {
@@ -13,10 +14,8 @@ impl Stepper<'_> {
     pub fn observe(&mut self, run: u32, status: RunStatus) {
         // A service's restart does not wait for the store, so the kernel may be ahead of it.
         if run > self.state.run && status != RunStatus::Absent && !self.state.is_dead() {
-            self.inspected();
-            if !self.state.is_dead() {
-                self.begin_run(run);
-            }
+            self.conclude(true);
+            self.begin_run(run);
         }
         if run != self.state.run || !self.state.has_run() {
             let task = self.name.clone();
@@ -52,6 +51,24 @@ impl Stepper<'_> {
         }
     }
 
+    /// `runs` is all that exist, so any other that we expect is absent.
+    pub fn reconnected(&mut self, runs: &[(TaskName, u32, RunStatus)]) {
+        let is_due = self.state.deadline(self.world).is_some_and(|at| at <= self.world.now.instant);
+        match &self.state.phase {
+            // First, so that a stop that is overdue by our clock is asked for before it is forced.
+            Phase::Stopping { failure, .. } => self.ask_to_stop(failure.clone()),
+            // It may well have started while nobody could tell us.
+            Phase::Starting if is_due => self.enter(Phase::Starting),
+            _ => {}
+        }
+        let name = self.name;
+        let own = || runs.iter().filter(|(task, ..)| task == name);
+        own().for_each(|(_, run, status)| self.observe(*run, status.clone()));
+        if self.state.has_run() && own().all(|(_, run, _)| *run != self.state.run) {
+            self.observe(self.state.run, RunStatus::Absent);
+        }
+    }
+
     fn unwitnessed(&self, outcome: Outcome) -> Finish {
         Finish { process: None, time: self.world.now.wall, outcome, log_gap: false }
     }
@@ -70,7 +87,17 @@ impl Stepper<'_> {
         let stopped = match &self.state.phase {
             Phase::Ending(_) => return,
             Phase::Stopping { failure: Some(failure), .. } => {
-                finish.outcome = Outcome::Hindered(failure.clone());
+                // It may have run, and even finished, before we heard that it had started.
+                let is_our_doing = match finish.outcome {
+                    Outcome::Exited(Exit::Signal(signal, _)) => {
+                        [Signal::KILL, self.spec.kill_signal].contains(&Signal(signal))
+                    }
+                    Outcome::Exited(_) => false,
+                    _ => true,
+                };
+                if is_our_doing {
+                    finish.outcome = Outcome::Hindered(failure.clone());
+                }
                 false
             }
             phase => matches!(phase, Phase::Delaying { .. } | Phase::Stopping { .. }),
@@ -96,6 +123,11 @@ impl Stepper<'_> {
 
     /// Concludes a run that is over, and decides what follows it.
     pub fn inspected(&mut self) {
+        self.conclude(false);
+    }
+
+    /// If a later run exists, an earlier agent has already decided what follows.
+    fn conclude(&mut self, superseded: bool) {
         let Phase::Ending(ending) = &self.state.phase else { return };
         if !ending.emptied {
             return;
@@ -124,6 +156,7 @@ impl Stepper<'_> {
         }
 
         match finish.outcome {
+            _ if superseded => self.restart(Duration::ZERO, "an earlier agent decided so".into()),
             _ if stopped && self.state.restart_requested => {
                 self.restart(Duration::ZERO, "it was asked for".into())
             }
@@ -169,12 +202,6 @@ impl Stepper<'_> {
         self.state.collisions.clear();
         let exit = Exit::Unknown("the machine was restarted".into());
         match self.state.phase {
-            Phase::Dead { failed: false }
-                if mains_return && matches!(self.spec.hook, Hook::Prestart | Hook::Poststart) =>
-            {
-                self.state.finished = None;
-                self.enter(Phase::Queued);
-            }
             Phase::Dead { .. } => {}
             Phase::Queued | Phase::AwaitingPorts | Phase::Backoff { .. } => self.enter(Phase::Queued),
             // No fault of the service, so it costs no attempt.
@@ -191,6 +218,13 @@ impl Stepper<'_> {
                 self.emptied();
                 self.inspected();
             }
+        }
+        if self.state.phase == (Phase::Dead { failed: false })
+            && mains_return
+            && matches!(self.spec.hook, Hook::Prestart | Hook::Poststart)
+        {
+            self.state.finished = None;
+            self.enter(Phase::Queued);
         }
         if !self.state.is_dead() {
             // So that those after it wait until it has started in this boot.

@@ -252,7 +252,7 @@ impl Stepper<'_> {
                 self.begin_stop(reason);
             }
             (Phase::Delaying { .. }, _) if due => self.enter_stopping(None),
-            (Phase::Starting, None) if due && self.world.store_failing => self.enter(Phase::Starting),
+            (Phase::Starting, None) if due && self.world.hindered => self.enter(Phase::Starting),
             (Phase::Starting, None) if due => {
                 self.enter_stopping(Some(format!(
                     "the program did not start within {}",

@@ -37,7 +37,7 @@ impl Rig {
         let world = World {
             now,
             predecessor: None,
-            store_failing: false,
+            hindered: false,
             port_wait: Duration::MAX,
             max_kill_timeout: Duration::MAX,
         };
@@ -99,7 +99,7 @@ fn a_restart_that_was_never_stored_is_adopted_and_not_repeated() {
 fn a_start_is_not_given_up_for_the_time_that_the_agent_was_down() {
     let mut rig = Rig::starting("service");
     rig.pass(3600);
-    assert_eq!(rig.step(Input::Reconnected), []);
+    assert_eq!(rig.step(Input::Reconnected(vec![(main(), 1, RunStatus::Starting)])), []);
     assert_eq!(rig.report(1, RunStatus::Running(PROCESS)), []);
     assert_eq!(rig.alloc.client_status(), ClientStatus::Running);
 }

@@ -36,12 +36,12 @@ pub fn task(alloc: AllocId, task: &TaskName) -> PathBuf {
     Path::new(&alloc.to_string()).join(Name::escape(&task.0).as_str())
 }
 
-/// Makes what is missing, taking the data of the `sticky` allocation, which must have ended.
+/// Makes what is missing, taking the data of the first `sticky` allocation that has it. Those must have ended.
 ///
 /// Nomad opens all of these to everyone. Here a task's directories are its user's alone to write,
 /// since its command is looked for in them, and the shared ones are open only as far as its
 /// group's users need.
-pub fn build(allocs: &Path, alloc: &Alloc, sticky: Option<AllocId>) -> Result<()> {
+pub fn build(allocs: &Path, alloc: &Alloc, sticky: &[AllocId]) -> Result<()> {
     let (allocs, id) = (Dir::trusted(allocs)?, alloc.state.id);
     // An unknown user fails the task's start, which says so.
     let owner = |task: &Task| task.user.as_deref().and_then(raw_exec::ids_of).unwrap_or(ROOT);
@@ -54,23 +54,23 @@ pub fn build(allocs: &Path, alloc: &Alloc, sticky: Option<AllocId>) -> Result<()
     let mut users = tasks.iter().map(|&(.., owner)| owner).filter(|&owner| owner != ROOT);
     let shared_owner = users.next().unwrap_or(ROOT);
     let shared_mode = if users.all(|other| other == shared_owner) { 0o755 } else { 0o777 };
-    let inherit =
-        |from: Option<PathBuf>, name: &str, to: &Dir| match from.and_then(|from| allocs.dir(from).ok()) {
-            Some(from) if from.dir(name).is_ok() => from
-                .move_to(name, to, name)
-                .or_else(|error| if error.is(Errno::EXIST) { Ok(()) } else { Err(error) }),
+    let inherit = |place: &dyn Fn(AllocId) -> PathBuf, name: &str, to: &Dir| {
+        let mut sources = sticky.iter().filter_map(|&source| allocs.dir(place(source)).ok());
+        match sources.find(|from| from.dir(name).is_ok()).map(|from| from.move_to(name, to, name)) {
+            Some(Err(error)) if !error.is(Errno::EXIST) => Err(error),
             _ => Ok(()),
-        };
+        }
+    };
 
     let root = allocs.ensure_dir(&id.to_string(), 0o755, ROOT)?;
     let shared_dir = root.ensure_dir("alloc", shared_mode, shared_owner)?;
-    inherit(sticky.map(shared), "data", &shared_dir)?;
+    inherit(&shared, "data", &shared_dir)?;
     for name in ["data", "logs", "tmp"] {
         shared_dir.ensure_dir(name, shared_mode, shared_owner)?;
     }
     for (name, spec, owner) in tasks {
         let task_dir = root.ensure_dir(Name::escape(&name.0).as_str(), 0o755, owner)?;
-        inherit(sticky.map(|sticky| task(sticky, name)), "local", &task_dir)?;
+        inherit(&|source| task(source, name), "local", &task_dir)?;
         let local = task_dir.ensure_dir("local", 0o755, owner)?;
         task_dir.ensure_dir("private", 0o700, owner)?;
         task_dir.ensure_dir("tmp", 0o1777, owner)?;

@@ -173,3 +173,13 @@ fn after_its_history_a_finished_job_is_forgotten_whole_and_a_live_one_keeps_what
         .collect();
     assert_eq!(left, [("web".to_owned(), 1, "running".to_owned())]);
 }
+
+#[test]
+fn a_stopped_job_that_never_had_an_allocation_is_forgotten() {
+    let node = need!(Node::start("taskward {\nhistory = \"1ms\"\n}"));
+    node.submit(Job::service("none", Task::workload(&["hold"])).with("count = 0"));
+
+    node.cli(&["stop", "none", "--detach"]).success();
+
+    wait_until("the job to go", || !node.cli(&["status", "none"]).status.success());
+}

@@ -145,3 +145,18 @@ fn the_order_of_a_stop_holds_when_the_agent_is_killed_at_each_step() {
         node.start_agent();
     });
 }
+
+#[test]
+fn a_poststop_task_that_does_not_end_is_a_named_wait_with_a_way_out() {
+    let node = need!(Node::start(""));
+    node.submit(
+        Job::batch("work", Task::workload(&["exit 0"]))
+            .with(Task::workload(&["hold"]).named("after").hook("poststop")),
+    );
+
+    node.await_why("work", &["poststop task does", "taskward signal"]);
+
+    node.await_metric("taskward_oldest_wait_seconds", &[("reason", "poststop")], f64::MIN_POSITIVE);
+    node.cli(&["signal", "-s", "SIGKILL", "work", "after"]).success();
+    node.await_status("work", "failed");
+}

@@ -53,6 +53,7 @@ fn each_time_of_the_schedule_launches_a_child_named_after_it() {
 fn a_job_whose_time_has_not_come_or_that_was_stopped_launches_nothing() {
     let node = need!(Node::start(""));
     node.submit(periodic("distant", brief(), "0 0 0 1 1 * 2099", ""));
+    node.submit(periodic("disabled", brief(), EVERY_SECOND, "enabled = false"));
     node.submit(periodic("stopped", brief(), EVERY_SECOND, ""));
     await_completed(&node, "stopped", 1);
     node.cli(&["stop", "stopped"]).success();
@@ -60,7 +61,8 @@ fn a_job_whose_time_has_not_come_or_that_was_stopped_launches_nothing() {
 
     let_launches_pass(&node);
 
-    assert!(node.allocs("distant").is_empty());
+    assert!(node.allocs("distant").is_empty() && node.allocs("disabled").is_empty());
+    assert_mentions!(node.why("disabled"), "not enabled");
     assert_mentions!(node.why("distant").to_lowercase(), "next launch");
     assert!(node.allocs("stopped").iter().all(|alloc| launch(alloc) <= stopped));
 }
@@ -121,4 +123,14 @@ fn a_bad_schedule_or_time_zone_is_refused_by_name() {
         let file = node.job_file(periodic("tick", brief(), cron, more));
         assert_mentions!(node.cli(&["run", "--detach", &file]).failure(), cause);
     }
+}
+
+#[test]
+fn dispatching_a_periodic_job_shows_its_schedule_and_claims_no_run() {
+    let node = need!(Node::start(""));
+    node.submit(periodic("both", brief(), "0 0 0 1 1 * 2099", "").with_top("parameterized {}"));
+
+    let output = node.cli(&["dispatch", "both"]).success();
+
+    assert!(output.contains("next launch") && !output.contains("complete"), "{output}");
 }

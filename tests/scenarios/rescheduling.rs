@@ -61,3 +61,17 @@ fn by_default_a_failed_batch_allocation_is_replaced() {
     let done = node.await_count("flaky", 1, "complete");
     assert_eq!(done[0].previous_allocation, node.await_count("flaky", 1, "failed")[0].id);
 }
+
+#[test]
+fn a_service_that_ends_without_a_failure_is_replaced_too() {
+    let node = need!(Node::start(""));
+    let leader = node.puppet_task("leader").named("leader").hook("poststart").with("leader = true");
+    let job = Job::service("web", Task::workload(&["hold"])).with(leader);
+    node.submit(job.reschedule("delay = \"1s\"\ndelay_function = \"constant\""));
+    let first = node.await_status("web", "running").id;
+
+    node.puppet("leader").ends("exit 0");
+
+    node.await_count("web", 1, "complete");
+    assert_eq!(node.await_count("web", 1, "running")[0].previous_allocation, first);
+}

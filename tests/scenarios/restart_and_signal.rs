@@ -85,3 +85,17 @@ fn a_finished_task_can_be_neither_restarted_nor_signalled() {
 
     node.await_status("done", "complete").main().only("Started");
 }
+
+#[test]
+fn an_allocation_that_refuses_a_signal_does_not_keep_it_from_the_others() {
+    let node = need!(Node::start(""));
+    // Only the second gets past its prestart task.
+    let gate = Task::shell("[ $NOMAD_ALLOC_INDEX = 1 ] || exec sleep 600").named("gate").hook("prestart");
+    node.submit(Job::service("web", node.puppet_task("web")).with(gate).with("count = 2"));
+    node.puppet("web").does("block SIGHUP");
+    taskward_tests::wait_until("it to be seen running", || node.allocs("web")[1].main().state == "running");
+
+    assert_mentions!(node.cli(&["signal", "-s", "HUP", "web", "main"]).failure(), "1 of 2");
+
+    node.puppet("web").does("await-signal SIGHUP");
+}

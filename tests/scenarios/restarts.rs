@@ -88,3 +88,12 @@ fn a_start_failure_that_may_pass_is_tried_again() {
     drop(being_written);
     assert!(node.await_status("job", "complete").main().restarts > 0);
 }
+
+#[test]
+fn run_does_not_follow_a_service_that_its_policy_restarts_for_ever() {
+    let node = need!(Node::start(""));
+    for (name, attempts) in [("delayed", 1), ("looping", 1000)] {
+        let job = Job::service(name, Task::workload(&["exit 1"])).restart(attempts, "10ms", "1h", "delay");
+        taskward_tests::assert_mentions!(node.cli(&["run", &node.job_file(job)]).failure(), "keeps failing");
+    }
+}

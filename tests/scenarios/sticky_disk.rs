@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::PathBuf;
 
-use taskward_tests::{Job, Node, names, need, read};
+use taskward_tests::{Job, Node, Task, assert_mentions, names, need, read};
 
 const WRITE: &str = "sh echo shared > ../alloc/data/file && mkdir local/deep && echo own > local/deep/file \
                      && echo scratch > tmp/file && echo secret > secrets/file";
@@ -61,4 +61,36 @@ fn a_link_in_place_of_a_sticky_directory_is_not_followed() {
 
     assert_eq!(read(elsewhere.join("file")), "private\n");
     assert!(!new.join("main/local").is_symlink() && names(new.join("main/local")).is_empty());
+}
+
+#[test]
+fn a_sticky_disk_passes_through_a_version_that_never_ran() {
+    let node = need!(Node::start(""));
+    let version = |task| Job::service("db", task).with("ephemeral_disk { sticky = true }");
+    node.submit(version(node.puppet_task("old")));
+    node.puppet("old").does(WRITE);
+    let stranger = node.stranger();
+    stranger.does("serve tcp 0.0.0.0:8001");
+    node.submit(version(Task::workload(&["hold"])).ports(&[8001]));
+    node.collision("db", "held", 8001);
+
+    node.submit(version(node.puppet_task("new")));
+
+    node.puppet("new").process();
+    assert_eq!(read(node.alloc_dir(&node.alloc("db")).join("alloc/data/file")), "shared\n");
+}
+
+#[test]
+fn a_sticky_disk_that_was_collected_starts_empty_and_says_so() {
+    let node = need!(Node::start(""));
+    let job = Job::service("db", node.puppet_task("db")).with("ephemeral_disk { sticky = true }");
+    node.submit(&job);
+    node.puppet("db").does(WRITE);
+    node.cli(&["stop", "db"]).success();
+    node.cli(&["gc"]).success();
+
+    node.submit(&job);
+
+    let new = node.await_status("db", "running");
+    assert_mentions!(new.events("Task Setup")[1].display_message, "starts empty", "collected");
 }

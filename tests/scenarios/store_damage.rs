@@ -4,7 +4,7 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
-use taskward_tests::{Job, Node, Signal, Task, assert_mentions, names, need, read};
+use taskward_tests::{Job, Node, Signal, Task, assert_mentions, fill, names, need, read};
 
 /// Edits the store's bytes, and returns the result. Its write-ahead log goes, since it could hide the edit.
 fn rewrite(node: &Node, edit: impl FnOnce(&mut Vec<u8>)) -> Vec<u8> {
@@ -131,6 +131,76 @@ fn a_task_whose_jobs_record_is_lost_too_runs_on_and_can_be_stopped() {
     assert_eq!(node.tasks_cgroup().pids(), [orphan.pid]);
     node.cli(&["stop", "orphan"]).success();
     assert!(!orphan.is_alive());
+}
+
+#[test]
+fn with_its_jobs_record_lost_a_task_outlives_a_sibling_and_is_not_restarted_on_request() {
+    let node = need!(Node::start(""));
+    let (side, after) = (node.puppet_task("side").named("side"), Task::workload(&["exit 0"]).named("after"));
+    node.submit(Job::service("web", node.puppet_task("web")).with(side).with(after.hook("poststop")));
+    let (web, _) = (node.puppet("web").process(), node.puppet("side").process());
+    node.await_alloc("web", "run both", |alloc| alloc.events("Started").len() == 2);
+    node.kill_both();
+    overwrite(&node);
+    fs::remove_dir_all(node.data_dir().join("records/jobs")).unwrap();
+    node.start_agent();
+
+    assert_mentions!(node.cli(&["restart", "web"]).failure(), "record was lost");
+    node.puppet("side").ends("exit 1");
+
+    node.await_alloc("web", "lose a task", |alloc| alloc.task_states["side"].state == "dead");
+    node.run_errand("errand");
+    assert_eq!(node.tasks_cgroup().pids(), [web.pid]);
+}
+
+#[test]
+fn a_store_that_has_gone_back_in_time_runs_nothing_again() {
+    let node = need!(Node::start(""));
+    node.submit(Job::batch("work", node.puppet_task("work")).restart(3, "10ms", "10m", "fail"));
+    node.await_status("work", "running");
+    node.service("web", &[]);
+    let _ = node.end_agent(Signal::SIGKILL);
+    let files = ["state.db", "state.db-wal"].map(|name| node.data_dir().join(name));
+    let earlier = files.clone().map(|file| fs::read(file).unwrap());
+    node.start_agent();
+    node.puppet("work").ends("exit 0");
+    node.await_status("work", "complete");
+    node.cli(&["stop", "web"]).success();
+    node.run_errand("first");
+    let _ = node.end_agent(Signal::SIGKILL);
+    files.iter().zip(earlier).for_each(|(file, bytes)| fs::write(file, bytes).unwrap());
+    fs::remove_file(node.data_dir().join("state.db-shm")).unwrap();
+
+    node.start_agent();
+
+    node.run_errand("second");
+    assert_mentions!(node.agent_log(), "rebuilt");
+    assert_eq!(["work", "web"].map(|job| node.alloc(job).client_status), ["complete", "complete"]);
+    assert!(node.tasks_cgroup().pids().is_empty());
+}
+
+#[test]
+fn a_store_that_is_damaged_on_a_full_disk_is_rebuilt_once_there_is_room() {
+    let node = need!(Node::new());
+    need!(node.use_small_disk());
+    node.start_agent();
+    let web = node.service("web", &[]).process();
+    node.run_errand("first");
+    let _ = node.end_agent(Signal::SIGKILL);
+    overwrite(&node);
+    fill(&node.data_dir().join("filler"));
+
+    node.start_agent();
+
+    node.await_status("web", "running");
+    fs::remove_file(node.data_dir().join("filler")).unwrap();
+    node.run_errand("second");
+    let _ = node.end_agent(Signal::SIGKILL);
+    // So that only the database can know of it.
+    fs::remove_dir_all(node.data_dir().join("records/allocs")).unwrap();
+    node.start_agent();
+    node.run_errand("third");
+    assert_eq!(node.tasks_cgroup().pids(), [web.pid]);
 }
 
 #[test]

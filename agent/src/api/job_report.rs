@@ -48,7 +48,7 @@ pub fn report(job: &JobEntry, allocations: Vec<Allocation>, index: u64, now: Mom
         let (kind, text, advice) = describe(group, hold, count, now);
         note(kind, text, advice);
     }
-    let next_launch = job.next_launch(now.wall);
+    let next_launch = job.next_launch();
     if let Some(time) = next_launch.and_then(|time| jiff::Timestamp::from_nanosecond(time.into()).ok()) {
         note(NoteKind::Info, format!("its next launch is at {time}"), "");
     } else if record.stopped {
@@ -59,12 +59,15 @@ pub fn report(job: &JobEntry, allocations: Vec<Allocation>, index: u64, now: Mom
             "it is parameterized, and runs only when it is dispatched".into(),
             "Use `taskward dispatch`.",
         );
-    } else if job.current.job.periodic.is_some() {
-        note(NoteKind::Info, "its schedule has no next launch".into(), "");
+    } else if let Some(periodic) = &job.current.job.periodic {
+        let text =
+            if periodic.enabled { "its schedule has no next launch" } else { "its schedule is not enabled" };
+        note(NoteKind::Info, text.into(), "");
     }
     JobReport {
         version: record.version,
         stop: record.stopped,
+        template: job.current.job.is_template(),
         submit_time: record.submitted,
         deployment,
         notes,
@@ -89,11 +92,11 @@ fn describe(group: &GroupName, hold: &Hold, count: u32, now: Moment) -> (NoteKin
         ),
         Hold::Reschedule(at) => {
             let left = std::time::Duration::from_secs(at.since(now.instant).as_secs() + 1);
-            (NoteKind::Reschedule, format!("{subject} failed, and will be rescheduled in {}", Span(left)), "")
+            (NoteKind::Reschedule, format!("{subject} ended, and will be rescheduled in {}", Span(left)), "")
         }
         Hold::NotRescheduled(reason) => (
             NoteKind::Info,
-            format!("{subject} failed, and will not be replaced: {reason}"),
+            format!("{subject} ended, and will not be replaced: {reason}"),
             "To try again, submit a changed job, or stop the job and run it.",
         ),
         Hold::Rollout => {

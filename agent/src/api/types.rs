@@ -178,6 +178,8 @@ json_objects! {
     pub struct JobReport {
         pub version: u64,
         pub stop: bool,
+        /// It only gives rise to other jobs.
+        pub template: bool,
         pub submit_time: i64,
         pub deployment: Option<DeploymentStatus>,
         pub notes: Vec<Note>,

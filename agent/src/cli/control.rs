@@ -28,10 +28,19 @@ async fn for_each_alloc(
     ensure!(!allocs.is_empty(), "nothing of {target} is running");
     allocs.retain(|alloc| task.is_none_or(|task| alloc.task_states.contains_key(&TaskName(task.to_owned()))));
     ensure!(!allocs.is_empty(), "{target} has no task {:?}", task.unwrap_or_default());
-    for alloc in allocs {
-        client.post::<()>(&format!("/v1/client/allocation/{}/{verb}", alloc.id), &body).await?;
-        say!("{} {}: {verb} accepted", alloc.id.short(), printable(&alloc.name));
+    let mut refused = 0;
+    for alloc in &allocs {
+        let (path, name) = (format!("/v1/client/allocation/{}/{verb}", alloc.id), printable(&alloc.name));
+        match client.post::<()>(&path, &body).await {
+            Ok(()) => say!("{} {name}: {verb} accepted", alloc.id.short()),
+            Err(error) if allocs.len() == 1 => return Err(error),
+            Err(error) => {
+                remark!("{} {name}: {error:#}", alloc.id.short());
+                refused += 1;
+            }
+        }
     }
+    ensure!(refused == 0, "{refused} of {} allocations refused the {verb}", allocs.len());
     Ok(())
 }
 

@@ -11,10 +11,15 @@ use super::client::Client;
 use super::format::{clock_time, printable};
 use super::inspect::show_notes;
 use super::job_file::JobFile;
-use crate::api::types::{Allocation, DeploymentStatus, Event, JobReport, NoteKind, State};
+use crate::api::types::{
+    Allocation, DeploymentStatus, DesiredStatus, Event, JobReport, NoteKind, State, TaskState,
+};
 
 /// A service that is still up after this long did not crash on starting.
 const STEADY: Duration = Duration::from_secs(1);
+/// A service that has not come up is followed for no more restarts of each task, and no longer delay.
+const MAX_RESTARTS: u32 = 10;
+const MAX_DELAY: Duration = Duration::from_secs(60);
 
 /// Prints a job's events as they happen.
 pub struct Watch<'a> {
@@ -100,18 +105,21 @@ pub async fn run(client: &Client, file: &JobFile, detach: bool) -> Result<()> {
         false => Goal::Running,
     };
     match watch {
-        Some(_) if file.job.is_template() => show_notes(&client.report(key, 0).await?),
-        Some(watch) => follow(watch, version, goal).await?,
-        None => {}
+        Some(watch) => follow(watch, version, goal).await,
+        None => Ok(()),
     }
-    Ok(())
 }
 
 pub async fn follow(mut watch: Watch<'_>, version: u64, goal: Goal) -> Result<()> {
     let id = watch.job.id.0.clone();
     let mut steady: Option<(Instant, u32)> = None;
+    let mut restarts_at_first = None;
     loop {
         let report = watch.next().await?;
+        if report.template {
+            show_notes(&report);
+            return Ok(());
+        }
         let mut allocs = report.allocations.clone();
         let rolling = allocs.iter().any(|alloc| alloc.job_version < version && !alloc.has_ended());
         allocs.retain(|alloc| alloc.job_version == version);
@@ -130,7 +138,14 @@ pub async fn follow(mut watch: Watch<'_>, version: u64, goal: Goal) -> Result<()
         check_outcome(&id, &allocs, &report)?;
 
         let tasks = || current(&allocs).flat_map(|alloc| alloc.task_states.values());
-        let restarts = tasks().map(|task| task.restarts).sum();
+        let restarts: u32 = tasks().map(|task| task.restarts).sum();
+        // A deployment has a deadline of its own. Without one, a policy may restart a task for ever.
+        let first = *restarts_at_first.get_or_insert(restarts);
+        let is_looping = restarts >= first + MAX_RESTARTS * tasks().count().max(1) as u32;
+        let deployment = report.deployment.filter(|_| goal == Goal::Deployed);
+        if deployment.is_none() && (is_looping || tasks().any(is_long_delayed)) {
+            bail!("job {id:?} keeps failing, and is left to its restart policy; see `taskward why`");
+        }
         let is_up = |alloc: &Allocation| {
             alloc.client_status == ClientStatus::Running
                 && alloc
@@ -143,9 +158,9 @@ pub async fn follow(mut watch: Watch<'_>, version: u64, goal: Goal) -> Result<()
             .filter(|&(_, before)| before == restarts)
             .or(Some((Instant::now(), restarts)))
             .filter(|_| all_up);
-        let done = match report.deployment {
-            Some(status) if goal == Goal::Deployed => status == DeploymentStatus::Successful && !rolling,
-            _ => steady.is_some_and(|(since, _)| since.elapsed() >= STEADY),
+        let done = match deployment {
+            Some(status) => status == DeploymentStatus::Successful && !rolling,
+            None => steady.is_some_and(|(since, _)| since.elapsed() >= STEADY),
         };
         if done {
             say!(
@@ -155,6 +170,11 @@ pub async fn follow(mut watch: Watch<'_>, version: u64, goal: Goal) -> Result<()
             return Ok(());
         }
     }
+}
+
+fn is_long_delayed(task: &TaskState) -> bool {
+    let delay = task.events.last().and_then(|event| event.details.get("start_delay")?.parse().ok());
+    delay.is_some_and(|nanos| Duration::from_nanos(nanos) > MAX_DELAY)
 }
 
 /// Those that no other has replaced.
@@ -172,7 +192,13 @@ fn has_settled(allocs: &[Allocation], report: &JobReport) -> bool {
 
 pub fn check_outcome(id: &str, allocs: &[Allocation], report: &JobReport) -> Result<()> {
     let is_unplaced = report.notes.iter().any(|note| note.kind == NoteKind::Unplaced);
-    let failed = current(allocs).filter(|alloc| alloc.client_status == ClientStatus::Failed).count();
+    let has_failed = |alloc: &&Allocation| match alloc.client_status {
+        ClientStatus::Complete => {
+            alloc.desired_status == DesiredStatus::Run && matches!(&*alloc.job_type, "service" | "system")
+        }
+        status => status == ClientStatus::Failed,
+    };
+    let failed = current(allocs).filter(has_failed).count();
     let problem = match () {
         () if report.stop => "was stopped".to_owned(),
         () if report.deployment == Some(DeploymentStatus::Failed) => "failed to deploy".to_owned(),

@@ -11,7 +11,7 @@ use taskward_model::ids::AllocId;
 use taskward_model::lifecycle::{Alloc, ClientStatus, Collection, Input, Stage};
 use taskward_model::time::{Instant, Span};
 
-use super::{Done, Reconciler};
+use super::{Done, JobEntry, Reconciler};
 use crate::store::RecordId;
 use crate::{allocdir, clock};
 
@@ -37,7 +37,7 @@ impl Collector {
         self.threads.values().filter_map(|(_, deadline)| *deadline).chain(look_at).min()
     }
 
-    pub fn is_taking(&self, id: AllocId) -> bool {
+    fn is_taking(&self, id: AllocId) -> bool {
         self.threads.contains_key(&id)
     }
 
@@ -130,7 +130,8 @@ impl Reconciler {
             }
         }
         self.forget_old();
-        if self.allocs.values().any(|entry| entry.alloc.has_ended()) {
+        let has_ended = self.allocs.values().any(|entry| entry.alloc.has_ended());
+        if has_ended || self.jobs.values().any(|job| self.is_over(job)) {
             self.collector.look_within(client.gc_interval);
         }
     }
@@ -140,7 +141,8 @@ impl Reconciler {
         let allocs = || self.allocs.values().map(|entry| &entry.alloc);
         let unprepared = allocs()
             .filter(|alloc| matches!(alloc.state.stage, Stage::AwaitingPredecessor | Stage::Preparing));
-        let inherited: HashSet<AllocId> = unprepared.filter_map(|alloc| self.sticky_source(alloc)).collect();
+        let inherited: HashSet<AllocId> =
+            unprepared.flat_map(|alloc| self.sticky_sources(alloc)).map(|source| source.state.id).collect();
         let replaced: HashSet<AllocId> = allocs().filter_map(|alloc| alloc.state.previous).collect();
         let awaits_replacement = |alloc: &Alloc| {
             alloc.group().is_some_and(|group| group.sticky)
@@ -157,16 +159,29 @@ impl Reconciler {
         found.iter().map(|alloc| alloc.state.id).collect()
     }
 
-    /// The allocation whose data this one takes over: the last before it in which a task ran.
-    pub(super) fn sticky_source(&self, alloc: &Alloc) -> Option<AllocId> {
-        let is_new = alloc.state.tasks.values().all(|task| task.run == 0);
-        let source =
-            self.ancestors(alloc).find(|earlier| earlier.state.tasks.values().any(|task| task.run > 0));
-        source
-            .filter(|source| {
-                is_new && alloc.group().is_some_and(|group| group.sticky) && !is_collected(source)
-            })
-            .map(|source| source.state.id)
+    /// The allocations that may have the data which this one takes over. One that never ran may
+    /// have been given it all the same.
+    fn sticky_sources<'a>(&'a self, alloc: &'a Alloc) -> impl Iterator<Item = &'a Alloc> {
+        let inherits = !alloc.has_run() && alloc.group().is_some_and(|group| group.sticky);
+        self.lineage(alloc).take_while(move |_| inherits)
+    }
+
+    /// Where to look for its sticky data, oldest first, or why that is out of reach.
+    pub(super) fn inheritance(&self, alloc: &Alloc) -> Result<Vec<AllocId>, String> {
+        let mut sources = Vec::new();
+        for source in self.sticky_sources(alloc) {
+            let id = source.state.id;
+            let is_gone = is_collected(source) || self.collector.is_taking(id);
+            match (source.has_ended(), is_gone) {
+                (false, _) => return Err(format!("allocation {} has not ended", id.short())),
+                (true, false) => sources.insert(0, id),
+                (true, true) if sources.is_empty() && source.has_run() => {
+                    return Err(format!("allocation {} has been collected", id.short()));
+                }
+                (true, true) => {}
+            }
+        }
+        Ok(sources)
     }
 
     fn collect(&mut self, id: AllocId, reason: String) {
@@ -196,6 +211,10 @@ impl Reconciler {
         self.collector.look_within(Duration::ZERO);
     }
 
+    fn is_over(&self, job: &JobEntry) -> bool {
+        (job.record.stopped || job.current.job.kind.runs_to_completion()) && !self.is_alive(job)
+    }
+
     /// The last allocation of a place stays as long as its job, or the planner would place it again.
     fn forget_old(&mut self) {
         let (now, history) = (clock::now().instant, self.host.config.taskward.history);
@@ -205,9 +224,9 @@ impl Reconciler {
         };
         let mut forgotten = Vec::new();
         for job in self.jobs.values() {
-            let is_over =
-                (job.record.stopped || job.current.job.kind.runs_to_completion()) && !self.is_alive(job);
-            if is_over && !job.allocs.is_empty() && job.allocs.iter().all(is_old) {
+            let is_stale =
+                now.since(job.changed) >= history && self.children(&job.record.key).next().is_none();
+            if is_stale && self.is_over(job) && job.allocs.iter().all(is_old) {
                 forgotten.extend(job.allocs.iter().map(|&id| RecordId::Alloc(id)));
                 forgotten.extend(job.earlier.values().chain([&job.record]).map(|record| record.id()));
                 continue;

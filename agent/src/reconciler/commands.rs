@@ -8,6 +8,9 @@ use super::{Reconciler, Refusal};
 
 impl Reconciler {
     pub fn restart(&mut self, id: AllocId, task: Option<TaskName>) -> Result<(), Refusal> {
+        if self.alloc(id).and_then(|alloc| alloc.group()).is_some_and(|group| group.is_stand_in) {
+            return Err(Refusal::NotRunning("the job's record was lost; submit the job again".into()));
+        }
         let is_stopping = self.alloc(id).is_some_and(|alloc| alloc.is_stopping());
         self.require(id, task.as_ref(), |task| {
             !is_stopping && matches!(task.phase, Phase::Running | Phase::Backoff { .. })

@@ -70,6 +70,10 @@ impl Reconciler {
                 let name = naming::run(id, &task, run);
                 self.launched.remove(&name);
                 self.send(Request::Acknowledge(name));
+                // A release is refused while a run remains, so one may have come too early.
+                if self.has_ended(id) {
+                    self.send(Request::Release(naming::group(id)));
+                }
             }
             Effect::Release => self.release(id),
             other => self.carry_out(id, other),
@@ -123,13 +127,14 @@ impl Reconciler {
 
     fn prepare(&mut self, id: AllocId) {
         let Some(alloc) = self.alloc(id).filter(|alloc| !alloc.has_ended()).cloned() else { return };
-        let sticky = self
-            .sticky_source(&alloc)
-            .filter(|&source| self.has_ended(source) && !self.collector.is_taking(source));
+        let sticky = self.inheritance(&alloc).unwrap_or_else(|cause| {
+            self.step(id, Input::DiskLeftBehind(cause));
+            Vec::new()
+        });
         self.allocs.entry(id).and_modify(|entry| entry.preparing = true);
         let allocs = self.host.layout.allocs();
         self.work.spawn_blocking(move || {
-            Done::Prepared(id, allocdir::build(&allocs, &alloc, sticky).map_err(|error| error.to_string()))
+            Done::Prepared(id, allocdir::build(&allocs, &alloc, &sticky).map_err(|error| error.to_string()))
         });
     }
 
@@ -144,7 +149,7 @@ impl Reconciler {
 
     fn resolve(&mut self, id: AllocId, task: TaskName, run: u32) {
         let Some(entry) = self.allocs.get(&id).filter(|_| self.is_starting(id, &task, run)) else { return };
-        let Some(spec) = entry.alloc.group().and_then(|group| group.tasks.get(&task)).cloned() else {
+        let Some(spec) = entry.alloc.task(&task).cloned() else {
             return;
         };
         let (host, alloc, held) =
@@ -191,7 +196,7 @@ impl Reconciler {
     /// Takes hold of the pipes of a run that an earlier agent started.
     pub(super) fn rehold_pipes(&mut self, id: AllocId, task: &TaskName) {
         let Some(entry) = self.allocs.get(&id) else { return };
-        let has_logs = entry.alloc.group().and_then(|group| group.tasks.get(task)?.logs).is_some();
+        let has_logs = entry.alloc.task(task).is_some_and(|task| task.logs.is_some());
         if has_logs && !entry.pipes.contains_key(task) {
             let (directory, task) = (self.host.layout.pipes(), task.clone());
             self.work.spawn_blocking(move || {

@@ -9,6 +9,7 @@ use taskward_model::job::Job;
 use taskward_model::job::child::DispatchError;
 use taskward_model::lifecycle::JobVersion;
 use taskward_model::planner::{Deployment, Hold};
+use taskward_model::time::Instant;
 use tokio::sync::oneshot;
 
 use super::Reconciler;
@@ -24,6 +25,8 @@ pub struct JobEntry {
     pub allocs: Vec<AllocId>,
     /// What the last plan could not do.
     pub holds: BTreeMap<(GroupName, Hold), u32>,
+    /// When it was last submitted or stopped, or else when the agent started.
+    pub changed: Instant,
 }
 
 pub enum Change {
@@ -164,6 +167,7 @@ impl Reconciler {
             // What we hold may have moved on since the proposal was copied from it.
             Some(job) if job.record.version == record.version => {
                 job.record.stopped |= stopped;
+                job.changed = clock::now().instant;
                 if job.record != record {
                     self.store.dirty.insert(record.id());
                 }
@@ -173,6 +177,9 @@ impl Reconciler {
         tracing::info!(job = key.id.0, "job {}", if stopped { "stopped" } else { "accepted" });
         self.index.send_modify(|index| *index += 1);
         self.plan(&key);
+        if self.jobs.get(&key).is_some_and(|job| job.allocs.is_empty()) {
+            self.collector.look_soon();
+        }
     }
 
     /// Makes this the job's latest version.
@@ -183,6 +190,7 @@ impl Reconciler {
             earlier: BTreeMap::new(),
             allocs: Vec::new(),
             holds: BTreeMap::new(),
+            changed: clock::now().instant,
         };
         if let Some(before) = self.jobs.remove(&job.record.key) {
             (job.earlier, job.allocs) = (before.earlier, before.allocs);

@@ -125,6 +125,8 @@ pub struct Reconciler {
     ports: PortDesk,
     collector: Collector,
     rebooted: bool,
+    /// When the supervisor or the store last came back.
+    recovered: Instant,
 }
 
 impl Reconciler {
@@ -155,6 +157,7 @@ impl Reconciler {
             store: Persistence::start(store)?,
             ports: PortDesk::new(&host)?,
             rebooted: contents.boot_id != host.boot_id,
+            recovered: clock::now().instant,
             host,
         };
 
@@ -286,7 +289,7 @@ impl Reconciler {
         }
         self.deadlines.extend(deadline.map(|at| (at, id)));
         if let Some(predecessor) = world.predecessor {
-            self.successors.entry(predecessor).or_default().insert(id);
+            self.successors.entry(predecessor.id).or_default().insert(id);
         }
         if changed {
             self.touch(id);
@@ -306,23 +309,26 @@ impl Reconciler {
     fn world(&self, alloc: &Alloc) -> World {
         // One that was stopped before it ran may have ended while the one before it has not.
         let waiting = alloc.state.stage == Stage::AwaitingPredecessor;
-        let predecessor = self
-            .ancestors(alloc)
-            .take_while(|_| waiting)
-            .find(|earlier| !earlier.has_ended() || earlier.state.tasks.values().any(|task| task.run > 0))
-            .filter(|earlier| !earlier.has_ended());
+        let predecessor = self.lineage(alloc).take_while(|_| waiting).find(|earlier| !earlier.has_ended());
+        let max_kill_timeout = self.host.config.client.max_kill_timeout;
         World {
             now: clock::now(),
-            predecessor: predecessor.map(|alloc| alloc.state.id),
-            hindered: self.store.retry_at.is_some() || self.supervisor.is_none(),
+            predecessor: predecessor.map(|earlier| earlier.as_predecessor(max_kill_timeout)),
+            hindered: self.problem().is_some(),
+            able_since: self.able_since(),
             port_wait: self.host.config.taskward.port_wait,
-            max_kill_timeout: self.host.config.client.max_kill_timeout,
+            max_kill_timeout,
         }
     }
 
-    /// The allocations that came before it in its place, latest first.
-    fn ancestors<'a>(&'a self, alloc: &'a Alloc) -> impl Iterator<Item = &'a Alloc> {
-        std::iter::successors(Some(alloc), |alloc| self.alloc(alloc.state.previous?)).skip(1)
+    fn able_since(&self) -> Instant {
+        self.problem().map_or(self.recovered, |_| clock::now().instant)
+    }
+
+    /// The allocations that came before it in its place, latest first, back to the last that ran.
+    fn lineage<'a>(&'a self, alloc: &'a Alloc) -> impl Iterator<Item = &'a Alloc> {
+        let before = |alloc: &Alloc| self.alloc(alloc.state.previous?);
+        std::iter::successors(before(alloc), move |alloc| before(alloc).filter(|_| !alloc.has_run()))
     }
 
     fn task_names(&self, id: AllocId) -> Vec<TaskName> {

@@ -182,6 +182,7 @@ impl Reconciler {
         }
         if self.store.retry_at.take().is_some() {
             tracing::info!("the store can be written again");
+            self.recovered = clock::now().instant;
         }
         self.store.last_written = self.store.last_sent;
         for (record, current, reply) in batch.proposals {

@@ -58,6 +58,7 @@ impl Reconciler {
             facts: &self.host.node.facts,
             free: self.host.capacity - self.used(job),
             now: clock::now().instant,
+            able_since: self.able_since(),
         });
 
         let frees_room =
@@ -129,8 +130,12 @@ impl Reconciler {
     /// Launches that were missed while we were down come to one.
     fn launch_if_due(&mut self, key: &JobKey) {
         let now = clock::now();
-        let Some((job, launch)) = self.jobs.get(key).and_then(|job| Some((job, job.next_launch(now.wall)?)))
-        else {
+        // If the clock has gone back, we do not wait for it to catch up.
+        if let Some(job) = self.jobs.get_mut(key).filter(|job| job.record.launched_until > now.wall) {
+            job.record.launched_until = now.wall;
+            self.store.dirty.insert(job.record.id());
+        }
+        let Some((job, launch)) = self.jobs.get(key).and_then(|job| Some((job, job.next_launch()?))) else {
             return;
         };
         if launch > now.wall {
@@ -170,10 +175,12 @@ impl Reconciler {
 
 impl JobEntry {
     /// A job that is parameterized too leaves its schedule to its children.
-    pub fn next_launch(&self, now: i64) -> Option<i64> {
+    pub fn next_launch(&self) -> Option<i64> {
         let job = &self.current.job;
-        let periodic = job.periodic.as_ref().filter(|_| !self.record.stopped && job.parameters.is_none())?;
-        // If the clock has gone back, we do not wait for it to catch up.
-        periodic.schedule.next_after(self.record.launched_until.min(now))
+        let periodic = job
+            .periodic
+            .as_ref()
+            .filter(|periodic| periodic.enabled && !self.record.stopped && job.parameters.is_none())?;
+        periodic.schedule.next_after(self.record.launched_until)
     }
 }

@@ -16,6 +16,7 @@ impl Reconciler {
         match event {
             LinkEvent::Connected(requests, runs, groups) => {
                 self.supervisor = Some(requests);
+                self.recovered = crate::clock::now().instant;
                 self.resynchronise(runs, &groups);
             }
             LinkEvent::Disconnected => self.supervisor = None,

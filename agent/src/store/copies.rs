@@ -9,8 +9,8 @@ use std::io::{self, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
-use serde::Serialize;
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use taskward_model::lifecycle::AllocState;
 use taskward_sys::{On, Result};
@@ -26,27 +26,40 @@ pub struct Copies {
     written: HashMap<PathBuf, u64>,
 }
 
+/// A file's contents.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Copied<T> {
+    /// The number of the write that made it, which shows when the database has gone back in time.
+    pub write: u64,
+    pub record: T,
+}
+
+pub struct Found {
+    pub boot_id: Copied<String>,
+    pub jobs: Vec<Copied<JobRecord>>,
+    pub allocs: Vec<Copied<AllocState>>,
+}
+
 /// Files that are written, and not yet in place. Dropping them removes them.
 #[derive(Default)]
 pub struct Staged(Vec<(PathBuf, u64)>);
 
 impl Copies {
-    pub fn open(root: &Path) -> Result<(Self, Contents)> {
+    pub fn open(root: &Path) -> Result<(Self, Found)> {
         let mut copies = Self { root: root.to_owned(), written: HashMap::new() };
-        let contents = Contents {
+        let found = Found {
             boot_id: read(&copies.boot_path()).unwrap_or_default(),
-            index: 0,
             jobs: read_all(&root.join("jobs"))?,
             allocs: read_all(&root.join("allocs"))?,
         };
-        let jobs = contents.jobs.iter().map(|job| (copies.path(&job.id()), job_digest(job)));
-        let allocs = contents
-            .allocs
-            .iter()
-            .map(|alloc| (copies.path(&RecordId::Alloc(alloc.id)), alloc_digest(alloc, &contents.boot_id)));
-        copies.written =
-            jobs.chain(allocs).chain([(copies.boot_path(), digest(&contents.boot_id))]).collect();
-        Ok((copies, contents))
+        let boot_id = &found.boot_id.record;
+        let jobs =
+            found.jobs.iter().map(|Copied { record, .. }| (copies.path(&record.id()), job_digest(record)));
+        let allocs = found.allocs.iter().map(|Copied { record, .. }| {
+            (copies.path(&RecordId::Alloc(record.id)), alloc_digest(record, boot_id))
+        });
+        copies.written = jobs.chain(allocs).chain([(copies.boot_path(), digest(boot_id))]).collect();
+        Ok((copies, found))
     }
 
     fn boot_path(&self) -> PathBuf {
@@ -73,21 +86,28 @@ impl Copies {
     }
 
     /// Only jobs are synced: nothing else could rebuild one.
-    pub fn stage(&self, changes: &Contents, durable: bool) -> Result<Staged> {
+    pub fn stage(&self, write: u64, changes: &Contents, durable: bool) -> Result<Staged> {
         let mut staged = Staged::default();
         for job in &changes.jobs {
-            self.stage_one(&mut staged, self.path(&job.id()), job_digest(job), job, durable)?;
+            self.stage_one(
+                &mut staged,
+                self.path(&job.id()),
+                job_digest(job),
+                &Copied { write, record: job },
+                durable,
+            )?;
         }
         for alloc in &changes.allocs {
             self.stage_one(
                 &mut staged,
                 self.path(&RecordId::Alloc(alloc.id)),
                 alloc_digest(alloc, &changes.boot_id),
-                alloc,
+                &Copied { write, record: alloc },
                 false,
             )?;
         }
-        self.stage_one(&mut staged, self.boot_path(), digest(&changes.boot_id), &changes.boot_id, false)?;
+        let boot_id = Copied { write, record: &changes.boot_id };
+        self.stage_one(&mut staged, self.boot_path(), digest(&changes.boot_id), &boot_id, false)?;
         Ok(staged)
     }
 

@@ -12,7 +12,7 @@ use super::{Contents, Error, RecordId};
 const FORMAT: u32 = 1;
 
 const SCHEMA: &str = "
-    CREATE TABLE node (only INTEGER PRIMARY KEY CHECK (only = 1), boot_id TEXT NOT NULL, last_index INTEGER NOT NULL);
+    CREATE TABLE node (only INTEGER PRIMARY KEY CHECK (only = 1), boot_id TEXT NOT NULL, last_index INTEGER NOT NULL, writes INTEGER NOT NULL);
     CREATE TABLE jobs (namespace TEXT, id TEXT, version INTEGER, record TEXT NOT NULL, PRIMARY KEY (namespace, id, version));
     CREATE TABLE allocs (id TEXT PRIMARY KEY, state TEXT NOT NULL);
 ";
@@ -52,24 +52,30 @@ pub struct Database {
 }
 
 impl Database {
-    /// If it is `expected` to have contents, an empty one is damaged.
-    pub fn open(path: &Path, expected: bool) -> Result<(Self, Contents), Error> {
+    /// With the number of its last write. If it is `expected` to have contents, an empty one is damaged.
+    pub fn open(path: &Path, expected: bool) -> Result<(Self, Contents, u64), Error> {
         let path = path.to_owned();
         match load(&path, expected) {
-            Ok((connection, contents)) => Ok((Self { connection, path }, contents)),
+            Ok((connection, contents, writes)) => Ok((Self { connection, path }, contents, writes)),
             Err(Fault::Newer(format)) => Err(Error::Newer(path, format)),
             Err(fault) if fault.is_damage() => Err(Error::Damaged(path, fault.to_string())),
             Err(fault) => Err(Error::Failed("open the store", path, fault.to_string())),
         }
     }
 
-    pub fn write(&mut self, changes: &Contents, removed: &[RecordId], durable: bool) -> Result<(), Error> {
-        write(&mut self.connection, changes, removed, durable)
+    pub fn write(
+        &mut self,
+        number: u64,
+        changes: &Contents,
+        removed: &[RecordId],
+        durable: bool,
+    ) -> Result<(), Error> {
+        write(&mut self.connection, number, changes, removed, durable)
             .map_err(|fault| Error::Failed("write", self.path.clone(), fault.to_string()))
     }
 }
 
-fn load(path: &Path, expected: bool) -> Result<(Connection, Contents), Fault> {
+fn load(path: &Path, expected: bool) -> Result<(Connection, Contents, u64), Fault> {
     // Jobs may hold secrets. SQLite gives its other files the mode of this one.
     std::fs::File::options().write(true).create(true).truncate(false).mode(0o600).open(path)?;
     let connection = Connection::open(path)?;
@@ -94,12 +100,13 @@ fn load(path: &Path, expected: bool) -> Result<(Connection, Contents), Fault> {
         connection.execute_batch(&format!("BEGIN; {SCHEMA} PRAGMA user_version = {FORMAT}; COMMIT;"))?;
     }
     connection.execute_batch("PRAGMA journal_mode = WAL;")?;
-    let node = connection
-        .query_row("SELECT boot_id, last_index FROM node", [], |row| Ok((row.get(0)?, row.get(1)?)));
-    let (boot_id, index): (String, i64) = node.optional()?.unwrap_or_default();
+    let node = connection.query_row("SELECT boot_id, last_index, writes FROM node", [], |row| {
+        Ok((row.get(0)?, row.get(1)?, row.get(2)?))
+    });
+    let (boot_id, index, writes): (String, i64, i64) = node.optional()?.unwrap_or_default();
     let (jobs, allocs) =
         (rows(&connection, "SELECT record FROM jobs")?, rows(&connection, "SELECT state FROM allocs")?);
-    Ok((connection, Contents { boot_id, index: index.cast_unsigned(), jobs, allocs }))
+    Ok((connection, Contents { boot_id, index: index.cast_unsigned(), jobs, allocs }, writes.cast_unsigned()))
 }
 
 fn rows<T: DeserializeOwned>(connection: &Connection, query: &str) -> Result<Vec<T>, Fault> {
@@ -110,6 +117,7 @@ fn rows<T: DeserializeOwned>(connection: &Connection, query: &str) -> Result<Vec
 
 fn write(
     connection: &mut Connection,
+    number: u64,
     changes: &Contents,
     removed: &[RecordId],
     durable: bool,
@@ -118,8 +126,8 @@ fn write(
     let transaction = connection.transaction()?;
     // Always changes a page, so that a durable write syncs even if it has nothing new.
     transaction.execute(
-        "REPLACE INTO node VALUES (1, ?, ?)",
-        params![changes.boot_id, changes.index.cast_signed()],
+        "REPLACE INTO node VALUES (1, ?, ?, ?)",
+        params![changes.boot_id, changes.index.cast_signed(), number.cast_signed()],
     )?;
     for id in removed {
         match id {
@@ -159,7 +167,7 @@ mod tests {
         let original = Connection::open(&path).unwrap();
         original.execute_batch(include_str!("format-1.sql")).unwrap();
 
-        let (_, contents) = Database::open(&path, true).unwrap();
+        let (_, contents, _) = Database::open(&path, true).unwrap();
 
         let stored = |query| serde_json::Value::Array(rows(&original, query).unwrap());
         assert_eq!((contents.jobs.len(), contents.allocs.len()), (3, 2));

@@ -5,8 +5,8 @@
 
 mod copies;
 mod database;
+mod recovery;
 
-use std::collections::HashSet;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -17,7 +17,6 @@ use taskward_model::lifecycle::{AllocState, JobVersion};
 use taskward_model::planner::Deployment;
 use taskward_model::time::Wall;
 use taskward_supervisor::layout::Layout;
-use taskward_sys::On;
 
 use self::copies::Copies;
 use self::database::Database;
@@ -50,7 +49,7 @@ pub enum Origin {
     StandIn,
 }
 
-#[derive(Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Contents {
     /// The boot to which the allocations' instants and pids belong.
     pub boot_id: String,
@@ -78,8 +77,13 @@ pub enum Error {
 }
 
 pub struct Store {
-    database: Database,
+    path: PathBuf,
+    /// `None` if there has been no room to replace a damaged one.
+    database: Option<Database>,
     copies: Copies,
+    /// What was rebuilt, until the database has it.
+    backlog: Option<Contents>,
+    writes: u64,
 }
 
 impl JobRecord {
@@ -92,7 +96,8 @@ impl JobRecord {
         self.with_job(Job::read(&self.source).0)
     }
 
-    pub fn with_job(&self, job: Job) -> Arc<JobVersion> {
+    pub fn with_job(&self, mut job: Job) -> Arc<JobVersion> {
+        job.groups.iter_mut().for_each(|group| group.is_stand_in = self.origin == Origin::StandIn);
         let (parent, payload) = match &self.origin {
             Origin::Child { parent, payload } => (Some(parent.clone()), payload.clone()),
             Origin::Submitted | Origin::Reverted(_) | Origin::StandIn => (None, Vec::new()),
@@ -105,118 +110,60 @@ impl Store {
     /// Whatever the database lacks is taken from the copies, and the other way round.
     pub fn open(layout: &Layout) -> Result<(Self, Contents), Error> {
         let path = layout.store();
-        let (copies, copied) = Copies::open(&layout.records())?;
-        let has_copies = !copied.jobs.is_empty() || !copied.allocs.is_empty();
-        let (database, mut contents) = match Database::open(&path, has_copies) {
+        let (copies, found) = Copies::open(&layout.records())?;
+        let has_copies = !found.jobs.is_empty() || !found.allocs.is_empty();
+        let (database, mut contents, mut writes) = match Database::open(&path, has_copies) {
+            Ok((database, contents, writes)) => (Some(database), contents, writes),
             Err(damage @ Error::Damaged(..)) => {
-                tracing::error!("{damage}; it is set aside as {}", set_aside(&path)?.display());
-                Database::open(&path, false)?
+                tracing::error!("{damage}; it is set aside as {}", recovery::set_aside(&path)?.display());
+                (None, Contents::default(), 0)
             }
-            other => other?,
+            Err(error) => return Err(error),
         };
+        let (jobs, allocs) = recovery::complete(&mut contents, &mut writes, found);
 
-        let known: HashSet<RecordId> = contents.ids().collect();
-        let mut missing = copied;
-        missing.jobs.retain(|job| !known.contains(&job.id()));
-        missing.allocs.retain(|alloc| !known.contains(&RecordId::Alloc(alloc.id)));
-        let rebuilt = (missing.jobs.len(), missing.allocs.len());
-        if contents.boot_id.is_empty() {
-            contents.boot_id = missing.boot_id;
-        }
-        contents.jobs.append(&mut missing.jobs);
-        contents.allocs.append(&mut missing.allocs);
-        contents.index = contents.allocs.iter().map(|alloc| alloc.sequence).fold(contents.index, u64::max);
-        contents.jobs.extend(stand_ins(&contents));
-        contents.jobs.sort_by_key(|job| job.version);
-
-        let mut store = Self { database, copies };
-        if rebuilt != (0, 0) {
+        let is_whole = database.is_some() && (jobs, allocs) == (0, 0);
+        let backlog = (!is_whole).then(|| contents.clone());
+        let mut store = Self { path, database, copies, backlog, writes };
+        let saved = if is_whole {
+            let staged = store.copies.stage(writes, &contents, false);
+            staged.and_then(|staged| store.copies.commit(staged)).map_err(Error::from)
+        } else {
             tracing::warn!(
-                "rebuilt {} job versions and {} allocations from {}; lost: their latest events, and the list of ports that they bound",
-                rebuilt.0,
-                rebuilt.1,
+                "rebuilt {jobs} job versions and {allocs} allocations from {}; lost: their latest events, and the list of ports that they bound",
                 layout.records().display()
             );
-            store.write(&contents, &[], true)?;
-        } else if let Err(error) =
-            store.copies.stage(&contents, false).and_then(|staged| store.copies.commit(staged))
-        {
-            // A full disk must not keep us from watching what runs.
-            tracing::warn!("{error}");
-        }
+            store.write_backlog()
+        };
+        // A full disk must not keep us from watching what runs.
+        saved.unwrap_or_else(|error| tracing::warn!("{error}"));
         Ok((store, contents))
     }
 
     /// Removes, then writes, as one. It survives our death, and a power cut too if `durable`.
     pub fn write(&mut self, changes: &Contents, removed: &[RecordId], durable: bool) -> Result<(), Error> {
+        self.write_backlog()?;
+        self.write_both(changes, removed, durable)
+    }
+
+    fn write_backlog(&mut self) -> Result<(), Error> {
+        let Some(backlog) = self.backlog.take() else { return Ok(()) };
+        self.write_both(&backlog, &[], true).inspect_err(|_| self.backlog = Some(backlog))
+    }
+
+    fn write_both(&mut self, changes: &Contents, removed: &[RecordId], durable: bool) -> Result<(), Error> {
+        let database = match &mut self.database {
+            Some(database) => database,
+            none => none.insert(Database::open(&self.path, false)?.0),
+        };
+        self.writes += 1;
         // A copy must not bring back what was removed, nor show what the database refused.
         self.copies.remove(removed)?;
-        let staged = self.copies.stage(changes, durable)?;
-        self.database.write(changes, removed, durable)?;
+        let staged = self.copies.stage(self.writes, changes, durable)?;
+        database.write(self.writes, changes, removed, durable)?;
         if let Err(error) = self.copies.commit(staged) {
             tracing::warn!("{error}");
         }
         Ok(())
     }
-}
-
-impl Contents {
-    fn ids(&self) -> impl Iterator<Item = RecordId> {
-        self.jobs.iter().map(JobRecord::id).chain(self.allocs.iter().map(|alloc| RecordId::Alloc(alloc.id)))
-    }
-}
-
-fn set_aside(path: &std::path::Path) -> Result<PathBuf, Error> {
-    let with = |path: &std::path::Path, suffix: &str| PathBuf::from(format!("{}{suffix}", path.display()));
-    let aside =
-        (1..).map(|n| with(path, &format!(".damaged-{n}"))).find(|aside| !aside.exists()).unwrap_or_default();
-    // The database last, so that a new one never meets the old one's log.
-    for suffix in ["-shm", "-wal", ""] {
-        match std::fs::rename(with(path, suffix), with(&aside, suffix)) {
-            Err(error) if error.kind() == std::io::ErrorKind::NotFound => {}
-            other => other.on("set aside", with(path, suffix))?,
-        }
-    }
-    Ok(aside)
-}
-
-/// A record for each job version that has allocations and is lost. It names their tasks, restarts
-/// none of them, and cannot start one.
-fn stand_ins(contents: &Contents) -> Vec<JobRecord> {
-    use serde_json::json;
-    let mut known: HashSet<RecordId> = contents.jobs.iter().map(JobRecord::id).collect();
-    let orphans =
-        contents.allocs.iter().filter(|alloc| known.insert(RecordId::Job(alloc.job.clone(), alloc.version)));
-    let stand_in = |orphan: &AllocState| {
-        tracing::error!(
-            "lost: version {} of job {:?}. Its tasks go on running, but cannot be restarted until it is submitted again",
-            orphan.version,
-            orphan.job.id.0
-        );
-        let mut groups = std::collections::BTreeMap::new();
-        for alloc in contents
-            .allocs
-            .iter()
-            .filter(|alloc| (&alloc.job, alloc.version) == (&orphan.job, orphan.version))
-        {
-            let tasks: Vec<_> = alloc.tasks.keys().map(|name| json!({"Name": name})).collect();
-            groups.insert(
-                &alloc.group,
-                json!({"Name": alloc.group, "RestartPolicy": {"Attempts": 0}, "Tasks": tasks}),
-            );
-        }
-        let groups: Vec<_> = groups.into_values().collect();
-        let source = json!({"ID": orphan.job.id, "Namespace": orphan.job.namespace, "Type": "batch", "TaskGroups": groups});
-        JobRecord {
-            key: orphan.job.clone(),
-            version: orphan.version,
-            stopped: false,
-            submitted: orphan.created,
-            source: Arc::new(source),
-            origin: Origin::StandIn,
-            deployment: None,
-            launched_until: orphan.created,
-        }
-    };
-    orphans.map(stand_in).collect()
 }

@@ -23,6 +23,16 @@ pub fn no_deadline_moves_when_the_clock_jumps_between_two_agents() {
     });
 }
 
+pub fn a_schedule_goes_on_when_the_clock_goes_back() {
+    let node = Node::start("").expect("a node");
+    let job = Job::batch("tick", Task::workload(&["exit 0"]));
+    node.submit(job.with_top("periodic {\ncrons = [\"*/3 * * * * * *\"]\n}"));
+    set_clock(now() - JUMP);
+    let before = node.allocs("tick").len();
+    wait_until("two more launches", || node.allocs("tick").len() >= before + 2);
+    set_clock(now() + JUMP);
+}
+
 fn jump_either_way(around: impl Fn(&Node, &dyn Fn())) {
     let node = Node::start(&format!("taskward {{\nport_wait = \"{WAIT:?}\"\n}}")).expect("a node");
     let _squatter = TcpListener::bind(("0.0.0.0", PORT)).expect("take the port");

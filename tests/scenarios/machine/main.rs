@@ -29,6 +29,7 @@ fn main() -> ExitCode {
         Some("first-boot") => scenarios![
             clock::no_deadline_moves_when_the_clock_jumps_under_the_agent,
             clock::no_deadline_moves_when_the_clock_jumps_between_two_agents,
+            clock::a_schedule_goes_on_when_the_clock_goes_back,
             // Last, since the power goes when this program ends.
             reboot::work_is_under_way_when_the_power_is_cut,
         ],

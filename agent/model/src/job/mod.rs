@@ -52,6 +52,8 @@ pub struct Group {
     pub shutdown_delay: Duration,
     /// A replacement takes over its predecessor's data.
     pub sticky: bool,
+    /// The job's record was lost, so how its tasks depend on each other is unknown.
+    pub is_stand_in: bool,
     pub ports: Vec<PortRequest>,
     pub tasks: BTreeMap<TaskName, Task>,
 }

@@ -37,6 +37,8 @@ pub enum Growth {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Periodic {
+    /// A job that is not enabled is still no ordinary job: it never runs.
+    pub enabled: bool,
     pub schedule: Schedule,
     pub prohibit_overlap: bool,
 }
@@ -182,7 +184,7 @@ pub(super) fn constraints(owner: &Cursor<'_>) -> Vec<Constraint> {
 }
 
 pub(super) fn periodic(block: &Cursor<'_>, kind: Kind) -> Option<Periodic> {
-    if !block.is_set() || block.at("Enabled").value == false {
+    if !block.is_set() {
         return None;
     }
     check_rest(block, &["Enabled", "Spec", "Specs", "SpecType", "ProhibitOverlap", "TimeZone"]);
@@ -194,7 +196,11 @@ pub(super) fn periodic(block: &Cursor<'_>, kind: Kind) -> Option<Periodic> {
         return block.invalid("`periodic` needs `crons`");
     }
     match Schedule::new(&specs, &block.at("TimeZone").text().unwrap_or_default()) {
-        Ok(schedule) => Some(Periodic { schedule, prohibit_overlap: block.at("ProhibitOverlap").is_set() }),
+        Ok(schedule) => Some(Periodic {
+            enabled: block.at("Enabled").value != false,
+            schedule,
+            prohibit_overlap: block.at("ProhibitOverlap").is_set(),
+        }),
         Err(error) => block.invalid(error.to_string()),
     }
 }

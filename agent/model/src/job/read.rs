@@ -143,6 +143,7 @@ fn group(name: String, group: &Cursor<'_>, job: &Cursor<'_>, kind: Kind) -> Grou
         reschedule: policy::reschedule([job.at("Reschedule"), group.at("ReschedulePolicy")], kind),
         shutdown_delay: group.at("ShutdownDelay").duration("shutdown_delay").unwrap_or_default(),
         sticky: disk.at("Sticky").is_set() || disk.at("Migrate").is_set(),
+        is_stand_in: false,
         ports: ports(&group.at("Networks")),
         tasks: tasks.into_iter().collect(),
     }

@@ -6,15 +6,15 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::order::Order;
+use super::order::{Order, time_to_stop};
 use super::task::Stepper;
-use super::{Effect, EventKind, Health, Input, Obstacle, Phase, TaskState, World};
+use super::{Effect, EventKind, Health, Input, Obstacle, Phase, Predecessor, TaskState, World};
 use crate::ids::{AllocId, GroupName, JobId, JobKey, TaskName};
-use crate::job::{Group, Hook, Job};
+use crate::job::{Group, Hook, Job, Task};
 use crate::ports::Port;
 use crate::time::{Instant, Moment, Span, Wall};
 
-/// How long past the longest `kill_timeout` a predecessor is waited for.
+/// How long a predecessor is waited for, past the time in which it should have stopped.
 const PREDECESSOR_PATIENCE: Duration = Duration::from_secs(30);
 const PREPARE_PATIENCE: Duration = Duration::from_secs(120);
 /// How often a wait on something outside the allocation looks again.
@@ -174,6 +174,10 @@ impl Alloc {
         self.job.job.group(&self.state.group)
     }
 
+    pub fn task(&self, name: &TaskName) -> Option<&Task> {
+        self.group()?.tasks.get(name)
+    }
+
     pub fn has_ended(&self) -> bool {
         self.state.stage == Stage::Ended
     }
@@ -181,6 +185,18 @@ impl Alloc {
     /// Whether its tasks are being ended, for whatever reason.
     pub fn is_stopping(&self) -> bool {
         self.state.halted.is_some()
+    }
+
+    /// What its successor needs to know of it.
+    pub fn as_predecessor(&self, max_kill_timeout: Duration) -> Predecessor {
+        let own = self.group().map(|group| time_to_stop(group, max_kill_timeout)).unwrap_or_default();
+        let patience = own.max(max_kill_timeout).saturating_add(PREDECESSOR_PATIENCE);
+        Predecessor { id: self.state.id, patience }
+    }
+
+    /// Whether any of its tasks has ever been started.
+    pub fn has_run(&self) -> bool {
+        self.state.tasks.values().any(|task| task.run > 0)
     }
 
     pub fn client_status(&self) -> ClientStatus {
@@ -222,7 +238,7 @@ impl Alloc {
         };
         // The deadline for ports is met only with an obstacle to name, which each check looks for.
         let tasks = self.state.tasks.values().filter(|task| task.phase != Phase::AwaitingPorts);
-        let health = self.group().and_then(|group| Health::review(&self.state, group, world.now.instant).1);
+        let health = self.group().and_then(|group| Health::review(&self.state, group, world).1);
         tasks.filter_map(|task| task.deadline(world)).chain(own).chain(health).min()
     }
 
@@ -264,6 +280,10 @@ impl Alloc {
             }
             Input::Rebooted => self.rebooted(world, effects),
             Input::Reconnected(runs) => self.each_task(None, world, effects, |task| task.reconnected(&runs)),
+            Input::DiskLeftBehind(cause) => {
+                let event = EventKind::Setup(format!("Its sticky disk starts empty, because {cause}"));
+                self.each_task(None, world, effects, |task| task.record(event.clone()));
+            }
             Input::Prepared(result) if self.state.stage == Stage::Preparing => match result {
                 Ok(()) => self.enter(Stage::Active, world, effects),
                 Err(reason) => self.fail_setup(&reason, world, effects),
@@ -334,7 +354,7 @@ impl Alloc {
 
     fn advance(&mut self, world: &World, effects: &mut Vec<Effect>) {
         let Some(group) = self.job.job.group(&self.state.group) else { return };
-        let (health, _) = Health::review(&self.state, group, world.now.instant);
+        let (health, _) = Health::review(&self.state, group, world);
         let halted = self.state.halted.or(Order::of(&self.state, group).halt.map(|_| world.now.instant));
         if (health, halted) != (self.state.health, self.state.halted) {
             (self.state.health, self.state.halted) = (health, halted);
@@ -353,12 +373,10 @@ impl Alloc {
             (Stage::AwaitingPredecessor, None) => {
                 self.prepare("Building the task's directory", world, effects)
             }
-            (Stage::AwaitingPredecessor, Some(predecessor))
-                if waited >= world.max_kill_timeout + PREDECESSOR_PATIENCE =>
-            {
+            (Stage::AwaitingPredecessor, Some(predecessor)) if waited >= predecessor.patience => {
                 let text = format!(
                     "Building the task's directory, though allocation {} has not ended",
-                    predecessor.short()
+                    predecessor.id.short()
                 );
                 self.prepare(&text, world, effects);
             }

@@ -17,7 +17,7 @@ pub struct Explanation {
 }
 
 impl Explanation {
-    pub const WAITS: [&str; 10] = [
+    pub const WAITS: [&str; 11] = [
         "predecessor",
         "setup",
         "sibling",
@@ -25,6 +25,7 @@ impl Explanation {
         "start",
         "shutdown_delay",
         "stop",
+        "poststop",
         "cleanup",
         "restart_delay",
         "collection",
@@ -55,19 +56,15 @@ impl Alloc {
                 Some("predecessor"),
                 format!(
                     "waiting for allocation {}, which it replaces and which is still stopping",
-                    earlier.short()
+                    earlier.id.short()
                 ),
-                Some(format!("It starts by itself. See `taskward why {}`.", earlier.short())),
+                Some(format!("It starts by itself. See `taskward why {}`.", earlier.id.short())),
             ),
             (Phase::Queued, Stage::Active, _) => {
-                let hook_of =
-                    |name| self.group().and_then(|group| group.tasks.get(name)).map(|task| task.hook);
+                let hook_of = |name| self.task(name).map(|task| task.hook);
                 let hook = hook_of(name);
                 let mut earlier = self.state.tasks.iter().filter(|(other, state)| {
-                    let is_sidecar = self
-                        .group()
-                        .and_then(|group| group.tasks.get(other))
-                        .is_some_and(|task| task.sidecar);
+                    let is_sidecar = self.task(other).is_some_and(|task| task.sidecar);
                     hook_of(other) == Some(Hook::Prestart)
                         && !state.is_dead()
                         && !(is_sidecar && state.process.is_some())
@@ -108,6 +105,17 @@ impl Alloc {
                 "starting its program".into(),
                 Some(format!(
                     "If this lasts, the store or the program's filesystem is stalled. It fails in {left}."
+                )),
+            ),
+            (Phase::Running, ..) if self.task(name).is_some_and(|task| task.hook == Hook::Poststop) => (
+                Some("poststop"),
+                format!(
+                    "running{}, and the allocation ends when this poststop task does",
+                    describe_run(task)
+                ),
+                Some(format!(
+                    "To end it now: `taskward signal -s SIGKILL {} {name}`.",
+                    self.state.id.short()
                 )),
             ),
             (Phase::Running, ..) => (None, format!("running{}", describe_run(task)), None),

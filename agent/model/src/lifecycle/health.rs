@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{AllocState, Phase};
+use super::{AllocState, Phase, World};
 use crate::job::{Group, Hook, Update};
 use crate::time::Instant;
 
@@ -17,11 +17,11 @@ pub enum Health {
 
 impl Health {
     /// The verdict now, and when to look again.
-    pub(super) fn review(state: &AllocState, group: &Group, now: Instant) -> (Self, Option<Instant>) {
+    pub(super) fn review(state: &AllocState, group: &Group, world: &World) -> (Self, Option<Instant>) {
         let (Self::Undecided(since), Some(update), None) = (state.health, &group.update, &state.stop) else {
             return (state.health, None);
         };
-        let deadline = since + update.healthy_deadline;
+        let (now, deadline) = (world.now.instant, since.max(world.able_since) + update.healthy_deadline);
         let healthy_at = steady_since(state, group).map(|steady| healthy_at(steady.max(since), update));
         if healthy_at.is_some_and(|at| at <= now) {
             (Self::Healthy(now), None)

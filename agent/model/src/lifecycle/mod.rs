@@ -35,18 +35,27 @@ pub use task::{Bound, Phase, TaskState};
 use crate::ids::{AllocId, TaskName};
 use crate::job::Signal;
 use crate::ports::{Collision, Port};
-use crate::time::{Moment, Wall};
+use crate::time::{Instant, Moment, Wall};
 
 /// What an allocation needs to know of the world around it.
 #[derive(Clone, Copy, Debug)]
 pub struct World {
     pub now: Moment,
     /// An earlier allocation of the same job, group and index that has not ended.
-    pub predecessor: Option<AllocId>,
+    pub predecessor: Option<Predecessor>,
     /// The store cannot be written, or there is no supervisor. Work waits for them, and does not time out.
     pub hindered: bool,
+    /// When we were last down or hindered. Time before that does not count against health.
+    pub able_since: Instant,
     pub port_wait: Duration,
     pub max_kill_timeout: Duration,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Predecessor {
+    pub id: AllocId,
+    /// How long it is waited for.
+    pub patience: Duration,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -64,6 +73,8 @@ pub enum Input {
     /// The supervisor is new to us, and may not have heard what we asked. With all the runs that it
     /// has, in order: one taken in alone could end a sibling whose own run is not known yet.
     Reconnected(Vec<(TaskName, u32, RunStatus)>),
+    /// Why it does not get the sticky disk that it asks for.
+    DiskLeftBehind(String),
     Prepared(Result<(), String>),
     Leased(Vec<Port>),
     /// The answer to [`Effect::ClaimPorts`].

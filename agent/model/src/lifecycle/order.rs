@@ -3,6 +3,8 @@
 //! Prestart tasks start first, then main tasks, then poststart tasks. The leader stops first, then
 //! the other tasks, then sidecars. Poststop tasks run when all of those have ended, however they did.
 
+use std::time::Duration;
+
 use super::{AllocState, Stage, TaskState};
 use crate::ids::TaskName;
 use crate::job::{Group, Hook, Task};
@@ -30,6 +32,15 @@ pub(super) struct Order {
 
 fn stop_rank(task: &Task) -> u8 {
     if task.leader { 0 } else { 1 + u8::from(task.sidecar) }
+}
+
+/// The longest that stopping all of a group's tasks can take, since each rank waits for the one before.
+pub(super) fn time_to_stop(group: &Group, max_kill_timeout: Duration) -> Duration {
+    let of_rank = |rank| {
+        let tasks = group.tasks.values().filter(|task| stop_rank(task) == rank);
+        tasks.map(|task| task.shutdown_delay.saturating_add(task.kill_timeout.min(max_kill_timeout))).max()
+    };
+    (0..=2).filter_map(of_rank).fold(group.shutdown_delay, Duration::saturating_add)
 }
 
 impl Order {
@@ -60,10 +71,10 @@ impl Order {
                 order.first_to_stop = order.first_to_stop.min(stop_rank(spec));
             }
         }
-        order.halt = (state.stop.clone().map(Halt::Stop))
-            .or(failed.cloned().map(Halt::SiblingFailed))
+        let own = (failed.cloned().map(Halt::SiblingFailed))
             .or(leader_dead.then_some(Halt::LeaderDead))
             .or((!work_left).then_some(Halt::MainTasksDead));
+        order.halt = state.stop.clone().map(Halt::Stop).or(own.filter(|_| !group.is_stand_in));
         order
     }
 

@@ -38,6 +38,7 @@ impl Rig {
             now,
             predecessor: None,
             hindered: false,
+            able_since: now.instant,
             port_wait: Duration::MAX,
             max_kill_timeout: Duration::MAX,
         };
@@ -150,4 +151,25 @@ fn a_reboot_restarts_a_service_and_is_no_success_for_a_batch_task() {
             "only a batch task waits out its delay"
         );
     }
+}
+
+#[test]
+fn time_in_which_we_could_not_act_does_not_count_against_health() {
+    let mut rig = Rig::starting("service");
+    rig.pass(3600);
+    rig.world.able_since = rig.world.now.instant;
+    rig.step(Input::Reconnected(vec![(main(), 1, RunStatus::Running(PROCESS))]));
+    rig.pass(10);
+    rig.step(Input::Tick);
+    assert_eq!(rig.alloc.state.health, super::Health::Healthy(rig.world.now.instant));
+}
+
+#[test]
+fn a_predecessor_is_given_the_time_that_its_own_stop_may_take() {
+    let task = |name, leader| json!({"Name": name, "Leader": leader, "ShutdownDelay": 100_000_000_000_u64});
+    let group = json!({"Name": "g", "ShutdownDelay": 50_000_000_000_u64, "Tasks": [task("a", true), task("b", false)]});
+    let mut alloc = Rig::starting("service").alloc;
+    let job = Job::read(&json!({"ID": "j", "TaskGroups": [group]})).0;
+    alloc.job = Arc::new(JobVersion { job, version: 0, parent: None, payload: Vec::new() });
+    assert_eq!(alloc.as_predecessor(Duration::from_secs(30)).patience.as_secs(), 50 + 2 * 105 + 30);
 }

@@ -37,7 +37,7 @@ pub(super) fn review(
     for (group, occupants) in groups {
         let Some(update) = group.update else { continue };
         let current = occupants.iter().flatten().filter(|alloc| alloc.state.version == situation.job.version);
-        let (mut healthy, mut unhealthy, mut progress) = (0, 0, since);
+        let (mut healthy, mut unhealthy, mut progress) = (0, 0, since.max(situation.able_since));
         for alloc in current {
             match alloc.state.health {
                 Health::Healthy(at) => (healthy, progress) = (healthy + 1, progress.max(at)),

@@ -28,6 +28,8 @@ pub struct Situation<'a> {
     /// What the node's wanted allocations, this job's among them, leave free.
     pub free: Share,
     pub now: Instant,
+    /// When we were last down or hindered. Time before that does not count against a deployment.
+    pub able_since: Instant,
 }
 
 #[derive(Debug, Default, PartialEq)]
@@ -162,11 +164,10 @@ impl Planner<'_> {
 
     /// Within its own version, so that a failed deployment does not spread through crashes.
     fn reschedule(&mut self, alloc: &Alloc, group: &Group, in_failed_deployment: bool) {
-        let Some(own_group) =
-            alloc.group().filter(|_| alloc.has_ended() && alloc.client_status() == ClientStatus::Failed)
-        else {
-            return;
-        };
+        // A service can also end without a failure, as when its leader is a poststart task.
+        let is_missed =
+            alloc.client_status() == ClientStatus::Failed || !alloc.job.job.kind.runs_to_completion();
+        let Some(own_group) = alloc.group().filter(|_| alloc.has_ended() && is_missed) else { return };
         match reschedule::decide(
             own_group.reschedule.as_ref(),
             &alloc.state.failures,

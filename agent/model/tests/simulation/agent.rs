@@ -275,11 +275,12 @@ impl Sim {
         let predecessor = ancestors
             .skip(1)
             .take_while(|_| alloc.state.stage == Stage::AwaitingPredecessor)
-            .find(|earlier| !earlier.has_ended() || earlier.state.tasks.values().any(|task| task.run > 0))
+            .find(|earlier| !earlier.has_ended() || earlier.has_run())
             .filter(|earlier| !earlier.has_ended());
         World {
             now: self.now(),
-            predecessor: predecessor.map(|earlier| earlier.state.id),
+            predecessor: predecessor.map(|earlier| earlier.as_predecessor(MAX_KILL_TIMEOUT)),
+            able_since: Instant::default(),
             hindered: self.agent.store.retry_at.is_some() || !self.agent.connected,
             port_wait: PORT_WAIT,
             max_kill_timeout: MAX_KILL_TIMEOUT,

@@ -76,6 +76,7 @@ impl Sim {
             facts: &Default::default(),
             free: Share::default(),
             now: self.now().instant,
+            able_since: Instant::default(),
         })
     }
 

@@ -14,6 +14,7 @@ pub struct Metrics {
     pub allocations: IntGaugeVec,
     pub oldest_wait: GaugeVec,
     pub bpf_active: IntGauge,
+    pub servers_connected: IntGauge,
     pub port_leases: IntGauge,
     pub collections_stuck: IntGauge,
     exits: IntCounterVec,
@@ -48,6 +49,10 @@ impl Metrics {
             allocations: add(&registry, IntGaugeVec::new(allocations, &["status"]))?,
             oldest_wait: add(&registry, GaugeVec::new(oldest_wait, &["reason"]))?,
             bpf_active: gauge("bpf_active", "1 if BPF programs record exits and guard ports.")?,
+            servers_connected: gauge(
+                "servers_connected",
+                "1 if a cluster's server is taking our heartbeats.",
+            )?,
             port_leases: gauge("port_leases", "Port numbers that are leased.")?,
             collections_stuck: gauge(
                 "collections_stuck",

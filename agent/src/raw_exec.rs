@@ -60,8 +60,9 @@ pub fn launch(host: &Host, alloc: &Alloc, name: &TaskName, task: &Task) -> Resul
         local: text(task_dir.join("local")),
         secrets: text(task_dir.join("secrets")),
     };
+    let node = host.node();
     let mut environment =
-        Environment::new(alloc, name, task, &host.node, directories, account.unwrap_or_default());
+        Environment::new(alloc, name, task, &node, directories, account.unwrap_or_default());
 
     let config = &task.config;
     let command = environment.expand_config(&config.command)?;

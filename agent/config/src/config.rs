@@ -51,10 +51,38 @@ pub struct Config {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Mode {
     Standalone,
-    Cluster {
-        /// The setting that asks for a cluster, with its file and line.
-        because: String,
-    },
+    Cluster(Cluster),
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Cluster {
+    /// Each with its port. Never empty.
+    pub servers: Vec<String>,
+    /// Where Nomad's client keeps the node's id and secret, if not in `<data_dir>/client`.
+    pub state_dir: Option<PathBuf>,
+    pub tls: Option<Tls>,
+    pub acl: bool,
+    pub disable_remote_exec: bool,
+    pub drain: Option<Drain>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Tls {
+    pub ca_file: PathBuf,
+    pub cert_file: PathBuf,
+    pub key_file: PathBuf,
+    pub verify_server_hostname: bool,
+    pub only_tls13: bool,
+}
+
+/// `drain_on_shutdown`, with the signals that it applies to.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Drain {
+    pub on_interrupt: bool,
+    pub on_terminate: bool,
+    /// Zero stops everything at once.
+    pub deadline: Duration,
+    pub ignore_system_jobs: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -75,6 +103,7 @@ pub struct Client {
     /// In MHz.
     pub reserved_cpu: u32,
     pub reserved_memory_mb: u32,
+    pub reserved_disk_mb: u32,
     /// Ended allocations are collected while the node has more than this many in all.
     pub gc_max_allocs: u32,
     /// In percent.
@@ -127,6 +156,8 @@ pub struct Taskward {
     pub history: Duration,
     /// The group that may use `api.sock`, and is then as good as root.
     pub api_group: Option<String>,
+    /// In a cluster, start what the store holds without waiting for the servers.
+    pub offline_start: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -138,6 +169,15 @@ pub enum BpfMode {
     Off,
 }
 
+impl Config {
+    pub fn cluster(&self) -> Option<&Cluster> {
+        match &self.mode {
+            Mode::Standalone => None,
+            Mode::Cluster(cluster) => Some(cluster),
+        }
+    }
+}
+
 impl RawExec {
     /// Whether a variable must be dropped from a task's final environment, even if its job set it.
     pub fn denies_envvar(&self, name: &str) -> bool {
@@ -146,7 +186,7 @@ impl RawExec {
 }
 
 /// `*` stands for any text, and nothing else is special.
-fn matches_wildcards(pattern: &str, name: &str) -> bool {
+pub(crate) fn matches_wildcards(pattern: &str, name: &str) -> bool {
     let Some((prefix, rest)) = pattern.split_once('*') else { return pattern == name };
     let (middle, suffix) = rest.rsplit_once('*').unwrap_or(("", rest));
     name.strip_prefix(prefix)
@@ -193,6 +233,7 @@ impl Default for Client {
             memory_total_mb: None,
             reserved_cpu: 0,
             reserved_memory_mb: 0,
+            reserved_disk_mb: 0,
             gc_max_allocs: 50,
             gc_disk_usage_threshold: 80.0,
             gc_inode_usage_threshold: 70.0,
@@ -228,6 +269,7 @@ impl Default for Taskward {
             gc_timeout: Duration::from_secs(30),
             history: Duration::from_hours(4),
             api_group: None,
+            offline_start: false,
         }
     }
 }

@@ -8,13 +8,14 @@ mod config;
 mod duration;
 mod error;
 mod files;
+pub mod policy;
 mod ranges;
 mod settings;
 mod syntax;
 
 use std::path::PathBuf;
 
-pub use config::{BpfMode, Client, Config, HostNetwork, Mode, RawExec, Taskward};
+pub use config::{BpfMode, Client, Cluster, Config, Drain, HostNetwork, Mode, RawExec, Taskward, Tls};
 pub use error::{Error, Place};
 pub use ranges::{Ranges, RangesError};
 

@@ -19,9 +19,6 @@ fn try_files(texts: &[&[u8]]) -> Result<Loaded, String> {
     let short = |text: &str| text.replace(&format!("{}/", dir.path().display()), "");
     let mut loaded = load(&paths).map_err(|error| short(&error.to_string()))?;
     loaded.warnings.iter_mut().for_each(|warning| *warning = short(warning));
-    if let Mode::Cluster { because } = &mut loaded.config.mode {
-        *because = short(because);
-    }
     Ok(loaded)
 }
 
@@ -135,6 +132,7 @@ fn every_honoured_setting_is_read() {
         bpf: BpfMode::Required,
         port_wait: Duration::from_secs(2),
         api_group: Some("ops".into()),
+        offline_start: false,
     };
     assert_eq!(config.taskward, taskward);
 }
@@ -164,7 +162,7 @@ fn strings_follow_hcl_1() {
 fn later_files_merge_as_in_nomad() {
     let config = files(&[
         r#"region = "a" datacenter = "a" ports { http = 1 }
-           client { enabled = true meta { x = 1 y = 1 } host_network "n" { interface = "lo" } }"#,
+           client { enabled = true servers = ["s"] meta { x = 1 y = 1 } host_network "n" { interface = "lo" } }"#,
         r#"region = "b" datacenter = "" ports { http = 0 }
            client { enabled = false meta { y = 2 } host_network "n" { cidr = "::/0" } }"#,
     ])
@@ -201,23 +199,45 @@ fn a_directory_is_read_in_name_order() {
 }
 
 #[test]
-fn the_mode_names_its_cause() {
-    let consul = "`client.enabled` at a.hcl:1, without `consul.client_auto_join = false`";
-    for (text, because) in [
-        ("client { servers = [] }", None),
-        ("client { enabled = true } consul { client_auto_join = false }", None),
-        ("client {\n servers = [\"s\"] }", Some("`client.servers` at a.hcl:2")),
-        (r#"client { server_join { retry_join = ["s"] } }"#, Some("`client.server_join` at a.hcl:1")),
-        ("client { enabled = true }", Some(consul)),
-        (r#"client { enabled = true } consul { name = "other" client_auto_join = false }"#, Some(consul)),
+fn servers_make_a_cluster_and_get_the_default_port() {
+    for (text, servers) in [
+        ("client { servers = [] }", ""),
+        ("client { enabled = true } consul { client_auto_join = false }", ""),
+        (r#"client { servers = ["s", "t:1", "::1", "[::2]:2"] }"#, "s:4647 t:1 [::1]:4647 [::2]:2"),
+        (r#"client { server_join { retry_join = ["10.0.0.1"] } }"#, "10.0.0.1:4647"),
     ] {
         let config = config(text);
-        assert_eq!(
-            config.mode,
-            because.map_or(Mode::Standalone, |text| Mode::Cluster { because: text.into() })
-        );
-        assert_eq!(config.raw_exec.enabled, because.is_none(), "{text}");
+        assert_eq!(config.cluster().map(|cluster| cluster.servers.join(" ")).unwrap_or_default(), servers);
+        assert_eq!(config.raw_exec.enabled, servers.is_empty(), "{text}");
     }
+    assert_errors(&[
+        ("client { enabled = true }", "a.hcl:1: `client.enabled` is refused: no server is named"),
+        (
+            r#"client { enabled = true } consul { name = "other" client_auto_join = false }"#,
+            "a.hcl:1: `client.enabled`",
+        ),
+        ("client { server_join { retry_max = 1 } }", "a.hcl:1: `client.server_join` names no server"),
+        (
+            r#"client { servers = ["provider=aws tag_key=a"] }"#,
+            "a.hcl:1: `client.servers` is refused: cloud auto-join",
+        ),
+        (r#"client { servers = ["http://s:4646"] }"#, "a.hcl:1: `client.servers` holds \"http://s:4646\""),
+    ]);
+}
+
+#[test]
+fn a_cluster_takes_tls_acls_and_a_drain() {
+    let loaded = files(&[r#"leave_on_terminate = true
+        client { servers = ["s"] drain_on_shutdown { deadline = "1m" } } acl { enabled = true }
+        tls { http = true rpc = true ca_file = "a" cert_file = "b" key_file = "c" tls_min_version = "tls13" }"#]);
+    let cluster = loaded.config.cluster().unwrap();
+    let (tls, drain) = (cluster.tls.as_ref().unwrap(), cluster.drain.as_ref().unwrap());
+    assert!(cluster.acl && tls.only_tls13 && !tls.verify_server_hostname && loaded.config.http.is_none());
+    assert_eq!((drain.on_interrupt, drain.on_terminate, drain.deadline.as_secs()), (false, true, 60));
+    assert_eq!(
+        loaded.warnings,
+        ["a.hcl:3: `tls.http` turns the HTTP port off, since it has no TLS; metrics are on api.sock"]
+    );
 }
 
 #[test]
@@ -294,8 +314,7 @@ fn what_we_lack_is_named_in_order_without_its_value() {
 #[test]
 fn what_would_weaken_security_is_refused() {
     assert_errors(&[
-        ("tls {\n http = true }\ntls { http = false }", "a.hcl:2: `tls.http` is refused: "),
-        (r#"tls { rpc = true } client { servers = ["s"] }"#, "a.hcl:1: `tls.rpc` is refused: "),
+        (r#"tls { rpc = true } client { servers = ["s"] }"#, "a.hcl:1: `tls.rpc` needs `tls.ca_file` "),
         ("{\"acl\":\n{\"enabled\": \"1\"}}", "a.hcl:2: `acl.enabled` is refused: "),
         ("server { enabled = true }", "a.hcl:1: `server.enabled` is refused: "),
         ("audit { enabled = true }", "a.hcl:1: `audit.enabled` is refused: "),

@@ -43,7 +43,7 @@ macro_rules! names {
     )*};
 }
 
-names!(JobId, Namespace, GroupName, TaskName);
+names!(DeploymentId, JobId, Namespace, GroupName, TaskName);
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct JobKey {

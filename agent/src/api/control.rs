@@ -85,7 +85,7 @@ pub async fn dispatch(
 
 /// Answers when each collection has finished or been given up.
 pub async fn collect(State(api): State<Api>) -> Result<Json<Collected>> {
-    let ids: std::sync::Arc<[AllocId]> = api.ask(|reconciler| reconciler.collect_all()).await?.into();
+    let ids: std::sync::Arc<[AllocId]> = api.ask(|reconciler| reconciler.collect_now(|_| true)).await?.into();
     loop {
         let ids = ids.clone();
         if let Some(outcomes) = api.ask(move |reconciler| reconciler.collected(&ids)).await? {

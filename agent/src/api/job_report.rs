@@ -26,7 +26,7 @@ pub fn report(job: &JobEntry, allocations: Vec<Allocation>, index: u64, now: Mom
             "its record was lost, so its tasks cannot be restarted".into(),
             "Submit the job again.",
         ),
-        Origin::Submitted | Origin::Child { .. } => {}
+        Origin::Submitted | Origin::Child { .. } | Origin::Servers { .. } => {}
     }
     let deployment = record.deployment.as_ref().filter(|_| !record.stopped).map(|deployment| {
         let (status, text, advice) = match deployment {
@@ -65,7 +65,7 @@ pub fn report(job: &JobEntry, allocations: Vec<Allocation>, index: u64, now: Mom
         note(NoteKind::Info, text.into(), "");
     }
     JobReport {
-        version: record.version,
+        version: record.shown_version(),
         stop: record.stopped,
         template: job.current.job.is_template(),
         submit_time: record.submitted,

@@ -1,7 +1,5 @@
-//! Streams a task's output from its files, across rotations.
+//! Streams a task's output.
 
-use std::fs::File;
-use std::io::Read;
 use std::time::Duration;
 
 use axum::body::Body;
@@ -9,17 +7,13 @@ use axum::extract::{Path, Query, State};
 use axum::http::StatusCode;
 use serde::Deserialize;
 use taskward_model::ids::{AllocId, TaskName};
-use taskward_supervisor::logs::{self, Stream};
-use taskward_supervisor::protocol::Name;
-use taskward_sys::On;
-use taskward_sys::confined::Dir;
+use taskward_supervisor::logs::Stream;
 use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::task::spawn_blocking;
 
 use super::routes::{Api, Error, Result};
-use crate::allocdir;
+use crate::log_reader::Reader;
 
-const CHUNK: usize = 128 * 1024;
 const POLL: Duration = Duration::from_millis(100);
 
 /// Fewer than the API's connections, so that streams cannot keep out a `stop`.
@@ -57,17 +51,11 @@ pub async fn stream(
         StreamName::Stdout => Stream::Stdout,
         StreamName::Stderr => Stream::Stderr,
     };
-    let reader = Reader {
-        allocs: api.host.layout.allocs(),
-        alloc: id,
-        task: Name::escape(&task.0),
-        stream,
-        current: None,
-    };
+    let reader = Reader::new(api.host.layout.allocs(), id, &task, stream);
     let _place = STREAMS
         .try_acquire()
         .map_err(|_| Error::new(StatusCode::SERVICE_UNAVAILABLE, "too many logs are being read"))?;
-    let tail = Tail { api, task, follow, reader, _place };
+    let tail = Tail { api, id, task, follow, reader, _place };
     if tail.is_task_dead().await?.is_none() {
         return Err(Error::new(
             StatusCode::NOT_FOUND,
@@ -80,6 +68,7 @@ pub async fn stream(
 
 struct Tail {
     api: Api,
+    id: AllocId,
     task: TaskName,
     follow: bool,
     reader: Reader,
@@ -88,7 +77,7 @@ struct Tail {
 
 impl Tail {
     async fn is_task_dead(&self) -> Result<Option<bool>> {
-        let (id, task) = (self.reader.alloc, self.task.clone());
+        let (id, task) = (self.id, self.task.clone());
         self.api.ask(move |reconciler| reconciler.is_task_dead(id, &task)).await
     }
 
@@ -104,54 +93,5 @@ impl Tail {
                 _ => tokio::time::sleep(POLL).await,
             }
         }
-    }
-}
-
-struct Reader {
-    allocs: std::path::PathBuf,
-    alloc: AllocId,
-    task: Name,
-    stream: Stream,
-    current: Option<(u64, File)>,
-}
-
-impl Reader {
-    /// Empty when there is no more for now.
-    fn read(&mut self) -> taskward_sys::Result<Vec<u8>> {
-        loop {
-            let chunk = self.read_current()?;
-            if !chunk.is_empty() {
-                return Ok(chunk);
-            }
-            let Some(next) = self.open_next()? else { return Ok(chunk) };
-            // Now that the next file exists this one is complete, and it may have just grown.
-            let chunk = self.read_current()?;
-            if !chunk.is_empty() {
-                return Ok(chunk);
-            }
-            self.current = Some(next);
-        }
-    }
-
-    fn read_current(&mut self) -> taskward_sys::Result<Vec<u8>> {
-        let mut chunk = Vec::new();
-        if let Some((_, file)) = &mut self.current {
-            file.take(CHUNK as u64).read_to_end(&mut chunk).on("read the log of", self.task.as_str())?;
-        }
-        Ok(chunk)
-    }
-
-    /// Passes over whatever the task has put among its logs that is not a plain file.
-    fn open_next(&self) -> taskward_sys::Result<Option<(u64, File)>> {
-        // It is not made yet, or the task has replaced it, which an event reports.
-        let Ok(directory) = Dir::trusted(&self.allocs)?.dir(allocdir::logs(self.alloc)) else {
-            return Ok(None);
-        };
-        let indexes = logs::indexes(&directory, &self.task, self.stream)?.into_iter();
-        let mut later =
-            indexes.filter(|&index| self.current.as_ref().is_none_or(|(current, _)| index > *current));
-        Ok(later.find_map(|index| {
-            Some((index, directory.read_file(&logs::file_name(&self.task, self.stream, index)).ok()?))
-        }))
     }
 }

@@ -49,7 +49,7 @@ impl From<Refusal> for Error {
         let status = match refusal {
             Refusal::NoSuchJob(_) => StatusCode::NOT_FOUND,
             Refusal::NotDispatchable(_) | Refusal::Dispatch(_) => StatusCode::BAD_REQUEST,
-            Refusal::TypeChanged(..) | Refusal::NotRunning(_) => StatusCode::CONFLICT,
+            Refusal::TypeChanged(..) | Refusal::NotRunning(_) | Refusal::InCluster => StatusCode::CONFLICT,
             Refusal::Busy | Refusal::NotStored(_) | Refusal::StopNotStored(_) => {
                 StatusCode::SERVICE_UNAVAILABLE
             }
@@ -234,7 +234,11 @@ async fn metrics(State(api): State<Api>) -> Result<Response> {
 }
 
 async fn health(State(api): State<Api>) -> Result<Response> {
-    let problem = api.ask(|reconciler| reconciler.problem()).await?;
+    let is_cut_off = api.host.config.cluster().is_some() && METRICS.servers_connected.get() == 0;
+    let problem = api
+        .ask(|reconciler| reconciler.problem())
+        .await?
+        .or(is_cut_off.then_some("the servers are out of reach"));
     let status = if problem.is_none() { StatusCode::OK } else { StatusCode::INTERNAL_SERVER_ERROR };
     let body = serde_json::json!({"client": {"ok": problem.is_none(), "message": problem.unwrap_or("ok")}});
     Ok((status, Json(body)).into_response())

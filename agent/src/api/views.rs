@@ -15,21 +15,20 @@ use super::types::{
 };
 use crate::daemon::Host;
 
-pub fn allocation(host: &Host, alloc: &Alloc, modify_index: u64, modify_time: Wall) -> Allocation {
+pub fn allocation(
+    host: &Host,
+    alloc: &Alloc,
+    job_version: u64,
+    modify_index: u64,
+    modify_time: Wall,
+) -> Allocation {
     let (state, client_status) = (&alloc.state, alloc.client_status());
-    let fact = |name: &str| host.node.facts.get(name).cloned().unwrap_or_default();
+    let fact = |name: &str| host.node().facts.get(name).cloned().unwrap_or_default();
     let port = |port: &Port| AllocatedPort {
         label: port.label.clone(),
         value: port.address.port(),
         to: 0,
         host_ip: port.address.ip(),
-    };
-    let client_description = match (client_status, &state.obstacle) {
-        (ClientStatus::Pending, Some(obstacle)) => format!("Waiting, because {obstacle}"),
-        (ClientStatus::Pending, None) => "No task is running yet".into(),
-        (ClientStatus::Running, _) => "A task is running".into(),
-        (ClientStatus::Complete, _) => "Every task has ended".into(),
-        (ClientStatus::Failed, _) => "A task has failed".into(),
     };
     Allocation {
         id: state.id,
@@ -39,7 +38,7 @@ pub fn allocation(host: &Host, alloc: &Alloc, modify_index: u64, modify_time: Wa
         node_name: fact("node.unique.name"),
         job_id: state.job.id.clone(),
         job_type: alloc.job.job.kind.as_str().into(),
-        job_version: state.version,
+        job_version,
         task_group: state.group.clone(),
         previous_allocation: state.previous.map(|id| id.to_string()).unwrap_or_default(),
         allocated_resources: AllocatedResources {
@@ -48,7 +47,7 @@ pub fn allocation(host: &Host, alloc: &Alloc, modify_index: u64, modify_time: Wa
         desired_status: if state.stop.is_some() { DesiredStatus::Stop } else { DesiredStatus::Run },
         desired_description: state.stop.clone().unwrap_or_default(),
         client_status,
-        client_description,
+        client_description: client_description(alloc),
         deployment_status: match state.health {
             Health::Undecided(_) => None,
             decided => Some(AllocHealth { healthy: decided != Health::Unhealthy }),
@@ -67,14 +66,28 @@ pub fn allocation(host: &Host, alloc: &Alloc, modify_index: u64, modify_time: Wa
     }
 }
 
+pub fn client_description(alloc: &Alloc) -> String {
+    match (alloc.client_status(), &alloc.state.obstacle) {
+        (ClientStatus::Pending, Some(obstacle)) => format!("Waiting, because {obstacle}"),
+        (ClientStatus::Pending, None) => "No task is running yet".into(),
+        (ClientStatus::Running, _) => "A task is running".into(),
+        (ClientStatus::Complete, _) => "Every task has ended".into(),
+        (ClientStatus::Failed, _) => "A task has failed".into(),
+    }
+}
+
+pub fn state(task: &lifecycle::TaskState) -> State {
+    match (task.is_dead(), task.is_running()) {
+        (true, _) => State::Dead,
+        (_, true) => State::Running,
+        _ => State::Pending,
+    }
+}
+
 fn task_state(task: &lifecycle::TaskState, spec: Option<&Task>) -> TaskState {
     let rfc3339 = |time: Wall| Some(jiff::Timestamp::from_nanosecond(time.into()).ok()?.to_string());
     TaskState {
-        state: match (task.is_dead(), task.is_running()) {
-            (true, _) => State::Dead,
-            (_, true) => State::Running,
-            _ => State::Pending,
-        },
+        state: state(task),
         failed: task.has_failed(),
         restarts: task.restarts,
         last_restart: task.last_restart.and_then(rfc3339),
@@ -85,7 +98,7 @@ fn task_state(task: &lifecycle::TaskState, spec: Option<&Task>) -> TaskState {
     }
 }
 
-fn event(event: &lifecycle::Event) -> Event {
+pub fn event(event: &lifecycle::Event) -> Event {
     let mut details = BTreeMap::new();
     let mut add = |key: &str, value: &dyn ToString| _ = details.insert(key.to_owned(), value.to_string());
     let (mut exit_code, mut signal) = (0, 0);
@@ -94,6 +107,8 @@ fn event(event: &lifecycle::Event) -> Event {
         | EventKind::Killed
         | EventKind::LeaderDead
         | EventKind::MainTasksDead
+        | EventKind::Unhealthy
+        | EventKind::Rejoined
         | EventKind::RestartSignaled => {}
         EventKind::ShutdownDelay(delay) => add("shutdown_delay", &Span(*delay)),
         EventKind::Signaling(signal) => add("task_signal", &Signal(*signal)),

@@ -30,7 +30,7 @@ pub fn agent(data_dir: Option<PathBuf>, paths: &[PathBuf], throwaway: bool) -> R
     warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
 
     let data_dir = data_dir.or(config.data_dir.clone()).unwrap_or_else(|| DEFAULT_DATA_DIR.into());
-    let result = crate::daemon::run(config, &data_dir);
+    let result = crate::daemon::run(config, paths, &data_dir);
     queue.finish();
     result
 }

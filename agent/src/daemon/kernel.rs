@@ -39,7 +39,7 @@ pub fn prepare_cgroups(layout: &Layout, settings: &Taskward) -> Result<Cgroup> {
             lock::kill_holder(&layout.supervisor_lock(), Duration::from_secs(10))?;
             earlier.as_ref().map_or(Ok(()), crate::teardown::remove_tree)?;
             // Recorded first, so that nothing is ever made that `teardown` could not find.
-            write_record(&layout.cgroup_parent_record(), wanted)?;
+            write_record(&layout.cgroup_parent_record(), &format!("{wanted}\n"))?;
         }
     }
 

@@ -3,15 +3,16 @@
 mod kernel;
 mod node;
 
+use std::collections::BTreeMap;
 use std::fs::{self, DirBuilder};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 pub use kernel::{Bpf, CREATED_MARK, install_bpf};
-pub use node::ephemeral_overlap;
-use taskward_config::{Config, Mode};
+pub use node::{ephemeral_overlap, ephemeral_ports};
+use taskward_config::Config;
 use taskward_model::environment::Node;
 use taskward_model::job::Share;
 use taskward_model::ports::Pool;
@@ -20,9 +21,11 @@ use taskward_sys::cgroup::Cgroup;
 use taskward_sys::lock::{self, Holder, Lock};
 use taskward_sys::{On, limits, mount};
 use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::watch;
 
+use crate::cluster::{self, Member, Membership};
 use crate::reconciler::Reconciler;
-use crate::store::{Contents, Store};
+use crate::store::{Contents, Origin, Store};
 use crate::{api, link};
 
 /// What is fixed for as long as the agent runs.
@@ -32,41 +35,74 @@ pub struct Host {
     pub tree: Cgroup,
     pub bpf: Bpf,
     pub boot_id: String,
-    pub node: Node,
+    /// But for its `meta`, which a cluster's operator can change.
+    pub node: watch::Sender<Arc<Node>>,
     pub pool: Pool,
+    pub total: Share,
+    /// What jobs may have of it.
     pub capacity: Share,
+    pub disk_mb: u64,
 }
 
-pub fn run(config: Config, data_dir: &Path) -> Result<()> {
-    if let Mode::Cluster { because } = &config.mode {
-        bail!("Taskward cannot join a Nomad cluster yet, and the configuration asks for one: {because}");
+impl Host {
+    pub fn node(&self) -> Arc<Node> {
+        Arc::clone(&self.node.borrow())
     }
+}
+
+/// `paths` are where the configuration came from.
+pub fn run(config: Config, paths: &[PathBuf], data_dir: &Path) -> Result<()> {
     let own_pid =
         fs::read_link("/proc/self").is_ok_and(|pid| pid == Path::new(&std::process::id().to_string()));
     ensure!(own_pid, "/proc is not this pid namespace's; mount its own, as `unshare --mount-proc` does");
     limits::raise_open_files();
 
+    cluster::takeover::check(&config, data_dir)?;
     let (layout, _lock) = claim(data_dir)?;
     let (store, contents) = Store::open(&layout)?;
+    check_mode(&config, &contents)?;
+    let membership = Membership::load(&config, paths, &layout)?;
     mount::ensure("tmpfs", &layout.runtime(), "mode=700,size=1m,nr_inodes=200k")?;
     let tree = kernel::prepare_cgroups(&layout, &config.taskward)?;
     let bpf = kernel::prepare_bpf(&layout, &tree, &config.taskward)?;
     let pool = node::pool(&config.client)?;
-    let node = node::describe(&layout, &config, &pool)?;
-    let capacity = node::capacity(&config.client);
+    let id =
+        membership.as_ref().map_or_else(|| node::identity(&layout), |membership| Ok(membership.node_id()))?;
+    let node = watch::Sender::new(Arc::new(node::describe(id, &config, &pool)));
+    let total = node::total(&config.client);
+    let capacity = total - node::reserved(&config.client);
+    let disk = rustix::fs::statvfs(layout.allocs()).on("measure", layout.allocs())?;
+    let disk_mb = disk.f_blocks.saturating_mul(disk.f_frsize) >> 20;
     let boot_id = procfs::sys::kernel::random::boot_id().context("read the boot id")?;
-    let host = Arc::new(Host { config, layout, tree, bpf, boot_id, node, pool, capacity });
+    let host = Arc::new(Host { config, layout, tree, bpf, boot_id, node, pool, total, capacity, disk_mb });
 
     // One thread decides everything. The others only wait on disks, so they are never busy for long.
     let runtime =
         tokio::runtime::Builder::new_current_thread().enable_all().max_blocking_threads(64).build()?;
-    let result = runtime.block_on(serve(Arc::clone(&host), store, contents));
+    let result = runtime.block_on(serve(Arc::clone(&host), store, contents, membership));
     // Waiting for a stalled disk would gain nothing: ending at any instant is safe.
     runtime.shutdown_background();
     for path in [host.layout.api_socket(), host.layout.agent_pid()] {
         let _ = fs::remove_file(path);
     }
     result
+}
+
+/// Work from the other mode would run on with nobody to answer for it.
+fn check_mode(config: &Config, contents: &Contents) -> Result<()> {
+    let latest: BTreeMap<_, _> = contents.jobs.iter().map(|job| (&job.key, job)).collect();
+    for job in latest.values().filter(|job| !job.stopped && job.origin != Origin::StandIn) {
+        let source = match (matches!(job.origin, Origin::Servers { .. }), config.cluster()) {
+            (true, None) => "a cluster, and the configuration names no servers",
+            (false, Some(_)) => "a standalone agent, and the configuration names servers",
+            _ => continue,
+        };
+        bail!(
+            "the data directory has the job {:?} from {source}; to end its jobs and switch, run `taskward teardown`",
+            job.key.id.0
+        );
+    }
+    Ok(())
 }
 
 /// Makes the data directory, and becomes its only agent.
@@ -112,12 +148,12 @@ fn claim(data_dir: &Path) -> Result<(Layout, Lock)> {
 }
 
 /// Replaces a small file so that a power cut leaves the old contents or the new.
-fn write_record(path: &Path, text: &str) -> taskward_sys::Result<()> {
+pub fn write_record(path: &Path, text: &str) -> taskward_sys::Result<()> {
     let write = || {
         let partial = path.with_extension("new");
         let mut file =
             fs::File::options().write(true).create(true).truncate(true).mode(0o600).open(&partial)?;
-        std::io::Write::write_all(&mut file, format!("{text}\n").as_bytes())?;
+        std::io::Write::write_all(&mut file, text.as_bytes())?;
         file.sync_all()?;
         fs::rename(partial, path)?;
         path.parent().map_or(Ok(()), |parent| fs::File::open(parent)?.sync_all())
@@ -125,16 +161,16 @@ fn write_record(path: &Path, text: &str) -> taskward_sys::Result<()> {
     write().on("write", path)
 }
 
-async fn serve(host: Arc<Host>, store: Store, contents: Contents) -> Result<()> {
+async fn serve(
+    host: Arc<Host>,
+    store: Store,
+    contents: Contents,
+    membership: Option<Membership>,
+) -> Result<()> {
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
     // Nomad's signal to reload, which must not end us.
     let mut reload = signal(SignalKind::hangup())?;
-    tokio::spawn(async move {
-        while reload.recv().await.is_some() {
-            tracing::warn!("SIGHUP reloads nothing; restart the agent, which leaves tasks running");
-        }
-    });
     let mut children = signal(SignalKind::child())?;
     // Our supervisors, the commands of `exec`, and every orphan if we are a namespace's pid 1.
     tokio::spawn(async move {
@@ -143,21 +179,49 @@ async fn serve(host: Arc<Host>, store: Store, contents: Contents) -> Result<()> 
         }
     });
 
+    let listeners = api::Listeners::bind(&host).await?;
+    let (mut reconciler, handle) =
+        Reconciler::restore(Arc::clone(&host), store, contents, link::start(host.layout.clone()))?;
+    let member = membership.map(|membership| Member::new(Arc::clone(&host), handle.clone(), membership));
     let work = async {
-        let listeners = api::Listeners::bind(&host).await?;
-        let (mut reconciler, handle) =
-            Reconciler::restore(Arc::clone(&host), store, contents, link::start(host.layout.clone()))?;
         // Nobody is answered from the store alone: only the kernel knows what is alive.
         reconciler.catch_up().await?;
         listeners.serve(&host, handle);
         tracing::info!(data_dir = %host.layout.root().display(), "ready");
+        member.iter().for_each(|member| _ = tokio::spawn(Arc::clone(member).run()));
         reconciler.run().await
     };
+    let reloads = async {
+        while reload.recv().await.is_some() {
+            match &member {
+                Some(member) => member.reload().await,
+                None => {
+                    tracing::warn!("SIGHUP reloads nothing; restart the agent, which leaves tasks running")
+                }
+            }
+        }
+    };
+    let end = async {
+        // Whether a signal asks for a drain first.
+        let mut next = async || {
+            let drain = host.config.cluster().and_then(|cluster| cluster.drain.as_ref());
+            tokio::select! {
+                _ = terminate.recv() => drain.filter(|drain| drain.on_terminate),
+                _ = interrupt.recv() => drain.filter(|drain| drain.on_interrupt),
+            }
+        };
+        if let (Some(drain), Some(member)) = (next().await, &member) {
+            tokio::select! {
+                drained = member.drain(drain) => return drained,
+                _ = next() => {}
+            }
+        }
+        tracing::info!("ending; tasks go on running");
+        Ok(())
+    };
     tokio::select! {
-        result = work => return result,
-        _ = terminate.recv() => {}
-        _ = interrupt.recv() => {}
+        result = work => result,
+        result = end => result,
+        () = reloads => Ok(()),
     }
-    tracing::info!("ending; tasks go on running");
-    Ok(())
 }

@@ -2,18 +2,19 @@
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
+use std::ops::RangeInclusive;
 
 use anyhow::{Context, Result, ensure};
 use taskward_config::{Client, Config, Ranges};
 use taskward_model::environment::{Node, is_private};
-use taskward_model::job::{Share, matches_pattern};
+use taskward_model::job::{Share, Signal, matches_pattern};
 use taskward_model::ports::{HostNetwork, Pool};
 use taskward_supervisor::layout::Layout;
 use taskward_sys::On;
 
 use super::write_record;
 
-pub fn describe(layout: &Layout, config: &Config, pool: &Pool) -> Result<Node> {
+pub fn describe(id: String, config: &Config, pool: &Pool) -> Node {
     let uname = rustix::system::uname();
     let text = |value: &std::ffi::CStr| value.to_string_lossy().into_owned();
     let os_release = std::fs::read_to_string("/etc/os-release").unwrap_or_default();
@@ -29,7 +30,7 @@ pub fn describe(layout: &Layout, config: &Config, pool: &Pool) -> Result<Node> {
     let address = pool.networks.get("default").and_then(|network| network.address);
 
     let facts = [
-        ("node.unique.id", Some(identity(layout)?)),
+        ("node.unique.id", Some(id)),
         ("node.unique.name", config.name.clone().or_else(|| Some(text(uname.nodename())))),
         ("node.datacenter", Some(config.datacenter.clone())),
         ("node.region", Some(config.region.clone())),
@@ -46,6 +47,12 @@ pub fn describe(layout: &Layout, config: &Config, pool: &Pool) -> Result<Node> {
         ("attr.memory.totalbytes", Some((total.memory_mb << 20).to_string())),
         ("attr.os.name", os("ID=")),
         ("attr.os.version", os("VERSION_ID=")),
+        (
+            "attr.os.signals",
+            Some(Signal::all().map(|signal| signal.to_string()).collect::<Vec<_>>().join(",")),
+        ),
+        ("attr.taskward.version", Some(env!("CARGO_PKG_VERSION").to_owned())),
+        ("attr.nomad.version", config.cluster().map(|_| crate::cluster::NOMAD_VERSION.to_owned())),
         ("attr.driver.raw_exec", config.raw_exec.enabled.then(|| "1".to_owned())),
     ];
     let facts = facts.into_iter().filter_map(|(name, value)| Some((name.to_owned(), value?)));
@@ -56,13 +63,13 @@ pub fn describe(layout: &Layout, config: &Config, pool: &Pool) -> Result<Node> {
     };
     let variables = std::env::vars_os()
         .filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)));
-    Ok(Node {
+    Node {
         facts: facts.chain(meta).collect(),
         inherited: variables.filter(|(name, _)| !is_denied(name)).collect(),
-    })
+    }
 }
 
-fn total(client: &Client) -> Share {
+pub fn total(client: &Client) -> Share {
     let cores = std::thread::available_parallelism().map_or(1, |cores| cores.get() as u64);
     let read = |path| std::fs::read_to_string(path).unwrap_or_default();
     let top_khz = read("/sys/devices/system/cpu/cpu0/cpufreq/cpuinfo_max_freq").trim().parse::<u64>().ok();
@@ -83,16 +90,15 @@ fn total(client: &Client) -> Share {
     }
 }
 
-/// What jobs may have of the machine.
-pub fn capacity(client: &Client) -> Share {
-    total(client)
-        - Share { cpu_mhz: client.reserved_cpu.into(), memory_mb: client.reserved_memory_mb.into(), cores: 0 }
+pub fn reserved(client: &Client) -> Share {
+    Share { cpu_mhz: client.reserved_cpu.into(), memory_mb: client.reserved_memory_mb.into(), cores: 0 }
 }
 
-fn identity(layout: &Layout) -> Result<String> {
+/// A standalone node's id.
+pub fn identity(layout: &Layout) -> Result<String> {
     let path = layout.records().join("node_id");
     if !path.exists() {
-        write_record(&path, &uuid::Uuid::new_v4().to_string())?;
+        write_record(&path, &format!("{}\n", uuid::Uuid::new_v4()))?;
     }
     Ok(std::fs::read_to_string(&path).on("read", &path)?.trim().to_owned())
 }
@@ -113,18 +119,25 @@ pub fn pool(client: &Client) -> Result<Pool> {
     let mut networks = BTreeMap::new();
     networks.insert(
         "default".to_owned(),
-        HostNetwork { address: default, reserved: reserved(&Ranges::default()) },
+        HostNetwork { interface, address: default, reserved: reserved(&Ranges::default()) },
     );
     for (name, network) in &client.host_networks {
         let matches = |(interface, address): &&(String, IpAddr)| {
             network.interface.as_ref().is_none_or(|wanted| wanted == interface)
                 && network.cidr.is_none_or(|cidr| cidr.contains(address))
         };
-        let address = addresses.iter().find(matches).map(|(_, address)| *address);
+        let (interface, address) = addresses.iter().find(matches).cloned().unzip();
         if address.is_none() {
             tracing::warn!("no interface has an address in the host network {name:?}");
         }
-        networks.insert(name.clone(), HostNetwork { address, reserved: reserved(&network.reserved_ports) });
+        networks.insert(
+            name.clone(),
+            HostNetwork {
+                interface: interface.unwrap_or_default(),
+                address,
+                reserved: reserved(&network.reserved_ports),
+            },
+        );
     }
     if let Some(overlap) = ephemeral_overlap(client) {
         tracing::warn!("{overlap}");
@@ -156,11 +169,16 @@ fn default_route() -> Option<String> {
     routes.min_by_key(|route| route.metrics).map(|route| route.iface)
 }
 
-/// A warning, if outgoing connections can be given ports from the dynamic range.
-pub fn ephemeral_overlap(client: &Client) -> Option<String> {
+/// The ports that the kernel gives to sockets that ask for none.
+pub fn ephemeral_ports() -> Option<RangeInclusive<u16>> {
     let range = std::fs::read_to_string("/proc/sys/net/ipv4/ip_local_port_range").ok()?;
     let mut bounds = range.split_whitespace().map(|bound| bound.parse::<u16>().ok());
-    let (first, last) = (bounds.next()??, bounds.next()??);
+    Some(bounds.next()??..=bounds.next()??)
+}
+
+/// A warning, if outgoing connections can be given ports from the dynamic range.
+pub fn ephemeral_overlap(client: &Client) -> Option<String> {
+    let (first, last) = ephemeral_ports()?.into_inner();
     let (min, max) = (client.min_dynamic_port, client.max_dynamic_port);
     (first <= max && min <= last).then(|| {
         format!(

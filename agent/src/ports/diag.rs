@@ -26,6 +26,7 @@ const SOURCE_PORT_AT_MOST: u8 = 3;
 const STATES: u32 = 0x3ffe & !(1 << 3 | 1 << 6 | 1 << 12);
 const STATE_CLOSE: u8 = 7;
 const STATE_LISTEN: u8 = 10;
+const UNCONNECTED: u32 = 1 << STATE_CLOSE | 1 << STATE_LISTEN | 1 << 13;
 
 #[derive(Clone, Debug)]
 pub struct Listed {
@@ -43,28 +44,33 @@ pub fn is_available() -> Result<()> {
 
 /// The open TCP and UDP sockets whose local port is in the range.
 pub fn list(ports: &RangeInclusive<u16>) -> Result<Vec<Listed>> {
+    list_in(STATES, ports)
+}
+
+/// Those on any port that wait for peers.
+pub fn unconnected() -> Result<Vec<Listed>> {
+    list_in(UNCONNECTED, &(1..=u16::MAX))
+}
+
+fn list_in(states: u32, ports: &RangeInclusive<u16>) -> Result<Vec<Listed>> {
     let mut found = Vec::new();
     for protocol in [Protocol::Tcp, Protocol::Udp] {
         for family in [AddressFamily::INET, AddressFamily::INET6] {
-            dump(protocol, family, ports, &mut found).on("list the sockets of", protocol.to_string())?;
+            dump(protocol, &request(protocol, family, states, ports), &mut found)
+                .on("list the sockets of", protocol.to_string())?;
         }
     }
     Ok(found)
 }
 
-fn dump(
-    protocol: Protocol,
-    family: AddressFamily,
-    ports: &RangeInclusive<u16>,
-    found: &mut Vec<Listed>,
-) -> rustix::io::Result<()> {
+fn dump(protocol: Protocol, request: &[u8], found: &mut Vec<Listed>) -> rustix::io::Result<()> {
     let socket = rustix::net::socket_with(
         AddressFamily::NETLINK,
         SocketType::RAW,
         SocketFlags::CLOEXEC,
         Some(netlink::SOCK_DIAG),
     )?;
-    rustix::net::send(&socket, &request(protocol, family, ports), SendFlags::empty())?;
+    rustix::net::send(&socket, request, SendFlags::empty())?;
     let mut buffer = vec![0; 32 * 1024];
     loop {
         let (length, _) =
@@ -86,10 +92,10 @@ fn dump(
     }
 }
 
-fn request(protocol: Protocol, family: AddressFamily, ports: &RangeInclusive<u16>) -> Vec<u8> {
+fn request(protocol: Protocol, family: AddressFamily, states: u32, ports: &RangeInclusive<u16>) -> Vec<u8> {
     let number = if protocol == Protocol::Tcp { libc::IPPROTO_TCP } else { libc::IPPROTO_UDP };
     let mut body = vec![family.as_raw() as u8, number as u8, 0, 0];
-    body.extend(STATES.to_ne_bytes());
+    body.extend(states.to_ne_bytes());
     body.extend([0; 48]);
 
     // Each test gives how far to jump when true and when false. Landing on the end accepts the

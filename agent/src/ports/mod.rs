@@ -5,6 +5,6 @@ mod guard;
 mod holders;
 mod scan;
 
-pub use diag::is_available as diagnostics_work;
+pub use diag::{Listed, is_available as diagnostics_work, unconnected};
 pub use guard::Guard;
 pub use scan::{Scanner, Scope};

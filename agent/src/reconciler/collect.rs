@@ -8,11 +8,11 @@ use std::time::Duration;
 
 use taskward_model::collection::{Limits, Usage};
 use taskward_model::ids::AllocId;
-use taskward_model::lifecycle::{Alloc, ClientStatus, Collection, Input, Stage};
+use taskward_model::lifecycle::{Alloc, AllocState, ClientStatus, Collection, Input, Stage};
 use taskward_model::time::{Instant, Span};
 
 use super::{Done, JobEntry, Reconciler};
-use crate::store::RecordId;
+use crate::store::{Origin, RecordId};
 use crate::{allocdir, clock};
 
 /// Many allocations that end together cause one look.
@@ -29,6 +29,8 @@ pub struct Collector {
     retry_at: HashMap<AllocId, Instant>,
     /// Asked for by the `gc` command, and not begun.
     forced: BTreeSet<AllocId>,
+    /// To be collected once they have ended, because the servers no longer have them.
+    discarded: HashSet<AllocId>,
 }
 
 impl Collector {
@@ -55,12 +57,19 @@ fn is_collected(alloc: &Alloc) -> bool {
 }
 
 impl Reconciler {
-    /// Starts to collect all that can be, and returns which those are.
-    pub fn collect_all(&mut self) -> Vec<AllocId> {
-        let ids = self.collectable();
+    /// Starts to collect those of the `wanted` that can be, and returns which they are.
+    pub fn collect_now(&mut self, wanted: impl Fn(AllocId) -> bool) -> Vec<AllocId> {
+        let mut ids = self.collectable();
+        ids.retain(|&id| wanted(id));
         self.collector.forced.extend(ids.iter().filter(|id| !self.collector.threads.contains_key(id)));
         self.collector.look_within(Duration::ZERO);
         ids
+    }
+
+    pub(super) fn discard(&mut self, id: AllocId) {
+        if self.alloc(id).is_some_and(|alloc| !is_collected(alloc)) && self.collector.discarded.insert(id) {
+            self.collector.look_soon();
+        }
     }
 
     /// What has become of each, or `None` while any is still under way.
@@ -122,6 +131,9 @@ impl Reconciler {
                 false if collector.retry_at.contains_key(&id) => {
                     Some("an earlier attempt had failed".to_owned())
                 }
+                false if collector.discarded.contains(&id) => {
+                    Some("the servers no longer have it".to_owned())
+                }
                 false => limits.pressure(kept.saturating_sub(active), usage),
             };
             if let Some(reason) = reason {
@@ -168,6 +180,14 @@ impl Reconciler {
 
     /// Where to look for its sticky data, oldest first, or why that is out of reach.
     pub(super) fn inheritance(&self, alloc: &Alloc) -> Result<Vec<AllocId>, String> {
+        if let Some(earlier) =
+            self.elsewhere(alloc).filter(|_| alloc.group().is_some_and(|group| group.sticky))
+        {
+            return Err(format!(
+                "allocation {} is not on this node, and disks are not migrated",
+                earlier.short()
+            ));
+        }
         let mut sources = Vec::new();
         for source in self.sticky_sources(alloc) {
             let id = source.state.id;
@@ -212,15 +232,20 @@ impl Reconciler {
     }
 
     fn is_over(&self, job: &JobEntry) -> bool {
-        (job.record.stopped || job.current.job.kind.runs_to_completion()) && !self.is_alive(job)
+        let is_assigned = matches!(job.record.origin, Origin::Servers { .. });
+        (job.record.stopped || is_assigned || job.current.job.kind.runs_to_completion())
+            && !self.is_alive(job)
     }
 
     /// The last allocation of a place stays as long as its job, or the planner would place it again.
     fn forget_old(&mut self) {
         let (now, history) = (clock::now().instant, self.host.config.taskward.history);
         let is_old = |id: &AllocId| {
-            self.alloc(*id)
-                .is_some_and(|alloc| is_collected(alloc) && now.since(alloc.state.since.instant) >= history)
+            self.alloc(*id).is_some_and(|alloc| {
+                // The servers would assign it again if they did not know of its end.
+                let is_known = self.ledger.is_settled(alloc) || self.host.config.cluster().is_none();
+                is_collected(alloc) && is_known && now.since(alloc.state.since.instant) >= history
+            })
         };
         let mut forgotten = Vec::new();
         for job in self.jobs.values() {
@@ -234,7 +259,8 @@ impl Reconciler {
             let allocs = || job.allocs.iter().filter_map(|&id| self.alloc(id));
             let replaced: HashSet<AllocId> = allocs().filter_map(|alloc| alloc.state.previous).collect();
             let is_spent = |alloc: &Alloc| {
-                is_old(&alloc.state.id) && (replaced.contains(&alloc.state.id) || alloc.state.stop.is_some())
+                let AllocState { id, stop, assignment, .. } = &alloc.state;
+                is_old(id) && (replaced.contains(id) || stop.is_some() || assignment.is_some())
             };
             forgotten.extend(
                 allocs().filter(|alloc| is_spent(alloc)).map(|alloc| RecordId::Alloc(alloc.state.id)),
@@ -256,6 +282,8 @@ impl Reconciler {
     fn forget(&mut self, id: RecordId) {
         match &id {
             RecordId::Alloc(id) => {
+                self.ledger.forget(*id);
+                self.collector.discarded.remove(id);
                 let job = self.allocs.remove(id).and_then(|entry| self.jobs.get_mut(&entry.alloc.state.job));
                 job.into_iter().for_each(|job| job.allocs.retain(|other| other != id));
             }

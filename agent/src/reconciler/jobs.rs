@@ -48,6 +48,8 @@ pub enum Refusal {
     Dispatch(#[from] DispatchError),
     #[error("{0}")]
     NotRunning(String),
+    #[error("this node is in a cluster, whose servers decide what it runs; use the `nomad` command")]
+    InCluster,
     #[error("too many changes are waiting for the store; is its disk stalled?")]
     Busy,
     #[error("the job was not accepted, because it could not be stored: {0}")]
@@ -69,6 +71,10 @@ impl Change {
 }
 
 impl JobEntry {
+    pub fn record_of(&self, version: u64) -> Option<&JobRecord> {
+        self.earlier.get(&version).or((self.record.version == version).then_some(&self.record))
+    }
+
     /// The version that a failed deployment should go back to, unless that is what just failed.
     pub fn revert_target(&self) -> Option<&JobRecord> {
         let wanted = !self.record.stopped
@@ -89,7 +95,10 @@ impl Reconciler {
     /// The answer comes once the change is safe from a power cut.
     pub fn change(&mut self, change: Change) -> oneshot::Receiver<Result<u64, Refusal>> {
         let (reply, answer) = oneshot::channel();
-        self.store.queue(change, reply);
+        match self.host.config.cluster() {
+            Some(_) => _ = reply.send(Err(Refusal::InCluster)),
+            None => self.store.queue(change, reply),
+        }
         answer
     }
 

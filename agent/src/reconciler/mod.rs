@@ -7,6 +7,7 @@
 //! |---|---|
 //! | `jobs` | submissions, stops and dispatches |
 //! | `planning` | the planner, deployments and periodic launches |
+//! | `assigned` | in a cluster, what the servers want and what they have been told |
 //! | `commands` | restarts and signals |
 //! | `collect` | ended allocations |
 //! | `effects` | what the lifecycle asks for |
@@ -15,6 +16,7 @@
 //! | `persist` | the store, and what must wait for it |
 //! | `queries` | what the API asks |
 
+mod assigned;
 mod collect;
 mod commands;
 mod effects;
@@ -30,6 +32,7 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
+pub use assigned::{Assigned, Belief};
 pub use jobs::{Change, JobEntry, Refusal};
 use taskward_model::collection::Usage;
 use taskward_model::ids::{AllocId, JobKey, TaskName};
@@ -40,6 +43,7 @@ use taskward_supervisor::protocol::{Launch, Request, RunId};
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::task::JoinSet;
 
+use self::assigned::Ledger;
 use self::collect::Collector;
 use self::persist::Persistence;
 use self::ports::{PortDesk, Scanned};
@@ -124,6 +128,7 @@ pub struct Reconciler {
     store: Persistence,
     ports: PortDesk,
     collector: Collector,
+    ledger: Ledger,
     rebooted: bool,
     /// When the supervisor or the store last came back.
     recovered: Instant,
@@ -146,6 +151,7 @@ impl Reconciler {
             plans: BTreeMap::new(),
             crowded_out: BTreeSet::new(),
             collector: Collector::default(),
+            ledger: Ledger::default(),
             successors: HashMap::new(),
             agenda: VecDeque::new(),
             index,
@@ -177,6 +183,12 @@ impl Reconciler {
             let version = versions.get(&(state.job.clone(), state.version));
             let version =
                 version.with_context(|| format!("the store lacks the job of allocation {}", state.id))?;
+            if state.assignment.is_some()
+                && state.stage != Stage::Ended
+                && !this.host.config.taskward.offline_start
+            {
+                this.ledger.unconfirmed.insert(state.id);
+            }
             this.insert(Alloc::restore(Arc::clone(version), state));
         }
         this.restore_leases();
@@ -288,7 +300,9 @@ impl Reconciler {
             self.deadlines.remove(&(earlier, id));
         }
         self.deadlines.extend(deadline.map(|at| (at, id)));
-        if let Some(predecessor) = world.predecessor {
+        if let Some(predecessor) =
+            world.predecessor.filter(|predecessor| self.allocs.contains_key(&predecessor.id))
+        {
             self.successors.entry(predecessor.id).or_default().insert(id);
         }
         if changed {
@@ -304,18 +318,28 @@ impl Reconciler {
             (entry.modified, entry.modify_index) = (clock::now().wall, *self.index.borrow());
         }
         self.store.dirty.insert(RecordId::Alloc(id));
+        if self.host.config.cluster().is_some() {
+            self.ledger.note_change(id);
+        }
     }
 
     fn world(&self, alloc: &Alloc) -> World {
+        let max_kill_timeout = self.host.config.client.max_kill_timeout;
         // One that was stopped before it ran may have ended while the one before it has not.
         let waiting = alloc.state.stage == Stage::AwaitingPredecessor;
-        let predecessor = self.lineage(alloc).take_while(|_| waiting).find(|earlier| !earlier.has_ended());
-        let max_kill_timeout = self.host.config.client.max_kill_timeout;
+        let predecessor = || {
+            let earlier = self.lineage(alloc).find(|earlier| !earlier.has_ended());
+            earlier
+                .map(|earlier| earlier.as_predecessor(max_kill_timeout))
+                .or_else(|| self.assigned_predecessor(alloc))
+        };
+        let (now, unconfirmed) = (clock::now(), self.ledger.unconfirmed.contains(&alloc.state.id));
         World {
-            now: clock::now(),
-            predecessor: predecessor.map(|earlier| earlier.as_predecessor(max_kill_timeout)),
+            now,
+            predecessor: waiting.then(predecessor).flatten(),
+            unconfirmed,
             hindered: self.problem().is_some(),
-            able_since: self.able_since(),
+            able_since: if unconfirmed { now.instant } else { self.able_since() },
             port_wait: self.host.config.taskward.port_wait,
             max_kill_timeout,
         }
@@ -335,7 +359,7 @@ impl Reconciler {
         self.alloc(id).into_iter().flat_map(|alloc| alloc.state.tasks.keys().cloned()).collect()
     }
 
-    fn alloc(&self, id: AllocId) -> Option<&Alloc> {
+    pub fn alloc(&self, id: AllocId) -> Option<&Alloc> {
         self.allocs.get(&id).map(|entry| &entry.alloc)
     }
 

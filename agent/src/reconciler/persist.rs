@@ -137,15 +137,8 @@ impl Reconciler {
                     self.allocs.get(id).map(|entry| contents.allocs.push(entry.alloc.state.clone()))
                 }
                 RecordId::Job(key, version) => {
-                    let versions = self
-                        .jobs
-                        .get(key)
-                        .into_iter()
-                        .flat_map(|job| job.earlier.get(version).into_iter().chain([&job.record]));
-                    versions
-                        .into_iter()
-                        .find(|record| record.version == *version)
-                        .map(|record| contents.jobs.push(record.clone()))
+                    let record = self.jobs.get(key).and_then(|job| job.record_of(*version));
+                    record.map(|record| contents.jobs.push(record.clone()))
                 }
             };
             removed.extend(found.is_none().then(|| id.clone()));

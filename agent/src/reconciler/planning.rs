@@ -46,7 +46,7 @@ impl Reconciler {
     pub(super) fn plan(&mut self, key: &JobKey) {
         self.plans.remove(key);
         let Some(job) = self.jobs.get(key) else { return };
-        if job.record.origin == Origin::StandIn && !job.record.stopped {
+        if matches!(job.record.origin, Origin::StandIn | Origin::Servers { .. }) && !job.record.stopped {
             return;
         }
         let current = Arc::clone(&job.current);
@@ -55,7 +55,7 @@ impl Reconciler {
             stopped: job.record.stopped,
             deployment: job.record.deployment.as_ref(),
             allocs: job.allocs.iter().filter_map(|&id| self.alloc(id)).collect(),
-            facts: &self.host.node.facts,
+            facts: &self.host.node().facts,
             free: self.host.capacity - self.used(job),
             now: clock::now().instant,
             able_since: self.able_since(),

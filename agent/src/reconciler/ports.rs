@@ -170,11 +170,13 @@ impl Reconciler {
     }
 
     fn choose_ports(&mut self, id: AllocId, movable: bool, busy: &BTreeSet<u16>) {
-        let Some(group) = self.alloc(id).filter(|alloc| !alloc.has_ended()).and_then(|alloc| alloc.group())
-        else {
-            return;
+        let Some(alloc) = self.alloc(id).filter(|alloc| !alloc.has_ended()) else { return };
+        let (leases, requests) = (&self.ports.leases, alloc.group().map_or(&[][..], |group| &group.ports));
+        let chosen = match &alloc.state.assignment {
+            Some(assignment) => leases.confirm(id, &assignment.ports),
+            None => leases.choose(id, requests, &self.host.pool, busy, &mut fastrand::Rng::new()),
         };
-        match self.ports.leases.choose(id, &group.ports, &self.host.pool, busy, &mut fastrand::Rng::new()) {
+        match chosen {
             Ok(ports) => {
                 if ports != self.ports.leases.of(id) {
                     self.lease(id, ports.clone());
@@ -357,7 +359,9 @@ impl Reconciler {
         let is_taken = |port: &Port| port.kind == PortKind::Dynamic && busy.contains(&port.address.port());
         if movable
             && ports.iter().any(is_taken)
-            && self.alloc(id).is_some_and(|alloc| alloc.ports_are_movable())
+            && self
+                .alloc(id)
+                .is_some_and(|alloc| alloc.ports_are_movable() && alloc.state.assignment.is_none())
         {
             return self.choose_ports(id, movable, &busy);
         }

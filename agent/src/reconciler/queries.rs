@@ -29,7 +29,7 @@ impl Reconciler {
                 name: job.name.clone(),
                 namespace: job.key.namespace.clone(),
                 kind: job.kind.as_str().into(),
-                version: record.version,
+                version: record.shown_version(),
                 stop: record.stopped,
                 status,
                 submit_time: record.submitted,
@@ -46,10 +46,12 @@ impl Reconciler {
             Some(ref key) => [self.job(key)?].into_iter().chain(self.children(key)).collect::<Vec<_>>(),
             None => self.jobs.values().collect(),
         };
-        let entries = jobs.into_iter().flat_map(|job| &job.allocs).filter_map(|id| self.allocs.get(id));
-        Ok(entries
-            .map(|entry| views::allocation(&self.host, &entry.alloc, entry.modify_index, entry.modified))
-            .collect())
+        let view = |job: &JobEntry, id| {
+            let entry = self.allocs.get(id)?;
+            let version = job.record_of(entry.alloc.state.version)?.shown_version();
+            Some(views::allocation(&self.host, &entry.alloc, version, entry.modify_index, entry.modified))
+        };
+        Ok(jobs.into_iter().flat_map(|job| job.allocs.iter().filter_map(|id| view(job, id))).collect())
     }
 
     fn job(&self, key: &JobKey) -> Result<&JobEntry, Refusal> {
@@ -102,6 +104,10 @@ impl Reconciler {
         self.drain_binds_if_idle();
         let live = self.allocs.values().map(|entry| &entry.alloc).filter(|alloc| !alloc.has_ended());
         (live.cloned().collect(), Scope { everything: true, ..self.ports.scope(self.ports.leases.numbers()) })
+    }
+
+    pub fn is_store_failing(&self) -> bool {
+        self.store.retry_at.is_some()
     }
 
     /// What keeps us from starting new work, if anything does.

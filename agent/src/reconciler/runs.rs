@@ -48,6 +48,10 @@ impl Reconciler {
         }
         for (id, runs) in found {
             let tasks: BTreeSet<TaskName> = runs.iter().map(|(task, ..)| task.clone()).collect();
+            // What is still running has not been cut off, and goes on as if we had never been down.
+            if runs.iter().any(|(.., status)| matches!(status, RunStatus::Running(_))) {
+                self.ledger.unconfirmed.remove(&id);
+            }
             self.step(id, Input::Reconnected(runs));
             for task in tasks {
                 if self

@@ -12,6 +12,7 @@ use std::path::{Path, PathBuf};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
+use taskward_model::ids::AllocId;
 use taskward_model::lifecycle::AllocState;
 use taskward_sys::{On, Result};
 
@@ -68,7 +69,7 @@ impl Copies {
 
     fn path(&self, id: &RecordId) -> PathBuf {
         match id {
-            RecordId::Alloc(id) => self.root.join(format!("allocs/{id}{SUFFIX}")),
+            RecordId::Alloc(id) => alloc_path(&self.root, *id),
             RecordId::Job(key, version) => {
                 // The id is there for people, and the digest tells jobs apart.
                 let readable: String = key
@@ -163,6 +164,10 @@ impl Drop for Staged {
     }
 }
 
+pub fn alloc_path(root: &Path, id: AllocId) -> PathBuf {
+    root.join(format!("allocs/{id}{SUFFIX}"))
+}
+
 fn partial(path: &Path) -> PathBuf {
     path.with_extension("new")
 }
@@ -184,7 +189,16 @@ fn alloc_digest(alloc: &AllocState, boot_id: &str) -> u64 {
         .values()
         .map(|task| (task.run, task.restarts, task.is_running(), task.is_dead()))
         .collect();
-    digest(&(boot_id, alloc.version, &alloc.stop, &alloc.ports, alloc.health, &alloc.collection, tasks))
+    digest(&(
+        boot_id,
+        alloc.version,
+        &alloc.stop,
+        &alloc.ports,
+        alloc.health,
+        &alloc.collection,
+        &alloc.assignment,
+        tasks,
+    ))
 }
 
 fn read<T: DeserializeOwned>(path: &Path) -> Result<T> {

@@ -47,6 +47,12 @@ pub enum Origin {
     },
     /// The record was lost. This stands in for it, so that its tasks can be watched and stopped.
     StandIn,
+    /// A cluster's, cut down to one group. Its record's `version` is only our count of such records.
+    Servers {
+        version: u64,
+        parent: Option<JobId>,
+        payload: Vec<u8>,
+    },
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -91,6 +97,14 @@ impl JobRecord {
         RecordId::Job(self.key.clone(), self.version)
     }
 
+    /// The version as users know it.
+    pub fn shown_version(&self) -> u64 {
+        match self.origin {
+            Origin::Servers { version, .. } => version,
+            _ => self.version,
+        }
+    }
+
     /// It was valid when it was accepted, and a later release's rules must not unseat it.
     pub fn read(&self) -> Arc<JobVersion> {
         self.with_job(Job::read(&self.source).0)
@@ -100,10 +114,16 @@ impl JobRecord {
         job.groups.iter_mut().for_each(|group| group.is_stand_in = self.origin == Origin::StandIn);
         let (parent, payload) = match &self.origin {
             Origin::Child { parent, payload } => (Some(parent.clone()), payload.clone()),
+            Origin::Servers { parent, payload, .. } => (parent.clone(), payload.clone()),
             Origin::Submitted | Origin::Reverted(_) | Origin::StandIn => (None, Vec::new()),
         };
         Arc::new(JobVersion { job, version: self.version, parent, payload })
     }
+}
+
+/// Whether the allocation is one of ours, without opening the store.
+pub fn knows(layout: &Layout, alloc: AllocId) -> bool {
+    copies::alloc_path(&layout.records(), alloc).exists()
 }
 
 impl Store {

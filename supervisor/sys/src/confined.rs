@@ -102,6 +102,14 @@ impl Dir {
         Ok(rustix::fs::open(handle_path(handle.as_fd()), flags, Mode::empty()).on("open", &path)?.into())
     }
 
+    /// Of the entry itself, even if it is a link.
+    pub fn status(&self, name: &str) -> Result<rustix::fs::Stat> {
+        let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+        openat2(&self.fd, name, flags, Mode::empty(), NO_LINKS)
+            .and_then(rustix::fs::fstat)
+            .on("inspect", self.path.join(name))
+    }
+
     pub fn remove_file(&self, name: &str) -> Result<()> {
         rustix::fs::unlinkat(&self.fd, name, AtFlags::empty()).on("remove", self.path.join(name))
     }

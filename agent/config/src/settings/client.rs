@@ -23,7 +23,8 @@ pub fn read(mut block: Block, mut options: Block, warnings: &mut Warnings) -> Re
     client.reserved_ports = reserved_ports(&mut reserved)?;
     client.reserved_cpu = reserved.count("cpu")?.unwrap_or(client.reserved_cpu);
     client.reserved_memory_mb = reserved.count("memory")?.unwrap_or(client.reserved_memory_mb);
-    reserved.finish(&["cores", "disk"], warnings);
+    client.reserved_disk_mb = reserved.count("disk")?.unwrap_or(client.reserved_disk_mb);
+    reserved.finish(&["cores"], warnings);
     for (name, network) in block.labelled("host_network")? {
         client.host_networks.insert(name, host_network(network.value, warnings)?);
     }

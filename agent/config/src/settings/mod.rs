@@ -1,6 +1,7 @@
 //! Turns the merged blocks into a [`Config`].
 
 mod client;
+mod cluster;
 mod http;
 mod lacking;
 mod raw_exec;
@@ -11,18 +12,18 @@ use std::path::PathBuf;
 
 use crate::block::{Block, Setting};
 use crate::error::Warnings;
-use crate::{Config, Error, Mode};
+use crate::{Config, Error};
 
 pub fn read(mut root: Block, warnings: &mut Warnings) -> Result<Config, Error> {
     let defaults = Config::default();
 
     let mut ours = root.block("taskward")?;
-    let serve_http = ours.boolean("http")?.unwrap_or(true);
+    let mut serve_http = ours.boolean("http")?.unwrap_or(true);
     let taskward = taskward::read(ours, warnings)?;
 
     let mut client = root.block("client")?;
-    let mode = mode(&mut root, &mut client, warnings)?;
-    security::check(&mut root, serve_http, &mode, warnings)?;
+    let mut mode = cluster::read(&mut root, &mut client, warnings)?;
+    security::read(&mut root, &mut serve_http, &mut mode, warnings)?;
     let (http, http_configured) = http::read(&mut root, serve_http, warnings)?;
 
     let mut options = client.block("options")?;
@@ -31,7 +32,7 @@ pub fn read(mut root: Block, warnings: &mut Warnings) -> Result<Config, Error> {
     client.env_denylist.extend_from_slice(&raw_exec.denied_envvars);
 
     let config = Config {
-        data_dir: root.text("data_dir")?.map(data_dir).transpose()?,
+        data_dir: root.text("data_dir")?.map(absolute).transpose()?,
         name: root.string("name")?,
         region: root.string("region")?.unwrap_or(defaults.region),
         datacenter: root.text("datacenter")?.map(datacenter).transpose()?.unwrap_or(defaults.datacenter),
@@ -47,30 +48,7 @@ pub fn read(mut root: Block, warnings: &mut Warnings) -> Result<Config, Error> {
     Ok(config)
 }
 
-fn mode(root: &mut Block, client: &mut Block, warnings: &mut Warnings) -> Result<Mode, Error> {
-    let mut auto_join = true;
-    for Setting { value: mut consul, .. } in root.blocks("consul")? {
-        // Only the default Consul cluster is asked for servers.
-        if consul.string("name")?.is_none_or(|name| name == "default") {
-            auto_join = consul.boolean("client_auto_join")?.unwrap_or(auto_join);
-        }
-        consul.finish_lacking(warnings);
-    }
-    let servers = client.lists("servers")?.into_iter().find(|list| !list.value.is_empty());
-    let join = client.blocks("server_join")?.into_iter().next();
-    let enabled = client.switched_on("enabled")?;
-    let because = match (servers, join, enabled) {
-        (Some(servers), _, _) => format!("`client.servers` at {}", servers.place),
-        (_, Some(join), _) => format!("`client.server_join` at {}", join.place),
-        (_, _, Some(enabled)) if auto_join => {
-            format!("`client.enabled` at {}, without `consul.client_auto_join = false`", enabled.place)
-        }
-        _ => return Ok(Mode::Standalone),
-    };
-    Ok(Mode::Cluster { because })
-}
-
-fn data_dir(setting: Setting<String>) -> Result<PathBuf, Error> {
+fn absolute(setting: Setting<String>) -> Result<PathBuf, Error> {
     if !setting.value.starts_with('/') {
         return Err(setting.invalid("must be an absolute path"));
     }

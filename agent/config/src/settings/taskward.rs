@@ -18,6 +18,7 @@ pub fn read(mut block: Block, warnings: &mut Warnings) -> Result<Taskward, Error
         gc_timeout: block.period("gc_timeout")?.unwrap_or(defaults.gc_timeout),
         history: block.duration("history")?.unwrap_or(defaults.history),
         api_group: block.string("api_group")?,
+        offline_start: block.boolean("offline_start")?.unwrap_or(defaults.offline_start),
     };
     block.finish_strictly(&[], warnings)?;
     match enforce {

@@ -16,6 +16,10 @@ impl Signal {
     pub const INT: Self = Self(2);
     pub const KILL: Self = Self(9);
 
+    pub fn all() -> impl Iterator<Item = Self> {
+        (1..=NAMES.len() as u8).map(Self)
+    }
+
     /// Takes a name such as `SIGTERM`, in any case.
     pub fn named(name: &str) -> Option<Self> {
         let name = name.to_ascii_uppercase();

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::order::{Order, time_to_stop};
 use super::task::Stepper;
-use super::{Effect, EventKind, Health, Input, Obstacle, Phase, Predecessor, TaskState, World};
+use super::{Assignment, Effect, EventKind, Health, Input, Obstacle, Phase, Predecessor, TaskState, World};
 use crate::ids::{AllocId, GroupName, JobId, JobKey, TaskName};
 use crate::job::{Group, Hook, Job, Task};
 use crate::ports::Port;
@@ -105,6 +105,9 @@ pub struct AllocState {
     pub ports: Vec<Port>,
     pub obstacle: Option<Obstacle>,
     pub tasks: BTreeMap<TaskName, TaskState>,
+    /// Only in a cluster.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub assignment: Option<Box<Assignment>>,
 }
 
 #[derive(Clone, Debug)]
@@ -139,6 +142,7 @@ impl Alloc {
             since: now,
             ports: Vec::new(),
             obstacle: None,
+            assignment: None,
         };
         Self::restore(job, state)
     }
@@ -161,6 +165,7 @@ impl Alloc {
             ports,
             obstacle,
             tasks: BTreeMap::new(),
+            assignment: self.state.assignment.clone(),
             ..self.state
         };
         Self::restore(Arc::clone(&self.job), state)
@@ -228,6 +233,22 @@ impl Alloc {
         self.job = job;
     }
 
+    /// Takes what the servers now say of it. A `job` with other tasks cannot describe it, and is passed over.
+    pub fn reassign(&mut self, job: Option<Arc<JobVersion>>, assignment: Assignment, now: Instant) {
+        if self.state.assignment.as_ref().is_none_or(|before| before.deployment != assignment.deployment) {
+            self.state.health = Health::Undecided(now);
+        }
+        self.state.assignment = Some(Box::new(assignment));
+        let fits = |job: &Arc<JobVersion>| {
+            job.job
+                .group(&self.state.group)
+                .is_some_and(|group| group.tasks.keys().eq(self.state.tasks.keys()))
+        };
+        if let Some(job) = job.filter(fits) {
+            (self.state.version, self.job) = (job.version, job);
+        }
+    }
+
     /// When [`Alloc::step`] must be called again, if nothing else happens first.
     pub fn deadline(&self, world: &World) -> Option<Instant> {
         let own = match self.state.stage {
@@ -284,6 +305,7 @@ impl Alloc {
                 let event = EventKind::Setup(format!("Its sticky disk starts empty, because {cause}"));
                 self.each_task(None, world, effects, |task| task.record(event.clone()));
             }
+            Input::Rejoined => self.each_task(None, world, effects, |task| task.record(EventKind::Rejoined)),
             Input::Prepared(result) if self.state.stage == Stage::Preparing => match result {
                 Ok(()) => self.enter(Stage::Active, world, effects),
                 Err(reason) => self.fail_setup(&reason, world, effects),
@@ -356,6 +378,11 @@ impl Alloc {
         let Some(group) = self.job.job.group(&self.state.group) else { return };
         let (health, _) = Health::review(&self.state, group, world);
         let halted = self.state.halted.or(Order::of(&self.state, group).halt.map(|_| world.now.instant));
+        let is_deployed =
+            self.state.assignment.as_ref().is_some_and(|assignment| assignment.deployment.is_some());
+        if is_deployed && health == Health::Unhealthy && health != self.state.health {
+            self.each_task(None, world, effects, |task| task.record(EventKind::Unhealthy));
+        }
         if (health, halted) != (self.state.health, self.state.halted) {
             (self.state.health, self.state.halted) = (health, halted);
             effects.push(Effect::Save);
@@ -363,12 +390,16 @@ impl Alloc {
         self.each_task(None, world, effects, |task| task.advance());
 
         let waited = world.now.instant.since(self.state.since.instant);
+        let refusal = self.state.assignment.as_ref().and_then(|assignment| assignment.refusal.clone());
         match (self.state.stage, world.predecessor) {
             (Stage::Ended, _) => {}
             _ if self.state.tasks.values().all(TaskState::is_dead) => {
                 self.enter(Stage::Ended, world, effects);
                 self.state.obstacle = None;
                 effects.push(Effect::Release);
+            }
+            (Stage::AwaitingPredecessor, _) if let Some(refusal) = refusal.filter(|_| !self.has_run()) => {
+                self.fail_setup(&refusal, world, effects)
             }
             (Stage::AwaitingPredecessor, None) => {
                 self.prepare("Building the task's directory", world, effects)
@@ -386,7 +417,10 @@ impl Alloc {
                 self.enter(Stage::Preparing, world, effects);
                 effects.push(Effect::Prepare);
             }
-            (Stage::Preparing, _) if waited >= PREPARE_PATIENCE && world.hindered => {
+            // In a cluster it is better off failing, and being placed on another node.
+            (Stage::Preparing, _)
+                if waited >= PREPARE_PATIENCE && world.hindered && self.state.assignment.is_none() =>
+            {
                 self.enter(Stage::Preparing, world, effects)
             }
             (Stage::Preparing, _) if waited >= PREPARE_PATIENCE => {
@@ -424,7 +458,7 @@ impl Alloc {
     }
 
     fn start_queued(&mut self, world: &World, effects: &mut Vec<Effect>) {
-        let Some(order) = self.order() else { return };
+        let Some(order) = self.order().filter(|_| !world.unconfirmed) else { return };
         let has_ports = self.group().is_some_and(|group| !group.ports.is_empty());
         self.each_in(Phase::Queued, world, effects, |task| match order.may_start(task.spec) {
             true if has_ports => task.enter(Phase::AwaitingPorts),
@@ -450,6 +484,9 @@ impl Alloc {
             return;
         }
         self.next_port_check = obstacle.is_some().then_some(world.now.instant + POLL);
+        // The servers chose the port, and only a new allocation gets another.
+        let is_final =
+            self.state.assignment.is_some() && !matches!(obstacle, Some(Obstacle::Stopping { .. }));
         self.each_in(Phase::AwaitingPorts, world, effects, |task| {
             let Some(obstacle) = &obstacle else {
                 task.forget_collisions();
@@ -458,7 +495,9 @@ impl Alloc {
             if let Obstacle::Taken(collision) = obstacle {
                 task.collided(collision);
             }
-            if task.state.deadline(world).is_some_and(|deadline| deadline <= world.now.instant) {
+            if is_final {
+                task.fail_setup(format!("It cannot have the ports that the servers chose: {obstacle}"));
+            } else if task.state.deadline(world).is_some_and(|deadline| deadline <= world.now.instant) {
                 task.fail_setup(format!("Gave up after {}: {obstacle}", Span(world.port_wait)));
             }
         });
@@ -503,11 +542,15 @@ impl Alloc {
         let (kind, seed) = (self.job.job.kind, self.state.id.0.as_u64_pair().0);
         let halted_for = self.state.halted.map_or(Duration::ZERO, |halted| world.now.instant.since(halted));
         let group_delay = group.shutdown_delay.saturating_sub(halted_for);
+        let is_hurried =
+            self.state.assignment.as_ref().is_some_and(|assignment| assignment.no_shutdown_delay);
         // Both maps have the same keys.
         for ((name, state), spec) in self.state.tasks.iter_mut().zip(group.tasks.values()) {
             if only.is_none_or(|only| only == name) {
                 let halt = order.halt_of(spec, state, any_ran);
-                act(&mut Stepper { name, spec, state, kind, group_delay, halt, seed, world, effects });
+                let shutdown_delay =
+                    if is_hurried { Duration::ZERO } else { group_delay.saturating_add(spec.shutdown_delay) };
+                act(&mut Stepper { name, spec, state, kind, shutdown_delay, halt, seed, world, effects });
             }
         }
     }

@@ -85,6 +85,8 @@ pub enum EventKind {
     CollectionStuck(String),
     PortCollision(Box<Collision>),
     LogGap(String),
+    Unhealthy,
+    Rejoined,
 }
 
 impl EventKind {
@@ -110,6 +112,8 @@ impl EventKind {
             Self::CollectionStuck(_) => "Collection Stuck",
             Self::PortCollision(_) => "Port Collision",
             Self::LogGap(_) => "Log Gap",
+            Self::Unhealthy => "Alloc Unhealthy",
+            Self::Rejoined => "Reconnected",
         }
     }
 
@@ -138,6 +142,10 @@ impl fmt::Display for EventKind {
                 write!(f, "Stopping, because {reason}; it has {} before it is killed", Span(*timeout))
             }
             Self::Killed => f.write_str("Task stopped"),
+            Self::Unhealthy => {
+                f.write_str("A task failed, or they did not all stay up before the healthy_deadline")
+            }
+            Self::Rejoined => f.write_str("The node is in touch with the servers again"),
             Self::LeaderDead => f.write_str("The group's leader has ended"),
             Self::MainTasksDead => f.write_str("The group's main tasks have ended"),
             Self::ShutdownDelay(delay) => {

@@ -17,7 +17,8 @@ pub struct Explanation {
 }
 
 impl Explanation {
-    pub const WAITS: [&str; 11] = [
+    pub const WAITS: [&str; 12] = [
+        "servers",
         "predecessor",
         "setup",
         "sibling",
@@ -52,10 +53,15 @@ impl Alloc {
         let logs = format!("Read its output with `taskward logs {} {name} --stderr`.", self.state.id.short());
 
         let (wait, text, advice) = match (&task.phase, self.state.stage, world.predecessor) {
+            (Phase::Queued | Phase::AwaitingPorts, ..) if world.unconfirmed => (
+                Some("servers"),
+                "waiting for the servers to say that it is still wanted".into(),
+                Some("The agent's log says why they are out of reach. `taskward.offline_start` starts it without them.".into()),
+            ),
             (Phase::Queued, Stage::AwaitingPredecessor, Some(earlier)) => (
                 Some("predecessor"),
                 format!(
-                    "waiting for allocation {}, which it replaces and which is still stopping",
+                    "waiting for allocation {}, which it replaces and which has not ended",
                     earlier.id.short()
                 ),
                 Some(format!("It starts by itself. See `taskward why {}`.", earlier.id.short())),

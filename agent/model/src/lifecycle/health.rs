@@ -1,9 +1,11 @@
 //! Whether an allocation is healthy for its deployment. It is decided once for each version.
 
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
 
 use super::{AllocState, Phase, World};
-use crate::job::{Group, Hook, Update};
+use crate::job::{Group, Hook};
 use crate::time::Instant;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -15,14 +17,32 @@ pub enum Health {
     Unhealthy,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct HealthRule {
+    pub min_healthy_time: Duration,
+    pub healthy_deadline: Duration,
+}
+
+impl HealthRule {
+    fn of(state: &AllocState, group: &Group) -> Option<Self> {
+        let own = group.update.map(|update| Self {
+            min_healthy_time: update.min_healthy_time,
+            healthy_deadline: update.healthy_deadline,
+        });
+        state.assignment.as_ref().map_or(own, |assignment| assignment.health)
+    }
+}
+
 impl Health {
     /// The verdict now, and when to look again.
     pub(super) fn review(state: &AllocState, group: &Group, world: &World) -> (Self, Option<Instant>) {
-        let (Self::Undecided(since), Some(update), None) = (state.health, &group.update, &state.stop) else {
+        let (Self::Undecided(since), Some(rule), None) =
+            (state.health, HealthRule::of(state, group), &state.stop)
+        else {
             return (state.health, None);
         };
-        let (now, deadline) = (world.now.instant, since.max(world.able_since) + update.healthy_deadline);
-        let healthy_at = steady_since(state, group).map(|steady| healthy_at(steady.max(since), update));
+        let (now, deadline) = (world.now.instant, since.max(world.able_since) + rule.healthy_deadline);
+        let healthy_at = steady_since(state, group).map(|steady| steady.max(since) + rule.min_healthy_time);
         if healthy_at.is_some_and(|at| at <= now) {
             (Self::Healthy(now), None)
         } else if deadline <= now || state.tasks.values().any(|task| task.has_failed()) {
@@ -31,10 +51,6 @@ impl Health {
             (state.health, Some(healthy_at.map_or(deadline, |at| at.min(deadline))))
         }
     }
-}
-
-fn healthy_at(steady: Instant, update: &Update) -> Instant {
-    steady + update.min_healthy_time
 }
 
 /// Since when every task has been running, or done if it is meant to end.

@@ -14,6 +14,7 @@
 //! the agent calls `step` again.
 
 mod alloc;
+mod assignment;
 mod event;
 mod explain;
 mod health;
@@ -26,9 +27,10 @@ mod watch;
 use std::time::Duration;
 
 pub use alloc::{Alloc, AllocState, ClientStatus, Collection, JobVersion, Placement, Stage};
+pub use assignment::Assignment;
 pub use event::{Event, EventKind, Exit, Witness};
 pub use explain::Explanation;
-pub use health::Health;
+pub use health::{Health, HealthRule};
 use serde::{Deserialize, Serialize};
 pub use task::{Bound, Phase, TaskState};
 
@@ -47,6 +49,8 @@ pub struct World {
     pub hindered: bool,
     /// When we were last down or hindered. Time before that does not count against health.
     pub able_since: Instant,
+    /// It may have been replaced while we were down, so nothing starts until the servers have said.
+    pub unconfirmed: bool,
     pub port_wait: Duration,
     pub max_kill_timeout: Duration,
 }
@@ -75,6 +79,8 @@ pub enum Input {
     Reconnected(Vec<(TaskName, u32, RunStatus)>),
     /// Why it does not get the sticky disk that it asks for.
     DiskLeftBehind(String),
+    /// The servers had lost touch with it.
+    Rejoined,
     Prepared(Result<(), String>),
     Leased(Vec<Port>),
     /// The answer to [`Effect::ClaimPorts`].

@@ -38,7 +38,10 @@ impl Stepper<'_> {
                 self.emptied();
             }
             // Only an acknowledgement removes a run, so one that we never saw start never did.
-            RunStatus::Absent if self.state.phase == Phase::Starting => self.ask_to_start(),
+            RunStatus::Absent if self.state.phase == Phase::Starting => match self.world.unconfirmed {
+                true => self.enter(Phase::Queued),
+                false => self.ask_to_start(),
+            },
             RunStatus::Absent => {
                 let unknown = || {
                     Outcome::Exited(Exit::Unknown("its cgroup was removed before the exit was read".into()))

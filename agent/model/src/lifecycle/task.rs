@@ -91,8 +91,8 @@ pub(super) struct Stepper<'a> {
     pub spec: &'a Task,
     pub state: &'a mut TaskState,
     pub kind: Kind,
-    /// What is left of the group's `shutdown_delay`.
-    pub group_delay: Duration,
+    /// Its own, and what is left of the group's.
+    pub shutdown_delay: Duration,
     pub halt: Option<&'a Halt>,
     pub seed: u64,
     pub world: &'a World,
@@ -294,7 +294,7 @@ impl Stepper<'_> {
     }
 
     fn begin_stop(&mut self, reason: String) {
-        let delay = self.group_delay.saturating_add(self.spec.shutdown_delay);
+        let delay = self.shutdown_delay;
         let delayed = self.state.phase == Phase::Running && !delay.is_zero();
         if delayed {
             self.record(EventKind::ShutdownDelay(delay));

@@ -38,6 +38,7 @@ impl Rig {
             now,
             predecessor: None,
             hindered: false,
+            unconfirmed: false,
             able_since: now.instant,
             port_wait: Duration::MAX,
             max_kill_timeout: Duration::MAX,

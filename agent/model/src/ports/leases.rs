@@ -18,6 +18,7 @@ pub struct Pool {
 
 #[derive(Clone, Debug, Default)]
 pub struct HostNetwork {
+    pub interface: String,
     /// `None` while no interface has an address in it.
     pub address: Option<IpAddr>,
     pub reserved: BTreeSet<u16>,
@@ -133,15 +134,26 @@ impl Leases {
                 }
             };
             let address = SocketAddr::new(ip, number);
-            if let Some(&(_, holder)) =
-                self.on(number).iter().find(|&&(leased, holder)| leased == ip && holder != alloc)
-            {
-                return Err(Refusal::Leased { address, holder });
-            }
+            self.check_free(alloc, address)?;
             taken.insert(number);
             Ok(Port { label: request.label.clone(), address, kind })
         };
         requests.iter().map(choose_one).collect()
+    }
+
+    /// Like [`Leases::choose`], for ports that someone else has chosen.
+    pub fn confirm(&self, alloc: AllocId, ports: &[Port]) -> Result<Vec<Port>, Refusal> {
+        ports
+            .iter()
+            .filter(|port| port.is_leased())
+            .try_for_each(|port| self.check_free(alloc, port.address))?;
+        Ok(ports.to_vec())
+    }
+
+    fn check_free(&self, alloc: AllocId, address: SocketAddr) -> Result<(), Refusal> {
+        let mut others =
+            self.on(address.port()).iter().filter(|&&(ip, holder)| ip == address.ip() && holder != alloc);
+        others.next().map_or(Ok(()), |&(_, holder)| Err(Refusal::Leased { address, holder }))
     }
 }
 

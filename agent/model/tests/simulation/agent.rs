@@ -281,6 +281,7 @@ impl Sim {
             now: self.now(),
             predecessor: predecessor.map(|earlier| earlier.as_predecessor(MAX_KILL_TIMEOUT)),
             able_since: Instant::default(),
+            unconfirmed: false,
             hindered: self.agent.store.retry_at.is_some() || !self.agent.connected,
             port_wait: PORT_WAIT,
             max_kill_timeout: MAX_KILL_TIMEOUT,

@@ -1,0 +1,23 @@
+//! What a cluster's servers have decided for an allocation, which the local planner otherwise would.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::HealthRule;
+use crate::ids::{AllocId, DeploymentId};
+use crate::ports::Port;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Assignment {
+    pub deployment: Option<DeploymentId>,
+    pub health: Option<HealthRule>,
+    pub ports: Vec<Port>,
+    /// Those that were stopped to make room for it.
+    pub preempted: Vec<AllocId>,
+    pub no_shutdown_delay: bool,
+    /// How long it may outlive our last contact with the servers.
+    pub stop_after_disconnect: Option<Duration>,
+    /// Why this node cannot run it.
+    pub refusal: Option<String>,
+}

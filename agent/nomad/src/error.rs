@@ -1,0 +1,31 @@
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Io(#[from] std::io::Error),
+    #[error("the connection failed: {0}")]
+    Connection(#[from] yamux::ConnectionError),
+    #[error("the server closed the stream or the connection")]
+    Closed,
+    #[error("a message is over the limit of {0} {1}")]
+    TooLarge(usize, &'static str),
+    #[error("a message is malformed: {0}")]
+    Malformed(String),
+    /// The server understood, and said no.
+    #[error("{0}")]
+    Refused(String),
+}
+
+impl Error {
+    pub(crate) fn malformed(cause: impl ToString) -> Self {
+        let mut text = cause.to_string();
+        // A decoder's message may quote the value.
+        text.truncate(text.floor_char_boundary(200));
+        Self::Malformed(text)
+    }
+
+    /// Servers give no codes, only text.
+    pub fn is_denial(&self) -> bool {
+        let denials = ["Permission denied", "ACL token not found", "ACL token expired"];
+        matches!(self, Self::Refused(text) if denials.iter().any(|denial| text.contains(denial)))
+    }
+}

@@ -1,0 +1,149 @@
+//! A node's registration, heartbeats and drain.
+
+use std::collections::BTreeMap;
+
+use super::Empty;
+use crate::Time;
+
+requests! {
+    Register<'_> = "Node.Register" -> Pulse;
+    Heartbeat<'_> = "Node.UpdateStatus" -> Pulse;
+    Drain<'_> = "Node.UpdateDrain" -> Empty;
+    Read<'_> = "Node.GetNode" -> Found;
+}
+
+outgoing! {
+    /// Also how anything about a node is changed.
+    pub struct Register<'a> {
+        pub node: &'a Node,
+    }
+
+    pub struct Heartbeat<'a> {
+        #[serde(rename = "NodeID")]
+        pub node_id: &'a str,
+        pub status: &'a str,
+    }
+
+    pub struct Read<'a> {
+        #[serde(rename = "NodeID")]
+        pub node_id: &'a str,
+    }
+
+    pub struct Drain<'a> {
+        #[serde(rename = "NodeID")]
+        pub node_id: &'a str,
+        pub drain_strategy: DrainStrategy,
+        pub meta: BTreeMap<&'a str, &'a str>,
+    }
+
+    pub struct DrainStrategy {
+        /// Negative to stop everything at once.
+        pub deadline: i64,
+        pub ignore_system_jobs: bool,
+    }
+
+    pub struct Node {
+        #[serde(rename = "ID")]
+        pub id: String,
+        #[serde(rename = "SecretID")]
+        pub secret_id: String,
+        pub name: String,
+        pub datacenter: String,
+        pub node_class: String,
+        pub node_pool: String,
+        pub attributes: BTreeMap<String, String>,
+        pub meta: BTreeMap<String, String>,
+        pub drivers: BTreeMap<String, Driver>,
+        pub node_resources: Resources,
+        pub reserved_resources: Reserved,
+    }
+
+    pub struct Driver {
+        pub detected: bool,
+        pub healthy: bool,
+        pub health_description: String,
+        pub update_time: Time,
+    }
+
+    pub struct Resources {
+        /// The old form, which every release reads alike. Without it, schedulers panic.
+        pub cpu: Cpu,
+        pub memory: Memory,
+        pub disk: Disk,
+        pub min_dynamic_port: u16,
+        pub max_dynamic_port: u16,
+        pub networks: Vec<Network>,
+        pub node_networks: Vec<NodeNetwork>,
+    }
+
+    #[derive(Default)]
+    pub struct Cpu {
+        pub cpu_shares: u64,
+        pub total_cpu_cores: u64,
+        pub reservable_cpu_cores: Vec<u64>,
+    }
+
+    pub struct Memory {
+        #[serde(rename = "MemoryMB")]
+        pub megabytes: u64,
+    }
+
+    pub struct Disk {
+        #[serde(rename = "DiskMB")]
+        pub megabytes: u64,
+    }
+
+    pub struct Network {
+        pub mode: &'static str,
+        pub device: String,
+        #[serde(rename = "CIDR")]
+        pub cidr: String,
+        #[serde(rename = "IP")]
+        pub ip: String,
+        #[serde(rename = "MBits")]
+        pub megabits: u32,
+    }
+
+    pub struct NodeNetwork {
+        pub mode: &'static str,
+        pub device: String,
+        pub addresses: Vec<Address>,
+    }
+
+    pub struct Address {
+        pub family: &'static str,
+        /// The host network's name.
+        pub alias: String,
+        pub address: String,
+        pub reserved_ports: String,
+    }
+
+    pub struct Reserved {
+        pub cpu: Cpu,
+        pub memory: Memory,
+        pub disk: Disk,
+    }
+}
+
+incoming! {
+    pub struct Pulse {
+        #[serde(rename = "HeartbeatTTL")]
+        pub heartbeat_ttl: u64,
+        pub servers: Vec<Server>,
+        /// A new token for the node, from Nomad 1.11.
+        pub signed_identity: Option<String>,
+    }
+
+    pub struct Server {
+        #[serde(rename = "RPCAdvertiseAddr")]
+        pub address: String,
+    }
+
+    pub struct Found {
+        pub node: Standing,
+    }
+
+    pub struct Standing {
+        pub drain_strategy: Option<Empty>,
+    }
+}

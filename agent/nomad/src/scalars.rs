@@ -1,0 +1,107 @@
+//! Values whose form on the wire is Go's, and not msgpack's own.
+
+use rmpv::Value;
+use serde::de::Error as _;
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+use crate::Error;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Bytes(pub Vec<u8>);
+
+impl Serialize for Bytes {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_bytes(&self.0)
+    }
+}
+
+impl<'de> Deserialize<'de> for Bytes {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        match Value::deserialize(deserializer)? {
+            Value::String(text) => Ok(Self(text.into_bytes())),
+            Value::Binary(bytes) => Ok(Self(bytes)),
+            _ => Err(D::Error::custom("expected bytes")),
+        }
+    }
+}
+
+/// Unix nanoseconds, written as Go's `time.Time`.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Time(pub i64);
+
+impl Time {
+    /// A version, seconds since the year 1, nanoseconds, and the zone offset that means UTC.
+    fn to_bytes(self) -> Vec<u8> {
+        const NANOS: i64 = 1_000_000_000;
+        const UNIX_EPOCH: i64 = 62_135_596_800;
+        let (seconds, nanos) = (self.0.div_euclid(NANOS) + UNIX_EPOCH, self.0.rem_euclid(NANOS) as u32);
+        [&[1][..], &seconds.to_be_bytes(), &nanos.to_be_bytes(), &[0xff, 0xff]].concat()
+    }
+}
+
+impl Serialize for Time {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_bytes(&self.to_bytes())
+    }
+}
+
+/// A job, as the JSON that it was submitted in, with the servers' defaults filled in.
+#[derive(Clone, Debug, Default)]
+pub struct Document {
+    pub json: serde_json::Value,
+    /// Compressed, and not text.
+    payload: Vec<u8>,
+}
+
+impl Document {
+    /// What a dispatched job was given.
+    pub fn payload(&self) -> Result<Vec<u8>, Error> {
+        // Far more than servers take.
+        const MAX_BYTES: usize = 1 << 20;
+        match snap::raw::decompress_len(&self.payload).map_err(Error::malformed)? {
+            0 => Ok(Vec::new()),
+            ..=MAX_BYTES => snap::raw::Decoder::new().decompress_vec(&self.payload).map_err(Error::malformed),
+            _ => Err(Error::TooLarge(MAX_BYTES, "bytes")),
+        }
+    }
+}
+
+impl<'de> Deserialize<'de> for Document {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let value = Value::deserialize(deserializer)?;
+        Ok(Self { payload: value["Payload"].as_slice().unwrap_or_default().into(), json: to_json(value) })
+    }
+}
+
+fn to_json(value: Value) -> serde_json::Value {
+    let text = |value: &Value| String::from_utf8_lossy(value.as_slice().unwrap_or_default()).into_owned();
+    match value {
+        Value::Nil | Value::Ext(..) => serde_json::Value::Null,
+        Value::Boolean(flag) => flag.into(),
+        Value::Integer(number) => number.as_i64().map_or_else(|| number.as_u64().into(), Into::into),
+        // Numbers in a driver's config pass through JSON, where 1 and 1.0 are the same.
+        Value::F32(_) | Value::F64(_) => match value.as_f64() {
+            Some(number) if number as i64 as f64 == number => (number as i64).into(),
+            other => other.into(),
+        },
+        Value::String(_) | Value::Binary(_) => text(&value).into(),
+        Value::Array(items) => items.into_iter().map(to_json).collect(),
+        Value::Map(entries) => entries.into_iter().map(|(key, value)| (text(&key), to_json(value))).collect(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_time_counts_from_the_year_1() {
+        assert_eq!(Time(1_000_000_002).to_bytes(), [1, 0, 0, 0, 14, 119, 145, 247, 1, 0, 0, 0, 2, 255, 255]);
+    }
+
+    #[test]
+    fn a_payload_that_claims_to_be_huge_is_refused() {
+        let document = Document { payload: vec![0xff, 0xff, 0xff, 0x7f, 0], ..Document::default() };
+        assert!(matches!(document.payload(), Err(Error::TooLarge(..))));
+    }
+}

@@ -1,0 +1,135 @@
+//! Mutual TLS, as Nomad's agents use it among themselves.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use tokio::net::TcpStream;
+use tokio_rustls::TlsConnector;
+use tokio_rustls::client::TlsStream;
+use tokio_rustls::rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
+use tokio_rustls::rustls::crypto::{self, WebPkiSupportedAlgorithms};
+use tokio_rustls::rustls::pki_types::pem::{self, PemObject};
+use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
+use tokio_rustls::rustls::server::ParsedCertificate;
+use tokio_rustls::rustls::{self, ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme};
+
+pub struct TlsFiles<'a> {
+    pub authority: &'a Path,
+    pub certificate: &'a Path,
+    pub key: &'a Path,
+    /// Otherwise any certificate from the authority passes for a server's, a client's too.
+    pub verify_server_name: bool,
+    pub only_tls13: bool,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum TlsError {
+    #[error("read {} as PEM: {}", .0.display(), .1)]
+    Read(PathBuf, pem::Error),
+    #[error("use {}: {}", .0.display(), .1)]
+    Unusable(PathBuf, rustls::Error),
+    #[error("the region {0:?} cannot be part of a certificate's name")]
+    Region(String),
+}
+
+#[derive(Clone)]
+pub struct Tls {
+    connector: TlsConnector,
+    /// The same for every server, whatever address is dialled.
+    server: ServerName<'static>,
+}
+
+impl Tls {
+    /// Blocks on the files.
+    pub fn load(files: &TlsFiles<'_>, region: &str) -> Result<Self, TlsError> {
+        let unusable = |path: &Path| {
+            let path = path.to_owned();
+            |error| TlsError::Unusable(path, error)
+        };
+        let mut roots = RootCertStore::empty();
+        for certificate in certificates(files.authority)? {
+            roots.add(certificate).map_err(unusable(files.authority))?;
+        }
+        let key = PrivateKeyDer::from_pem_file(files.key)
+            .map_err(|error| TlsError::Read(files.key.into(), error))?;
+
+        let provider = Arc::new(crypto::aws_lc_rs::default_provider());
+        let algorithms = provider.signature_verification_algorithms;
+        let versions = if files.only_tls13 { &[&rustls::version::TLS13] } else { rustls::DEFAULT_VERSIONS };
+        let builder = ClientConfig::builder_with_provider(provider).with_protocol_versions(versions);
+        let builder = builder.map_err(unusable(files.certificate))?;
+        let builder = match files.verify_server_name {
+            true => builder.with_root_certificates(roots),
+            false => {
+                builder.dangerous().with_custom_certificate_verifier(Arc::new(AnyName { roots, algorithms }))
+            }
+        };
+        let config = builder.with_client_auth_cert(certificates(files.certificate)?, key);
+        Ok(Self {
+            connector: Arc::new(config.map_err(unusable(files.key))?).into(),
+            server: format!("server.{region}.nomad")
+                .try_into()
+                .map_err(|_| TlsError::Region(region.into()))?,
+        })
+    }
+
+    pub(crate) async fn handshake(&self, tcp: TcpStream) -> std::io::Result<TlsStream<TcpStream>> {
+        self.connector.connect(self.server.clone(), tcp).await
+    }
+}
+
+fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>, TlsError> {
+    let all = CertificateDer::pem_file_iter(path).and_then(Iterator::collect::<Result<Vec<_>, _>>);
+    all.and_then(|all| if all.is_empty() { Err(pem::Error::NoItemsFound) } else { Ok(all) })
+        .map_err(|error| TlsError::Read(path.into(), error))
+}
+
+/// Checks all of a server's certificate but its name.
+#[derive(Debug)]
+struct AnyName {
+    roots: RootCertStore,
+    algorithms: WebPkiSupportedAlgorithms,
+}
+
+impl ServerCertVerifier for AnyName {
+    fn verify_server_cert(
+        &self,
+        certificate: &CertificateDer<'_>,
+        chain: &[CertificateDer<'_>],
+        _: &ServerName<'_>,
+        _: &[u8],
+        now: UnixTime,
+    ) -> Result<ServerCertVerified, rustls::Error> {
+        let parsed = ParsedCertificate::try_from(certificate)?;
+        rustls::client::verify_server_cert_signed_by_trust_anchor(
+            &parsed,
+            &self.roots,
+            chain,
+            now,
+            self.algorithms.all,
+        )?;
+        Ok(ServerCertVerified::assertion())
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer<'_>,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        crypto::verify_tls12_signature(message, certificate, signature, &self.algorithms)
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer<'_>,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        crypto::verify_tls13_signature(message, certificate, signature, &self.algorithms)
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        self.algorithms.supported_schemes()
+    }
+}

@@ -1,0 +1,101 @@
+//! An allocation's files, as `nomad alloc fs` sees them. No link is followed and no mount entered.
+
+use std::fs::File;
+use std::path::PathBuf;
+
+use rustix::fs::{FileType, Stat};
+use rustix::io::Errno;
+use taskward_model::ids::AllocId;
+use taskward_nomad::Time;
+use taskward_nomad::messages::calls::FileInfo;
+use taskward_sys::confined::Dir;
+
+use super::{Call, Error, Result};
+
+/// A path that lies in the allocation, and outside its tasks' secrets. Its methods block.
+pub struct Place {
+    allocs: PathBuf,
+    /// From the allocation's own directory on.
+    names: Vec<String>,
+}
+
+impl Call {
+    pub(super) fn place(&self, alloc: AllocId, path: &str) -> Result<Place> {
+        let mut names = Vec::new();
+        for name in path.split('/').filter(|name| !matches!(*name, "" | ".")) {
+            match name {
+                ".." => {
+                    _ = names.pop().ok_or_else(|| {
+                        Error::Invalid(format!("{path:?} leaves the allocation's directory"))
+                    })?
+                }
+                _ => names.push(name),
+            }
+        }
+        if matches!(names[..], [task, "secrets" | "private", ..] if task != "alloc") {
+            return Err(Error::Invalid(format!("reading {path:?} is prohibited: it is a task's secret")));
+        }
+        let names = [alloc.to_string()].into_iter().chain(names.into_iter().map(str::to_owned)).collect();
+        Ok(Place { allocs: self.member.host.layout.allocs(), names })
+    }
+}
+
+impl Place {
+    fn parent(&self) -> Result<(Dir, &str)> {
+        let (name, parents) =
+            self.names.split_last().map_or(("", &[][..]), |(name, parents)| (name, parents));
+        Ok((Dir::trusted(&self.allocs)?.dir(format!("./{}", parents.join("/"))).map_err(explain)?, name))
+    }
+
+    pub fn stat(&self) -> Result<FileInfo> {
+        let (parent, name) = self.parent()?;
+        Ok(describe(name.into(), &parent.status(name)?))
+    }
+
+    pub fn list(&self) -> Result<Vec<FileInfo>> {
+        let (parent, name) = self.parent()?;
+        let directory = parent.dir(name).map_err(explain)?;
+        let names = directory.names()?.filter(|name| name != "." && name != "..");
+        let mut files: Vec<_> = names
+            .filter_map(|name| directory.status(&name).ok().map(|status| describe(name, &status)))
+            .collect();
+        files.sort_by(|a, b| a.name.cmp(&b.name));
+        Ok(files)
+    }
+
+    pub fn open(&self) -> Result<File> {
+        let (parent, name) = self.parent()?;
+        parent.read_file(name).map_err(explain)
+    }
+}
+
+fn explain(error: taskward_sys::Error) -> Error {
+    match error.is(Errno::LOOP) || error.is(Errno::XDEV) {
+        true => Error::Invalid("the path has a link or a mount in it, and those are not followed".into()),
+        false => error.into(),
+    }
+}
+
+fn describe(name: String, status: &Stat) -> FileInfo {
+    let kind = FileType::from_raw_mode(status.st_mode);
+    // Go's letters, which are what the CLI prints.
+    let letter = match kind {
+        FileType::RegularFile => '-',
+        FileType::Directory => 'd',
+        FileType::Symlink => 'L',
+        FileType::Fifo => 'p',
+        FileType::Socket => 'S',
+        _ => 'D',
+    };
+    let permissions = "rwxrwxrwx"
+        .chars()
+        .zip((0..9).rev())
+        .map(|(flag, bit)| if status.st_mode >> bit & 1 == 1 { flag } else { '-' });
+    FileInfo {
+        name,
+        is_dir: kind == FileType::Directory,
+        size: status.st_size.max(0).cast_unsigned(),
+        file_mode: [letter].into_iter().chain(permissions).collect(),
+        mod_time: Time(status.st_mtime.saturating_mul(1_000_000_000)),
+    }
+}

@@ -1,0 +1,78 @@
+//! The node's metadata that `nomad node meta apply` sets over the configuration's.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use anyhow::{Context, Result, ensure};
+use taskward_nomad::messages::calls::NodeMeta;
+use taskward_supervisor::layout::Layout;
+
+use super::identity;
+use crate::daemon::{Host, write_record};
+
+const MAX_BYTES: usize = 1 << 20;
+
+/// `None` hides a key of the configuration's.
+type Changes = BTreeMap<String, Option<String>>;
+
+/// All of it may block on the disk.
+pub struct Meta {
+    path: PathBuf,
+    dynamic: Mutex<Changes>,
+}
+
+impl Meta {
+    pub fn load(layout: &Layout) -> Result<Self> {
+        let path = layout.records().join("meta.v1.json");
+        let dynamic = identity::read(&path)?.map(|text| serde_json::from_str(&text)).transpose();
+        let dynamic = dynamic
+            .with_context(|| format!("read {}; remove it to drop the dynamic metadata", path.display()))?;
+        Ok(Self { path, dynamic: Mutex::new(dynamic.unwrap_or_default()) })
+    }
+
+    pub fn apply(&self, host: &Host, changes: Changes) -> Result<NodeMeta> {
+        let is_name = |part: &str| {
+            part.starts_with(|c: char| c.is_alphabetic() || c == '_')
+                && part.chars().all(|c| c.is_alphanumeric() || "_-".contains(c))
+        };
+        for (key, value) in &changes {
+            ensure!(
+                key.split('.').all(is_name),
+                "{key:?} is not a metadata key, which is names joined by dots"
+            );
+            ensure!(
+                !value.iter().any(|value| value.contains('\0')),
+                "the value of {key:?} holds a NUL character"
+            );
+        }
+        let mut dynamic = self.dynamic.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut next = dynamic.clone();
+        next.extend(changes);
+        next.retain(|key, value| value.is_some() || host.config.client.meta.contains_key(key));
+        let text = serde_json::to_string(&next)?;
+        ensure!(text.len() <= MAX_BYTES, "the node's metadata would be over {MAX_BYTES} bytes");
+        write_record(&self.path, &text)?;
+        *dynamic = next;
+        drop(dynamic);
+        Ok(self.publish(host))
+    }
+
+    /// Makes the node's facts agree with it, and returns it.
+    pub fn publish(&self, host: &Host) -> NodeMeta {
+        let dynamic = self.dynamic.lock().unwrap_or_else(PoisonError::into_inner);
+        let configured = host.config.client.meta.clone();
+        let all: Changes = configured
+            .iter()
+            .map(|(key, value)| (key.clone(), Some(value.clone())))
+            .chain(dynamic.clone())
+            .collect();
+        let meta: BTreeMap<_, _> = all.into_iter().filter_map(|(key, value)| Some((key, value?))).collect();
+        host.node.send_modify(|node| {
+            let facts = &mut Arc::make_mut(node).facts;
+            facts.retain(|name, _| !name.starts_with("meta."));
+            facts.extend(meta.iter().map(|(key, value)| (format!("meta.{key}"), value.clone())));
+        });
+        NodeMeta { meta, dynamic: dynamic.clone(), r#static: configured }
+    }
+}

@@ -1,0 +1,192 @@
+//! This node as a client of Nomad's servers.
+//!
+//! It keeps no state about allocations that a new connection could not rebuild: the reconciler owns
+//! them, and every session starts by comparing all of them with the servers'.
+//!
+//! | Module | Concern |
+//! |---|---|
+//! | `identity`, `takeover` | who the node is, and whether Nomad's own client still is |
+//! | `servers`, `session` | which server to dial, and one connection's life |
+//! | `fingerprint`, `meta` | what the servers know of the node |
+//! | `follow`, `translate` | from the servers' allocations to ours |
+//! | `report` | and back |
+//! | `calls`, `acl` | what servers ask for a user |
+//! | `drain` | leaving |
+
+mod acl;
+mod calls;
+mod drain;
+mod fingerprint;
+mod follow;
+mod identity;
+mod meta;
+mod report;
+mod servers;
+mod session;
+pub mod takeover;
+mod translate;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use taskward_config::Config;
+use taskward_nomad::{Tls, TlsFiles};
+use taskward_supervisor::layout::Layout;
+use tokio::sync::watch;
+use tokio::task::spawn_blocking;
+use tokio::time::{Instant, sleep, timeout_at};
+
+use self::follow::Follower;
+use self::identity::Identity;
+use self::meta::Meta;
+use self::servers::Servers;
+use self::session::Session;
+use crate::daemon::Host;
+use crate::metrics::METRICS;
+use crate::reconciler::{Handle, Reconciler};
+
+/// The release whose client we stand in for. Servers decide by it what a node can do.
+pub const NOMAD_VERSION: &str = "1.11.3";
+
+/// What is read from the disk before the agent starts, so that a fault in it stops the start.
+pub struct Membership {
+    identity: Identity,
+    tls: Option<Tls>,
+    meta: Meta,
+    config_paths: Vec<PathBuf>,
+}
+
+pub struct Member {
+    host: Arc<Host>,
+    reconciler: Handle,
+    identity: Identity,
+    meta: Meta,
+    config_paths: Vec<PathBuf>,
+    tls: watch::Sender<Option<Tls>>,
+    /// When a server last took a heartbeat, or else when we started.
+    contact: watch::Sender<Instant>,
+    /// While one is established.
+    session: watch::Sender<Option<Session>>,
+    /// The servers' index up to which the reconciler has their allocations.
+    followed: watch::Sender<u64>,
+}
+
+impl Membership {
+    /// `None` for a standalone node.
+    pub fn load(config: &Config, paths: &[PathBuf], layout: &Layout) -> Result<Option<Self>> {
+        if config.cluster().is_none() {
+            return Ok(None);
+        } else if !config.raw_exec.enabled {
+            tracing::warn!(
+                "raw_exec is not enabled, and there is no other driver, so this node will get no work"
+            );
+        }
+        Ok(Some(Self {
+            tls: load_tls(config)?,
+            identity: Identity::load(&identity::state_dir(config, layout.root()), layout)?,
+            meta: Meta::load(layout)?,
+            config_paths: paths.into(),
+        }))
+    }
+
+    pub fn node_id(&self) -> String {
+        self.identity.node_id.clone()
+    }
+}
+
+fn load_tls(config: &Config) -> Result<Option<Tls>> {
+    let Some(tls) = config.cluster().and_then(|cluster| cluster.tls.as_ref()) else { return Ok(None) };
+    let files = TlsFiles {
+        authority: &tls.ca_file,
+        certificate: &tls.cert_file,
+        key: &tls.key_file,
+        verify_server_name: tls.verify_server_hostname,
+        only_tls13: tls.only_tls13,
+    };
+    Ok(Some(Tls::load(&files, &config.region)?))
+}
+
+impl Member {
+    pub fn new(host: Arc<Host>, reconciler: Handle, membership: Membership) -> Arc<Self> {
+        let Membership { identity, tls, meta, config_paths } = membership;
+        meta.publish(&host);
+        Arc::new(Self {
+            host,
+            reconciler,
+            identity,
+            meta,
+            config_paths,
+            tls: watch::Sender::new(tls),
+            contact: watch::Sender::new(Instant::now()),
+            session: watch::Sender::new(None),
+            followed: watch::Sender::new(0),
+        })
+    }
+
+    pub async fn run(self: Arc<Self>) {
+        tokio::join!(self.stay_connected(), self.stop_when_cut_off());
+    }
+
+    async fn stay_connected(self: &Arc<Self>) {
+        let mut servers = Servers::new(self.host.config.cluster().map_or(&[], |cluster| &cluster.servers));
+        let mut follower = Follower::default();
+        loop {
+            let (address, began) = (servers.next(), Instant::now());
+            let Err(error) = session::run(self, &address, &mut servers, &mut follower).await;
+            METRICS.servers_connected.set(0);
+            self.session.send_replace(None);
+            let pause = servers.pause_after(began.elapsed());
+            tracing::warn!(
+                server = address,
+                "out of touch with the servers: {error:#}; trying again in {pause:.1?}"
+            );
+            sleep(pause).await;
+        }
+    }
+
+    /// For `disconnect.stop_on_client_after`.
+    async fn stop_when_cut_off(&self) {
+        let mut contact = self.contact.subscribe();
+        loop {
+            let last = *contact.borrow_and_update();
+            if timeout_at(Instant::now() + Duration::from_secs(1), contact.changed()).await.is_err()
+                && self.session.borrow().is_none()
+            {
+                self.ask(move |reconciler| reconciler.stop_disconnected(last.elapsed())).await;
+            }
+            let _ = self.session.subscribe().wait_for(Option::is_none).await;
+        }
+    }
+
+    /// Reads the `tls` block and its files again. The session starts anew with them.
+    pub async fn reload(&self) {
+        let (paths, had_tls) = (self.config_paths.clone(), self.tls.borrow().is_some());
+        let load = move || match load_tls(&taskward_config::load(&paths)?.config)? {
+            None if had_tls => Err(anyhow::anyhow!("turning TLS off takes a restart")),
+            tls => Ok(tls),
+        };
+        match spawn_blocking(load).await.context("read the configuration").flatten() {
+            Ok(None) => {
+                tracing::warn!("SIGHUP reloads only TLS; restart the agent, which leaves tasks running")
+            }
+            Ok(tls) => {
+                tracing::info!("reloaded the TLS settings and certificates");
+                self.tls.send_replace(tls);
+            }
+            Err(error) => tracing::error!("keeping the earlier TLS settings: {error:#}"),
+        }
+    }
+
+    /// Never returns if the agent is ending.
+    async fn ask<T: Send + 'static>(
+        &self,
+        question: impl FnOnce(&mut Reconciler) -> T + Send + 'static,
+    ) -> T {
+        match self.reconciler.call(question).await {
+            Some(answer) => answer,
+            None => std::future::pending().await,
+        }
+    }
+}

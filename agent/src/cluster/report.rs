@@ -1,0 +1,86 @@
+//! Tells the servers how allocations stand.
+//!
+//! One report is in flight at a time, and has each allocation whole and as it is now. So none
+//! overtakes another, and a slow server makes reports fewer but no queue longer.
+
+use std::convert::Infallible;
+use std::time::Duration;
+
+use anyhow::Result;
+use taskward_model::lifecycle::{self, Alloc};
+use taskward_nomad::Time;
+use taskward_nomad::messages::allocs::{Event, Health, Report, TaskState, Update};
+
+use super::session::{PATIENCE, Session};
+use crate::api::types::{self, word};
+use crate::api::views;
+use crate::clock;
+
+/// Each report is a write to the whole cluster, so changes that come together share one.
+const GATHER: Duration = Duration::from_millis(10);
+const MAX_ALLOCS: usize = 128;
+/// As many as Nomad's client keeps.
+const MAX_EVENTS: usize = 10;
+
+pub async fn run(session: &Session) -> Result<Infallible> {
+    let mut changes = session.member.reconciler.index.clone();
+    loop {
+        changes.mark_unchanged();
+        flush(session).await?;
+        changes.changed().await?;
+        tokio::time::sleep(GATHER).await;
+    }
+}
+
+pub async fn flush(session: &Session) -> Result<()> {
+    let member = &session.member;
+    loop {
+        let allocs = member.ask(|reconciler| reconciler.take_unreported(MAX_ALLOCS)).await;
+        if !allocs.is_empty() {
+            let updates = allocs.iter().map(|alloc| update(alloc, &member.identity.node_id)).collect();
+            session.call(&Report { updates }, 2 * PATIENCE).await?;
+            let ended = allocs.iter().filter(|alloc| alloc.has_ended()).map(|alloc| alloc.state.id).collect();
+            member.ask(move |reconciler| reconciler.settle_reported(ended)).await;
+        }
+        if allocs.len() < MAX_ALLOCS {
+            return Ok(());
+        }
+    }
+}
+
+fn update(alloc: &Alloc, node_id: &str) -> Update {
+    let healthy = match alloc.state.health {
+        lifecycle::Health::Undecided(_) => None,
+        decided => Some(decided != lifecycle::Health::Unhealthy),
+    };
+    Update {
+        id: alloc.state.id.to_string(),
+        node_id: node_id.into(),
+        client_status: alloc.client_status().as_str(),
+        client_description: views::client_description(alloc),
+        task_states: alloc
+            .state
+            .tasks
+            .iter()
+            .map(|(name, task)| (name.0.clone(), task_state(task)))
+            .collect(),
+        deployment_status: healthy.map(|healthy| Health { healthy, timestamp: Time(clock::now().wall) }),
+    }
+}
+
+fn task_state(task: &lifecycle::TaskState) -> TaskState {
+    let event = |event| {
+        let types::Event { kind, time, display_message, details, exit_code, signal, fails_task } =
+            views::event(event);
+        Event { kind, time, display_message, details, exit_code, signal, fails_task }
+    };
+    TaskState {
+        state: word(views::state(task)),
+        failed: task.has_failed(),
+        restarts: task.restarts,
+        started_at: task.process.map(|process| Time(process.started)),
+        finished_at: task.finished.map(Time),
+        last_restart: task.last_restart.map(Time),
+        events: task.events.iter().skip(task.events.len().saturating_sub(MAX_EVENTS)).map(event).collect(),
+    }
+}

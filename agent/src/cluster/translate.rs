@@ -1,0 +1,161 @@
+//! From an allocation as the servers send it to one that the reconciler runs.
+//!
+//! The job is cut down to the allocation's group, less what the servers have already acted on. The
+//! rest is read as any job is, so what we lack is refused by name here too.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde_json::{Value, json};
+use taskward_model::ids::{DeploymentId, GroupName, JobId};
+use taskward_model::job::{Job, Kind, Severity};
+use taskward_model::lifecycle::{Assignment, HealthRule};
+use taskward_model::ports::{Port, PortKind};
+use taskward_nomad::messages::allocs::Allocation;
+
+use crate::reconciler::{Assigned, Belief};
+use crate::store::Origin;
+
+/// The scheduler's, or read here from the original. An action is refused when someone calls it.
+#[rustfmt::skip]
+const NOT_FOR_THE_TASKS: &[&str] = &[
+    "Actions", "Affinities", "Constraints", "Count", "Disconnect", "MaxClientDisconnect", "Migrate",
+    "PreventRescheduleOnLost", "ReschedulePolicy", "Scaling", "ScalingPolicies", "Spreads",
+    "StopAfterClientDisconnect", "Update",
+];
+
+/// Nomad's, for a group with no `migrate` block.
+const DEFAULT_HEALTH: HealthRule =
+    HealthRule { min_healthy_time: Duration::from_secs(10), healthy_deadline: Duration::from_mins(5) };
+
+pub fn belief(alloc: &Allocation) -> Belief {
+    match &*alloc.client_status {
+        "complete" => Belief::Complete,
+        "failed" => Belief::Failed,
+        "lost" => Belief::Lost,
+        "unknown" => Belief::Unknown,
+        _ => Belief::Live,
+    }
+}
+
+/// `None` if its id is not a UUID.
+pub fn assigned(alloc: Allocation) -> Option<Assigned> {
+    let original = &alloc.job.json;
+    let mut groups = original["TaskGroups"].as_array().into_iter().flatten();
+    let group = groups.find(|group| group["Name"] == alloc.task_group).unwrap_or(&Value::Null);
+    let source = source(&alloc, group);
+    let (job, findings) = Job::read(&source);
+    let (payload, ports) = (alloc.job.payload(), ports(&alloc, &job));
+
+    let findings = findings.into_iter().filter(|finding| finding.severity != Severity::Warning);
+    let mut refusals: Vec<String> = findings.map(|finding| finding.message).take(10).collect();
+    refusals.extend(payload.as_ref().err().map(|error| format!("read the payload: {error}")));
+    refusals.extend(ports.as_ref().err().cloned());
+    refusals.dedup();
+
+    let belief = belief(&alloc);
+    let stop = match (&*alloc.desired_status, &*alloc.desired_description) {
+        ("run", _) if matches!(belief, Belief::Live | Belief::Unknown) => None,
+        ("run", _) => Some(format!("the servers have it as {}", alloc.client_status)),
+        (_, "") => Some("the servers stopped it".into()),
+        (_, description) => Some(format!("the servers stopped it: {description}")),
+    };
+    let deployment = Some(DeploymentId(alloc.deployment_id.clone())).filter(|id| !id.0.is_empty());
+    Some(Assigned {
+        id: alloc.id.parse().ok()?,
+        assignment: Assignment {
+            health: health(job.kind, group, deployment.is_some()),
+            deployment,
+            ports: ports.unwrap_or_default(),
+            preempted: alloc.preempted_allocations.iter().flat_map(|id| id.parse()).collect(),
+            no_shutdown_delay: alloc.desired_transition.no_shutdown_delay,
+            stop_after_disconnect: duration(&group["Disconnect"]["StopOnClientAfter"])
+                .or(duration(&group["StopAfterClientDisconnect"]))
+                .filter(|limit| !limit.is_zero()),
+            refusal: (!refusals.is_empty()).then(|| refusals.join("; ")),
+        },
+        origin: Origin::Servers {
+            version: original["Version"].as_u64().unwrap_or_default(),
+            parent: original["ParentID"].as_str().filter(|id| !id.is_empty()).map(|id| JobId(id.into())),
+            payload: payload.unwrap_or_default(),
+        },
+        index: alloc
+            .name
+            .rsplit_once('[')
+            .and_then(|(_, rest)| rest.strip_suffix(']')?.parse().ok())
+            .unwrap_or_default(),
+        previous: alloc.previous_allocation.parse().ok(),
+        group: GroupName(alloc.task_group.clone()),
+        source: Arc::new(source),
+        job,
+        stop,
+        belief,
+    })
+}
+
+fn source(alloc: &Allocation, group: &Value) -> Value {
+    let trimmed = |value: &Value| {
+        let mut fields = value.as_object().cloned().unwrap_or_default();
+        fields.retain(|key, _| !NOT_FOR_THE_TASKS.contains(&key.as_str()));
+        fields
+    };
+    let task = |task: &Value| {
+        let granted = task["Name"].as_str().and_then(|name| alloc.allocated_resources.tasks.get(name));
+        let mut task = trimmed(task);
+        if let (Some(granted), Some(Value::Object(resources))) = (granted, task.get_mut("Resources")) {
+            let memory = &granted.memory;
+            let amounts = [
+                ("CPU", granted.cpu.cpu_shares),
+                ("MemoryMB", memory.megabytes),
+                ("MemoryMaxMB", memory.max_megabytes),
+            ];
+            resources.extend(amounts.map(|(key, amount)| (key.to_owned(), amount.into())));
+        }
+        Value::Object(task)
+    };
+    let tasks: Value = group["Tasks"].as_array().into_iter().flatten().map(task).collect();
+    let mut group = trimmed(group);
+    group.extend([("Name".into(), alloc.task_group.clone().into()), ("Tasks".into(), tasks)]);
+    let job = &alloc.job.json;
+    json!({
+        "ID": alloc.job_id, "Namespace": alloc.namespace, "Name": job["Name"], "Type": job["Type"],
+        "Meta": job["Meta"], "TaskGroups": [group],
+    })
+}
+
+fn ports(alloc: &Allocation, job: &Job) -> Result<Vec<Port>, String> {
+    let granted = &alloc.allocated_resources.shared.ports;
+    let requests = job.groups.iter().flat_map(|group| &group.ports);
+    requests
+        .map(|request| {
+            let port = granted.iter().find(|port| port.label == request.label);
+            let address = port.and_then(|port| {
+                Some(SocketAddr::new(port.host_ip.parse().ok()?, port.value.try_into().ok()?))
+            });
+            let kind = match request.number {
+                Some(_) if request.shared => PortKind::Shared,
+                Some(_) => PortKind::Static,
+                None => PortKind::Dynamic,
+            };
+            let address = address
+                .ok_or_else(|| format!("the servers gave no address for the port {:?}", request.label))?;
+            Ok(Port { label: request.label.clone(), address, kind })
+        })
+        .collect()
+}
+
+/// Outside a deployment it is a drain that waits for health.
+fn health(kind: Kind, group: &Value, is_deployed: bool) -> Option<HealthRule> {
+    let block = &group[if is_deployed { "Update" } else { "Migrate" }];
+    let is_off =
+        is_deployed && (block["MaxParallel"].as_u64().unwrap_or(0) == 0 || block["HealthCheck"] == "manual");
+    (!kind.runs_to_completion() && !is_off).then(|| HealthRule {
+        min_healthy_time: duration(&block["MinHealthyTime"]).unwrap_or(DEFAULT_HEALTH.min_healthy_time),
+        healthy_deadline: duration(&block["HealthyDeadline"]).unwrap_or(DEFAULT_HEALTH.healthy_deadline),
+    })
+}
+
+fn duration(nanos: &Value) -> Option<Duration> {
+    nanos.as_u64().map(Duration::from_nanos)
+}

@@ -1,0 +1,236 @@
+//! In a cluster: takes in what the servers assign, and keeps track of what they have yet to hear.
+
+use std::collections::{BTreeSet, HashSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde_json::Value;
+use taskward_model::ids::{AllocId, GroupName, JobKey};
+use taskward_model::job::Job;
+use taskward_model::lifecycle::{Alloc, Assignment, Input, JobVersion, Placement, Predecessor, Stage};
+use taskward_model::time::Span;
+
+use super::Reconciler;
+use crate::clock;
+use crate::store::{JobRecord, Origin};
+
+/// An allocation as the servers have it.
+pub struct Assigned {
+    pub id: AllocId,
+    pub job: Job,
+    pub source: Arc<Value>,
+    pub origin: Origin,
+    pub group: GroupName,
+    pub index: u32,
+    pub previous: Option<AllocId>,
+    pub assignment: Assignment,
+    /// Why it is not wanted.
+    pub stop: Option<String>,
+    pub belief: Belief,
+}
+
+/// What the servers take its status to be.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Belief {
+    Live,
+    /// We were out of touch, and they are waiting for us.
+    Unknown,
+    /// We were out of touch, and they gave up on it.
+    Lost,
+    Failed,
+    Complete,
+}
+
+/// None of it is stored: a new agent asks the servers, and tells them everything again.
+#[derive(Default)]
+pub struct Ledger {
+    /// Changed since it was last taken for a report.
+    unreported: BTreeSet<AllocId>,
+    /// Any report but the last would bring these back to life in the servers' eyes.
+    lost: HashSet<AllocId>,
+    /// The servers have its final state, or no longer have it at all.
+    settled: HashSet<AllocId>,
+    /// Restored with nothing running, before the servers have said whether it is still wanted.
+    pub unconfirmed: HashSet<AllocId>,
+    /// Those whose predecessor on another node has ended.
+    unblocked: HashSet<AllocId>,
+}
+
+impl Ledger {
+    pub fn note_change(&mut self, id: AllocId) {
+        if !self.settled.contains(&id) {
+            self.unreported.insert(id);
+        }
+    }
+
+    /// Whether the servers have nothing more to learn of it.
+    pub fn is_settled(&self, alloc: &Alloc) -> bool {
+        alloc.state.assignment.is_none() || self.settled.contains(&alloc.state.id)
+    }
+
+    fn settle(&mut self, id: AllocId) {
+        self.unreported.remove(&id);
+        self.settled.insert(id);
+    }
+
+    pub fn forget(&mut self, id: AllocId) {
+        self.unreported.remove(&id);
+        for set in [&mut self.lost, &mut self.settled, &mut self.unconfirmed, &mut self.unblocked] {
+            set.remove(&id);
+        }
+    }
+}
+
+impl Reconciler {
+    fn assigned(&self) -> impl Iterator<Item = &Alloc> {
+        self.allocs.values().map(|entry| &entry.alloc).filter(|alloc| alloc.state.assignment.is_some())
+    }
+
+    /// Stops and collects each allocation that is not `listed`, as after a purge. Returns the others.
+    pub fn keep_only(&mut self, listed: impl Fn(AllocId) -> bool) -> HashSet<AllocId> {
+        let (kept, gone): (HashSet<AllocId>, HashSet<AllocId>) =
+            self.assigned().map(|alloc| alloc.state.id).partition(|&id| listed(id));
+        for id in gone {
+            self.ledger.settle(id);
+            self.step(id, Input::Stop("the servers no longer have it".into()));
+            self.discard(id);
+        }
+        kept
+    }
+
+    pub fn assign(&mut self, assigned: Assigned) {
+        let Assigned { id, job, source, origin, group, index, previous, assignment, stop, belief } = assigned;
+        let (is_known, now) = (self.allocs.contains_key(&id), clock::now());
+        if is_known {
+            // A stop may come with a newer job than the one that it runs.
+            let job = stop.is_none().then(|| self.version_of(job, source, origin));
+            self.allocs.entry(id).and_modify(|entry| entry.alloc.reassign(job, assignment, now.instant));
+        } else if matches!(belief, Belief::Live | Belief::Unknown) {
+            // Even one that is already stopped, which stays pending until we say that it has ended.
+            let job = self.version_of(job, source, origin);
+            let placement = Placement { job, group, index, previous, failures: Vec::new() };
+            let mut alloc = Alloc::place(id, placement, *self.index.borrow(), now);
+            alloc.reassign(None, assignment, now.instant);
+            self.insert(alloc);
+        } else {
+            return;
+        }
+
+        self.touch(id);
+        match belief {
+            Belief::Lost => _ = self.ledger.lost.insert(id),
+            Belief::Complete => self.ledger.settle(id),
+            Belief::Unknown if is_known => self.step(id, Input::Rejoined),
+            Belief::Live | Belief::Unknown | Belief::Failed => {}
+        }
+        self.step(id, stop.map_or(Input::Tick, Input::Stop));
+    }
+
+    /// Allocations of one group and version share a record.
+    fn version_of(&mut self, job: Job, source: Arc<Value>, origin: Origin) -> Arc<JobVersion> {
+        let key: JobKey = job.key.clone();
+        let known = self.jobs.get(&key);
+        let is_same =
+            |record: &&JobRecord| !record.stopped && record.origin == origin && record.source == source;
+        if let Some(known) = known {
+            if is_same(&&known.record) {
+                return Arc::clone(&known.current);
+            } else if let Some(record) = known.earlier.values().rfind(is_same) {
+                return record.with_job(job);
+            }
+        }
+        let now = clock::now().wall;
+        let version = known.map_or(0, |known| known.record.version + 1);
+        let record = JobRecord {
+            key,
+            version,
+            stopped: false,
+            submitted: now,
+            source,
+            origin,
+            deployment: None,
+            launched_until: now,
+        };
+        let current = record.with_job(job);
+        self.store.dirty.insert(record.id());
+        self.insert_job(record, Arc::clone(&current));
+        current
+    }
+
+    /// We know all that the servers want. They are told everything, since a report may have been
+    /// lost, and since a node that was out of touch is not ready until it has reported.
+    pub fn confirm_all(&mut self) {
+        let ids: Vec<AllocId> = self.assigned().map(|alloc| alloc.state.id).collect();
+        ids.into_iter().for_each(|id| self.ledger.note_change(id));
+        let waiting = std::mem::take(&mut self.ledger.unconfirmed);
+        if !waiting.is_empty() {
+            self.recovered = clock::now().instant;
+        }
+        waiting.into_iter().for_each(|id| self.step(id, Input::Tick));
+    }
+
+    /// Some of those that have changed, as they are now.
+    pub fn take_unreported(&mut self, most: usize) -> Vec<Alloc> {
+        let ids = std::iter::from_fn(|| self.ledger.unreported.pop_first());
+        let allocs = ids.filter_map(|id| self.allocs.get(&id)).map(|entry| &entry.alloc);
+        let is_due = |alloc: &&Alloc| {
+            alloc.state.assignment.is_some()
+                && (alloc.has_ended() || !self.ledger.lost.contains(&alloc.state.id))
+        };
+        allocs.filter(is_due).take(most).cloned().collect()
+    }
+
+    /// The servers have accepted the final state of each.
+    pub fn settle_reported(&mut self, ended: Vec<AllocId>) {
+        ended.into_iter().filter(|id| self.allocs.contains_key(id)).for_each(|id| self.ledger.settle(id));
+    }
+
+    /// Those that the servers may still count as holding their ports.
+    pub fn unsettled(&self) -> impl Iterator<Item = &Alloc> {
+        self.assigned().filter(|alloc| !alloc.has_ended() || !self.ledger.is_settled(alloc))
+    }
+
+    /// Stops those that may not outlive contact with the servers by so long.
+    pub fn stop_disconnected(&mut self, silence: Duration) {
+        let limit =
+            |alloc: &Alloc| Some((alloc.state.id, alloc.state.assignment.as_ref()?.stop_after_disconnect?));
+        let due: Vec<_> = self.assigned().filter_map(limit).filter(|&(_, limit)| limit <= silence).collect();
+        for (id, limit) in due {
+            self.step(id, Input::Stop(format!("the servers were out of reach for {}", Span(limit))));
+        }
+    }
+
+    /// A predecessor that this node does not have.
+    pub(super) fn elsewhere(&self, alloc: &Alloc) -> Option<AllocId> {
+        let is_new = alloc.state.assignment.is_some() && !alloc.has_run();
+        alloc.state.previous.filter(|previous| is_new && !self.allocs.contains_key(previous))
+    }
+
+    fn awaited_elsewhere(&self, alloc: &Alloc) -> Option<AllocId> {
+        let waits = alloc.state.stage == Stage::AwaitingPredecessor
+            && !self.ledger.unblocked.contains(&alloc.state.id);
+        self.elsewhere(alloc).filter(|_| waits)
+    }
+
+    /// Each allocation that waits for one on another node, with that one.
+    pub fn waiting_for_other_nodes(&self) -> Vec<(AllocId, AllocId)> {
+        let waiting = self.deadlines.iter().filter_map(|&(_, id)| self.alloc(id));
+        waiting.filter_map(|alloc| Some((alloc.state.id, self.awaited_elsewhere(alloc)?))).collect()
+    }
+
+    pub fn predecessor_has_ended(&mut self, id: AllocId) {
+        self.ledger.unblocked.extend(self.allocs.contains_key(&id).then_some(id));
+        self.step(id, Input::Tick);
+    }
+
+    /// What it must wait for beyond its own lineage on this node.
+    pub(super) fn assigned_predecessor(&self, alloc: &Alloc) -> Option<Predecessor> {
+        let max_kill_timeout = self.host.config.client.max_kill_timeout;
+        let preempted = alloc.state.assignment.as_ref()?.preempted.iter().filter_map(|&id| self.alloc(id));
+        let mut preempted = preempted.filter(|other| !other.has_ended());
+        preempted.next().map(|other| other.as_predecessor(max_kill_timeout)).or_else(|| {
+            // Its own group is the best guess at how long that one takes to stop.
+            Some(Predecessor { id: self.awaited_elsewhere(alloc)?, ..alloc.as_predecessor(max_kill_timeout) })
+        })
+    }
+}

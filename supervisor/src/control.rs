@@ -161,7 +161,10 @@ impl Control {
         let mut notices = vec![Notice::Hello { version: VERSION }];
         notices.extend(runs.map(|run| Notice::Run(run.id.clone(), run.state())));
         let groups = self.context.tolerate(self.context.tree.children()).unwrap_or_default();
-        let groups = groups.into_iter().filter_map(|(name, _)| name.try_into().ok()).collect();
+        // Either may be all that a death in the middle of a start or a release has left.
+        let groups: BTreeSet<_> =
+            groups.into_iter().map(|(name, _)| name).chain(self.context.logs.groups()).collect();
+        let groups = groups.into_iter().filter_map(|name| name.try_into().ok()).collect();
         notices.push(Notice::Synced { groups });
         notices.iter().for_each(|notice| self.send(notice));
         self.collect_log_news()

@@ -1,14 +1,12 @@
 //! Commands run beside a task.
 
 use std::fs::{self, File};
-use std::io::{Read, Write};
-use std::os::unix::process::CommandExt;
+use std::io::Write;
 use std::process::{Child, Command, Stdio};
 
-use rustix::pty::{self, OpenptFlags};
-use rustix::termios::{LocalModes, Winsize, tcgetattr, tcsetwinsize};
 use taskward_tests::{
-    Job, Missing, Node, Outcome, Process, Signal, Task, assert_mentions, need, read, wait_for, wait_until,
+    Job, Missing, Node, Outcome, Process, Seat, Signal, Task, assert_mentions, need, read, wait_for,
+    wait_until,
 };
 
 fn idle() -> Task {
@@ -44,51 +42,6 @@ fn named_in(node: &Node, file: &str) -> Process {
 
 fn code(child: &mut Child) -> Option<i32> {
     wait_for("exec to end", || child.try_wait().expect("wait for exec")).code()
-}
-
-/// A client at a terminal of 30 rows and 100 columns.
-struct Seat {
-    client: Child,
-    keyboard: File,
-    terminal: File,
-    screen: Vec<u8>,
-}
-
-impl Seat {
-    fn new(mut command: Command) -> Self {
-        let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
-        let keyboard = File::from(pty::openpt(flags).expect("open a terminal"));
-        pty::unlockpt(&keyboard).expect("unlock it");
-        rustix::io::ioctl_fionbio(&keyboard, true).expect("make it non-blocking");
-        let terminal = File::from(pty::ioctl_tiocgptpeer(&keyboard, flags).expect("open its other end"));
-        resize(&keyboard, 30, 100);
-        let end = || terminal.try_clone().expect("copy a descriptor");
-        command.env("TERM", "vt220").stdin(end()).stdout(end()).stderr(end());
-        // SAFETY: the closure makes two system calls, and allocates nothing.
-        unsafe {
-            command.pre_exec(|| {
-                rustix::process::setsid()?;
-                Ok(rustix::process::ioctl_tiocsctty(std::os::fd::BorrowedFd::borrow_raw(0))?)
-            });
-        }
-        Self { client: command.spawn().expect("start exec"), keyboard, terminal, screen: Vec::new() }
-    }
-
-    #[track_caller]
-    fn sees(&mut self, text: &str) {
-        wait_until(text, || {
-            let _ = self.keyboard.read_to_end(&mut self.screen);
-            String::from_utf8_lossy(&self.screen).contains(text)
-        });
-    }
-
-    fn is_raw(&self) -> bool {
-        !tcgetattr(&self.terminal).expect("read the settings").local_modes.contains(LocalModes::ICANON)
-    }
-}
-
-fn resize(terminal: &File, ws_row: u16, ws_col: u16) {
-    tcsetwinsize(terminal, Winsize { ws_row, ws_col, ws_xpixel: 0, ws_ypixel: 0 }).expect("resize");
 }
 
 #[test]
@@ -199,7 +152,7 @@ fn a_terminal_carries_keys_and_its_size() {
     assert!(seat.is_raw());
     seat.keyboard.write_all(b"you\r").unwrap();
     seat.sees("hello you\r\n");
-    resize(&seat.keyboard, 41, 132);
+    seat.resize(41, 132);
     seat.sees("41 132\r\n");
     seat.keyboard.write_all(b"\x03").unwrap();
     assert_eq!(code(&mut seat.client), Some(9));

@@ -124,3 +124,15 @@ fn a_link_in_place_of_the_log_directory_is_not_followed_and_the_task_runs_on() {
     assert_eq!(names(&elsewhere), ["main.stdout.0"]);
     assert_eq!(read(elsewhere.join("main.stdout.0")), "private\n");
 }
+
+#[test]
+fn pipes_that_outlived_their_allocations_cgroup_are_removed() {
+    let node = need!(Node::start(""));
+    let pipes = node.data_dir().join("run/pipes").join(node.run_errand("errand").id);
+    node.kill_both();
+    std::fs::create_dir_all(&pipes).unwrap();
+
+    node.start_agent();
+
+    taskward_tests::wait_until("the pipes to go", || !pipes.exists());
+}

@@ -7,32 +7,39 @@
 //! | Variable | Meaning |
 //! |---|---|
 //! | `TASKWARD_BIN`, `TASKWARD_WORKLOAD` | The executables, if not those that Cargo built |
+//! | `TASKWARD_NOMAD`, `TASKWARD_NOMAD_OLD` | The two releases of Nomad that a [`Cluster`] runs |
 //! | `TASKWARD_TEST_PATIENCE` | Multiplies every deadline |
 //! | `CI` | A test that cannot run here fails |
 
 mod cgroup;
+mod cluster;
 mod faults;
 mod job;
 mod namespace;
 mod node;
 mod process;
+mod proxy;
 mod puppet;
 mod queries;
 mod reports;
+mod seat;
 mod wait;
 
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
 pub use cgroup::{Cgroup, MemoryLimit};
+pub use cluster::{Cluster, Release};
 pub use faults::{Blocker, bind_mount, fill, unmount};
 pub use job::{Job, Task};
 pub use namespace::{add_address, ipv6, set_ephemeral_ports};
 pub use nix::sys::signal::Signal;
 pub use node::{Node, mounts_under};
 pub use process::{Outcome, Process, Running};
+pub use proxy::Proxy;
 pub use puppet::Puppet;
 pub use reports::{Alloc, Bind, Event, Holder, Lease, Ports, TaskState};
+pub use seat::Seat;
 pub use wait::{now, patient, wait_for, wait_for_within, wait_until};
 
 /// What this machine lacks for a test.

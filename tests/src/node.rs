@@ -22,7 +22,8 @@ static MACHINE: RwLock<()> = RwLock::new(());
 /// The cgroups beneath its own are `tasks`, `host/taskward`, `host/strangers` and `unwatched`. So the
 /// agent is inside the cgroup that it watches, as on a real host.
 ///
-/// It belongs to the thread that made it, which is in its network namespace. A test has one.
+/// It belongs to the thread that made it, which is in its network namespace. A test has one, and
+/// perhaps neighbours of it.
 pub struct Node {
     root: PathBuf,
     pub(crate) cgroup: Cgroup,
@@ -64,8 +65,17 @@ impl Node {
         if !rustix::process::geteuid().is_root() {
             return Err(Missing("root"));
         }
-        let cgroups = Cgroup::root()?;
         isolate_network()?;
+        Self::populate(turn)
+    }
+
+    /// Another node in the same network namespace, with no agent yet.
+    pub fn neighbour(&self) -> Result<Self, Missing> {
+        Self::populate(Box::new(()))
+    }
+
+    fn populate(turn: Box<dyn Any>) -> Result<Self, Missing> {
+        let cgroups = Cgroup::root()?;
         // Not TMPDIR: sockets need a short path, and tasks that run as nobody a reachable one.
         let root = tempfile::Builder::new().prefix("taskward-test-").tempdir_in("/tmp");
         let root = root.expect("create a directory in /tmp").keep();
@@ -97,6 +107,13 @@ impl Node {
                              gc_inode_usage_threshold = 100\n}";
         write(node.path("config/base.hcl"), &format!("{cgroups}\n{no_collection}\n"));
         Ok(node)
+    }
+
+    /// Any other program, which ends with the node.
+    pub fn outsider(&self, program: &Path) -> Command {
+        let mut command = Command::new(program);
+        self.cgroup.child("unwatched").adopt(&mut command);
+        command
     }
 
     /// Replaces the test's part of the configuration, for the next agent.
@@ -217,6 +234,12 @@ impl Node {
     #[track_caller]
     pub fn end_agent(&self, signal: Signal) -> Outcome {
         self.agent().signal(signal);
+        self.await_agents_end()
+    }
+
+    /// Waits for an agent that has been told to end.
+    #[track_caller]
+    pub fn await_agents_end(&self) -> Outcome {
         self.agent.take().expect("an agent").finish()
     }
 

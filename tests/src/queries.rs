@@ -173,14 +173,7 @@ impl Node {
     /// The status and body of a request to the agent's TCP port, in the test's own namespace.
     #[track_caller]
     pub fn http(&self, method: &str, path: &str) -> (u16, String) {
-        let mut stream = wait_for("the HTTP port", || TcpStream::connect("127.0.0.1:4646").ok());
-        stream.set_read_timeout(Some(patient(DEADLINE))).expect("set a timeout");
-        let request = format!("{method} {path} HTTP/1.0\r\nHost: localhost\r\nContent-Length: 0\r\n\r\n");
-        stream.write_all(request.as_bytes()).expect("send a request");
-        let mut response = String::new();
-        stream.read_to_string(&mut response).expect("read a response");
-        let (head, body) = response.split_once("\r\n\r\n").expect("an HTTP response");
-        (head.split(' ').nth(1).and_then(|code| code.parse().ok()).expect("a status"), body.into())
+        wait_for("the HTTP port", || request(4646, method, path, ""))
     }
 
     /// The sum of the metric's series that have all the labels.
@@ -216,4 +209,16 @@ impl Node {
         eprintln!("{}", self.agent_log());
         Err(Missing("a kernel that accepts the BPF programs"))
     }
+}
+
+/// The status and body, or `None` if nothing answers at the port.
+pub(crate) fn request(port: u16, method: &str, path: &str, token: &str) -> Option<(u16, String)> {
+    let mut stream = TcpStream::connect(("127.0.0.1", port)).ok()?;
+    stream.set_read_timeout(Some(patient(DEADLINE))).expect("set a timeout");
+    let headers = format!("Host: localhost\r\nContent-Length: 0\r\nX-Nomad-Token: {token}");
+    stream.write_all(format!("{method} {path} HTTP/1.0\r\n{headers}\r\n\r\n").as_bytes()).ok()?;
+    let mut response = String::new();
+    stream.read_to_string(&mut response).ok()?;
+    let (head, body) = response.split_once("\r\n\r\n")?;
+    Some((head.split(' ').nth(1)?.parse().ok()?, body.into()))
 }

@@ -19,6 +19,8 @@ pub struct Alloc {
     pub name: String,
     #[serde(rename = "JobID")]
     pub job_id: String,
+    #[serde(rename = "NodeID")]
+    pub node_id: String,
     pub job_version: u64,
     pub task_group: String,
     pub desired_status: String,

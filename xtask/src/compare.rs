@@ -29,7 +29,7 @@ pub fn folder(dir: &Path) -> Result<()> {
     find_jobs(dir, &mut files)?;
     files.sort();
     ensure!(!files.is_empty(), "there is no *.hcl, *.nomad or *.json file under {}", dir.display());
-    let (nomad, taskward) = (nomad::ensure()?, host::build_taskward()?);
+    let (nomad, taskward) = (nomad::ensure(nomad::VERSION)?, host::build_taskward()?);
 
     let (mut agree, mut random, mut refused, mut differ) = (0, 0, 0, 0);
     for file in &files {

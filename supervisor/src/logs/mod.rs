@@ -117,6 +117,12 @@ impl Logs {
         let _ = std::fs::remove_dir_all(self.pipes.join(group.as_str()));
     }
 
+    /// Those that have pipes, open or not.
+    pub fn groups(&self) -> impl Iterator<Item = String> {
+        let entries = std::fs::read_dir(&self.pipes).into_iter().flatten().flatten();
+        entries.filter_map(|entry| entry.file_name().into_string().ok())
+    }
+
     pub fn take_flushed(&self) -> Vec<RunId> {
         self.news.take(|news| news.flushed.drain().map(|(task, number)| RunId { task, number }).collect())
     }

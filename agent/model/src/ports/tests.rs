@@ -14,7 +14,8 @@ fn endpoint(text: &str) -> Endpoint {
 }
 
 fn pool() -> Pool {
-    let network = HostNetwork { address: Some([10, 0, 0, 1].into()), reserved: [105].into() };
+    let network =
+        HostNetwork { address: Some([10, 0, 0, 1].into()), reserved: [105].into(), ..HostNetwork::default() };
     Pool { dynamic: 100..=139, networks: [("default".to_owned(), network)].into() }
 }
 

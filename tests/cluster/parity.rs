@@ -1,0 +1,162 @@
+//! One node, first under Nomad's own client and then under Taskward, with the same file and jobs.
+
+use std::collections::BTreeMap;
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+
+use nix::mount::{MsFlags, mount};
+use nix::sched::{CloneFlags, unshare};
+use taskward_tests::{
+    Alloc, Cluster, Job, Release, Running, Signal, Task, assert_mentions, names, need, read, wait_until,
+};
+
+use crate::{QUICK_MIGRATION, idle};
+
+/// Variables that only Nomad sets, or that describe the agent's own environment. `docs/cluster.md` lists them.
+const NOT_COMPARED: &[&str] = &["NOMAD_UNIX_ADDR"];
+
+/// It sees no cgroups, so it makes none on the machine, and its mounts go with it.
+fn start_nomads_client(cluster: &Cluster) -> Running {
+    let mut command = cluster.program();
+    command.args(["agent", "-config"]).arg(cluster.path("config/test.hcl"));
+    let confine = || {
+        const NONE: Option<&std::ffi::CStr> = None;
+        unshare(CloneFlags::CLONE_NEWNS)?;
+        mount(NONE, c"/", NONE, MsFlags::MS_REC | MsFlags::MS_PRIVATE, NONE)?;
+        Ok(mount(Some(c"tmpfs"), c"/sys/fs/cgroup", Some(c"tmpfs"), MsFlags::empty(), NONE)?)
+    };
+    // SAFETY: between fork and exec this only makes system calls, on constant strings.
+    unsafe { command.pre_exec(confine) };
+    let client = cluster.spawn(&mut command);
+    cluster.await_node(cluster, "ready");
+    client
+}
+
+fn jobs(cluster: &Cluster) -> [(&'static str, Job, &'static str); 6] {
+    let exits = |code: u8| Task::shell(&format!("sleep 0.3; exit {code}"));
+    let describe = Task::shell("env > local/env")
+        .with("meta { Task-Key = \"t\" }\nenv { DC = \"${node.datacenter}-${NOMAD_TASK_NAME}\" }");
+    let hooks = Job::batch("hooks", exits(0)).with(exits(0).named("before").hook("prestart"));
+    let hooks =
+        hooks.with(idle().named("beside").sidecar("prestart")).with(exits(0).named("after").hook("poststop"));
+    [
+        (
+            "describe",
+            Job::batch("describe", describe).ports(&[8001]).with_top("meta { job_key = \"j\" }"),
+            "complete",
+        ),
+        ("retries", Job::batch("retries", exits(3)).restart(1, "100ms", "10m", "fail"), "failed"),
+        ("sibling", Job::batch("sibling", idle()).with(exits(1).named("weak")), "failed"),
+        (
+            "leader",
+            Job::batch("leader", idle()).with(exits(0).named("boss").with("leader = true")),
+            "complete",
+        ),
+        ("hooks", hooks, "complete"),
+        ("stopped", Job::service("stopped", cluster.puppet_task("stopped")), "complete"),
+    ]
+}
+
+fn tree(root: &Path, depth: usize) -> Vec<String> {
+    let below = |name: String| {
+        let inner = if depth > 0 { tree(&root.join(&name), depth - 1) } else { Vec::new() };
+        let inner: Vec<_> = inner.into_iter().map(|path| format!("{name}/{path}")).collect();
+        [name].into_iter().chain(inner)
+    };
+    names(root).into_iter().flat_map(below).collect()
+}
+
+/// Runs the jobs, and returns all that is compared, as lines.
+fn observe(cluster: &Cluster) -> Vec<String> {
+    let jobs = jobs(cluster);
+    jobs.iter().for_each(|(_, job, _)| cluster.register(job));
+    cluster.await_one("stopped", "running");
+    cluster.puppet("stopped").process();
+    cluster.nomad(&["job", "stop", "-detach", "stopped"]).success();
+
+    let mut lines = Vec::new();
+    for (name, _, status) in &jobs {
+        let is_over = |alloc: &Alloc| alloc.task_states.values().all(|task| task.state == "dead");
+        wait_until("every task to end", || is_over(&cluster.await_one(name, status)));
+        for (task, state) in cluster.await_one(name, status).task_states {
+            let events: Vec<_> = state
+                .events
+                .iter()
+                .map(|event| {
+                    format!(
+                        "{}{}",
+                        event.kind,
+                        if event.kind == "Terminated" {
+                            format!(" {}", event.exit_code)
+                        } else {
+                            String::new()
+                        }
+                    )
+                })
+                .collect();
+            lines.push(format!(
+                "{name}.{task} failed={} restarts={}: {}",
+                state.failed,
+                state.restarts,
+                events.join(", ")
+            ));
+        }
+    }
+    let alloc = cluster.await_one("describe", "complete");
+    let directory = cluster.alloc_dir(&alloc);
+    let environment =
+        read(directory.join("main/local/env")).replace(&alloc.id, "ID").replace(&alloc.id[..8], "SHORT");
+    let variables: BTreeMap<_, _> = environment.lines().filter_map(|line| line.split_once('=')).collect();
+    let own = variables.iter().filter(|(name, _)| name.starts_with("NOMAD_") || ["DC", "PWD"].contains(name));
+    lines.extend(
+        own.filter(|(name, _)| !NOT_COMPARED.contains(name)).map(|(name, value)| format!("{name}={value}")),
+    );
+    lines.extend(tree(&directory, 2));
+    for (name, ..) in jobs {
+        cluster.nomad(&["job", "stop", "-detach", "-purge", name]).success();
+    }
+    lines
+}
+
+#[test]
+fn a_node_moves_from_nomads_client_to_taskward_and_back_and_jobs_see_the_same() {
+    let cluster = need!(Cluster::new(Release::Current));
+    cluster.start_servers(1, "server { heartbeat_grace = \"1m\" }");
+    let own = format!(
+        "data_dir = {:?}\nadvertise {{ http = \"127.0.0.1\" rpc = \"127.0.0.1\" serf = \"127.0.0.1\" }}\n",
+        cluster.data_dir()
+    );
+    cluster.configure(&(Cluster::client_config(Cluster::rpc_port(0)) + &own));
+    let client = start_nomads_client(&cluster);
+    let (id, theirs) = (Cluster::node_id(&cluster), observe(&cluster));
+
+    cluster.register(Job::service("resident", cluster.puppet_task("resident")).with(QUICK_MIGRATION));
+    let resident = cluster.puppet("resident").process();
+    cluster.await_one("resident", "running");
+    assert_mentions!(cluster.cli(&["agent"]).failure(), "Nomad's client is running", "nomad node drain");
+    drop(client);
+    assert_mentions!(cluster.cli(&["agent"]).failure(), "live tasks", resident.pid, "nomad node drain");
+    assert!(!cluster.data_dir().join("records").exists());
+    let client = start_nomads_client(&cluster);
+    cluster.nomad(&["node", "drain", "-enable", "-yes", "-force", "-detach", &id]).success();
+    cluster.await_one("resident", "complete");
+    drop(client);
+
+    cluster.start_agent();
+    cluster.nomad(&["node", "eligibility", "-enable", &id]).success();
+
+    assert_eq!(cluster.await_one("resident", "running").node_id, id);
+    let ours = observe(&cluster);
+    let only = |these: &[String], those: &[String]| {
+        these.iter().filter(|line| !those.contains(line)).cloned().collect::<Vec<_>>()
+    };
+    assert_eq!((only(&theirs, &ours), only(&ours, &theirs)), (vec![], vec![]));
+
+    cluster.nomad(&["node", "drain", "-enable", "-yes", "-force", "-detach", &id]).success();
+    cluster.await_placed("resident", 2, "complete");
+    cluster.end_agent(Signal::SIGTERM).success();
+    cluster.cli(&["teardown"]).success();
+    let _client = start_nomads_client(&cluster);
+    cluster.nomad(&["node", "eligibility", "-enable", &id]).success();
+    assert_eq!(cluster.await_one("resident", "running").node_id, id);
+}

@@ -1,0 +1,188 @@
+//! Mutual TLS, introduction tokens and ACLs.
+
+use std::fs;
+
+use serde_json::Value;
+use taskward_tests::{Cluster, Job, Outcome, Proxy, Release, Signal, assert_mentions, need, wait_until};
+
+use crate::idle;
+
+const ACL: &str = "acl { enabled = true }";
+
+/// Makes an authority and its certificates in a new directory.
+fn issue(cluster: &Cluster, directory: &str) {
+    let directory = cluster.path(directory);
+    fs::create_dir(&directory).expect("create a directory");
+    for args in [&["ca", "create"][..], &["cert", "create", "-server"], &["cert", "create", "-client"]] {
+        cluster.spawn(cluster.program().current_dir(&directory).arg("tls").args(args)).finish().success();
+    }
+}
+
+fn tls(cluster: &Cluster, directory: &str, role: &str, verify: bool) -> String {
+    let [ca, cert, key] = [
+        "nomad-agent-ca.pem".into(),
+        format!("global-{role}-nomad.pem"),
+        format!("global-{role}-nomad-key.pem"),
+    ]
+    .map(|name: String| cluster.path(directory).join(name));
+    format!(
+        "tls {{\nrpc = true\nverify_server_hostname = {verify}\nca_file = {ca:?}\ncert_file = {cert:?}\nkey_file = {key:?}\n}}\n"
+    )
+}
+
+/// A token with one policy, which it has through a role.
+fn token(cluster: &Cluster, name: &str, rules: &str) -> String {
+    let file = cluster.path("policy.hcl");
+    fs::write(&file, rules).expect("write a policy");
+    cluster.nomad(&["acl", "policy", "apply", name, &file.to_string_lossy()]).success();
+    cluster.nomad(&["acl", "role", "create", "-name", name, "-policy", name]).success();
+    let created = cluster.nomad(&["acl", "token", "create", "-json", "-role-name", name]).success();
+    serde_json::from_str::<Value>(&created).expect("a token")["SecretID"].as_str().expect("a secret").into()
+}
+
+fn with_capabilities(cluster: &Cluster, capabilities: &[&str], node: &str) -> String {
+    let rules =
+        format!("namespace \"def*\" {{ capabilities = {capabilities:?} }}\nnode {{ policy = {node:?} }}");
+    token(cluster, &format!("p{}", fastrand::u32(..)), &rules)
+}
+
+fn as_user(cluster: &Cluster, token: &str, args: &[&str]) -> Outcome {
+    cluster.spawn(cluster.program().env("NOMAD_TOKEN", token).args(args)).finish()
+}
+
+const ALL: [&str; 6] =
+    ["read-job", "read-logs", "read-fs", "alloc-lifecycle", "alloc-exec", "alloc-node-exec"];
+
+/// Each command, with a token that has just too little for it.
+fn commands(cluster: &Cluster, alloc: &str) -> Vec<(Vec<String>, String)> {
+    let node = Cluster::node_id(cluster);
+    let without = |missing: &[&str]| {
+        with_capabilities(
+            cluster,
+            &ALL.into_iter().filter(|it| !missing.contains(it)).collect::<Vec<_>>(),
+            "write",
+        )
+    };
+    let lifecycle = without(&["alloc-lifecycle"]);
+    let commands = [
+        (format!("operator api /v1/client/allocation/{alloc}/stats"), without(&["read-job"])),
+        (format!("alloc logs {alloc}"), without(&["read-logs", "read-fs"])),
+        (format!("alloc fs {alloc}"), without(&["read-fs"])),
+        (format!("alloc signal -s SIGCONT {alloc}"), lifecycle.clone()),
+        (format!("alloc exec -i=false {alloc} true"), without(&["alloc-exec"])),
+        (format!("alloc exec -i=false {alloc} true"), without(&["alloc-node-exec"])),
+        (format!("operator api /v1/client/stats?node_id={node}"), with_capabilities(cluster, &ALL, "deny")),
+        (format!("node meta apply -node-id {node} a=b"), with_capabilities(cluster, &ALL, "read")),
+        (format!("alloc restart {alloc}"), lifecycle),
+    ];
+    commands.map(|(line, token)| (line.split(' ').map(str::to_owned).collect(), token)).into()
+}
+
+fn is_denied(outcome: &Outcome) -> bool {
+    outcome.text().contains("Permission denied")
+}
+
+#[test]
+fn with_mtls_and_acls_each_command_needs_its_capability() {
+    let cluster = need!(Cluster::new(Release::Current));
+    issue(&cluster, "good");
+    cluster.start_servers(1, &(tls(&cluster, "good", "server", true) + ACL));
+    cluster.bootstrap_acls();
+    cluster.join(&cluster, &(tls(&cluster, "good", "client", true) + ACL));
+    cluster.register(Job::service("web", idle()));
+    let (id, enough) = (cluster.await_one("web", "running").id, with_capabilities(&cluster, &ALL, "write"));
+
+    for (args, too_little) in commands(&cluster, &id) {
+        let args: Vec<&str> = args.iter().map(String::as_str).collect();
+        let refused = as_user(&cluster, &too_little, &args);
+        assert!(is_denied(&refused), "{args:?}: {}", refused.text());
+        let allowed = as_user(&cluster, &enough, &args);
+        assert!(!is_denied(&allowed) && allowed.status.success(), "{args:?}: {}", allowed.text());
+    }
+}
+
+/// Servers refuse most calls themselves. Here they see a token that is enough, and the node another.
+#[test]
+fn the_node_makes_each_check_itself() {
+    let cluster = need!(Cluster::new(Release::Current));
+    let proxy = Proxy::between(&cluster, ACL);
+    cluster.bootstrap_acls();
+    cluster.register(Job::service("web", idle()));
+    let (id, enough) = (cluster.await_one("web", "running").id, with_capabilities(&cluster, &ALL, "write"));
+
+    let mut commands = commands(&cluster, &id);
+    let elsewhere =
+        token(&cluster, "elsewhere", &format!("namespace \"other\" {{ capabilities = {ALL:?} }}"));
+    commands.extend([elsewhere, "0".repeat(36)].map(|token| (commands[1].0.clone(), token)));
+    for (args, too_little) in commands {
+        let secret = enough.clone();
+        proxy.edit_once(move |frame| {
+            let at = frame.windows(secret.len()).position(|bytes| bytes == secret.as_bytes());
+            at.map(|at| frame[at..at + secret.len()].copy_from_slice(too_little.as_bytes())).is_some()
+        });
+        let refused = as_user(&cluster, &enough, &args.iter().map(String::as_str).collect::<Vec<_>>());
+        assert!(is_denied(&refused), "{args:?}: {}", refused.text());
+    }
+    assert_eq!(cluster.await_one("web", "running").main().events.len(), 3);
+}
+
+#[test]
+fn certificates_are_checked_and_reloaded_on_sighup() {
+    let cluster = need!(Cluster::new(Release::Current));
+    issue(&cluster, "good");
+    issue(&cluster, "ours");
+    // The server has a client's certificate, which only a node that checks no name accepts.
+    cluster.start_servers(1, &tls(&cluster, "good", "client", false));
+    let configure = |verify| {
+        cluster.configure(
+            &(Cluster::client_config(Cluster::rpc_port(0)) + &tls(&cluster, "ours", "client", verify)),
+        )
+    };
+    let await_log = |text: &str| wait_until(text, || cluster.agent_log().contains(text));
+    configure(false);
+    cluster.start_agent();
+    await_log("invalid peer certificate");
+
+    fs::remove_dir_all(cluster.path("ours")).unwrap();
+    cluster.agent().signal(Signal::SIGHUP);
+    await_log("keeping the earlier TLS settings");
+
+    std::os::unix::fs::symlink("good", cluster.path("ours")).unwrap();
+    configure(true);
+    cluster.agent().signal(Signal::SIGHUP);
+    await_log("not valid for name");
+    assert_eq!(cluster.api("GET", "/v1/nodes"), serde_json::json!([]));
+
+    configure(false);
+    cluster.agent().signal(Signal::SIGHUP);
+    cluster.await_node(&cluster, "ready");
+}
+
+#[test]
+fn strict_servers_admit_a_node_once_it_is_introduced_and_again_after_forgetting_it() {
+    let cluster = need!(Cluster::new(Release::Current));
+    cluster
+        .start_servers(1, &format!("{ACL}\nserver {{ client_introduction {{ enforcement = \"strict\" }} }}"));
+    cluster.bootstrap_acls();
+    cluster.configure(&format!(
+        "{}{ACL}\nclient {{ disable_remote_exec = true }}",
+        Cluster::client_config(Cluster::rpc_port(0))
+    ));
+    cluster.start_agent();
+    wait_until("a refusal", || cluster.agent_log().contains("NOMAD_CLIENT_INTRO_TOKEN"));
+    cluster.end_agent(Signal::SIGTERM).success();
+
+    let token = cluster.nomad(&["node", "intro", "create"]).success();
+    cluster.spawn_agent(cluster.command(&["agent"]).env("NOMAD_CLIENT_INTRO_TOKEN", token.trim()));
+
+    cluster.register(Job::service("web", idle()));
+    let id = cluster.await_one("web", "running").id;
+    assert_mentions!(
+        cluster.nomad(&["alloc", "exec", "-i=false", &id, "true"]).failure(),
+        "Permission denied"
+    );
+    cluster.end_agent(Signal::SIGTERM).success();
+    cluster.api("PUT", &format!("/v1/node/{}/purge", Cluster::node_id(&cluster)));
+    cluster.start_agent();
+    cluster.await_node(&cluster, "ready");
+}

@@ -1,0 +1,122 @@
+//! The network between a node and a real server, which a test can cut or corrupt.
+
+use std::io::{self, Read, Write};
+use std::net::{Shutdown, TcpListener, TcpStream};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::thread;
+
+use crate::{Cluster, wait_until};
+
+/// Edits a yamux frame on its way to the node, and returns whether it did.
+type Edit = Box<dyn FnMut(&mut Vec<u8>) -> bool + Send>;
+
+#[derive(Default)]
+struct State {
+    is_cut: bool,
+    is_over: bool,
+    edit: Option<Edit>,
+}
+
+#[derive(Default)]
+struct Shared(Mutex<State>, Condvar);
+
+/// Listens in the network namespace of the thread that starts it.
+pub struct Proxy(Arc<Shared>);
+
+impl Shared {
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// As with lost packets, a cut gives neither side any sign, and what was sent arrives afterwards.
+    fn pass(&self) -> MutexGuard<'_, State> {
+        self.1.wait_while(self.state(), |state| state.is_cut).unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Proxy {
+    pub const PORT: u16 = 6647;
+
+    /// Starts one server and the node's agent, which knows no other way to it. Both get `config`.
+    pub fn between(cluster: &Cluster, config: &str) -> Self {
+        let (listener, shared) =
+            (TcpListener::bind(("127.0.0.1", Self::PORT)).expect("listen"), Arc::<Shared>::default());
+        let proxy = Self(Arc::clone(&shared));
+        thread::spawn(move || {
+            for node in listener.incoming().flatten().take_while(|_| !shared.state().is_over) {
+                let Ok(server) = TcpStream::connect(("127.0.0.1", Cluster::rpc_port(0))) else { continue };
+                let ends = Arc::new([node, server]);
+                for relay in [upstream, downstream] {
+                    let (ends, shared) = (Arc::clone(&ends), Arc::clone(&shared));
+                    thread::spawn(move || {
+                        let _ = relay(&ends[0], &ends[1], &shared);
+                        drop(shared.pass());
+                        ends.iter().for_each(|end| _ = end.shutdown(Shutdown::Both));
+                    });
+                }
+            }
+        });
+        cluster.start_servers(1, &format!("advertise {{ rpc = \"127.0.0.1:{}\" }}\n{config}", Self::PORT));
+        cluster.configure(&format!("{}{config}", Cluster::client_config(Self::PORT)));
+        cluster.start_agent();
+        proxy
+    }
+
+    pub fn cut(&self) {
+        self.0.state().is_cut = true;
+    }
+
+    pub fn heal(&self) {
+        self.0.state().is_cut = false;
+        self.0.1.notify_all();
+    }
+
+    /// Offers each frame to `edit` until it has taken one. A frame left shorter than it claims to be
+    /// is the last of its connection.
+    pub fn edit_once(&self, edit: impl FnMut(&mut Vec<u8>) -> bool + Send + 'static) {
+        self.0.state().edit = Some(Box::new(edit));
+    }
+
+    #[track_caller]
+    pub fn await_edit(&self) {
+        wait_until("a frame to be edited", || self.0.state().edit.is_none());
+    }
+}
+
+impl Drop for Proxy {
+    fn drop(&mut self) {
+        self.0.state().is_over = true;
+        self.heal();
+        // Wakes the listener.
+        let _ = TcpStream::connect(("127.0.0.1", Self::PORT));
+    }
+}
+
+fn upstream(mut node: &TcpStream, mut server: &TcpStream, shared: &Shared) -> io::Result<()> {
+    server.set_nodelay(true)?;
+    let mut buffer = [0; 16 * 1024];
+    while let count @ 1.. = node.read(&mut buffer)? {
+        drop(shared.pass());
+        server.write_all(&buffer[..count])?;
+    }
+    Ok(())
+}
+
+fn downstream(mut node: &TcpStream, mut server: &TcpStream, shared: &Shared) -> io::Result<()> {
+    node.set_nodelay(true)?;
+    let length = |frame: &[u8]| match frame {
+        [_, 0, _, _, _, _, _, _, a, b, c, d, ..] => 12 + u32::from_be_bytes([*a, *b, *c, *d]) as usize,
+        _ => 12,
+    };
+    loop {
+        let mut frame = vec![0; 12];
+        server.read_exact(&mut frame)?;
+        frame.resize(length(&frame), 0);
+        server.read_exact(&mut frame[12..])?;
+        shared.pass().edit.take_if(|edit| edit(&mut frame));
+        node.write_all(&frame)?;
+        if frame.len() < length(&frame) {
+            return Ok(());
+        }
+    }
+}

@@ -109,8 +109,12 @@ fn files_are_served_but_no_secret_and_nothing_outside_by_any_path_or_link() {
         &outside.to_string_lossy(),
     ].map(str::to_owned);
     for path in paths {
-        let (status, body) = read("cat", &path);
-        assert!(status != 200 && !body.contains("classified"), "{path}: {status} {body}");
+        // The servers have sent their status before they ask the node.
+        let (_, body) = read("cat", &path);
+        let is_refusal = ["prohibited", "not followed", "not a regular file", "leaves", "No such file"]
+            .iter()
+            .any(|it| body.contains(it));
+        assert!(is_refusal && !body.contains("classified"), "{path}: {body}");
     }
     for path in ["main/secrets", "main/local/in", "main/local/m", ".."] {
         assert_ne!(read("ls", path).0, 200, "{path}");

@@ -6,9 +6,7 @@ use crate::idle;
 
 #[test]
 fn after_agent_and_supervisor_are_killed_the_servers_have_the_true_exit_or_the_same_task() {
-    let cluster = need!(Cluster::new(Release::Current));
-    cluster.start_servers(1, "server { heartbeat_grace = \"1m\" }");
-    cluster.join(&cluster, "");
+    let cluster = need!(Cluster::start(""));
     need!(cluster.bpf());
     cluster.register(Job::service("web", cluster.puppet_task("web")));
     let (web, id) = (cluster.puppet("web").process(), cluster.await_one("web", "running").id);
@@ -89,7 +87,7 @@ fn the_death_of_the_leader_that_the_node_is_connected_to_stops_nothing() {
 #[test]
 fn after_a_partition_each_allocation_gets_what_its_disconnect_block_asks_for() {
     let cluster = need!(Cluster::new(Release::Current));
-    let proxy = Proxy::between(&cluster, "");
+    let proxy = Proxy::between(&cluster, Cluster::IMPATIENT);
     let jobs = [
         ("lost", ""),
         ("kept", "disconnect { lost_after = \"1h\" }"),
@@ -133,7 +131,7 @@ fn frame(flags: u8, stream: &[u8], body: &[u8]) -> Vec<u8> {
 #[test]
 fn truncated_oversized_and_garbled_frames_end_a_stream_or_the_connection_and_nothing_else() {
     let cluster = need!(Cluster::new(Release::Current));
-    let proxy = Proxy::between(&cluster, "server { heartbeat_grace = \"1m\" }");
+    let proxy = Proxy::between(&cluster, "");
     cluster.register(Job::service("web", idle()));
     let (id, agent) = (cluster.await_one("web", "running").id, cluster.agent());
     let sessions = || cluster.agent_log().matches("joined the cluster").count();

@@ -1,9 +1,16 @@
 //! `pending-on-down-node`, after <https://github.com/hashicorp/nomad/issues/2576>: periodic children stayed
 //! pending on nodes that had been drained and shut down, so the nodes were never collected.
 
-use taskward_tests::{Cluster, Job, Signal, Task, assert_mentions, need, read, wait_until};
+use taskward_tests::{Cluster, Job, Missing, Release, Signal, Task, assert_mentions, need, read, wait_until};
 
 use crate::{fleet, idle};
+
+fn start(config: &str) -> Result<Cluster, Missing> {
+    let cluster = Cluster::new(Release::Current)?;
+    cluster.start_servers(1, Cluster::IMPATIENT);
+    cluster.join(&cluster, config);
+    Ok(cluster)
+}
 
 /// One a second, none of which ends by itself.
 fn launch_children(cluster: &Cluster) {
@@ -29,9 +36,8 @@ fn await_collection(cluster: &Cluster) {
 
 #[test]
 fn a_node_that_drains_on_shutdown_leaves_nothing_unfinished_and_can_be_collected() {
-    let cluster = need!(Cluster::start(
-        "leave_on_terminate = true\nclient { drain_on_shutdown { deadline = \"1s\" } }"
-    ));
+    let cluster =
+        need!(start("leave_on_terminate = true\nclient { drain_on_shutdown { deadline = \"1s\" } }"));
     cluster.register(fleet("web", idle(), 3));
     cluster.register(Job::new("system", "daemon", cluster.lingering_task("daemon")));
     let daemon = cluster.puppet("daemon");
@@ -60,7 +66,7 @@ fn a_node_that_drains_on_shutdown_leaves_nothing_unfinished_and_can_be_collected
 
 #[test]
 fn a_killed_nodes_lost_work_is_stopped_when_it_returns_and_never_started() {
-    let cluster = need!(Cluster::start(""));
+    let cluster = need!(start(""));
     let task =
         Task::workload(&[&cluster.append_step("ran", "${NOMAD_ALLOC_ID}"), &cluster.puppet("web").obey()]);
     cluster.register(Job::service("web", task).restart(5, "10ms", "10m", "fail"));
@@ -88,7 +94,7 @@ fn a_killed_nodes_lost_work_is_stopped_when_it_returns_and_never_started() {
 
 #[test]
 fn a_killed_node_is_collected_and_joins_again_with_its_old_work_stopped() {
-    let cluster = need!(Cluster::start(""));
+    let cluster = need!(start(""));
     launch_children(&cluster);
     fall_behind(&cluster);
     cluster.kill_both();

@@ -4,16 +4,25 @@ use std::collections::BTreeMap;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 
-use nix::mount::{MsFlags, mount};
+use nix::mount::{MntFlags, MsFlags, mount, umount2};
 use nix::sched::{CloneFlags, unshare};
 use taskward_tests::{
-    Alloc, Cluster, Job, Release, Running, Signal, Task, assert_mentions, names, need, read, wait_until,
+    Alloc, Cluster, Event, Job, Release, Running, Signal, Task, TaskState, assert_mentions, names, need,
+    read, wait_until,
 };
 
-use crate::{QUICK_MIGRATION, idle};
+use crate::QUICK_MIGRATION;
 
-/// Variables that only Nomad sets, or that describe the agent's own environment. `docs/cluster.md` lists them.
-const NOT_COMPARED: &[&str] = &["NOMAD_UNIX_ADDR"];
+/// How each line starts that only Nomad's client gives. `docs/cluster.md` says why.
+const ONLY_NOMAD: [&str; 7] = [
+    "NOMAD_ADDR=",
+    "NOMAD_CLI_SHOW_HINTS=",
+    "NOMAD_CPU_CORES=",
+    "NOMAD_PARENT_CGROUP=",
+    "alloc/logs/.main.stderr.fifo",
+    "alloc/logs/.main.stdout.fifo",
+    "main/executor.out",
+];
 
 /// It sees no cgroups, so it makes none on the machine, and its mounts go with it.
 fn start_nomads_client(cluster: &Cluster) -> Running {
@@ -23,7 +32,7 @@ fn start_nomads_client(cluster: &Cluster) -> Running {
         const NONE: Option<&std::ffi::CStr> = None;
         unshare(CloneFlags::CLONE_NEWNS)?;
         mount(NONE, c"/", NONE, MsFlags::MS_REC | MsFlags::MS_PRIVATE, NONE)?;
-        Ok(mount(Some(c"tmpfs"), c"/sys/fs/cgroup", Some(c"tmpfs"), MsFlags::empty(), NONE)?)
+        Ok(umount2(c"/sys/fs/cgroup", MntFlags::MNT_DETACH)?)
     };
     // SAFETY: between fork and exec this only makes system calls, on constant strings.
     unsafe { command.pre_exec(confine) };
@@ -33,12 +42,18 @@ fn start_nomads_client(cluster: &Cluster) -> Running {
 }
 
 fn jobs(cluster: &Cluster) -> [(&'static str, Job, &'static str); 6] {
+    // Each that ends waits for the one that stays, so that the order of events is not left to chance.
+    let stays = || Task::shell("touch ../alloc/up; exec sleep 600");
+    let ends = |code: u8| {
+        Task::shell(&format!("until [ -e ../alloc/up ]; do sleep 0.1; done; sleep 1; exit {code}"))
+    };
     let exits = |code: u8| Task::shell(&format!("sleep 0.3; exit {code}"));
     let describe = Task::shell("env > local/env")
         .with("meta { Task-Key = \"t\" }\nenv { DC = \"${node.datacenter}-${NOMAD_TASK_NAME}\" }");
-    let hooks = Job::batch("hooks", exits(0)).with(exits(0).named("before").hook("prestart"));
-    let hooks =
-        hooks.with(idle().named("beside").sidecar("prestart")).with(exits(0).named("after").hook("poststop"));
+    let hooks = Job::batch("hooks", ends(0)).with(exits(0).named("before").hook("prestart"));
+    let hooks = hooks
+        .with(stays().named("beside").sidecar("prestart"))
+        .with(exits(0).named("after").hook("poststop"));
     [
         (
             "describe",
@@ -46,10 +61,10 @@ fn jobs(cluster: &Cluster) -> [(&'static str, Job, &'static str); 6] {
             "complete",
         ),
         ("retries", Job::batch("retries", exits(3)).restart(1, "100ms", "10m", "fail"), "failed"),
-        ("sibling", Job::batch("sibling", idle()).with(exits(1).named("weak")), "failed"),
+        ("sibling", Job::batch("sibling", stays()).with(ends(1).named("weak")), "failed"),
         (
             "leader",
-            Job::batch("leader", idle()).with(exits(0).named("boss").with("leader = true")),
+            Job::batch("leader", stays()).with(ends(0).named("boss").with("leader = true")),
             "complete",
         ),
         ("hooks", hooks, "complete"),
@@ -66,6 +81,19 @@ fn tree(root: &Path, depth: usize) -> Vec<String> {
     names(root).into_iter().flat_map(below).collect()
 }
 
+/// Between `Killing` and the last event, what Nomad's client records differs from run to run.
+fn history(task: &TaskState) -> String {
+    let name = |event: &Event| match &*event.kind {
+        "Terminated" => format!("Terminated {}", event.exit_code),
+        kind => kind.to_owned(),
+    };
+    let mut names: Vec<String> = task.events.iter().map(name).collect();
+    if let Some(killing) = names.iter().position(|name| name == "Killing").filter(|at| at + 1 < names.len()) {
+        names.drain(killing + 1..names.len() - 1);
+    }
+    names.join(", ")
+}
+
 /// Runs the jobs, and returns all that is compared, as lines.
 fn observe(cluster: &Cluster) -> Vec<String> {
     let jobs = jobs(cluster);
@@ -79,26 +107,10 @@ fn observe(cluster: &Cluster) -> Vec<String> {
         let is_over = |alloc: &Alloc| alloc.task_states.values().all(|task| task.state == "dead");
         wait_until("every task to end", || is_over(&cluster.await_one(name, status)));
         for (task, state) in cluster.await_one(name, status).task_states {
-            let events: Vec<_> = state
-                .events
-                .iter()
-                .map(|event| {
-                    format!(
-                        "{}{}",
-                        event.kind,
-                        if event.kind == "Terminated" {
-                            format!(" {}", event.exit_code)
-                        } else {
-                            String::new()
-                        }
-                    )
-                })
-                .collect();
+            let events = history(&state);
             lines.push(format!(
                 "{name}.{task} failed={} restarts={}: {}",
-                state.failed,
-                state.restarts,
-                events.join(", ")
+                state.failed, state.restarts, events
             ));
         }
     }
@@ -108,9 +120,7 @@ fn observe(cluster: &Cluster) -> Vec<String> {
         read(directory.join("main/local/env")).replace(&alloc.id, "ID").replace(&alloc.id[..8], "SHORT");
     let variables: BTreeMap<_, _> = environment.lines().filter_map(|line| line.split_once('=')).collect();
     let own = variables.iter().filter(|(name, _)| name.starts_with("NOMAD_") || ["DC", "PWD"].contains(name));
-    lines.extend(
-        own.filter(|(name, _)| !NOT_COMPARED.contains(name)).map(|(name, value)| format!("{name}={value}")),
-    );
+    lines.extend(own.map(|(name, value)| format!("{name}={value}")));
     lines.extend(tree(&directory, 2));
     for (name, ..) in jobs {
         cluster.nomad(&["job", "stop", "-detach", "-purge", name]).success();
@@ -121,14 +131,14 @@ fn observe(cluster: &Cluster) -> Vec<String> {
 #[test]
 fn a_node_moves_from_nomads_client_to_taskward_and_back_and_jobs_see_the_same() {
     let cluster = need!(Cluster::new(Release::Current));
-    cluster.start_servers(1, "server { heartbeat_grace = \"1m\" }");
+    cluster.start_servers(1, "");
     let own = format!(
         "data_dir = {:?}\nadvertise {{ http = \"127.0.0.1\" rpc = \"127.0.0.1\" serf = \"127.0.0.1\" }}\n",
         cluster.data_dir()
     );
     cluster.configure(&(Cluster::client_config(Cluster::rpc_port(0)) + &own));
     let client = start_nomads_client(&cluster);
-    let (id, theirs) = (Cluster::node_id(&cluster), observe(&cluster));
+    let (id, mut theirs) = (Cluster::node_id(&cluster), observe(&cluster));
 
     cluster.register(Job::service("resident", cluster.puppet_task("resident")).with(QUICK_MIGRATION));
     let resident = cluster.puppet("resident").process();
@@ -147,10 +157,8 @@ fn a_node_moves_from_nomads_client_to_taskward_and_back_and_jobs_see_the_same() 
 
     assert_eq!(cluster.await_one("resident", "running").node_id, id);
     let ours = observe(&cluster);
-    let only = |these: &[String], those: &[String]| {
-        these.iter().filter(|line| !those.contains(line)).cloned().collect::<Vec<_>>()
-    };
-    assert_eq!((only(&theirs, &ours), only(&ours, &theirs)), (vec![], vec![]));
+    theirs.retain(|line| !ONLY_NOMAD.iter().any(|start| line.starts_with(start)));
+    assert_eq!(ours.join("\n"), theirs.join("\n"));
 
     cluster.nomad(&["node", "drain", "-enable", "-yes", "-force", "-detach", &id]).success();
     cluster.await_placed("resident", 2, "complete");

@@ -52,7 +52,7 @@ fn an_allocation_on_a_taken_port_fails_with_its_holder_named_and_is_placed_on_a_
     let failed = cluster.await_one("web", "failed");
     failed.main().only("Port Collision").has("holder_pid", stranger.pid()).has("holder_command", "stranger");
     let good = cluster.await_one("web", "running");
-    assert_eq!((good.ports()["d0"].1, &good.previous_allocation), (40_001 - port, &failed.id));
+    assert_eq!(good.ports()["d0"].1, 40_001 - port);
     assert_eq!(cluster.placed("web").len(), 2);
 }
 

@@ -1,6 +1,6 @@
 //! `blocked-on-previous` and `hung-cleanup` across two nodes, and preemption.
 
-use taskward_tests::{Blocker, Cluster, Job, Node, Release, Task, assert_mentions, need, read, wait_until};
+use taskward_tests::{Blocker, Cluster, Job, Node, Task, assert_mentions, need, read, wait_until};
 
 use crate::{QUICK_MIGRATION, fleet, idle};
 
@@ -82,9 +82,7 @@ fn with_every_collection_hung_a_node_starts_new_work_and_is_drained() {
 
 #[test]
 fn an_allocation_waits_for_the_one_that_it_preempts() {
-    let cluster = need!(Cluster::new(Release::Current));
-    cluster.start_servers(1, "");
-    cluster.join(&cluster, "client { memory_total_mb = 400 }");
+    let cluster = need!(Cluster::start("client { memory_total_mb = 400 }"));
     cluster.register(Job::service("low", cluster.lingering_task("low")).with_top("priority = 10"));
     let (id, low) = (cluster.await_one("low", "running").id, cluster.puppet("low"));
 

@@ -113,7 +113,10 @@ fn the_node_makes_each_check_itself() {
     let mut commands = commands(&cluster, &id);
     let elsewhere =
         token(&cluster, "elsewhere", &format!("namespace \"other\" {{ capabilities = {ALL:?} }}"));
-    commands.extend([elsewhere, "0".repeat(36)].map(|token| (commands[1].0.clone(), token)));
+    commands.extend(
+        [elsewhere, "11111111-1111-1111-1111-111111111111".into()]
+            .map(|token| (commands[1].0.clone(), token)),
+    );
     for (args, too_little) in commands {
         let secret = enough.clone();
         proxy.edit_once(move |frame| {
@@ -172,8 +175,9 @@ fn strict_servers_admit_a_node_once_it_is_introduced_and_again_after_forgetting_
     wait_until("a refusal", || cluster.agent_log().contains("NOMAD_CLIENT_INTRO_TOKEN"));
     cluster.end_agent(Signal::SIGTERM).success();
 
-    let token = cluster.nomad(&["node", "intro", "create"]).success();
-    cluster.spawn_agent(cluster.command(&["agent"]).env("NOMAD_CLIENT_INTRO_TOKEN", token.trim()));
+    let created = cluster.nomad(&["node", "intro", "create", "-json"]).success();
+    let token = serde_json::from_str::<Value>(&created).unwrap()["JWT"].as_str().unwrap().to_owned();
+    cluster.spawn_agent(cluster.command(&["agent"]).env("NOMAD_CLIENT_INTRO_TOKEN", token));
 
     cluster.register(Job::service("web", idle()));
     let id = cluster.await_one("web", "running").id;

@@ -50,6 +50,9 @@ fn http_port(server: usize) -> u16 {
 }
 
 impl Cluster {
+    /// For servers that take a node as down 7 to 9 s after its last heartbeat.
+    pub const IMPATIENT: &str = "server { heartbeat_grace = \"5s\" }";
+
     /// With no server or agent yet.
     pub fn new(release: Release) -> Result<Self, Missing> {
         let nomad = match release {
@@ -78,7 +81,7 @@ impl Cluster {
         http_port(server) + 1
     }
 
-    /// A node is down 4 to 6 s after its last heartbeat. `config` overrides what is here.
+    /// Heartbeats are a second or two apart, and missing them is forgiven. `config` overrides that.
     pub fn start_servers(&self, count: usize, config: &str) {
         write(self.path("servers.hcl"), config);
         for index in 0..count {
@@ -96,7 +99,7 @@ impl Cluster {
                 "{QUIET}\nname = \"s{index}\"\ndata_dir = {data_dir:?}\n\
                  ports {{ http = {http} rpc = {} serf = {} }}\n\
                  advertise {{ http = \"127.0.0.1\" rpc = \"127.0.0.1\" serf = \"127.0.0.1\" }}\n\
-                 server {{\nenabled = true\nbootstrap_expect = {count}\nmin_heartbeat_ttl = \"2s\"\nheartbeat_grace = \"2s\"\n{join}\n}}",
+                 server {{\nenabled = true\nbootstrap_expect = {count}\nmin_heartbeat_ttl = \"2s\"\nheartbeat_grace = \"2m\"\n{join}\n}}",
                 http + 1,
                 http + 2
             );

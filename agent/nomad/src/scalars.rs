@@ -60,7 +60,9 @@ impl Document {
         const MAX_BYTES: usize = 1 << 20;
         match snap::raw::decompress_len(&self.payload).map_err(Error::malformed)? {
             0 => Ok(Vec::new()),
-            ..=MAX_BYTES => snap::raw::Decoder::new().decompress_vec(&self.payload).map_err(Error::malformed),
+            1..=MAX_BYTES => {
+                snap::raw::Decoder::new().decompress_vec(&self.payload).map_err(Error::malformed)
+            }
             _ => Err(Error::TooLarge(MAX_BYTES, "bytes")),
         }
     }

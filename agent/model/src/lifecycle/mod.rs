@@ -21,6 +21,7 @@ mod health;
 mod order;
 mod restart;
 mod runs;
+mod steps;
 mod task;
 mod watch;
 

@@ -1,0 +1,324 @@
+//! What moves an allocation from stage to stage, and lets its tasks start.
+
+use std::time::Duration;
+
+use super::order::Order;
+use super::task::Stepper;
+use super::{Alloc, Collection, Effect, EventKind, Health, Input, Obstacle, Phase, Stage, TaskState, World};
+use crate::ids::TaskName;
+use crate::job::Hook;
+use crate::time::{Instant, Span};
+
+const PREPARE_PATIENCE: Duration = Duration::from_secs(120);
+/// How often a wait on something outside the allocation looks again.
+const POLL: Duration = Duration::from_millis(500);
+/// When a question about ports is asked again for want of an answer.
+const PORT_ANSWER_PATIENCE: Duration = Duration::from_secs(10);
+
+impl Alloc {
+    /// When [`Alloc::step`] must be called again, if nothing else happens first.
+    pub fn deadline(&self, world: &World) -> Option<Instant> {
+        let own = match self.state.stage {
+            Stage::AwaitingPredecessor => Some(world.now.instant + POLL),
+            Stage::Preparing => Some(self.state.since.instant + PREPARE_PATIENCE),
+            Stage::Active => self.next_port_check,
+            Stage::Ended => None,
+        };
+        // The deadline for ports is met only with an obstacle to name, which each check looks for.
+        let tasks = self.state.tasks.values().filter(|task| task.phase != Phase::AwaitingPorts);
+        let health = self.group().and_then(|group| Health::review(&self.state, group, world).1);
+        tasks.filter_map(|task| task.deadline(world)).chain(own).chain(health).min()
+    }
+
+    pub fn step(&mut self, input: Input, world: &World) -> Vec<Effect> {
+        let mut effects = Vec::new();
+        self.take_in(input, world, &mut effects);
+        // One task's end can halt or start another. Each round moves some task forward, so it ends.
+        loop {
+            let before = effects.len();
+            self.advance(world, &mut effects);
+            if effects.len() == before {
+                return effects;
+            }
+        }
+    }
+
+    fn take_in(&mut self, input: Input, world: &World, effects: &mut Vec<Effect>) {
+        match input {
+            Input::Tick => {}
+            Input::Stop(reason) if !self.has_ended() && self.state.stop.is_none() => {
+                self.state.stop = Some(reason);
+                effects.push(Effect::Save);
+            }
+            Input::Restart(task) if !self.is_stopping() => {
+                self.each_task(task.as_ref(), world, effects, |task| task.request_restart())
+            }
+            Input::Signal(task, signal) => {
+                self.each_task(task.as_ref(), world, effects, |task| task.signal(signal))
+            }
+            Input::Collected(collection)
+                if self.has_ended() && self.state.collection.as_ref() != Some(&collection) =>
+            {
+                let event = match &collection {
+                    Collection::Done(reason) => EventKind::Collected(reason.clone()),
+                    Collection::Stuck(cause) => EventKind::CollectionStuck(cause.clone()),
+                };
+                self.each_task(None, world, effects, |task| task.record(event.clone()));
+                self.state.collection = Some(collection);
+            }
+            Input::Rebooted => self.rebooted(world, effects),
+            Input::Reconnected(runs) => self.each_task(None, world, effects, |task| task.reconnected(&runs)),
+            Input::DiskLeftBehind(cause) => {
+                let event = EventKind::Setup(format!("Its sticky disk starts empty, because {cause}"));
+                self.each_task(None, world, effects, |task| task.record(event.clone()));
+            }
+            Input::Rejoined => self.each_task(None, world, effects, |task| task.record(EventKind::Rejoined)),
+            Input::Prepared(result) if self.state.stage == Stage::Preparing => match result {
+                Ok(()) => self.enter(Stage::Active, world, effects),
+                Err(reason) => self.fail_setup(&reason, world, effects),
+            },
+            Input::Leased(ports) if !self.has_ended() => {
+                self.state.ports = ports;
+                effects.push(Effect::Save);
+            }
+            Input::PortsChecked(obstacle) => self.ports_checked(obstacle, world, effects),
+            Input::Inspected => self.each_task(None, world, effects, |task| task.inspected()),
+            Input::Collision(task, collision) => {
+                self.each_task(task.as_ref(), world, effects, |task| task.collided(&collision))
+            }
+            Input::Bound(task, bound) => {
+                let leased = self.state.ports.iter().any(|port| port.address.port() == bound.endpoint.port());
+                self.each_task(Some(&task), world, effects, |task| {
+                    if task.state.has_run() {
+                        task.bound(bound.clone(), leased);
+                    }
+                });
+            }
+            Input::Run(task, run, status) => {
+                self.each_task(Some(&task), world, effects, |task| task.observe(run, status.clone()))
+            }
+            Input::LogTrouble(task, cause) => {
+                self.each_task(Some(&task), world, effects, |task| task.lost_output(&cause))
+            }
+            Input::Stop(_)
+            | Input::Restart(_)
+            | Input::Collected(_)
+            | Input::Prepared(_)
+            | Input::Leased(_) => {}
+        }
+    }
+
+    fn rebooted(&mut self, world: &World, effects: &mut Vec<Effect>) {
+        let (now, state) = (world.now.instant, &mut self.state);
+        state.since.instant = now;
+        state.failures.fill(now);
+        state.halted = state.halted.and(Some(now));
+        if let Health::Undecided(at) | Health::Healthy(at) = &mut state.health {
+            *at = now;
+        }
+        effects.push(Effect::Save);
+        if self.has_ended() {
+            return;
+        }
+        // Main tasks first, to learn whether any of them will run again.
+        self.each_task(None, world, effects, |task| {
+            if task.spec.hook == Hook::Main {
+                task.rebooted(false);
+            }
+        });
+        let mains_return = self.order().is_some_and(|order| order.halt.is_none())
+            && self
+                .state
+                .tasks
+                .values()
+                .zip(self.group().into_iter().flat_map(|group| group.tasks.values()))
+                .any(|(task, spec)| spec.hook == Hook::Main && !task.is_dead());
+        self.each_task(None, world, effects, |task| {
+            if task.spec.hook != Hook::Main {
+                task.rebooted(mains_return);
+            }
+        });
+        self.enter(Stage::AwaitingPredecessor, world, effects);
+    }
+
+    fn advance(&mut self, world: &World, effects: &mut Vec<Effect>) {
+        let Some(group) = self.job.job.group(&self.state.group) else { return };
+        let (health, _) = Health::review(&self.state, group, world);
+        let halted = self.state.halted.or(Order::of(&self.state, group).halt.map(|_| world.now.instant));
+        let is_deployed =
+            self.state.assignment.as_ref().is_some_and(|assignment| assignment.deployment.is_some());
+        if is_deployed && health == Health::Unhealthy && health != self.state.health {
+            self.each_task(None, world, effects, |task| task.record(EventKind::Unhealthy));
+        }
+        if (health, halted) != (self.state.health, self.state.halted) {
+            (self.state.health, self.state.halted) = (health, halted);
+            effects.push(Effect::Save);
+        }
+        self.each_task(None, world, effects, |task| task.advance());
+
+        let waited = world.now.instant.since(self.state.since.instant);
+        let refusal = self.state.assignment.as_ref().and_then(|assignment| assignment.refusal.clone());
+        match (self.state.stage, world.predecessor) {
+            (Stage::Ended, _) => {}
+            _ if self.state.tasks.values().all(TaskState::is_dead) => {
+                self.enter(Stage::Ended, world, effects);
+                self.state.obstacle = None;
+                effects.push(Effect::Release);
+            }
+            (Stage::AwaitingPredecessor, _) if let Some(refusal) = refusal.filter(|_| !self.has_run()) => {
+                self.fail_setup(&refusal, world, effects)
+            }
+            (Stage::AwaitingPredecessor, None) => {
+                self.prepare("Building the task's directory", world, effects)
+            }
+            (Stage::AwaitingPredecessor, Some(predecessor)) if waited >= predecessor.patience => {
+                let text = format!(
+                    "Building the task's directory, though allocation {} has not ended",
+                    predecessor.id.short()
+                );
+                self.prepare(&text, world, effects);
+            }
+            (Stage::AwaitingPredecessor, Some(_)) => {}
+            (Stage::Preparing, _) if !std::mem::replace(&mut self.asked_to_prepare, true) => {
+                // The time for which the agent was down is not the disk's fault.
+                self.enter(Stage::Preparing, world, effects);
+                effects.push(Effect::Prepare);
+            }
+            // In a cluster it is better off failing, and being placed on another node.
+            (Stage::Preparing, _)
+                if waited >= PREPARE_PATIENCE && world.hindered && self.state.assignment.is_none() =>
+            {
+                self.enter(Stage::Preparing, world, effects)
+            }
+            (Stage::Preparing, _) if waited >= PREPARE_PATIENCE => {
+                let reason = format!(
+                    "the allocation was not stored and its directory made within {}",
+                    Span(PREPARE_PATIENCE)
+                );
+                self.fail_setup(&reason, world, effects);
+            }
+            (Stage::Preparing, _) => {}
+            (Stage::Active, _) => self.start_queued(world, effects),
+        }
+    }
+
+    fn enter(&mut self, stage: Stage, world: &World, effects: &mut Vec<Effect>) {
+        effects.push(Effect::Save);
+        self.state.stage = stage;
+        self.state.since = world.now;
+    }
+
+    fn prepare(&mut self, text: &str, world: &World, effects: &mut Vec<Effect>) {
+        self.each_in(Phase::Queued, world, effects, |task| task.record(EventKind::Setup(text.to_owned())));
+        self.enter(Stage::Preparing, world, effects);
+        self.asked_to_prepare = true;
+        effects.push(Effect::Prepare);
+    }
+
+    fn fail_setup(&mut self, reason: &str, world: &World, effects: &mut Vec<Effect>) {
+        self.each_task(None, world, effects, |task| {
+            if !task.state.is_dead() && !task.state.has_run() {
+                task.fail_setup(reason.to_owned());
+            }
+        });
+        self.enter(Stage::Active, world, effects);
+    }
+
+    fn start_queued(&mut self, world: &World, effects: &mut Vec<Effect>) {
+        let Some(order) = self.order().filter(|_| !world.unconfirmed) else { return };
+        let has_ports = self.group().is_some_and(|group| !group.ports.is_empty());
+        self.each_in(Phase::Queued, world, effects, |task| match order.may_start(task.spec) {
+            true if has_ports => task.enter(Phase::AwaitingPorts),
+            true => task.start(),
+            false => {}
+        });
+        if !self.state.tasks.values().any(|task| task.phase == Phase::AwaitingPorts) {
+            self.next_port_check = None;
+            self.set_obstacle(None, effects);
+        } else if self.next_port_check.is_none_or(|at| at <= world.now.instant) {
+            self.next_port_check = Some(world.now.instant + PORT_ANSWER_PATIENCE);
+            effects.push(Effect::ClaimPorts { movable: self.ports_are_movable() });
+        }
+    }
+
+    /// A task that is running, or has finished, may have passed the numbers on.
+    pub fn ports_are_movable(&self) -> bool {
+        !self.state.tasks.values().any(|task| task.has_run() || task.is_dead())
+    }
+
+    fn ports_checked(&mut self, obstacle: Option<Obstacle>, world: &World, effects: &mut Vec<Effect>) {
+        if self.next_port_check.is_none() {
+            return;
+        }
+        self.next_port_check = obstacle.is_some().then_some(world.now.instant + POLL);
+        // The servers chose the port, and only a new allocation gets another.
+        let is_final =
+            self.state.assignment.is_some() && !matches!(obstacle, Some(Obstacle::Stopping { .. }));
+        self.each_in(Phase::AwaitingPorts, world, effects, |task| {
+            let Some(obstacle) = &obstacle else {
+                task.forget_collisions();
+                return task.start();
+            };
+            if let Obstacle::Taken(collision) = obstacle {
+                task.collided(collision);
+            }
+            if is_final {
+                task.fail_setup(format!("It cannot have the ports that the servers chose: {obstacle}"));
+            } else if task.state.deadline(world).is_some_and(|deadline| deadline <= world.now.instant) {
+                task.fail_setup(format!("Gave up after {}: {obstacle}", Span(world.port_wait)));
+            }
+        });
+        self.set_obstacle(obstacle, effects);
+    }
+
+    fn set_obstacle(&mut self, obstacle: Option<Obstacle>, effects: &mut Vec<Effect>) {
+        if self.state.obstacle != obstacle {
+            self.state.obstacle = obstacle;
+            effects.push(Effect::Save);
+        }
+    }
+
+    pub(super) fn order(&self) -> Option<Order> {
+        self.group().map(|group| Order::of(&self.state, group))
+    }
+
+    fn each_in(
+        &mut self,
+        phase: Phase,
+        world: &World,
+        effects: &mut Vec<Effect>,
+        act: impl Fn(&mut Stepper<'_>),
+    ) {
+        self.each_task(None, world, effects, |task| {
+            if task.state.phase == phase {
+                act(task);
+            }
+        });
+    }
+
+    fn each_task(
+        &mut self,
+        only: Option<&TaskName>,
+        world: &World,
+        effects: &mut Vec<Effect>,
+        act: impl Fn(&mut Stepper<'_>),
+    ) {
+        let Some(group) = self.job.job.group(&self.state.group) else { return };
+        let (order, any_ran) =
+            (Order::of(&self.state, group), self.state.tasks.values().any(|task| task.run > 0));
+        let (kind, seed) = (self.job.job.kind, self.state.id.0.as_u64_pair().0);
+        let halted_for = self.state.halted.map_or(Duration::ZERO, |halted| world.now.instant.since(halted));
+        let group_delay = group.shutdown_delay.saturating_sub(halted_for);
+        let is_hurried =
+            self.state.assignment.as_ref().is_some_and(|assignment| assignment.no_shutdown_delay);
+        // Both maps have the same keys.
+        for ((name, state), spec) in self.state.tasks.iter_mut().zip(group.tasks.values()) {
+            if only.is_none_or(|only| only == name) {
+                let halt = order.halt_of(spec, state, any_ran);
+                let shutdown_delay =
+                    if is_hurried { Duration::ZERO } else { group_delay.saturating_add(spec.shutdown_delay) };
+                act(&mut Stepper { name, spec, state, kind, shutdown_delay, halt, seed, world, effects });
+            }
+        }
+    }
+}

@@ -41,6 +41,13 @@ fn start_nomads_client(cluster: &Cluster) -> Running {
     client
 }
 
+fn drain(cluster: &Cluster) {
+    cluster
+        .nomad(&["node", "drain", "-enable", "-yes", "-force", "-detach", &Cluster::node_id(cluster)])
+        .success();
+    wait_until("the drain to end", || cluster.await_node(cluster, "ready")["Drain"] == false);
+}
+
 fn jobs(cluster: &Cluster) -> [(&'static str, Job, &'static str); 6] {
     // Each that ends waits for the one that stays, so that the order of events is not left to chance.
     let stays = || Task::shell("touch ../alloc/up; exec sleep 600");
@@ -148,7 +155,7 @@ fn a_node_moves_from_nomads_client_to_taskward_and_back_and_jobs_see_the_same() 
     assert_mentions!(cluster.cli(&["agent"]).failure(), "live tasks", resident.pid, "nomad node drain");
     assert!(!cluster.data_dir().join("records").exists());
     let client = start_nomads_client(&cluster);
-    cluster.nomad(&["node", "drain", "-enable", "-yes", "-force", "-detach", &id]).success();
+    drain(&cluster);
     cluster.await_one("resident", "complete");
     drop(client);
 
@@ -160,7 +167,7 @@ fn a_node_moves_from_nomads_client_to_taskward_and_back_and_jobs_see_the_same() 
     theirs.retain(|line| !ONLY_NOMAD.iter().any(|start| line.starts_with(start)));
     assert_eq!(ours.join("\n"), theirs.join("\n"));
 
-    cluster.nomad(&["node", "drain", "-enable", "-yes", "-force", "-detach", &id]).success();
+    drain(&cluster);
     cluster.await_placed("resident", 2, "complete");
     cluster.end_agent(Signal::SIGTERM).success();
     cluster.cli(&["teardown"]).success();

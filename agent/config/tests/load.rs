@@ -314,7 +314,7 @@ fn what_we_lack_is_named_in_order_without_its_value() {
 #[test]
 fn what_would_weaken_security_is_refused() {
     assert_errors(&[
-        (r#"tls { rpc = true } client { servers = ["s"] }"#, "a.hcl:1: `tls.rpc` needs `tls.ca_file` "),
+        (r#"tls { rpc = true } client { servers = ["s"] }"#, "a.hcl:1: `tls.rpc` needs `tls.ca_file`"),
         ("{\"acl\":\n{\"enabled\": \"1\"}}", "a.hcl:2: `acl.enabled` is refused: "),
         ("server { enabled = true }", "a.hcl:1: `server.enabled` is refused: "),
         ("audit { enabled = true }", "a.hcl:1: `audit.enabled` is refused: "),

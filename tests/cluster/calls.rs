@@ -102,19 +102,16 @@ fn files_are_served_but_no_secret_and_nothing_outside_by_any_path_or_link() {
     web.does("sh echo two >> local/file");
     wait_until("the new line", || follower.stdout() == "one\ntwo\n");
 
-    #[rustfmt::skip]
-    let paths = [
-        "main/secrets/key", "/main//local/../secrets/./key", "main/private/key", "main/local/in/key", "main/local/m/key",
-        "main/local/out", "main/local/hard", "main/local/pipe", "../../../outside", &format!("../{id}/main/secrets/key"),
-        &outside.to_string_lossy(),
-    ].map(str::to_owned);
-    for path in paths {
+    let (round_about, absolute) = (format!("../{id}/main/secrets/key"), outside.to_string_lossy());
+    for (refusal, paths) in [
+        ("prohibited", &["main/secrets/key", "/main//local/../secrets/./key", "main/private/key"][..]),
+        ("not followed", &["main/local/in/key", "main/local/m/key", "main/local/out"]),
+        ("not a regular file", &["main/local/hard", "main/local/pipe"]),
+        ("leaves the allocation", &["../../../outside", &round_about]),
+        ("No such file", &[&absolute]),
+    ] {
         // The servers have sent their status before they ask the node.
-        let (_, body) = read("cat", &path);
-        let is_refusal = ["prohibited", "not followed", "not a regular file", "leaves", "No such file"]
-            .iter()
-            .any(|it| body.contains(it));
-        assert!(is_refusal && !body.contains("classified"), "{path}: {body}");
+        paths.iter().for_each(|path| assert_mentions!(read("cat", path).1, refusal));
     }
     for path in ["main/secrets", "main/local/in", "main/local/m", ".."] {
         assert_ne!(read("ls", path).0, 200, "{path}");

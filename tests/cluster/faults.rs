@@ -96,9 +96,11 @@ fn after_a_partition_each_allocation_gets_what_its_disconnect_block_asks_for() {
     let [(lost, lost_id), (kept, kept_id), (fenced, _)] = jobs.map(|(job, block)| {
         let task =
             Task::workload(&[&cluster.append_step(job, "${NOMAD_ALLOC_ID}"), &cluster.puppet(job).obey()]);
-        cluster.register(Job::service(job, task).with(block));
+        cluster.register(Job::service(job, task.with("kill_timeout = \"30s\"")).with(block));
         (cluster.puppet(job).process(), cluster.await_one(job, "running").id)
     });
+
+    cluster.puppet("lost").does("block SIGINT");
 
     proxy.cut();
 
@@ -111,7 +113,12 @@ fn after_a_partition_each_allocation_gets_what_its_disconnect_block_asks_for() {
     proxy.heal();
 
     cluster.await_node(&cluster, "ready");
-    lost.await_death();
+    cluster.puppet("lost").does("await-signal SIGINT");
+    // Reports are in order, so one that came later shows that none was made of this.
+    cluster.register(Job::batch("errand", Task::workload(&["exit 0"])));
+    cluster.await_one("errand", "complete");
+    assert_eq!(cluster.await_one("lost", "lost").id, lost_id);
+    cluster.puppet("lost").ends("exit 0");
     assert_eq!(cluster.await_one("lost", "complete").id, lost_id);
     let replacement = cluster.await_one("lost", "running").id;
     wait_until("the replacement to run", || {
@@ -121,6 +128,44 @@ fn after_a_partition_each_allocation_gets_what_its_disconnect_block_asks_for() {
         cluster.placed("kept").iter().all(|it| (it.id == kept_id) == (it.client_status == "running"))
     });
     assert!(kept.is_alive() && !cluster.await_one("kept", "running").events("Reconnected").is_empty());
+}
+
+#[test]
+fn a_report_that_arrives_after_a_later_one_is_put_right() {
+    let cluster = need!(Cluster::new(Release::Current));
+    let proxy = Proxy::between(&cluster, "");
+    cluster.register(Job::batch("work", cluster.puppet_task("work")));
+    cluster.await_one("work", "running");
+    proxy.cut_present();
+    cluster.cli(&["signal", "-s", "SIGCONT", "work"]).success();
+    wait_until("a new session", || cluster.agent_log().matches("joined the cluster").count() >= 2);
+    cluster.puppet("work").ends("exit 0");
+    cluster.await_one("work", "complete");
+
+    proxy.heal();
+
+    cluster.await_one("work", "running");
+    cluster.await_one("work", "complete");
+}
+
+#[test]
+fn a_node_whose_disk_is_full_takes_no_work_and_still_reports() {
+    let cluster = need!(Cluster::new(Release::Current));
+    need!(cluster.use_small_disk());
+    cluster.start_servers(1, "");
+    cluster.join(&cluster, "");
+    let task = cluster.puppet_task("work").with("logs {\nmax_files = 1\nmax_file_size = 1\n}");
+    cluster.register(Job::batch("work", task).with("ephemeral_disk { size = 10 }"));
+    cluster.await_one("work", "running");
+    let is_healthy = || cluster.await_node(&cluster, "ready")["Drivers"]["raw_exec"]["Healthy"] == true;
+    taskward_tests::fill(&cluster.data_dir().join("filler"));
+
+    cluster.puppet("work").ends("exit 7");
+
+    assert_eq!(cluster.await_one("work", "failed").main().exit(), (7, 0));
+    wait_until("the driver to be unhealthy", || !is_healthy());
+    std::fs::remove_file(cluster.data_dir().join("filler")).unwrap();
+    wait_until("it to recover", is_healthy);
 }
 
 /// A yamux frame of data.

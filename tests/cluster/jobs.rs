@@ -1,7 +1,7 @@
 //! Each kind of job, and each way of deploying one, on both releases of the servers.
 
 use taskward_tests::{
-    Cluster, Job, Missing, Release, Task, assert_mentions, need, read, wait_for, wait_until,
+    Cluster, Job, Missing, Release, Signal, Task, assert_mentions, need, read, wait_for, wait_until,
 };
 
 use crate::{fleet, idle};
@@ -138,6 +138,66 @@ fn what_we_lack_goes_elsewhere_or_fails_by_name() {
 
     let failed = cluster.await_one("c", "failed");
     assert_mentions!(failed.main().only("Setup Failure").display_message, "`template`");
+
+    let action = idle().with("action \"greet\" { command = \"true\" }");
+    cluster.register(
+        Job::service("d", action).with(Task::workload(&["exit 0"]).named("before").hook("prestart")),
+    );
+    wait_until("its main task", || cluster.await_one("d", "running").main().state == "running");
+    let id = cluster.await_one("d", "running").id;
+    assert_mentions!(
+        cluster.nomad(&["alloc", "restart", "-all-tasks", &id]).failure(),
+        "not support",
+        "-all-tasks"
+    );
+    assert_mentions!(
+        cluster
+            .nomad(&["action", "-i=false", "-job", "d", "-alloc", &id, "-task", "main", "greet"])
+            .failure(),
+        "not support",
+        "action"
+    );
+    assert_mentions!(
+        cluster.nomad(&["node", "identity", "get", &Cluster::node_id(&cluster)]).failure(),
+        "not support"
+    );
+}
+
+#[test]
+fn an_allocation_that_cannot_be_read_fails_alone() {
+    let cluster = need!(Cluster::start(""));
+    cluster.agent().signal(Signal::SIGSTOP);
+    cluster.register(Job::batch(
+        "deep",
+        idle().with_config(&format!("nested = {}{}", "[".repeat(70), "]".repeat(70))),
+    ));
+    cluster.register(Job::service("web", idle()));
+    cluster.await_one("web", "pending");
+
+    cluster.agent().signal(Signal::SIGCONT);
+
+    cluster.await_one("deep", "failed");
+    cluster.await_one("web", "running");
+}
+
+#[test]
+fn a_purge_between_two_polls_is_seen() {
+    let cluster = need!(Cluster::start(""));
+    let [_, first, second] = ["stays", "first", "second"].map(|job| {
+        cluster.register(Job::service(job, cluster.puppet_task(job)));
+        cluster.await_one(job, "running");
+        cluster.puppet(job).process()
+    });
+    cluster.agent().signal(Signal::SIGSTOP);
+    for job in ["first", "second"] {
+        cluster.api("DELETE", &format!("/v1/job/{job}?purge=true"));
+        wait_until("the purge", || cluster.placed(job).is_empty());
+    }
+
+    cluster.agent().signal(Signal::SIGCONT);
+
+    first.await_death();
+    second.await_death();
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! `pending-on-down-node`, after <https://github.com/hashicorp/nomad/issues/2576>: periodic children stayed
 //! pending on nodes that had been drained and shut down, so the nodes were never collected.
 
-use taskward_tests::{Cluster, Job, Missing, Release, Signal, Task, assert_mentions, need, read, wait_until};
+use taskward_tests::{Cluster, Job, Missing, Release, Signal, Task, need, read, wait_until};
 
 use crate::{fleet, idle};
 
@@ -52,7 +52,7 @@ fn a_node_that_drains_on_shutdown_leaves_nothing_unfinished_and_can_be_collected
     wait_until("the servers to end the drain", || cluster.await_node(&cluster, "ready")["Drain"] == false);
     assert!(cluster.agent().is_alive());
     daemon.ends("exit 0");
-    assert_mentions!(cluster.await_agents_end().text(), "the node is drained");
+    cluster.await_agents_end().success();
     for job in ["web", "daemon", "tick"] {
         assert!(
             cluster.placed(job).iter().all(|it| it.client_status == "complete"),
@@ -90,6 +90,8 @@ fn a_killed_nodes_lost_work_is_stopped_when_it_returns_and_never_started() {
     });
     let since = read(cluster.path("ran")).split_off(ran.len());
     assert!(lost.iter().all(|alloc| !since.contains(&alloc.id)), "{since}");
+    cluster.await_placed("tick", 0, "pending");
+    cluster.await_placed("tick", 0, "running");
 }
 
 #[test]
@@ -107,4 +109,40 @@ fn a_killed_node_is_collected_and_joins_again_with_its_old_work_stopped() {
     cluster.await_node(&cluster, "ready");
     wait_until("the old tasks to end", || cluster.tasks_cgroup().pids().iter().all(|pid| !old.contains(pid)));
     assert!(!old.is_empty());
+}
+
+#[test]
+fn with_acls_a_forced_drain_can_spare_system_jobs_and_an_empty_node_leaves_at_once() {
+    const CONFIG: &str = "acl { enabled = true }\nleave_on_interrupt = true\n\
+                          client { drain_on_shutdown { force = true ignore_system_jobs = true } }";
+    let cluster = need!(Cluster::new(Release::Current));
+    cluster.start_servers(1, "acl { enabled = true }");
+    cluster.bootstrap_acls();
+    cluster.join(&cluster, CONFIG);
+    need!(cluster.second_node(CONFIG)).end_agent(Signal::SIGINT).success();
+    cluster.register(Job::batch("work", idle()));
+    cluster.register(Job::new("system", "daemon", cluster.puppet_task("daemon")));
+    cluster.await_one("work", "running");
+    let daemon = cluster.puppet("daemon").pid();
+
+    cluster.end_agent(Signal::SIGINT).success();
+
+    assert_eq!((cluster.summary("work"), cluster.tasks_cgroup().pids()), ("Complete=1".into(), vec![daemon]));
+}
+
+#[test]
+fn a_drain_with_no_deadline_waits_until_a_second_signal() {
+    let cluster = need!(Cluster::start(
+        "leave_on_terminate = true\nclient { drain_on_shutdown { deadline = \"0s\" } }"
+    ));
+    cluster.register(Job::batch("work", cluster.puppet_task("work")));
+    cluster.register(fleet("web", idle(), 1));
+    let work = cluster.puppet("work").process();
+    cluster.await_one("web", "running");
+
+    cluster.agent().signal(Signal::SIGTERM);
+
+    cluster.await_one("web", "complete");
+    cluster.end_agent(Signal::SIGTERM).success();
+    assert!(work.is_alive());
 }

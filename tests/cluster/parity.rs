@@ -8,7 +8,7 @@ use nix::mount::{MntFlags, MsFlags, mount, umount2};
 use nix::sched::{CloneFlags, unshare};
 use taskward_tests::{
     Alloc, Cluster, Event, Job, Release, Running, Signal, Task, TaskState, assert_mentions, names, need,
-    read, wait_until,
+    read, wait_until, workload,
 };
 
 use crate::QUICK_MIGRATION;
@@ -75,7 +75,7 @@ fn jobs(cluster: &Cluster) -> [(&'static str, Job, &'static str); 6] {
             "complete",
         ),
         ("hooks", hooks, "complete"),
-        ("stopped", Job::service("stopped", cluster.puppet_task("stopped")), "complete"),
+        ("stopped", Job::new("system", "stopped", cluster.puppet_task("stopped")), "complete"),
     ]
 }
 
@@ -147,12 +147,17 @@ fn a_node_moves_from_nomads_client_to_taskward_and_back_and_jobs_see_the_same() 
     let client = start_nomads_client(&cluster);
     let (id, mut theirs) = (Cluster::node_id(&cluster), observe(&cluster));
 
-    cluster.register(Job::service("resident", cluster.puppet_task("resident")).with(QUICK_MIGRATION));
-    let resident = cluster.puppet("resident").process();
-    cluster.await_one("resident", "running");
+    // With no environment to know it by, as a program that sets its own title has none.
+    let task = Task::command(
+        "/usr/bin/env",
+        &["-i", &workload().to_string_lossy(), &cluster.puppet("resident").obey()],
+    );
+    cluster.register(Job::service("resident", task).with(QUICK_MIGRATION));
+    cluster.puppet("resident").process();
+    let resident = cluster.await_one("resident", "running");
     assert_mentions!(cluster.cli(&["agent"]).failure(), "Nomad's client is running", "nomad node drain");
     drop(client);
-    assert_mentions!(cluster.cli(&["agent"]).failure(), "live tasks", resident.pid, "nomad node drain");
+    assert_mentions!(cluster.cli(&["agent"]).failure(), "live tasks", resident.id, "nomad node drain");
     assert!(!cluster.data_dir().join("records").exists());
     let client = start_nomads_client(&cluster);
     drain(&cluster);

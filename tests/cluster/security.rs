@@ -30,20 +30,24 @@ fn tls(cluster: &Cluster, directory: &str, role: &str, verify: bool) -> String {
     )
 }
 
-/// A token with one policy, which it has through a role.
+/// A token with one policy. It has those whose name starts with `r` through a role.
 fn token(cluster: &Cluster, name: &str, rules: &str) -> String {
     let file = cluster.path("policy.hcl");
     fs::write(&file, rules).expect("write a policy");
     cluster.nomad(&["acl", "policy", "apply", name, &file.to_string_lossy()]).success();
-    cluster.nomad(&["acl", "role", "create", "-name", name, "-policy", name]).success();
-    let created = cluster.nomad(&["acl", "token", "create", "-json", "-role-name", name]).success();
+    let link = if name.starts_with('r') { "-role-name" } else { "-policy" };
+    if link == "-role-name" {
+        cluster.nomad(&["acl", "role", "create", "-name", name, "-policy", name]).success();
+    }
+    let created = cluster.nomad(&["acl", "token", "create", "-json", link, name]).success();
     serde_json::from_str::<Value>(&created).expect("a token")["SecretID"].as_str().expect("a secret").into()
 }
 
 fn with_capabilities(cluster: &Cluster, capabilities: &[&str], node: &str) -> String {
     let rules =
         format!("namespace \"def*\" {{ capabilities = {capabilities:?} }}\nnode {{ policy = {node:?} }}");
-    token(cluster, &format!("p{}", fastrand::u32(..)), &rules)
+    let kind = if capabilities == ALL { 'r' } else { 'p' };
+    token(cluster, &format!("{kind}{}", fastrand::u32(..)), &rules)
 }
 
 fn as_user(cluster: &Cluster, token: &str, args: &[&str]) -> Outcome {
@@ -97,8 +101,13 @@ fn with_mtls_and_acls_each_command_needs_its_capability() {
         let refused = as_user(&cluster, &too_little, &args);
         assert!(is_denied(&refused), "{args:?}: {}", refused.text());
         let allowed = as_user(&cluster, &enough, &args);
-        assert!(!is_denied(&allowed) && allowed.status.success(), "{args:?}: {}", allowed.text());
+        let is_whole = args[0] != "operator" || allowed.stdout.contains("Timestamp");
+        assert!(allowed.status.success() && is_whole, "{args:?}: {}", allowed.text());
     }
+    let stats = || cluster.http_as("", "GET", &format!("/v1/client/allocation/{id}/stats")).0;
+    assert_eq!(stats(), 403);
+    token(&cluster, "anonymous", "namespace \"default\" { policy = \"read\" }");
+    assert_eq!(stats(), 200);
 }
 
 /// Servers refuse most calls themselves. Here they see a token that is enough, and the node another.
@@ -108,7 +117,10 @@ fn the_node_makes_each_check_itself() {
     let proxy = Proxy::between(&cluster, ACL);
     cluster.bootstrap_acls();
     cluster.register(Job::service("web", idle()));
-    let (id, enough) = (cluster.await_one("web", "running").id, with_capabilities(&cluster, &ALL, "write"));
+    let (id, enough) = (
+        cluster.await_one("web", "running").id,
+        with_capabilities(&cluster, &[&ALL[..], &["submit-job"]].concat(), "write"),
+    );
 
     let mut commands = commands(&cluster, &id);
     let elsewhere =
@@ -117,6 +129,19 @@ fn the_node_makes_each_check_itself() {
         [elsewhere, "11111111-1111-1111-1111-111111111111".into()]
             .map(|token| (commands[1].0.clone(), token)),
     );
+    let (node, words) =
+        (Cluster::node_id(&cluster), |line: String| line.split(' ').map(str::to_owned).collect());
+    commands.extend([
+        (
+            words(format!("operator api /v1/client/allocation/{id}/gc")),
+            with_capabilities(&cluster, &ALL, "write"),
+        ),
+        (
+            words(format!("operator api /v1/client/gc?node_id={node}")),
+            with_capabilities(&cluster, &ALL, "read"),
+        ),
+        (words(format!("node meta read -node-id {node}")), with_capabilities(&cluster, &ALL, "deny")),
+    ]);
     for (args, too_little) in commands {
         let secret = enough.clone();
         proxy.edit_once(move |frame| {
@@ -124,6 +149,7 @@ fn the_node_makes_each_check_itself() {
             at.map(|at| frame[at..at + secret.len()].copy_from_slice(too_little.as_bytes())).is_some()
         });
         let refused = as_user(&cluster, &enough, &args.iter().map(String::as_str).collect::<Vec<_>>());
+        proxy.await_edit();
         assert!(is_denied(&refused), "{args:?}: {}", refused.text());
     }
     assert_eq!(cluster.await_one("web", "running").main().events.len(), 3);
@@ -158,7 +184,18 @@ fn certificates_are_checked_and_reloaded_on_sighup() {
 
     configure(false);
     cluster.agent().signal(Signal::SIGHUP);
-    cluster.await_node(&cluster, "ready");
+    cluster.register(Job::service("web", cluster.puppet_task("web")));
+    let (web, id) = (cluster.puppet("web").process(), cluster.await_one("web", "running").id);
+
+    // While it is joined, to another certificate of the same authority.
+    cluster
+        .configure(&(Cluster::client_config(Cluster::rpc_port(0)) + &tls(&cluster, "ours", "server", false)));
+    let sessions = || cluster.agent_log().matches("joined the cluster").count();
+    let before = sessions();
+    cluster.agent().signal(Signal::SIGHUP);
+    wait_until("a new session", || sessions() > before);
+    cluster.nomad(&["alloc", "fs", &id]).success();
+    assert!(web.is_alive());
 }
 
 #[test]

@@ -12,7 +12,9 @@ type Edit = Box<dyn FnMut(&mut Vec<u8>) -> bool + Send>;
 
 #[derive(Default)]
 struct State {
-    is_cut: bool,
+    /// Connections are numbered from 1, and those up to this one are cut.
+    cut_up_to: usize,
+    connections: usize,
     is_over: bool,
     edit: Option<Edit>,
 }
@@ -29,8 +31,10 @@ impl Shared {
     }
 
     /// As with lost packets, a cut gives neither side any sign, and what was sent arrives afterwards.
-    fn pass(&self) -> MutexGuard<'_, State> {
-        self.1.wait_while(self.state(), |state| state.is_cut).unwrap_or_else(PoisonError::into_inner)
+    fn pass(&self, connection: usize) -> MutexGuard<'_, State> {
+        self.1
+            .wait_while(self.state(), |state| connection <= state.cut_up_to)
+            .unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -46,14 +50,17 @@ impl Proxy {
             for node in listener.incoming().flatten().take_while(|_| !shared.state().is_over) {
                 let Ok(server) = TcpStream::connect(("127.0.0.1", Cluster::rpc_port(0))) else { continue };
                 let ends = Arc::new([node, server]);
-                for relay in [upstream, downstream] {
-                    let (ends, shared) = (Arc::clone(&ends), Arc::clone(&shared));
-                    thread::spawn(move || {
-                        let _ = relay(&ends[0], &ends[1], &shared);
-                        drop(shared.pass());
-                        ends.iter().for_each(|end| _ = end.shutdown(Shutdown::Both));
-                    });
-                }
+                shared.state().connections += 1;
+                let (number, theirs, other) =
+                    (shared.state().connections, Arc::clone(&ends), Arc::clone(&shared));
+                // The server is left to finish what it was sent, and finds the node gone when it answers.
+                thread::spawn(move || upstream(&theirs[0], &theirs[1], &other, number));
+                let shared = Arc::clone(&shared);
+                thread::spawn(move || {
+                    let _ = downstream(&ends[0], &ends[1], &shared, number);
+                    drop(shared.pass(number));
+                    ends.iter().for_each(|end| _ = end.shutdown(Shutdown::Both));
+                });
             }
         });
         cluster.start_servers(1, &format!("advertise {{ rpc = \"127.0.0.1:{}\" }}\n{config}", Self::PORT));
@@ -63,11 +70,17 @@ impl Proxy {
     }
 
     pub fn cut(&self) {
-        self.0.state().is_cut = true;
+        self.0.state().cut_up_to = usize::MAX;
+    }
+
+    /// New connections still get through.
+    pub fn cut_present(&self) {
+        let mut state = self.0.state();
+        state.cut_up_to = state.connections;
     }
 
     pub fn heal(&self) {
-        self.0.state().is_cut = false;
+        self.0.state().cut_up_to = 0;
         self.0.1.notify_all();
     }
 
@@ -92,17 +105,22 @@ impl Drop for Proxy {
     }
 }
 
-fn upstream(mut node: &TcpStream, mut server: &TcpStream, shared: &Shared) -> io::Result<()> {
+fn upstream(mut node: &TcpStream, mut server: &TcpStream, shared: &Shared, number: usize) -> io::Result<()> {
     server.set_nodelay(true)?;
     let mut buffer = [0; 16 * 1024];
     while let count @ 1.. = node.read(&mut buffer)? {
-        drop(shared.pass());
+        drop(shared.pass(number));
         server.write_all(&buffer[..count])?;
     }
     Ok(())
 }
 
-fn downstream(mut node: &TcpStream, mut server: &TcpStream, shared: &Shared) -> io::Result<()> {
+fn downstream(
+    mut node: &TcpStream,
+    mut server: &TcpStream,
+    shared: &Shared,
+    number: usize,
+) -> io::Result<()> {
     node.set_nodelay(true)?;
     let length = |frame: &[u8]| match frame {
         [_, 0, _, _, _, _, _, _, a, b, c, d, ..] => 12 + u32::from_be_bytes([*a, *b, *c, *d]) as usize,
@@ -113,7 +131,7 @@ fn downstream(mut node: &TcpStream, mut server: &TcpStream, shared: &Shared) -> 
         server.read_exact(&mut frame)?;
         frame.resize(length(&frame), 0);
         server.read_exact(&mut frame[12..])?;
-        shared.pass().edit.take_if(|edit| edit(&mut frame));
+        shared.pass(number).edit.take_if(|edit| edit(&mut frame));
         node.write_all(&frame)?;
         if frame.len() < length(&frame) {
             return Ok(());

@@ -60,6 +60,8 @@ pub struct Cluster {
     pub servers: Vec<String>,
     /// Where Nomad's client keeps the node's id and secret, if not in `<data_dir>/client`.
     pub state_dir: Option<PathBuf>,
+    /// Where Nomad's client had its allocations, if not in `<data_dir>/alloc`. Ours are always there.
+    pub nomad_alloc_dir: Option<PathBuf>,
     pub tls: Option<Tls>,
     pub acl: bool,
     pub disable_remote_exec: bool,
@@ -80,8 +82,9 @@ pub struct Tls {
 pub struct Drain {
     pub on_interrupt: bool,
     pub on_terminate: bool,
-    /// Zero stops everything at once.
+    /// Zero is none.
     pub deadline: Duration,
+    pub force: bool,
     pub ignore_system_jobs: bool,
 }
 

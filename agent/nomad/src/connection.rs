@@ -1,5 +1,6 @@
 //! A connection to one server, and the calls that we make on it.
 
+use std::net::SocketAddr;
 use std::task::{Context, Poll, ready};
 
 use serde::Serialize;
@@ -43,9 +44,11 @@ pub struct Caller<'a> {
 }
 
 impl Connection {
-    pub async fn open(address: &str, tls: Option<&Tls>) -> Result<(Self, Driver), Error> {
-        let mut tcp = TcpStream::connect(address).await?;
+    pub async fn open(addresses: &[SocketAddr], tls: Option<&Tls>) -> Result<(Self, Driver), Error> {
+        let mut tcp = TcpStream::connect(addresses).await?;
         tcp.set_nodelay(true)?;
+        // What is unsent when we give up on a connection must not arrive after its successor's.
+        tcp.set_zero_linger()?;
         let mut socket: Box<dyn Socket> = match tls {
             None => Box::new(tcp),
             Some(tls) => {

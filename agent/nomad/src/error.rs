@@ -23,6 +23,11 @@ impl Error {
         Self::Malformed(text)
     }
 
+    /// Whether the message itself is at fault, so that asking again would not help.
+    pub fn is_unreadable(&self) -> bool {
+        matches!(self, Self::TooLarge(..) | Self::Malformed(_))
+    }
+
     /// Servers give no codes, only text.
     pub fn is_denial(&self) -> bool {
         let denials = ["Permission denied", "ACL token not found", "ACL token expired"];

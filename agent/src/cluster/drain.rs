@@ -35,7 +35,12 @@ impl Member {
                 sleep(POLL).await;
             }
         };
-        let patience = drain.deadline + self.host.config.client.max_kill_timeout + AFTERMATH;
+        let aftermath = self.host.config.client.max_kill_timeout + AFTERMATH;
+        let patience = match drain.deadline {
+            _ if drain.force => aftermath,
+            Duration::ZERO => Duration::MAX,
+            deadline => deadline + aftermath,
+        };
         let late = || format!("the drain was not over within {}; tasks go on running", Span(patience));
         timeout(patience, attempts).await.ok().with_context(late)?;
         tracing::info!("ending; the node is drained");
@@ -48,7 +53,7 @@ async fn advance(session: &Session, drain: &Drain, is_requested: &mut bool) -> R
     let (member, ignore_system_jobs) = (&session.member, drain.ignore_system_jobs);
     let node_id = &member.identity.node_id;
     if !*is_requested {
-        let deadline = if drain.deadline.is_zero() { -1 } else { drain.deadline.as_nanos() as i64 };
+        let deadline = if drain.force { -1 } else { drain.deadline.as_nanos() as i64 };
         let drain_strategy = DrainStrategy { deadline, ignore_system_jobs };
         let meta = [("message", "shutting down")].into();
         session.call(&node::Drain { node_id, drain_strategy, meta }, PATIENCE).await?;
@@ -58,7 +63,9 @@ async fn advance(session: &Session, drain: &Drain, is_requested: &mut bool) -> R
         return Ok(false);
     }
     // An allocation that we have not seen yet would stay pending for ever.
-    let is_current = follow::list(session, Blocking::default()).await?.index <= *member.followed.borrow();
+    let listed = follow::list(session, Blocking::default()).await?;
+    // An empty list has the index of the whole cluster's allocations.
+    let is_current = listed.allocs.is_empty() || listed.index <= *member.followed.borrow();
     let is_empty = member.ask(move |reconciler| {
         reconciler
             .unsettled()

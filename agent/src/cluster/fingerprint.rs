@@ -5,6 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
+use anyhow::Result;
 use taskward_model::environment;
 use taskward_model::ports::{Endpoint, HostNetwork, Protocol};
 use taskward_nomad::Time;
@@ -12,10 +13,10 @@ use taskward_nomad::messages::node::{
     Address, Cpu, Disk, Driver, Memory, Network, Node, NodeNetwork, Reserved, Resources,
 };
 use tokio::sync::watch;
-use tokio::task::{JoinHandle, spawn_blocking};
+
 use tokio::time::timeout;
 
-use super::Member;
+use super::{Member, aside};
 use crate::daemon::{self, Host};
 use crate::{clock, ports};
 
@@ -37,17 +38,16 @@ impl<'a> Fingerprint<'a> {
     }
 
     /// Waits until it may have changed.
-    pub async fn next(&mut self) -> Node {
+    pub async fn next(&mut self) -> Result<Node> {
         let _ = timeout(POLL, self.facts.changed()).await;
         self.take().await
     }
 
-    pub async fn take(&mut self) -> Node {
+    pub async fn take(&mut self) -> Result<Node> {
         // Reserving a port that servers count as an allocation's closes the node to all placements.
         // One may end or arrive during the scan, so we ask on both sides of it.
         let mut assigned = self.assigned_ports().await;
-        let scan: JoinHandle<_> = spawn_blocking(|| (ports::unconnected(), daemon::ephemeral_ports()));
-        let (sockets, ephemeral) = scan.await.unwrap_or_else(|_| (Ok(Vec::new()), None));
+        let (sockets, ephemeral) = aside(|| (ports::unconnected(), daemon::ephemeral_ports())).await?;
         assigned.append(&mut self.assigned_ports().await);
 
         let host = &self.member.host;
@@ -73,7 +73,7 @@ impl<'a> Fingerprint<'a> {
                 .collect()
         };
         let client = &host.config.client;
-        Node {
+        Ok(Node {
             id: self.member.identity.node_id.clone(),
             secret_id: self.member.identity.secret.clone(),
             name: fact("node.unique.name"),
@@ -89,7 +89,7 @@ impl<'a> Fingerprint<'a> {
                 memory: Memory { megabytes: client.reserved_memory_mb.into() },
                 disk: Disk { megabytes: client.reserved_disk_mb.into() },
             },
-        }
+        })
     }
 
     async fn assigned_ports(&self) -> BTreeSet<u16> {

@@ -10,11 +10,11 @@ use futures_util::stream::FuturesUnordered;
 use taskward_model::ids::AllocId;
 use taskward_nomad::messages::Blocking;
 use taskward_nomad::messages::allocs::{Fetch, List, Listed, Watch};
-use tokio::task::spawn_blocking;
-use tokio::time::sleep;
+
+use tokio::time::{sleep, timeout};
 
 use super::session::{PATIENCE, Session};
-use super::translate;
+use super::{aside, report, translate};
 use crate::reconciler::Belief;
 
 const LONG_POLL: Duration = Duration::from_secs(240);
@@ -24,8 +24,10 @@ const LAG: Duration = Duration::from_secs(2);
 const FETCHED_AT_ONCE: usize = 16;
 const MAX_WATCHES: usize = 128;
 const WATCH: Duration = Duration::from_secs(10);
-/// Many changes cause one look for allocations that wait.
-const GATHER: Duration = Duration::from_millis(20);
+/// Before a list that was out of date is asked for again.
+const PAUSE: Duration = Duration::from_millis(20);
+/// How long a poll has been waiting when we look for what it cannot show.
+const QUIET: Duration = Duration::from_secs(1);
 
 /// It outlives sessions, so that a new one fetches only what has changed.
 #[derive(Default)]
@@ -47,6 +49,11 @@ pub async fn list(session: &Session, blocking: Blocking) -> Result<Listed> {
 }
 
 impl Follower {
+    /// Servers that were restored from a snapshot have lower indexes than those that we knew.
+    pub fn forget_index(&mut self) {
+        self.index = 0;
+    }
+
     /// Returns once the reconciler has all that the leader has.
     pub async fn catch_up(&mut self, session: &Session) -> Result<()> {
         while !self.apply(session, list(session, Blocking::default()).await?).await? {}
@@ -55,12 +62,26 @@ impl Follower {
 
     pub async fn follow(&mut self, session: &Session) -> Result<Infallible> {
         loop {
-            let listed = list(session, blocking(self.index, LONG_POLL)).await?;
-            // A follower that lags would make live allocations look deleted.
+            let mut poll = std::pin::pin!(list(session, blocking(self.index, LONG_POLL)));
+            let listed = match timeout(QUIET, &mut poll).await {
+                Ok(listed) => listed?,
+                // A purge raises the index only of a poll that is already waiting.
+                Err(_) => match list(session, blocking(0, LAG)).await? {
+                    listed if self.misses_any(&listed) => listed,
+                    _ => poll.await?,
+                },
+            };
             if listed.index > self.index {
                 self.apply(session, listed).await?;
+            } else if self.misses_any(&listed) {
+                // A follower that lags would make live allocations look deleted, so the leader decides.
+                self.catch_up(session).await?;
             }
         }
+    }
+
+    fn misses_any(&self, listed: &Listed) -> bool {
+        self.seen.keys().any(|id| !listed.allocs.contains_key(&id.to_string()))
     }
 
     /// Returns `false` if the list was out of date.
@@ -81,13 +102,35 @@ impl Follower {
             changed.sort_by_key(|(id, index)| (!known.contains(id), *index));
         }
         for chunk in changed.chunks(FETCHED_AT_ONCE) {
-            if !self.fetch(session, chunk).await? {
-                sleep(GATHER).await;
+            if !self.fetch_readable(session, chunk).await? {
+                sleep(PAUSE).await;
                 return Ok(false);
             }
         }
-        self.index = listed.index;
-        session.member.followed.send_replace(listed.index);
+        // A purge can lower it, and a lagging follower's list must still be known for one.
+        self.index = self.index.max(listed.index);
+        session.member.followed.send_replace(self.index);
+        Ok(true)
+    }
+
+    /// An allocation that cannot be read is given up alone, or it would hold up the whole node.
+    async fn fetch_readable(&mut self, session: &Session, wanted: &[(AllocId, u64)]) -> Result<bool> {
+        let is_unreadable =
+            |error: &anyhow::Error| error.downcast_ref().is_some_and(taskward_nomad::Error::is_unreadable);
+        match self.fetch(session, wanted).await {
+            Err(error) if is_unreadable(&error) => {}
+            other => return other,
+        }
+        for &(id, index) in wanted {
+            match self.fetch(session, &[(id, index)]).await {
+                Err(error) if is_unreadable(&error) => {
+                    report::give_up(session, id, format!("its job cannot be read: {error:#}")).await?;
+                    self.seen.insert(id, index);
+                }
+                Ok(true) => {}
+                other => return other,
+            }
+        }
         Ok(true)
     }
 
@@ -104,7 +147,7 @@ impl Follower {
         let read = move || {
             allocs.into_iter().map(|alloc| (alloc.alloc_modify_index, translate::assigned(alloc))).collect()
         };
-        let read: Vec<_> = spawn_blocking(read).await?;
+        let read: Vec<_> = aside(read).await?;
         let fresh = read.into_iter().filter_map(|(index, assigned)| {
             let assigned = assigned?;
             wanted

@@ -36,7 +36,7 @@ use taskward_nomad::{Tls, TlsFiles};
 use taskward_supervisor::layout::Layout;
 use tokio::sync::watch;
 use tokio::task::spawn_blocking;
-use tokio::time::{Instant, sleep, timeout_at};
+use tokio::time::{Instant, sleep};
 
 use self::follow::Follower;
 use self::identity::Identity;
@@ -108,6 +108,17 @@ fn load_tls(config: &Config) -> Result<Option<Tls>> {
     Ok(Some(Tls::load(&files, &config.region)?))
 }
 
+/// Runs what blocks on a thread of its own. The runtime's may all be waiting for a stalled disk,
+/// and heartbeats and stops must not.
+async fn aside<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T> {
+    let (sender, result) = tokio::sync::oneshot::channel();
+    std::thread::Builder::new()
+        .name("cluster".into())
+        .spawn(move || _ = sender.send(work()))
+        .context("start a thread")?;
+    Ok(result.await?)
+}
+
 impl Member {
     pub fn new(host: Arc<Host>, reconciler: Handle, membership: Membership) -> Arc<Self> {
         let Membership { identity, tls, meta, config_paths } = membership;
@@ -148,15 +159,11 @@ impl Member {
 
     /// For `disconnect.stop_on_client_after`.
     async fn stop_when_cut_off(&self) {
-        let mut contact = self.contact.subscribe();
         loop {
-            let last = *contact.borrow_and_update();
-            if timeout_at(Instant::now() + Duration::from_secs(1), contact.changed()).await.is_err()
-                && self.session.borrow().is_none()
-            {
-                self.ask(move |reconciler| reconciler.stop_disconnected(last.elapsed())).await;
-            }
             let _ = self.session.subscribe().wait_for(Option::is_none).await;
+            let silence = self.contact.borrow().elapsed();
+            self.ask(move |reconciler| reconciler.stop_disconnected(silence)).await;
+            sleep(Duration::from_secs(1)).await;
         }
     }
 

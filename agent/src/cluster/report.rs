@@ -1,12 +1,14 @@
 //! Tells the servers how allocations stand.
 //!
-//! One report is in flight at a time, and has each allocation whole and as it is now. So none
-//! overtakes another, and a slow server makes reports fewer but no queue longer.
+//! One report is in flight at a time, and has each allocation whole and as it is now. So a slow
+//! server makes reports fewer but no queue longer, and only one that an earlier session left
+//! unanswered can overtake another.
 
 use std::convert::Infallible;
 use std::time::Duration;
 
 use anyhow::Result;
+use taskward_model::ids::AllocId;
 use taskward_model::lifecycle::{self, Alloc};
 use taskward_nomad::Time;
 use taskward_nomad::messages::allocs::{Event, Health, Report, TaskState, Update};
@@ -30,6 +32,35 @@ pub async fn run(session: &Session) -> Result<Infallible> {
         changes.changed().await?;
         tokio::time::sleep(GATHER).await;
     }
+}
+
+/// An unanswered report may yet be applied over a later one, so what it spoke of is told again.
+pub async fn repeat_doubtful(session: &Session) -> Result<Infallible> {
+    for (pause, is_last) in
+        [(Duration::from_secs(10), false), (Duration::from_mins(1), false), (Duration::from_mins(10), true)]
+    {
+        tokio::time::sleep(pause).await;
+        session.member.ask(move |reconciler| reconciler.repeat_doubtful(is_last)).await;
+    }
+    std::future::pending().await
+}
+
+/// Stops the allocation if we have it, and otherwise reports it as failed.
+pub async fn give_up(session: &Session, id: AllocId, reason: String) -> Result<()> {
+    tracing::error!(alloc = id.short(), "{reason}");
+    let (member, cause) = (&session.member, reason.clone());
+    if !member.ask(move |reconciler| reconciler.stop_assigned(id, cause)).await {
+        let update = Update {
+            id: id.to_string(),
+            node_id: member.identity.node_id.clone(),
+            client_status: lifecycle::ClientStatus::Failed.as_str(),
+            client_description: reason,
+            task_states: Default::default(),
+            deployment_status: Some(Health { healthy: false, timestamp: Time(clock::now().wall) }),
+        };
+        session.call(&Report { updates: vec![update] }, PATIENCE).await?;
+    }
+    Ok(())
 }
 
 pub async fn flush(session: &Session) -> Result<()> {

@@ -1,6 +1,7 @@
 //! One connection to one server. Any failure ends it, and the next one starts from the whole state.
 
 use std::convert::Infallible;
+use std::net::ToSocketAddrs;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -15,15 +16,15 @@ use tokio::time::{Instant, timeout};
 use super::fingerprint::Fingerprint;
 use super::follow::Follower;
 use super::servers::Servers;
-use super::{Member, calls, follow, report};
+use super::{Member, aside, calls, follow, report};
 use crate::metrics::METRICS;
 
 const CONNECT_PATIENCE: Duration = Duration::from_secs(5);
 /// A server holds a call for 5 s while it has no leader.
 pub const PATIENCE: Duration = Duration::from_secs(10);
-/// The bounds on how long we wait for a heartbeat's answer, and between two.
 const SHORTEST_BEAT: Duration = Duration::from_millis(250);
-const SHORTEST_PATIENCE: Duration = Duration::from_secs(2);
+/// For a heartbeat's answer. By default it leaves time to reach another server.
+const SHORTEST_PATIENCE: Duration = Duration::from_secs(5);
 /// Well within the streams that a connection may have.
 const MAX_CALLS: usize = 256;
 
@@ -41,7 +42,12 @@ pub async fn run(
 ) -> Result<Infallible> {
     let mut reloads = member.tls.subscribe();
     let tls = reloads.borrow_and_update().clone();
-    let opened = timeout(CONNECT_PATIENCE, Connection::open(address, tls.as_ref())).await;
+    let name = address.to_owned();
+    let open = async {
+        let addresses: Vec<_> = aside(move || name.to_socket_addrs()).await??.collect();
+        anyhow::Ok(Connection::open(&addresses, tls.as_ref()).await?)
+    };
+    let opened = timeout(CONNECT_PATIENCE, open).await;
     let (connection, driver) = opened.context("it did not answer")?.context("connect")?;
     let session = Session { member: Arc::clone(member), connection };
     // No arm is resumed, so none need be cancel-safe.
@@ -93,11 +99,12 @@ impl Session {
         follower: &mut Follower,
     ) -> Result<Infallible> {
         let mut fingerprint = Fingerprint::new(&self.member);
-        let node = fingerprint.take().await;
+        let node = fingerprint.take().await?;
         self.register(&node).await?;
         let ((beaten, first_beat), beat_now) = (oneshot::channel(), Notify::new());
         let work = async {
             // First, so that no report speaks of an allocation that the servers have given up on.
+            follower.forget_index();
             follower.catch_up(self).await?;
             self.member.ask(|reconciler| reconciler.confirm_all()).await;
             // They take no report from a node that is down, and no heartbeat as final before a report.
@@ -109,11 +116,12 @@ impl Session {
             METRICS.servers_connected.set(1);
             self.member.session.send_replace(Some(self.clone()));
             tokio::select! {
-                ended = follower.follow(self) => ended,
-                ended = follow::watch_other_nodes(self) => ended,
-                ended = report::run(self) => ended,
-                ended = self.publish(fingerprint, node) => ended,
-            }
+                            ended = follower.follow(self) => ended,
+                            ended = follow::watch_other_nodes(self) => ended,
+                            ended = report::run(self) => ended,
+            ended = report::repeat_doubtful(self) => ended,
+                            ended = self.publish(fingerprint, node) => ended,
+                        }
         };
         tokio::select! {
             ended = self.beat(servers, beaten, &beat_now) => ended,
@@ -141,7 +149,7 @@ impl Session {
     /// Registers again whenever something about the node has changed.
     async fn publish(&self, mut fingerprint: Fingerprint<'_>, mut published: Node) -> Result<Infallible> {
         loop {
-            let node = fingerprint.next().await;
+            let node = fingerprint.next().await?;
             if node != published {
                 self.register(&node).await?;
                 published = node;

@@ -7,7 +7,9 @@ use std::time::Duration;
 use serde_json::Value;
 use taskward_model::ids::{AllocId, GroupName, JobKey};
 use taskward_model::job::Job;
-use taskward_model::lifecycle::{Alloc, Assignment, Input, JobVersion, Placement, Predecessor, Stage};
+use taskward_model::lifecycle::{
+    Alloc, Assignment, ClientStatus, Input, JobVersion, Placement, Predecessor, Stage,
+};
 use taskward_model::time::Span;
 
 use super::Reconciler;
@@ -46,6 +48,10 @@ pub enum Belief {
 pub struct Ledger {
     /// Changed since it was last taken for a report.
     unreported: BTreeSet<AllocId>,
+    /// Those in the report that is on its way.
+    in_flight: Vec<AllocId>,
+    /// Those in reports that were never answered.
+    doubtful: HashSet<AllocId>,
     /// Any report but the last would bring these back to life in the servers' eyes.
     lost: HashSet<AllocId>,
     /// The servers have its final state, or no longer have it at all.
@@ -75,7 +81,13 @@ impl Ledger {
 
     pub fn forget(&mut self, id: AllocId) {
         self.unreported.remove(&id);
-        for set in [&mut self.lost, &mut self.settled, &mut self.unconfirmed, &mut self.unblocked] {
+        for set in [
+            &mut self.doubtful,
+            &mut self.lost,
+            &mut self.settled,
+            &mut self.unconfirmed,
+            &mut self.unblocked,
+        ] {
             set.remove(&id);
         }
     }
@@ -116,14 +128,25 @@ impl Reconciler {
             return;
         }
 
-        self.touch(id);
+        // A power cut may have made us forget an end that they were told of.
+        let has_failed = self.alloc(id).is_some_and(|alloc| alloc.client_status() == ClientStatus::Failed);
         match belief {
+            Belief::Live | Belief::Unknown => _ = self.ledger.settled.remove(&id),
             Belief::Lost => _ = self.ledger.lost.insert(id),
-            Belief::Complete => self.ledger.settle(id),
-            Belief::Unknown if is_known => self.step(id, Input::Rejoined),
-            Belief::Live | Belief::Unknown | Belief::Failed => {}
+            Belief::Failed if has_failed => {}
+            Belief::Failed | Belief::Complete => self.ledger.settle(id),
+        }
+        self.touch(id);
+        if belief == Belief::Unknown && is_known {
+            self.step(id, Input::Rejoined);
         }
         self.step(id, stop.map_or(Input::Tick, Input::Stop));
+    }
+
+    /// Returns whether we have it.
+    pub fn stop_assigned(&mut self, id: AllocId, reason: String) -> bool {
+        self.step(id, Input::Stop(reason));
+        self.allocs.contains_key(&id)
     }
 
     /// Allocations of one group and version share a record.
@@ -160,6 +183,7 @@ impl Reconciler {
     /// We know all that the servers want. They are told everything, since a report may have been
     /// lost, and since a node that was out of touch is not ready until it has reported.
     pub fn confirm_all(&mut self) {
+        self.ledger.doubtful.extend(self.ledger.in_flight.drain(..));
         let ids: Vec<AllocId> = self.assigned().map(|alloc| alloc.state.id).collect();
         ids.into_iter().for_each(|id| self.ledger.note_change(id));
         let waiting = std::mem::take(&mut self.ledger.unconfirmed);
@@ -177,11 +201,21 @@ impl Reconciler {
             alloc.state.assignment.is_some()
                 && (alloc.has_ended() || !self.ledger.lost.contains(&alloc.state.id))
         };
-        allocs.filter(is_due).take(most).cloned().collect()
+        let taken: Vec<Alloc> = allocs.filter(is_due).take(most).cloned().collect();
+        self.ledger.in_flight = taken.iter().map(|alloc| alloc.state.id).collect();
+        taken
     }
 
-    /// The servers have accepted the final state of each.
+    pub fn repeat_doubtful(&mut self, is_last: bool) {
+        let ledger = &mut self.ledger;
+        ledger.unreported.extend(&ledger.doubtful);
+        self.index.send_modify(|index| *index += u64::from(!ledger.doubtful.is_empty()));
+        ledger.doubtful.retain(|_| !is_last);
+    }
+
+    /// The servers have accepted the report, with the final state of each of these.
     pub fn settle_reported(&mut self, ended: Vec<AllocId>) {
+        self.ledger.in_flight.clear();
         ended.into_iter().filter(|id| self.allocs.contains_key(id)).for_each(|id| self.ledger.settle(id));
     }
 

@@ -157,7 +157,9 @@ impl Reconciler {
             unprepared.flat_map(|alloc| self.sticky_sources(alloc)).map(|source| source.state.id).collect();
         let replaced: HashSet<AllocId> = allocs().filter_map(|alloc| alloc.state.previous).collect();
         let awaits_replacement = |alloc: &Alloc| {
-            alloc.group().is_some_and(|group| group.sticky)
+            // In a cluster the replacement may go to another node, which we would never hear of.
+            alloc.state.assignment.is_none()
+                && alloc.group().is_some_and(|group| group.sticky)
                 && alloc.client_status() == ClientStatus::Failed
                 && !replaced.contains(&alloc.state.id)
                 && self.jobs.get(&alloc.state.job).is_some_and(|job| self.is_alive(job))

@@ -45,9 +45,14 @@ pub fn read(root: &mut Block, client: &mut Block, warnings: &mut Warnings) -> Re
     joins
         .into_iter()
         .for_each(|join| join.value.finish(&["retry_interval", "retry_max", "start_join"], warnings));
+    let alloc_dir = client.text("alloc_dir")?;
+    alloc_dir
+        .iter()
+        .for_each(|setting| setting.warn(warnings, "has no effect; allocations are in `<data_dir>/alloc`"));
     Ok(Mode::Cluster(Cluster {
         servers,
         state_dir: client.text("state_dir")?.map(absolute).transpose()?,
+        nomad_alloc_dir: alloc_dir.map(|setting| setting.value.into()),
         disable_remote_exec: client.switched_on("disable_remote_exec")?.is_some(),
         drain: drain(root, client, warnings)?,
         ..Cluster::default()
@@ -88,6 +93,6 @@ fn drain(root: &mut Block, client: &mut Block, warnings: &mut Warnings) -> Resul
         ignore_system_jobs = block.boolean("ignore_system_jobs")?.unwrap_or(ignore_system_jobs);
         block.finish(&[], warnings);
     }
-    let deadline = if force { Duration::ZERO } else { deadline };
-    Ok(Some(Drain { on_interrupt, on_terminate, deadline, ignore_system_jobs }))
+
+    Ok(Some(Drain { on_interrupt, on_terminate, deadline, force, ignore_system_jobs }))
 }

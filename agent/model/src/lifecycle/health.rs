@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{AllocState, Phase, World};
+use super::{AllocState, Phase, Stage, World};
 use crate::job::{Group, Hook};
 use crate::time::Instant;
 
@@ -41,6 +41,9 @@ impl Health {
         else {
             return (state.health, None);
         };
+        if state.stage == Stage::AwaitingPredecessor {
+            return (state.health, None);
+        }
         let (now, deadline) = (world.now.instant, since.max(world.able_since) + rule.healthy_deadline);
         let healthy_at = steady_since(state, group).map(|steady| steady.max(since) + rule.min_healthy_time);
         if healthy_at.is_some_and(|at| at <= now) {

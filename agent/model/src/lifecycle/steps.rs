@@ -211,6 +211,10 @@ impl Alloc {
     fn prepare(&mut self, text: &str, world: &World, effects: &mut Vec<Effect>) {
         self.each_in(Phase::Queued, world, effects, |task| task.record(EventKind::Setup(text.to_owned())));
         self.enter(Stage::Preparing, world, effects);
+        // The wait for a predecessor says nothing of its own health.
+        if let Health::Undecided(since) = &mut self.state.health {
+            *since = world.now.instant;
+        }
         self.asked_to_prepare = true;
         effects.push(Effect::Prepare);
     }

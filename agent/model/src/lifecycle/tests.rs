@@ -174,3 +174,29 @@ fn a_predecessor_is_given_the_time_that_its_own_stop_may_take() {
     alloc.job = Arc::new(JobVersion { job, version: 0, parent: None, payload: Vec::new() });
     assert_eq!(alloc.as_predecessor(Duration::from_secs(30)).patience.as_secs(), 50 + 2 * 105 + 30);
 }
+
+#[test]
+fn after_a_reboot_nothing_starts_until_the_servers_have_confirmed_it() {
+    let mut rig = Rig::starting("service");
+    rig.report(1, RunStatus::Running(PROCESS));
+    rig.world.unconfirmed = true;
+    assert_eq!(rig.step(Input::Rebooted), [Effect::Prepare]);
+    assert_eq!(rig.step(Input::Prepared(Ok(()))), []);
+    rig.world.unconfirmed = false;
+    assert_eq!(rig.step(Input::Tick), [Effect::Start { task: main(), run: 2, durable: false }]);
+}
+
+#[test]
+fn the_wait_for_a_predecessor_does_not_count_against_health() {
+    let mut rig = Rig::starting("service");
+    let job = Arc::clone(&rig.alloc.job);
+    let placement =
+        Placement { job, group: GroupName("g".into()), index: 0, previous: None, failures: Vec::new() };
+    rig.world.predecessor = Some(rig.alloc.as_predecessor(Duration::MAX));
+    rig.alloc = Alloc::place(rig.alloc.state.id, placement, 1, rig.world.now);
+    rig.pass(3600);
+    rig.step(Input::Tick);
+    rig.world.predecessor = None;
+    assert_eq!(rig.step(Input::Tick), [Effect::Prepare]);
+    assert_eq!(rig.alloc.state.health, super::Health::Undecided(rig.world.now.instant));
+}

@@ -37,7 +37,7 @@ outgoing! {
     }
 
     pub struct DrainStrategy {
-        /// Negative to stop everything at once.
+        /// Negative to stop everything at once, and zero for none.
         pub deadline: i64,
         pub ignore_system_jobs: bool,
     }

@@ -118,6 +118,8 @@ fn after_a_partition_each_allocation_gets_what_its_disconnect_block_asks_for() {
     cluster.register(Job::batch("errand", Task::workload(&["exit 0"])));
     cluster.await_one("errand", "complete");
     assert_eq!(cluster.await_one("lost", "lost").id, lost_id);
+    cluster.await_one("lost", "pending");
+    cluster.await_why("lost", &["waiting for allocation", &lost_id[..8]]);
     cluster.puppet("lost").ends("exit 0");
     assert_eq!(cluster.await_one("lost", "complete").id, lost_id);
     let replacement = cluster.await_one("lost", "running").id;

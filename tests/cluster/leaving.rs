@@ -91,7 +91,6 @@ fn a_killed_nodes_lost_work_is_stopped_when_it_returns_and_never_started() {
     let since = read(cluster.path("ran")).split_off(ran.len());
     assert!(lost.iter().all(|alloc| !since.contains(&alloc.id)), "{since}");
     cluster.await_placed("tick", 0, "pending");
-    cluster.await_placed("tick", 0, "running");
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use std::io::{self, Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, mpsc};
 use std::thread;
 
 use crate::{Cluster, wait_until};
@@ -53,13 +53,15 @@ impl Proxy {
                 shared.state().connections += 1;
                 let (number, theirs, other) =
                     (shared.state().connections, Arc::clone(&ends), Arc::clone(&shared));
-                // The server is left to finish what it was sent, and finds the node gone when it answers.
+
                 thread::spawn(move || upstream(&theirs[0], &theirs[1], &other, number));
                 let shared = Arc::clone(&shared);
                 thread::spawn(move || {
                     let _ = downstream(&ends[0], &ends[1], &shared, number);
                     drop(shared.pass(number));
-                    ends.iter().for_each(|end| _ = end.shutdown(Shutdown::Both));
+                    let _ = ends[0].shutdown(Shutdown::Both);
+                    // The server is left to finish what it was sent.
+                    let _ = io::copy(&mut &ends[1], &mut io::sink());
                 });
             }
         });
@@ -107,12 +109,20 @@ impl Drop for Proxy {
 
 fn upstream(mut node: &TcpStream, mut server: &TcpStream, shared: &Shared, number: usize) -> io::Result<()> {
     server.set_nodelay(true)?;
-    let mut buffer = [0; 16 * 1024];
-    while let count @ 1.. = node.read(&mut buffer)? {
-        drop(shared.pass(number));
-        server.write_all(&buffer[..count])?;
-    }
-    Ok(())
+    // Read even during a cut, since the node takes back what is unread when it gives up.
+    let (sender, pieces) = mpsc::sync_channel(1024);
+    thread::scope(|scope| {
+        scope.spawn(move || {
+            let mut buffer = [0; 16 * 1024];
+            while let Ok(count @ 1..) = node.read(&mut buffer)
+                && sender.send(buffer[..count].to_vec()).is_ok()
+            {}
+        });
+        pieces.into_iter().try_for_each(|piece| {
+            drop(shared.pass(number));
+            server.write_all(&piece)
+        })
+    })
 }
 
 fn downstream(

@@ -261,10 +261,27 @@ impl Reconciler {
     pub(super) fn assigned_predecessor(&self, alloc: &Alloc) -> Option<Predecessor> {
         let max_kill_timeout = self.host.config.client.max_kill_timeout;
         let preempted = alloc.state.assignment.as_ref()?.preempted.iter().filter_map(|&id| self.alloc(id));
-        let mut preempted = preempted.filter(|other| !other.has_ended());
-        preempted.next().map(|other| other.as_predecessor(max_kill_timeout)).or_else(|| {
-            // Its own group is the best guess at how long that one takes to stop.
-            Some(Predecessor { id: self.awaited_elsewhere(alloc)?, ..alloc.as_predecessor(max_kill_timeout) })
-        })
+        // Servers name no predecessor for what was lost or stopped before its replacement could be placed.
+        let siblings = self
+            .jobs
+            .get(&alloc.state.job)?
+            .allocs
+            .iter()
+            .map_while(|&id| self.alloc(id).filter(|_| id != alloc.state.id));
+        let namesakes = siblings.filter(|other| {
+            other.is_stopping()
+                && (other.state.index, &other.state.group) == (alloc.state.index, &alloc.state.group)
+        });
+        preempted
+            .chain(namesakes)
+            .find(|other| !other.has_ended())
+            .map(|other| other.as_predecessor(max_kill_timeout))
+            .or_else(|| {
+                // Its own group is the best guess at how long that one takes to stop.
+                Some(Predecessor {
+                    id: self.awaited_elsewhere(alloc)?,
+                    ..alloc.as_predecessor(max_kill_timeout)
+                })
+            })
     }
 }

@@ -8,7 +8,7 @@ use taskward_model::ids::{AllocId, TaskName};
 use taskward_model::job::{Hook, Task};
 use taskward_model::lifecycle::{
     Alloc, AllocState, ClientStatus, Effect, EventKind, Exit, Explanation, Finish, Input, JobVersion,
-    Outcome, Phase, RunStatus, Stage, TaskState, World,
+    Outcome, Phase, Predecessor, RunStatus, Stage, TaskState, World,
 };
 use taskward_model::time::Wall;
 
@@ -283,11 +283,29 @@ impl Sim {
         let is_doomed = tasks.any(|(task, spec)| {
             (spec.leader && task.is_dead()) || (spec.hook != Hook::Poststop && task.has_failed())
         });
+        let is_overdue =
+            |predecessor: Predecessor| now.since(alloc.state.since.instant) >= predecessor.patience;
+        let waits_too_long =
+            alloc.state.stage == Stage::AwaitingPredecessor && world.predecessor.is_some_and(is_overdue);
+        let is_delayed =
+            |(name, task): (&TaskName, &TaskState)| match (&before.tasks[name].phase, &task.phase) {
+                (Phase::Running, Phase::Delaying { until }) => {
+                    alloc.task(name).is_some_and(|spec| until.since(now) >= spec.shutdown_delay)
+                }
+                _ => true,
+            };
+        let is_asked_again = |(name, task): (&TaskName, &TaskState)| {
+            !matches!((input, &task.phase), (Input::Reconnected(_), Phase::Stopping { .. }))
+                || effects.iter().any(|effect| matches!(effect, Effect::Stop { task, .. } if task == name))
+        };
         let needs_deadline = alloc.state.tasks.values().any(|task| is_ours(&task.phase));
         let rules = [
             ("side work moves no task", !is_side_work || is_unmoved()),
             ("an overdue stop is forced", *input != Input::Tick || before.tasks.iter().all(is_forced)),
             ("a failure, or the leader's end, ends the other tasks", !is_doomed || alloc.is_stopping()),
+            ("a predecessor is waited for only so long", !waits_too_long),
+            ("shutdown_delay is not cut short", alloc.state.tasks.iter().all(is_delayed)),
+            ("a stop that may be lost is asked for again", before.tasks.iter().all(is_asked_again)),
             ("every change is saved", is_saved || alloc.state == *before),
             ("an allocation stays ended", before.stage != Stage::Ended || alloc.has_ended()),
             ("every wait has a reason and a start", !is_saved || alloc.state.tasks.iter().all(is_named)),

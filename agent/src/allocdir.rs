@@ -114,12 +114,17 @@ pub fn remove(allocs: &Path, alloc: AllocId, tasks: &[TaskName]) -> Result<()> {
     Dir::trusted(allocs)?.remove_tree(alloc.to_string().as_ref())
 }
 
-/// As `df` counts it. A filesystem that cannot say is not full.
+/// A filesystem that cannot say is not full.
 pub fn usage(allocs: &Path) -> Usage {
+    rustix::fs::statvfs(allocs).map_or(Usage::default(), |fs| usage_of(&fs))
+}
+
+/// As `df` counts it.
+pub fn usage_of(fs: &rustix::fs::StatVfs) -> Usage {
     let percent =
         |used: u64, left: u64| if used == 0 { 0.0 } else { 100.0 * used as f64 / (used + left) as f64 };
-    rustix::fs::statvfs(allocs).map_or(Usage::default(), |fs| Usage {
+    Usage {
         disk_percent: percent(fs.f_blocks.saturating_sub(fs.f_bfree), fs.f_bavail),
         inode_percent: percent(fs.f_files.saturating_sub(fs.f_ffree), fs.f_ffree),
-    })
+    }
 }

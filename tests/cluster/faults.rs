@@ -77,7 +77,7 @@ fn the_death_of_the_leader_that_the_node_is_connected_to_stops_nothing() {
 
     assert_eq!(Cluster::rpc_port(cluster.kill_leader()), port);
 
-    wait_until("a new session", || cluster.agent_log().matches("joined the cluster").count() >= 2);
+    wait_until("a new session", || cluster.sessions() >= 2);
     cluster.register(Job::batch("errand", Task::workload(&["exit 0"])));
     cluster.await_one("errand", "complete");
     assert_eq!(cluster.nomad(&["alloc", "logs", &id]).success(), "hello\n");
@@ -140,7 +140,7 @@ fn a_report_that_arrives_after_a_later_one_is_put_right() {
     cluster.await_one("work", "running");
     proxy.cut_present();
     cluster.cli(&["signal", "-s", "SIGCONT", "work"]).success();
-    wait_until("a new session", || cluster.agent_log().matches("joined the cluster").count() >= 2);
+    wait_until("a new session", || cluster.sessions() >= 2);
     cluster.puppet("work").ends("exit 0");
     cluster.await_one("work", "complete");
 
@@ -181,7 +181,6 @@ fn truncated_oversized_and_garbled_frames_end_a_stream_or_the_connection_and_not
     let proxy = Proxy::between(&cluster, "");
     cluster.register(Job::service("web", idle()));
     let (id, agent) = (cluster.await_one("web", "running").id, cluster.agent());
-    let sessions = || cluster.agent_log().matches("joined the cluster").count();
     let works = || {
         wait_until("a call to work", || {
             cluster.http_as("", "GET", &format!("/v1/client/fs/ls/{id}")).0 == 200
@@ -208,7 +207,7 @@ fn truncated_oversized_and_garbled_frames_end_a_stream_or_the_connection_and_not
             cluster.agent_log().matches("dropping a server's call").count() > number as usize
         });
     }
-    assert_eq!(sessions(), 1);
+    assert_eq!(cluster.sessions(), 1);
 
     let faults: [fn(&mut Vec<u8>); 5] = [
         |frame| frame.truncate(13),
@@ -223,7 +222,7 @@ fn truncated_oversized_and_garbled_frames_end_a_stream_or_the_connection_and_not
             frame.windows(17).any(|bytes| bytes == b"Node.UpdateStatus").then(|| fault(frame)).is_some()
         });
         proxy.await_edit();
-        wait_until("a new session", || sessions() > earlier);
+        wait_until("a new session", || cluster.sessions() > earlier);
         works();
     }
     assert!(agent.is_alive() && cluster.await_one("web", "running").id == id);

@@ -1,17 +1,10 @@
 //! Each kind of job, and each way of deploying one, on both releases of the servers.
 
 use taskward_tests::{
-    Cluster, Job, Missing, Release, Signal, Task, assert_mentions, need, read, wait_for, wait_until,
+    Cluster, Job, Release, Signal, Task, assert_mentions, need, read, wait_for, wait_until,
 };
 
 use crate::{fleet, idle};
-
-fn start(release: Release) -> Result<Cluster, Missing> {
-    let cluster = Cluster::new(release)?;
-    cluster.start_servers(1, "");
-    cluster.join(&cluster, "");
-    Ok(cluster)
-}
 
 /// Declares a test of each scenario for each release.
 macro_rules! on_both_releases {
@@ -21,12 +14,12 @@ macro_rules! on_both_releases {
 
             #[test]
             fn current() {
-                super::$scenario(&need!(start(Release::Current)));
+                super::$scenario(&need!(Cluster::start_with(Release::Current, "", "")));
             }
 
             #[test]
             fn old() {
-                super::$scenario(&need!(start(Release::Old)));
+                super::$scenario(&need!(Cluster::start_with(Release::Old, "", "")));
             }
         }
     )*};
@@ -111,13 +104,13 @@ fn fifty_allocations_are_drained(cluster: &Cluster) {
     cluster.await_placed("web", 50, "running");
     let other = need!(cluster.second_node(""));
 
-    cluster.nomad(&["node", "drain", "-enable", "-yes", "-detach", &Cluster::node_id(cluster)]).success();
+    cluster.drain(cluster, &[]);
 
     cluster.await_placed("web", 50, "complete");
     assert!(
         cluster.await_placed("web", 50, "running").iter().all(|it| it.node_id == Cluster::node_id(&other))
     );
-    wait_until("the drain to end", || cluster.await_node(cluster, "ready")["Drain"] == false);
+    cluster.await_drained(cluster);
     assert_eq!((cluster.tasks_cgroup().pids().len(), other.tasks_cgroup().pids().len()), (0, 50));
     assert_eq!(cluster.summary("web"), "Complete=50 Running=50");
 }

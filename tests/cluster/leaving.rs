@@ -6,10 +6,7 @@ use taskward_tests::{Cluster, Job, Missing, Release, Signal, Task, need, read, w
 use crate::{fleet, idle};
 
 fn start(config: &str) -> Result<Cluster, Missing> {
-    let cluster = Cluster::new(Release::Current)?;
-    cluster.start_servers(1, Cluster::IMPATIENT);
-    cluster.join(&cluster, config);
-    Ok(cluster)
+    Cluster::start_with(Release::Current, Cluster::IMPATIENT, config)
 }
 
 /// One a second, none of which ends by itself.
@@ -49,7 +46,7 @@ fn a_node_that_drains_on_shutdown_leaves_nothing_unfinished_and_can_be_collected
     cluster.agent().signal(Signal::SIGCONT);
 
     daemon.does("await-signal SIGTERM");
-    wait_until("the servers to end the drain", || cluster.await_node(&cluster, "ready")["Drain"] == false);
+    cluster.await_drained(&cluster);
     assert!(cluster.agent().is_alive());
     daemon.ends("exit 0");
     cluster.await_agents_end().success();

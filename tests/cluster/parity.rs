@@ -42,10 +42,8 @@ fn start_nomads_client(cluster: &Cluster) -> Running {
 }
 
 fn drain(cluster: &Cluster) {
-    cluster
-        .nomad(&["node", "drain", "-enable", "-yes", "-force", "-detach", &Cluster::node_id(cluster)])
-        .success();
-    wait_until("the drain to end", || cluster.await_node(cluster, "ready")["Drain"] == false);
+    cluster.drain(cluster, &["-force"]);
+    cluster.await_drained(cluster);
 }
 
 fn jobs(cluster: &Cluster) -> [(&'static str, Job, &'static str); 6] {

@@ -1,12 +1,8 @@
 //! `blocked-on-previous` and `hung-cleanup` across two nodes, and preemption.
 
-use taskward_tests::{Blocker, Cluster, Job, Node, Task, assert_mentions, need, read, wait_until};
+use taskward_tests::{Blocker, Cluster, Job, Task, assert_mentions, need, read, wait_until};
 
 use crate::{QUICK_MIGRATION, fleet, idle};
-
-fn drain(cluster: &Cluster, node: &Node) {
-    cluster.nomad(&["node", "drain", "-enable", "-yes", "-detach", &Cluster::node_id(node)]).success();
-}
 
 #[test]
 fn a_replacement_waits_for_its_predecessor_on_another_node_and_says_that_its_disk_is_empty() {
@@ -16,7 +12,7 @@ fn a_replacement_waits_for_its_predecessor_on_another_node_and_says_that_its_dis
     let (old, db) = (cluster.await_one("db", "running").id, cluster.puppet("db"));
     let other = need!(cluster.second_node(""));
 
-    drain(&cluster, &cluster);
+    cluster.drain(&cluster, &[]);
 
     db.does("await-signal SIGTERM");
     wait_until("the replacement to arrive", || !other.all_allocs().is_empty());
@@ -71,7 +67,7 @@ fn with_every_collection_hung_a_node_starts_new_work_and_is_drained() {
     cluster.register(fleet("fleet", idle(), 10));
     cluster.await_placed("fleet", 10, "running");
     let other = need!(cluster.second_node(""));
-    drain(&cluster, &cluster);
+    cluster.drain(&cluster, &[]);
 
     cluster.await_placed("fleet", 10, "complete");
     wait_until("all to have moved", || {

@@ -190,10 +190,9 @@ fn certificates_are_checked_and_reloaded_on_sighup() {
     // While it is joined, to another certificate of the same authority.
     cluster
         .configure(&(Cluster::client_config(Cluster::rpc_port(0)) + &tls(&cluster, "ours", "server", false)));
-    let sessions = || cluster.agent_log().matches("joined the cluster").count();
-    let before = sessions();
+    let before = cluster.sessions();
     cluster.agent().signal(Signal::SIGHUP);
-    wait_until("a new session", || sessions() > before);
+    wait_until("a new session", || cluster.sessions() > before);
     cluster.nomad(&["alloc", "fs", &id]).success();
     assert!(web.is_alive());
 }

@@ -8,6 +8,7 @@ use std::process::Command;
 
 use serde_json::Value;
 
+use crate::node::excerpt;
 use crate::queries::request;
 use crate::{Alloc, Missing, Node, Outcome, Running, read, wait_for, wait_until, write};
 
@@ -71,8 +72,13 @@ impl Cluster {
 
     /// One server, and one node that is ready, with this added to its configuration.
     pub fn start(config: &str) -> Result<Self, Missing> {
-        let cluster = Self::new(Release::Current)?;
-        cluster.start_servers(1, "");
+        Self::start_with(Release::Current, "", config)
+    }
+
+    /// The same, with a release and a configuration for the server.
+    pub fn start_with(release: Release, server: &str, config: &str) -> Result<Self, Missing> {
+        let cluster = Self::new(release)?;
+        cluster.start_servers(1, server);
         cluster.join(&cluster, config);
         Ok(cluster)
     }
@@ -214,6 +220,23 @@ impl Cluster {
         })
     }
 
+    /// How many times the first node has joined.
+    pub fn sessions(&self) -> usize {
+        self.agent_log().matches("joined the cluster").count()
+    }
+
+    /// Begins a drain, with these further flags.
+    #[track_caller]
+    pub fn drain(&self, node: &Node, flags: &[&str]) {
+        let id = Self::node_id(node);
+        self.nomad(&[&["node", "drain", "-enable", "-yes", "-detach"], flags, &[&id]].concat()).success();
+    }
+
+    #[track_caller]
+    pub fn await_drained(&self, node: &Node) {
+        wait_until("the drain to end", || self.await_node(node, "ready")["Drain"] == false);
+    }
+
     #[track_caller]
     pub fn register(&self, job: impl Display) {
         self.nomad(&["job", "run", "-detach", &self.job_file(job)]).success();
@@ -266,11 +289,7 @@ impl Drop for Cluster {
     fn drop(&mut self) {
         if std::thread::panicking() {
             for server in self.servers.borrow().iter().flatten() {
-                let log = server.stdout() + &server.stderr();
-                eprintln!(
-                    "--- server log ---\n{}",
-                    &log[log.ceil_char_boundary(log.len().saturating_sub(5000))..]
-                );
+                eprintln!("--- server log ---\n{}", excerpt(&(server.stdout() + &server.stderr())));
             }
         }
     }

@@ -341,6 +341,6 @@ pub fn mounts_under(root: &Path) -> Vec<PathBuf> {
 }
 
 /// The end of a text that a thousand allocations may have filled.
-fn excerpt(text: &str) -> &str {
+pub(crate) fn excerpt(text: &str) -> &str {
     &text[text.ceil_char_boundary(text.len().saturating_sub(40_000))..]
 }

@@ -17,6 +17,13 @@ pub struct Node {
     pub inherited: Variables,
 }
 
+impl Node {
+    /// Empty if the node has no such fact.
+    pub fn fact(&self, name: &str) -> String {
+        self.facts.get(name).cloned().unwrap_or_default()
+    }
+}
+
 /// Where the task's directories are.
 pub struct Directories {
     pub shared: String,
@@ -54,7 +61,6 @@ impl<'a> Environment<'a> {
         this.variables.extend(account);
 
         let (state, job) = (&alloc.state, &alloc.job.job);
-        let fact = |name: &str| node.facts.get(name).cloned().unwrap_or_default();
         let own = [
             ("ALLOC_DIR", directories.shared),
             ("TASK_DIR", directories.local),
@@ -68,8 +74,8 @@ impl<'a> Environment<'a> {
             ("JOB_ID", job.key.id.to_string()),
             ("JOB_NAME", job.name.clone()),
             ("NAMESPACE", job.key.namespace.to_string()),
-            ("DC", fact("node.datacenter")),
-            ("REGION", fact("node.region")),
+            ("DC", node.fact("node.datacenter")),
+            ("REGION", node.fact("node.region")),
             ("CPU_LIMIT", task.resources.cpu_mhz.to_string()),
             ("MEMORY_LIMIT", task.resources.memory_mb.to_string()),
         ];

@@ -8,6 +8,7 @@ use taskward_model::ids::{AllocId, GroupName, JobId, Namespace, TaskName};
 use taskward_model::job::Finding;
 use taskward_model::lifecycle::ClientStatus;
 use taskward_model::ports::{Protocol, SocketState};
+pub use taskward_nomad::messages::allocs::Event;
 
 use crate::daemon::Bpf;
 
@@ -73,17 +74,6 @@ json_objects! {
         pub events: Vec<Event>,
         /// A poststop task, which is pending for as long as the others run.
         pub waits_for_the_end: bool,
-    }
-
-    pub struct Event {
-        #[serde(rename = "Type")]
-        pub kind: String,
-        pub time: i64,
-        pub display_message: String,
-        pub details: BTreeMap<String, String>,
-        pub exit_code: i32,
-        pub signal: u8,
-        pub fails_task: bool,
     }
 
     pub struct JobStub {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use taskward_model::ids::TaskName;
 use taskward_model::job::{Hook, Signal, Task};
-use taskward_model::lifecycle::{self, Alloc, Bound, ClientStatus, EventKind, Exit, Health};
+use taskward_model::lifecycle::{self, Alloc, Bound, ClientStatus, EventKind, Exit};
 use taskward_model::ports::judge::Observation;
 use taskward_model::ports::{Collision, Party, Port, PortKind, Socket, SocketState};
 use taskward_model::time::{Span, Wall};
@@ -23,7 +23,7 @@ pub fn allocation(
     modify_time: Wall,
 ) -> Allocation {
     let (state, client_status) = (&alloc.state, alloc.client_status());
-    let fact = |name: &str| host.node().facts.get(name).cloned().unwrap_or_default();
+    let node = host.node();
     let port = |port: &Port| AllocatedPort {
         label: port.label.clone(),
         value: port.address.port(),
@@ -34,8 +34,8 @@ pub fn allocation(
         id: state.id,
         name: alloc.name(),
         namespace: state.job.namespace.clone(),
-        node_id: fact("node.unique.id"),
-        node_name: fact("node.unique.name"),
+        node_id: node.fact("node.unique.id"),
+        node_name: node.fact("node.unique.name"),
         job_id: state.job.id.clone(),
         job_type: alloc.job.job.kind.as_str().into(),
         job_version,
@@ -48,10 +48,7 @@ pub fn allocation(
         desired_description: state.stop.clone().unwrap_or_default(),
         client_status,
         client_description: client_description(alloc),
-        deployment_status: match state.health {
-            Health::Undecided(_) => None,
-            decided => Some(AllocHealth { healthy: decided != Health::Unhealthy }),
-        },
+        deployment_status: state.health.is_healthy().map(|healthy| AllocHealth { healthy }),
         task_states: state
             .tasks
             .iter()

@@ -13,7 +13,6 @@ use taskward_nomad::messages::node::{
     Address, Cpu, Disk, Driver, Memory, Network, Node, NodeNetwork, Reserved, Resources,
 };
 use tokio::sync::watch;
-
 use tokio::time::timeout;
 
 use super::{Member, aside};
@@ -63,11 +62,9 @@ impl<'a> Fingerprint<'a> {
         if is_healthy != self.health.0 {
             self.health = (is_healthy, Time(clock::now().wall));
         }
-        let facts = Arc::clone(&self.facts.borrow_and_update());
-        let fact = |name: &str| facts.facts.get(name).cloned().unwrap_or_default();
+        let node = Arc::clone(&self.facts.borrow_and_update());
         let family = |prefix: &str| {
-            facts
-                .facts
+            node.facts
                 .iter()
                 .filter_map(|(name, value)| Some((name.strip_prefix(prefix)?.into(), value.clone())))
                 .collect()
@@ -76,10 +73,10 @@ impl<'a> Fingerprint<'a> {
         Ok(Node {
             id: self.member.identity.node_id.clone(),
             secret_id: self.member.identity.secret.clone(),
-            name: fact("node.unique.name"),
-            datacenter: fact("node.datacenter"),
-            node_class: fact("node.class"),
-            node_pool: fact("node.pool"),
+            name: node.fact("node.unique.name"),
+            datacenter: node.fact("node.datacenter"),
+            node_class: node.fact("node.class"),
+            node_pool: node.fact("node.pool"),
             attributes: family("attr."),
             meta: family("meta."),
             drivers: [("raw_exec".into(), self.driver())].into(),

@@ -10,7 +10,6 @@ use futures_util::stream::FuturesUnordered;
 use taskward_model::ids::AllocId;
 use taskward_nomad::messages::Blocking;
 use taskward_nomad::messages::allocs::{Fetch, List, Listed, Watch};
-
 use tokio::time::{sleep, timeout};
 
 use super::session::{PATIENCE, Session};

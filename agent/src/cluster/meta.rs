@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anyhow::{Context, Result, ensure};
 use taskward_nomad::messages::calls::NodeMeta;
@@ -46,7 +46,7 @@ impl Meta {
                 "the value of {key:?} holds a NUL character"
             );
         }
-        let mut dynamic = self.dynamic.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut dynamic = self.dynamic();
         let mut next = dynamic.clone();
         next.extend(changes);
         next.retain(|key, value| value.is_some() || host.config.client.meta.contains_key(key));
@@ -58,21 +58,36 @@ impl Meta {
         Ok(self.publish(host))
     }
 
+    pub fn read(&self, host: &Host) -> NodeMeta {
+        merge(host, &self.dynamic())
+    }
+
     /// Makes the node's facts agree with it, and returns it.
     pub fn publish(&self, host: &Host) -> NodeMeta {
-        let dynamic = self.dynamic.lock().unwrap_or_else(PoisonError::into_inner);
-        let configured = host.config.client.meta.clone();
-        let all: Changes = configured
-            .iter()
-            .map(|(key, value)| (key.clone(), Some(value.clone())))
-            .chain(dynamic.clone())
-            .collect();
-        let meta: BTreeMap<_, _> = all.into_iter().filter_map(|(key, value)| Some((key, value?))).collect();
+        // Held to the end, so that the later of two changes is also published later.
+        let dynamic = self.dynamic();
+        let merged = merge(host, &dynamic);
         host.node.send_modify(|node| {
             let facts = &mut Arc::make_mut(node).facts;
             facts.retain(|name, _| !name.starts_with("meta."));
-            facts.extend(meta.iter().map(|(key, value)| (format!("meta.{key}"), value.clone())));
+            facts.extend(merged.meta.iter().map(|(key, value)| (format!("meta.{key}"), value.clone())));
         });
-        NodeMeta { meta, dynamic: dynamic.clone(), r#static: configured }
+        merged
     }
+
+    fn dynamic(&self) -> MutexGuard<'_, Changes> {
+        self.dynamic.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+fn merge(host: &Host, dynamic: &Changes) -> NodeMeta {
+    let configured = host.config.client.meta.clone();
+    let mut meta = configured.clone();
+    for (key, value) in dynamic {
+        match value {
+            Some(value) => meta.insert(key.clone(), value.clone()),
+            None => meta.remove(key),
+        };
+    }
+    NodeMeta { meta, dynamic: dynamic.clone(), r#static: configured }
 }

@@ -11,10 +11,10 @@ use anyhow::Result;
 use taskward_model::ids::AllocId;
 use taskward_model::lifecycle::{self, Alloc};
 use taskward_nomad::Time;
-use taskward_nomad::messages::allocs::{Event, Health, Report, TaskState, Update};
+use taskward_nomad::messages::allocs::{Health, Report, TaskState, Update};
 
 use super::session::{PATIENCE, Session};
-use crate::api::types::{self, word};
+use crate::api::types::word;
 use crate::api::views;
 use crate::clock;
 
@@ -80,10 +80,7 @@ pub async fn flush(session: &Session) -> Result<()> {
 }
 
 fn update(alloc: &Alloc, node_id: &str) -> Update {
-    let healthy = match alloc.state.health {
-        lifecycle::Health::Undecided(_) => None,
-        decided => Some(decided != lifecycle::Health::Unhealthy),
-    };
+    let healthy = alloc.state.health.is_healthy();
     Update {
         id: alloc.state.id.to_string(),
         node_id: node_id.into(),
@@ -100,11 +97,7 @@ fn update(alloc: &Alloc, node_id: &str) -> Update {
 }
 
 fn task_state(task: &lifecycle::TaskState) -> TaskState {
-    let event = |event| {
-        let types::Event { kind, time, display_message, details, exit_code, signal, fails_task } =
-            views::event(event);
-        Event { kind, time, display_message, details, exit_code, signal, fails_task }
-    };
+    let latest = task.events.iter().skip(task.events.len().saturating_sub(MAX_EVENTS));
     TaskState {
         state: word(views::state(task)),
         failed: task.has_failed(),
@@ -112,6 +105,6 @@ fn task_state(task: &lifecycle::TaskState) -> TaskState {
         started_at: task.process.map(|process| Time(process.started)),
         finished_at: task.finished.map(Time),
         last_restart: task.last_restart.map(Time),
-        events: task.events.iter().skip(task.events.len().saturating_sub(MAX_EVENTS)).map(event).collect(),
+        events: latest.map(views::event).collect(),
     }
 }

@@ -116,12 +116,12 @@ impl Session {
             METRICS.servers_connected.set(1);
             self.member.session.send_replace(Some(self.clone()));
             tokio::select! {
-                            ended = follower.follow(self) => ended,
-                            ended = follow::watch_other_nodes(self) => ended,
-                            ended = report::run(self) => ended,
-            ended = report::repeat_doubtful(self) => ended,
-                            ended = self.publish(fingerprint, node) => ended,
-                        }
+                ended = follower.follow(self) => ended,
+                ended = follow::watch_other_nodes(self) => ended,
+                ended = report::run(self) => ended,
+                ended = report::repeat_doubtful(self) => ended,
+                ended = self.publish(fingerprint, node) => ended,
+            }
         };
         tokio::select! {
             ended = self.beat(servers, beaten, &beat_now) => ended,

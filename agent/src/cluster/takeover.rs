@@ -7,7 +7,6 @@ use procfs::process::Process;
 use rustix::fs::FlockOperation;
 use rustix::io::Errno;
 use taskward_config::Config;
-
 use taskward_supervisor::layout::Layout;
 
 use super::identity::state_dir;

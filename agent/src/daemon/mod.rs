@@ -14,6 +14,7 @@ pub use kernel::{Bpf, CREATED_MARK, install_bpf};
 pub use node::{ephemeral_overlap, ephemeral_ports};
 use taskward_config::Config;
 use taskward_model::environment::Node;
+use taskward_model::ids::{AllocId, TaskName};
 use taskward_model::job::Share;
 use taskward_model::ports::Pool;
 use taskward_supervisor::layout::Layout;
@@ -26,7 +27,7 @@ use tokio::sync::watch;
 use crate::cluster::{self, Member, Membership};
 use crate::reconciler::Reconciler;
 use crate::store::{Contents, Origin, Store};
-use crate::{api, link};
+use crate::{api, link, naming};
 
 /// What is fixed for as long as the agent runs.
 pub struct Host {
@@ -48,6 +49,10 @@ impl Host {
     pub fn node(&self) -> Arc<Node> {
         Arc::clone(&self.node.borrow())
     }
+
+    pub fn cgroup(&self, alloc: AllocId, task: &TaskName, run: u32) -> Cgroup {
+        self.tree.child(&naming::run(alloc, task, run).cgroup())
+    }
 }
 
 /// `paths` are where the configuration came from.
@@ -68,8 +73,8 @@ pub fn run(config: Config, paths: &[PathBuf], data_dir: &Path) -> Result<()> {
     let pool = node::pool(&config.client)?;
     let id =
         membership.as_ref().map_or_else(|| node::identity(&layout), |membership| Ok(membership.node_id()))?;
-    let node = watch::Sender::new(Arc::new(node::describe(id, &config, &pool)));
     let total = node::total(&config.client);
+    let node = watch::Sender::new(Arc::new(node::describe(id, &config, &pool, total)));
     let capacity = total - node::reserved(&config.client);
     let disk = rustix::fs::statvfs(layout.allocs()).on("measure", layout.allocs())?;
     let disk_mb = disk.f_blocks.saturating_mul(disk.f_frsize) >> 20;

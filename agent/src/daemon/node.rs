@@ -14,7 +14,7 @@ use taskward_sys::On;
 
 use super::write_record;
 
-pub fn describe(id: String, config: &Config, pool: &Pool) -> Node {
+pub fn describe(id: String, config: &Config, pool: &Pool, total: Share) -> Node {
     let uname = rustix::system::uname();
     let text = |value: &std::ffi::CStr| value.to_string_lossy().into_owned();
     let os_release = std::fs::read_to_string("/etc/os-release").unwrap_or_default();
@@ -26,7 +26,6 @@ pub fn describe(id: String, config: &Config, pool: &Pool) -> Node {
         "aarch64" => "arm64",
         other => other,
     };
-    let total = total(&config.client);
     let address = pool.networks.get("default").and_then(|network| network.address);
 
     let facts = [

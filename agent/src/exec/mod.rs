@@ -19,8 +19,8 @@ use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::task::spawn_blocking;
 
 use crate::daemon::Host;
+use crate::raw_exec;
 use crate::reconciler::Handle;
-use crate::{naming, raw_exec};
 
 /// An upgraded connection no longer counts as an API client, so these have a limit of their own.
 const MAX_COMMANDS: usize = 64;
@@ -113,8 +113,7 @@ fn fork(host: &Host, alloc: &Alloc, run: u32, request: Request) -> Result<(Sessi
         launch.environment.retain(|(name, _)| name != "TERM");
         launch.environment.push(("TERM".into(), term));
     }
-    let cgroup = host.tree.child(&naming::run(id, &name, run).cgroup());
-    exec::fork(&launch, size, &cgroup)?.ok_or_else(not_running)
+    exec::fork(&launch, size, &host.cgroup(id, &name, run))?.ok_or_else(not_running)
 }
 
 /// As a shell in the task's working directory would.

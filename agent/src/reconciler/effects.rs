@@ -31,7 +31,7 @@ impl Reconciler {
                 });
             }
             Effect::Kill { task, run } => {
-                let cgroup = self.host.tree.child(&naming::run(id, &task, run).cgroup());
+                let cgroup = self.host.cgroup(id, &task, run);
                 self.work.spawn_blocking(move || Done::Cleaned(cgroup.kill()));
                 self.send(Request::Ping);
             }

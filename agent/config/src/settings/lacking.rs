@@ -90,12 +90,18 @@ pub const OPTIONS: &[&str] = &[
     "fingerprint.whitelist",
 ];
 
-pub const TLS: &[&str] =
-    &["rpc_upgrade_mode", "tls_cipher_suites", "tls_prefer_server_cipher_suites", "verify_https_client"];
-
-/// These and some of the lists above are taken only in a cluster.
-pub const CLUSTER_TLS: &[&str] =
-    &["ca_file", "cert_file", "key_file", "tls_min_version", "verify_server_hostname"];
+/// A cluster with `tls.rpc` takes some of these first.
+pub const TLS: &[&str] = &[
+    "ca_file",
+    "cert_file",
+    "key_file",
+    "rpc_upgrade_mode",
+    "tls_cipher_suites",
+    "tls_min_version",
+    "tls_prefer_server_cipher_suites",
+    "verify_https_client",
+    "verify_server_hostname",
+];
 
 pub const ACL: &[&str] = &[
     "policy_ttl",

@@ -29,7 +29,7 @@ pub fn read(
         (Some(on), Mode::Standalone) => on.warn(warnings, LACKING),
         (None, _) => {}
     }
-    tls.finish_strictly(&[lacking::TLS, lacking::CLUSTER_TLS].concat(), warnings)?;
+    tls.finish_strictly(lacking::TLS, warnings)?;
 
     let mut acl = root.block("acl")?;
     match (acl.switched_on("enabled")?, mode) {

@@ -34,6 +34,15 @@ impl HealthRule {
 }
 
 impl Health {
+    /// `None` until it is decided.
+    pub fn is_healthy(self) -> Option<bool> {
+        match self {
+            Self::Undecided(_) => None,
+            Self::Healthy(_) => Some(true),
+            Self::Unhealthy => Some(false),
+        }
+    }
+
     /// The verdict now, and when to look again.
     pub(super) fn review(state: &AllocState, group: &Group, world: &World) -> (Self, Option<Instant>) {
         let (Self::Undecided(since), Some(rule), None) =

@@ -69,6 +69,8 @@ outgoing! {
         pub events: Vec<Event>,
     }
 
+    /// Nomad's HTTP API has the same shape.
+    #[derive(serde::Deserialize)]
     pub struct Event {
         #[serde(rename = "Type")]
         pub kind: String,

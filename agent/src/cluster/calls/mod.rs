@@ -134,7 +134,7 @@ impl Call {
             }
             "NodeMeta.Read" => {
                 self.node(Access::Read)?;
-                return blocking(move || Ok(member.meta.publish(&member.host))).await.map(Answer::Meta);
+                return blocking(move || Ok(member.meta.read(&member.host))).await.map(Answer::Meta);
             }
             "NodeMeta.Apply" => {
                 self.node(Access::Write)?;

@@ -15,7 +15,7 @@ use taskward_sys::cgroup::Cgroup;
 
 use super::{Result, blocking};
 use crate::daemon::Host;
-use crate::{allocdir, clock, naming};
+use crate::{allocdir, clock};
 
 const MOMENT: Duration = Duration::from_millis(200);
 
@@ -30,11 +30,8 @@ pub async fn alloc(host: &Host, alloc: &Alloc, only: Option<TaskName>) -> Result
         .tasks
         .iter()
         .filter(|(name, task)| task.is_running() && only.as_ref().is_none_or(|only| only == *name));
-    let (names, cgroups): (Vec<_>, Vec<_>) = tasks
-        .map(|(name, task)| {
-            (name.0.clone(), host.tree.child(&naming::run(alloc.state.id, name, task.run).cgroup()))
-        })
-        .unzip();
+    let (names, cgroups): (Vec<_>, Vec<_>) =
+        tasks.map(|(name, task)| (name.0.clone(), host.cgroup(alloc.state.id, name, task.run))).unzip();
     let measured: Vec<(u64, f64)> = blocking(move || {
         let (before, began): (Vec<_>, _) = (cgroups.iter().map(cpu_time).collect(), Instant::now());
         std::thread::sleep(MOMENT);
@@ -127,7 +124,7 @@ fn disk(device: String, mountpoint: String) -> Result<HostDisk> {
     let status = rustix::fs::statvfs(&*mountpoint).on("measure", &mountpoint)?;
     let [size, free, available] = [status.f_blocks, status.f_bfree, status.f_bavail]
         .map(|blocks| blocks.saturating_mul(status.f_frsize));
-    let usage = allocdir::usage(mountpoint.as_ref());
+    let usage = allocdir::usage_of(&status);
     Ok(HostDisk {
         device,
         mountpoint,

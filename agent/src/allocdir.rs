@@ -11,13 +11,13 @@ use std::path::{Path, PathBuf};
 use rustix::io::Errno;
 use taskward_model::collection::Usage;
 use taskward_model::ids::{AllocId, TaskName};
-use taskward_model::job::Task;
+use taskward_model::job::{DriverName, Task};
 use taskward_model::lifecycle::Alloc;
 use taskward_supervisor::protocol::Name;
 use taskward_sys::confined::Dir;
 use taskward_sys::{On, Result, mount};
 
-use crate::raw_exec;
+use crate::drivers::account;
 
 type Owner = (u32, u32);
 
@@ -44,7 +44,9 @@ pub fn task(alloc: AllocId, task: &TaskName) -> PathBuf {
 pub fn build(allocs: &Path, alloc: &Alloc, sticky: &[AllocId]) -> Result<()> {
     let (allocs, id) = (Dir::trusted(allocs)?, alloc.state.id);
     // An unknown user fails the task's start, which says so.
-    let owner = |task: &Task| task.user.as_deref().and_then(raw_exec::ids_of).unwrap_or(ROOT);
+    let owner = |task: &Task| account::owner(task).unwrap_or(ROOT);
+    // A container's user is its image's affair, and may be any.
+    let is_container = |task: &Task| task.driver.name() == DriverName::Docker;
     let tasks: Vec<_> = alloc
         .group()
         .into_iter()
@@ -53,7 +55,9 @@ pub fn build(allocs: &Path, alloc: &Alloc, sticky: &[AllocId]) -> Result<()> {
         .collect();
     let mut users = tasks.iter().map(|&(.., owner)| owner).filter(|&owner| owner != ROOT);
     let shared_owner = users.next().unwrap_or(ROOT);
-    let shared_mode = if users.all(|other| other == shared_owner) { 0o755 } else { 0o777 };
+    let has_one_user =
+        users.all(|other| other == shared_owner) && !tasks.iter().any(|(_, task, _)| is_container(task));
+    let shared_mode = if has_one_user { 0o755 } else { 0o777 };
     let inherit = |place: &dyn Fn(AllocId) -> PathBuf, name: &str, to: &Dir| {
         let mut sources = sticky.iter().filter_map(|&source| allocs.dir(place(source)).ok());
         match sources.find(|from| from.dir(name).is_ok()).map(|from| from.move_to(name, to, name)) {
@@ -69,13 +73,23 @@ pub fn build(allocs: &Path, alloc: &Alloc, sticky: &[AllocId]) -> Result<()> {
         shared_dir.ensure_dir(name, shared_mode, shared_owner)?;
     }
     for (name, spec, owner) in tasks {
-        let task_dir = root.ensure_dir(Name::escape(&name.0).as_str(), 0o755, owner)?;
+        // A container's directories are open within, and closed to the host's users from above.
+        let (task_mode, local_mode, secrets_mode) =
+            if is_container(spec) { (0o700, 0o777, 0o777) } else { (0o755, 0o755, 0o700) };
+        let task_dir = root.ensure_dir(Name::escape(&name.0).as_str(), task_mode, owner)?;
         inherit(&|source| task(source, name), "local", &task_dir)?;
-        let local = task_dir.ensure_dir("local", 0o755, owner)?;
+        let local = task_dir.ensure_dir("local", local_mode, owner)?;
         task_dir.ensure_dir("private", 0o700, owner)?;
         task_dir.ensure_dir("tmp", 0o1777, owner)?;
-        let options = format!("size={}m,mode=700,uid={},gid={}", spec.resources.secrets_mb, owner.0, owner.1);
-        mount::ensure("tmpfs", &task_dir.ensure_dir("secrets", 0o700, owner)?.handle_path(), &options)?;
+        let options = format!(
+            "size={}m,mode={secrets_mode:o},uid={},gid={}",
+            spec.resources.secrets_mb, owner.0, owner.1
+        );
+        mount::ensure(
+            "tmpfs",
+            &task_dir.ensure_dir("secrets", secrets_mode, owner)?.handle_path(),
+            &options,
+        )?;
         if let Some(file) = spec.payload_file.as_ref().filter(|_| !alloc.job.payload.is_empty()) {
             write_payload(local, file, &alloc.job.payload, owner)?;
         }

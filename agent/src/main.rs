@@ -2,21 +2,24 @@
 
 mod allocdir;
 mod api;
+mod blocking;
 mod cli;
 mod clock;
 mod cluster;
 mod daemon;
+mod drivers;
 mod exec;
 mod link;
 mod log_queue;
 mod log_reader;
 mod metrics;
 mod naming;
+mod network;
 mod ports;
-mod raw_exec;
 mod reconciler;
 mod store;
 mod teardown;
+mod usage;
 
 fn main() -> std::process::ExitCode {
     cli::main()

@@ -14,6 +14,7 @@ pub struct Metrics {
     pub allocations: IntGaugeVec,
     pub oldest_wait: GaugeVec,
     pub bpf_active: IntGauge,
+    pub docker_healthy: IntGauge,
     pub servers_connected: IntGauge,
     pub port_leases: IntGauge,
     pub collections_stuck: IntGauge,
@@ -49,6 +50,10 @@ impl Metrics {
             allocations: add(&registry, IntGaugeVec::new(allocations, &["status"]))?,
             oldest_wait: add(&registry, GaugeVec::new(oldest_wait, &["reason"]))?,
             bpf_active: gauge("bpf_active", "1 if BPF programs record exits and guard ports.")?,
+            docker_healthy: gauge(
+                "docker_healthy",
+                "1 if the Docker Engine answered when it was last asked.",
+            )?,
             servers_connected: gauge(
                 "servers_connected",
                 "1 if a cluster's server is taking our heartbeats.",
@@ -89,8 +94,11 @@ impl Metrics {
 
     pub fn count(&self, event: &EventKind) {
         match event {
-            EventKind::Terminated { exit, .. } => {
+            EventKind::Terminated { exit, oom_killed, .. } => {
                 let (cause, witness) = match exit {
+                    Exit::Code(1.., witness) | Exit::Signal(_, witness) if *oom_killed => {
+                        ("oom", Some(witness))
+                    }
                     Exit::Code(_, witness) => ("code", Some(witness)),
                     Exit::Signal(_, witness) => ("signal", Some(witness)),
                     Exit::OutOfMemory(witness) => ("oom", Some(witness)),
@@ -100,6 +108,8 @@ impl Metrics {
                     Witness::Wait => "wait",
                     Witness::Slot => "slot",
                     Witness::Pidfd => "pidfd",
+                    Witness::Zombie => "zombie",
+                    Witness::Engine => "engine",
                 });
                 self.exits.with_label_values(&[cause, witness]).inc();
             }

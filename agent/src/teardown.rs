@@ -4,10 +4,14 @@ use std::time::Duration;
 
 use anyhow::Result;
 use taskward_supervisor::layout::Layout;
+use taskward_supervisor::main_cgroup;
 use taskward_sys::cgroup::Cgroup;
+use taskward_sys::controllers::Controllers;
 use taskward_sys::{lock, mount};
 
 use crate::daemon::CREATED_MARK;
+use crate::drivers::docker;
+use crate::network;
 use crate::store::{Contents, Store};
 
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -33,9 +37,17 @@ pub fn run(layout: &Layout) -> Result<bool> {
     }
 
     if let Some(tree) = layout.cgroup_tree()? {
-        tree.kill_and_wait(PATIENCE)?;
+        let guests = tree.descendants()?.into_iter().filter_map(|(run, _)| main_cgroup(&run));
+        [tree.clone()].into_iter().chain(guests).try_for_each(|cgroup| cgroup.kill_and_wait(PATIENCE))?;
+        if let Err(error) = docker::remove_all(layout) {
+            eprintln!(
+                "warning: stopped containers remain until an agent or `teardown` runs here again: {error:#}"
+            );
+        }
         remove_tree(&tree)?;
     }
+    network::remove_all(layout)?;
+    mount::detach_beneath(&layout.runtime())?;
     mount::detach_beneath(&layout.allocs())?;
     if mount::is_mount_point(&layout.pins()).unwrap_or(false) {
         // Unpinned first, because a copy of the mount in another namespace would keep them alive.
@@ -64,10 +76,13 @@ fn stop_jobs(layout: &Layout) -> Result<()> {
 
 /// Removes an empty tree, and those of its ancestors that an agent made and no other uses.
 pub fn remove_tree(tree: &Cgroup) -> taskward_sys::Result<()> {
-    tree.remove_tree()?;
-    for ancestor in tree.path().ancestors().skip(1).map(Cgroup::at).filter(Cgroup::exists) {
-        if !ancestor.note(CREATED_MARK).is_ok_and(|mark| mark.is_some()) || ancestor.remove().is_err() {
-            break;
+    let controllers = Controllers::of(tree)?;
+    controllers.remove(tree)?;
+    for removed in controllers.twins(tree).map(|(_, twin)| twin).chain([tree.clone()]) {
+        for ancestor in removed.path().ancestors().skip(1).map(Cgroup::at).filter(Cgroup::exists) {
+            if !ancestor.note(CREATED_MARK).is_ok_and(|mark| mark.is_some()) || ancestor.remove().is_err() {
+                break;
+            }
         }
     }
     Ok(())

@@ -17,7 +17,7 @@ pub const RING_BYTES: u32 = 512 * 1024;
 /// a capability, so an ordinary process cannot hide behind it.
 pub const PROBE_MARK: u32 = 0x7477_7072;
 
-/// Whoever holds leases. Opaque to the kernel, which only compares.
+/// Whoever holds leases. Opaque to the kernel, which only compares. Zero is the host's processes.
 pub type Owner = [u64; 2];
 
 /// An IPv6 address in network order. IPv4 is mapped, as `::ffff:a.b.c.d`.
@@ -39,13 +39,18 @@ pub struct Slot {
     /// `CLOCK_BOOTTIME` of the exit.
     pub time: u64,
     /// `EXIT_*` bits, written last. Zero while the process lives.
-    pub flags: u64,
+    pub flags: u32,
+    /// Non-zero once the OOM killer has ended any process of the run. Not among the flags, since
+    /// another processor may be writing those.
+    pub oom_killed: u16,
+    /// Non-zero if the cgroup lies outside the runs' tree, where only the host's hooks see its binds.
+    pub outside: u16,
 }
 
-pub const EXIT_RECORDED: u64 = 1;
+pub const EXIT_RECORDED: u32 = 1;
 /// The process never reached its program, so `status` is the launcher's and not the task's.
-pub const EXIT_BEFORE_EXEC: u64 = 2;
-pub const EXIT_OOM_VICTIM: u64 = 4;
+pub const EXIT_BEFORE_EXEC: u32 = 2;
+pub const EXIT_OOM_VICTIM: u32 = 4;
 
 #[repr(C)]
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]

@@ -18,7 +18,7 @@ pub use abi::{LEASES_PER_PORT, PROBE_MARK};
 pub use error::Error;
 pub use install::{Attachment, Installed, install, uninstall};
 pub use ports::{Bind, BindOutcome, Binds, Leases, Protocol};
-pub use slots::{RecordedExit, Slots, Tag};
+pub use slots::{Place, RecordedExit, Slots, Tag};
 
 macro_rules! plain_data {
     ($($type:ty),*) => {$(
@@ -41,7 +41,7 @@ mod layout {
     #[test]
     fn the_pinned_format_is_unchanged_and_has_no_padding() {
         assert_eq!(FORMAT, 1);
-        assert_eq!(size_of::<Slot>(), 16 + 4 * 4 + 8 + 8);
+        assert_eq!(size_of::<Slot>(), 16 + 4 * 4 + 8 + 4 + 2 * 2);
         assert_eq!(size_of::<PortKey>(), 8 + 8);
         assert_eq!(size_of::<PortLeases>(), 8 + 8 * (16 + 16));
         assert_eq!(size_of::<BindEvent>(), 8 + 8 + 3 * 16 + 2 * 4 + 4 * 2);

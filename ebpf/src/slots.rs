@@ -16,6 +16,13 @@ pub struct Tag {
     pub member: u32,
 }
 
+/// Where a slot's cgroup lies, which decides the hooks that answer for its binds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Place {
+    AmongRuns,
+    Outside,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RecordedExit {
     /// As `wait` would give it.
@@ -37,29 +44,44 @@ impl Slots {
     }
 
     /// Arms the slot for the process. Call it before that process can exec or exit by itself.
-    pub fn arm(&mut self, cgroup: u64, tag: Tag, pid_namespace: u32, pid: u32) -> Result<(), Error> {
-        let slot =
-            Slot { owner: owner_words(tag.owner), member: tag.member, pid_namespace, pid, ..Slot::default() };
+    pub fn arm(
+        &mut self,
+        cgroup: u64,
+        place: Place,
+        tag: Tag,
+        pid_namespace: u32,
+        pid: u32,
+    ) -> Result<(), Error> {
+        let (owner, outside) = (owner_words(tag.owner), (place == Place::Outside).into());
+        let slot = Slot { owner, member: tag.member, pid_namespace, pid, outside, ..Slot::default() };
         self.0.insert(cgroup, slot, 0).during(|| format!("write the exit slot of cgroup {cgroup}"))
     }
 
     /// Takes a slot that matches no process yet, so that a full map shows before the spawn.
     pub fn reserve(&mut self, cgroup: u64, tag: Tag) -> Result<(), Error> {
-        self.arm(cgroup, tag, 0, 0)
+        self.arm(cgroup, Place::AmongRuns, tag, 0, 0)
     }
 
     /// `None` if there is no such slot, or nothing has been recorded in it.
     pub fn exit(&self, cgroup: u64) -> Result<Option<RecordedExit>, Error> {
-        let slot = match self.0.get(&cgroup, 0) {
-            Err(MapError::KeyNotFound) => return Ok(None),
-            other => other.during(|| format!("read the exit slot of cgroup {cgroup}"))?,
-        };
-        Ok((slot.flags & EXIT_RECORDED != 0).then(|| RecordedExit {
+        Ok(self.get(cgroup)?.filter(|slot| slot.flags & EXIT_RECORDED != 0).map(|slot| RecordedExit {
             status: slot.status.cast_signed(),
             time: Duration::from_nanos(slot.time),
             before_exec: slot.flags & EXIT_BEFORE_EXEC != 0,
             oom_victim: slot.flags & EXIT_OOM_VICTIM != 0,
         }))
+    }
+
+    /// Whether the OOM killer has ended any process that the slot covers.
+    pub fn oom_killed(&self, cgroup: u64) -> Result<bool, Error> {
+        Ok(self.get(cgroup)?.is_some_and(|slot| slot.oom_killed != 0))
+    }
+
+    fn get(&self, cgroup: u64) -> Result<Option<Slot>, Error> {
+        match self.0.get(&cgroup, 0) {
+            Err(MapError::KeyNotFound) => Ok(None),
+            other => other.map(Some).during(|| format!("read the exit slot of cgroup {cgroup}")),
+        }
     }
 
     pub fn free(&mut self, cgroup: u64) -> Result<(), Error> {

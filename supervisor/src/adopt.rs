@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
+use taskward_sys::Result;
 use taskward_sys::process::{self, Pidfd};
-use taskward_sys::{Result, clock};
 
-use crate::exit;
-use crate::protocol::{Outcome, RunId};
+use crate::exit::{self, Evidence};
+use crate::protocol::{End, Outcome, RunId};
 use crate::record::{Main, Record};
 use crate::run::{Context, Phase, Run};
 
@@ -32,42 +32,36 @@ fn one(id: RunId, cgroup_id: u64, context: &mut Context) -> Result<Run> {
         context.tolerate(opened);
     }
 
-    let now = clock::monotonic();
-    let mut run = Run { id, cgroup, cgroup_id: Some(cgroup_id), record, phase: Phase::Ended };
+    let mut run = Run { id, cgroup, cgroup_id: Some(cgroup_id), record, phase: Phase::Ended, init: None };
     run.phase = match (read, run.record.end.clone(), run.record.main) {
-        (Some(None), ..) => run.finish(exit::now(Outcome::NeverRan), now, context),
+        (Some(None), ..) => run.finish(exit::now(Outcome::NeverRan), context),
         (_, Some(_), _) if run.record.settled => Phase::Ended,
-        (_, Some(end), _) => finish_unheld(&mut run, end, now, context),
+        (_, Some(end), _) => finish_unheld(&mut run, end, context),
+        (_, None, None) if run.record.reserved => Phase::Reserved,
         (_, None, Some(main)) if main.pid_namespace == context.pid_namespace => {
+            let found = find(main)?;
+            let is_dead = found.as_ref().is_none_or(|main| main.wait_for_exit(Duration::ZERO));
             // The slot is read second, so that a death in between is not missed.
-            match (find(main)?, run.slot(context)) {
-                (Some(main), None) => Phase::Running { main },
-                (_, slot) => finish_unheld(&mut run, exit::end(None, slot), now, context),
+            match (run.evidence(found.as_ref().filter(|_| is_dead), context), found) {
+                (Evidence { slot: None, .. }, Some(main)) if !is_dead => Phase::Running { main },
+                (evidence, _) => finish_unheld(&mut run, evidence.end(), context),
             }
         }
         // An unreadable record, or pids that mean nothing here. Whatever lives in it is left alone.
-        _ => Phase::Opaque { events: run.cgroup.events()? },
+        _ => Phase::Opaque { events: run.processes().events()? },
     };
     Ok(run)
 }
 
-fn finish_unheld(
-    run: &mut Run,
-    mut end: crate::protocol::End,
-    now: Duration,
-    context: &mut Context,
-) -> Phase {
-    end.pipes_unheld = run.record.logs.is_some();
-    run.finish(end, now, context)
+fn finish_unheld(run: &mut Run, end: End, context: &mut Context) -> Phase {
+    run.finish(End { pipes_unheld: run.record.logs.is_some(), ..end }, context)
 }
 
-/// The run's main process, if it is alive and the pid has not passed to a stranger.
+/// The run's main process, alive or not yet reaped, unless the pid has passed to a stranger.
 /// Its cgroup is no test of that, since a root task can move itself out.
-fn find(main: Main) -> Result<Option<Pidfd>> {
+pub fn find(main: Main) -> Result<Option<Pidfd>> {
     let pid = main.started.pid;
-    let Some(pidfd) = Pidfd::open(pid)? else { return Ok(None) };
-    let old_enough = process::start_time(pid).is_some_and(|started| started <= main.forked_by);
-    // Last, so that what was read above was read of the process that the pidfd names.
-    let alive = !pidfd.wait_for_exit(Duration::ZERO);
-    Ok((old_enough && alive).then_some(pidfd))
+    // Opened first: the process that it names is no younger than the one that is looked at.
+    let pidfd = Pidfd::open(pid)?;
+    Ok(pidfd.filter(|_| process::start_time(pid).is_some_and(|started| started <= main.forked_by)))
 }

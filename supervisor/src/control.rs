@@ -12,6 +12,7 @@ use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::io::Errno;
 use taskward_ebpf::Slots;
 use taskward_sys::cgroup::Cgroup;
+use taskward_sys::controllers::Controllers;
 use taskward_sys::{On, Result, clock, process};
 
 use crate::adopt;
@@ -50,6 +51,8 @@ impl Control {
         listener.set_nonblocking(true).on("listen on", &socket)?;
 
         let context = Context {
+            controllers: Controllers::of(&tree)?,
+            unreaped: Vec::new(),
             tree,
             pid_namespace: process::pid_namespace()?,
             slots: Slots::open(&layout.pins()).ok(),
@@ -150,6 +153,9 @@ impl Control {
             self.watch(&agent, AGENT, EventFlags::IN)?;
             self.agent = Some(agent);
             self.reopen_slots();
+            // A new agent may have turned more of them on.
+            self.context.controllers =
+                Controllers::of(&self.context.tree).unwrap_or_else(|_| self.context.controllers.clone());
             self.greet()?;
         }
         self.spare = self.listener.as_fd().try_clone_to_owned().ok();
@@ -176,10 +182,12 @@ impl Control {
         let Some(slots) = &mut self.context.slots else { return };
         let Ok(existing) = slots.cgroups() else { return };
         let existing: HashSet<u64> = existing.into_iter().collect();
-        let ours: HashSet<u64> = self.runs.values().filter_map(|run| run.cgroup_id).collect();
+        let ours: HashSet<u64> = self.runs.values().flat_map(Run::slots).collect();
         let freed = existing.difference(&ours).try_for_each(|&cgroup| slots.free(cgroup));
         self.context.tolerate(freed);
-        for run in self.runs.values().filter(|run| run.cgroup_id.is_some_and(|id| !existing.contains(&id))) {
+        for run in
+            self.runs.values().filter(|run| run.slots().last().is_some_and(|id| !existing.contains(&id)))
+        {
             let armed = run.arm(&mut self.context);
             self.context.tolerate(armed);
         }
@@ -202,12 +210,13 @@ impl Control {
 
     fn handle(&mut self, request: Request) -> Result<()> {
         match request {
-            Request::Start(id, launch) => {
-                if !self.tokens.contains_key(&id) {
-                    let run = Run::start(id.clone(), &launch, &mut self.context);
-                    self.insert(run)?;
-                }
-                self.report(id);
+            Request::Start(id, launch) => self.begin(id, |id, context| Run::start(id, &launch, context))?,
+            Request::Reserve(id, tag, limits) => {
+                self.begin(id, |id, context| Run::reserve(id, tag, &limits, context))?
+            }
+            Request::Attach(id, guest) => self.with_run(id, |run, context| run.attach(&guest, context))?,
+            Request::Abandon(id, outcome) => {
+                self.with_run(id, |run, context| run.abandon(outcome, context))?
             }
             Request::Stop { run, signal, timeout } => {
                 let kill_at = clock::monotonic().saturating_add(timeout);
@@ -220,6 +229,15 @@ impl Control {
             Request::Release(group) => self.release(&group),
             Request::Ping => self.send(&Notice::Pong),
         }
+        Ok(())
+    }
+
+    fn begin(&mut self, id: RunId, make: impl FnOnce(RunId, &mut Context) -> Run) -> Result<()> {
+        if !self.tokens.contains_key(&id) {
+            let run = make(id.clone(), &mut self.context);
+            self.insert(run)?;
+        }
+        self.report(id);
         Ok(())
     }
 
@@ -245,8 +263,13 @@ impl Control {
     }
 
     fn release(&mut self, group: &Name) {
-        // The kernel refuses while the group still has a run.
-        if self.context.tree.child(group.as_str()).remove().is_ok() {
+        let cgroup = self.context.tree.child(group.as_str());
+        let is_run = |(leaf, _): &(String, u64)| {
+            RunId::from_cgroup(group.as_str(), leaf).is_some_and(|run| self.tokens.contains_key(&run))
+        };
+        // Any other child was made for a guest that came after its run had gone.
+        if cgroup.children().is_ok_and(|children| !children.iter().any(is_run)) {
+            self.context.tolerate(self.context.controllers.remove(&cgroup));
             self.context.logs.close(group);
         }
     }

@@ -44,6 +44,17 @@ paths! {
     supervisor_socket = "run/supervisor.sock";
     supervisor_errors = "run/supervisor.err";
     pipes = "run/pipes";
+    /// A directory for each allocation that has a network namespace.
+    networks = "run/networks-v1";
+    /// Where the CNI plugins note the addresses in use.
+    addresses = "run/addresses";
+    /// Files and mounts made for allocations, beyond their tasks' reach.
+    staging = "run/staging";
+    /// How much of each container's output has been copied.
+    log_marks = "run/log-marks-v1";
+    /// Names the Engine that has, or had, containers of ours.
+    engine_record = "records/docker_socket";
+    pulled_images = "records/images.v1.json";
 }
 
 impl Layout {
@@ -68,9 +79,13 @@ impl Layout {
     /// The cgroup that holds every run, if an agent has ever chosen one.
     pub fn cgroup_tree(&self) -> Result<Option<Cgroup>> {
         let Some(parent) = self.cgroup_parent()? else { return Ok(None) };
+        Ok(Some(cgroup::root()?.child(&parent).child(&self.instance())))
+    }
+
+    /// Tells what is ours from what is another data directory's.
+    pub fn instance(&self) -> String {
         let digest = Sha256::digest(self.root.as_os_str().as_bytes());
-        let name: String = digest[..8].iter().map(|byte| format!("{byte:02x}")).collect();
-        Ok(Some(cgroup::root()?.child(&parent).child(&name)))
+        digest[..8].iter().map(|byte| format!("{byte:02x}")).collect()
     }
 }
 

@@ -22,6 +22,10 @@ mod spawn;
 use taskward_sys::{On, limits, lock};
 
 use crate::layout::Layout;
+pub use crate::record::main_cgroup;
+
+/// A static program that enters the network namespace at `/netns`, and waits there.
+pub const ANCHOR: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/anchor"));
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

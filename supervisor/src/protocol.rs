@@ -9,9 +9,10 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+pub use taskward_sys::controllers::Limits;
 
 /// Raised for any change that an older peer would misread.
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 
 /// The longest line. The kernel takes much less than this as arguments and environment.
 pub const MAX_LINE: usize = 16 << 20;
@@ -94,6 +95,11 @@ impl RunId {
 pub enum Request {
     /// Does nothing but report if the run exists.
     Start(RunId, Box<Launch>),
+    /// Makes a run whose process someone else will start. `Attach` or `Abandon` follows.
+    Reserve(RunId, Tag, Limits),
+    Attach(RunId, Guest),
+    /// Ends a reserved run that has no process.
+    Abandon(RunId, Outcome),
     /// Signals the main process, once, and kills the cgroup after the timeout.
     Stop {
         run: RunId,
@@ -124,6 +130,48 @@ pub struct Launch {
     /// `None` discards the output.
     pub logs: Option<LogSpec>,
     pub tag: Tag,
+    pub limits: Limits,
+    /// Where the network namespace to enter is mounted.
+    pub network: Option<PathBuf>,
+    /// With one, `program` and `directory` are paths within it.
+    pub sandbox: Option<Sandbox>,
+    /// If there are any, the program is the first file of its name in these directories.
+    pub search: Vec<PathBuf>,
+}
+
+/// Mount, pid and IPC namespaces of the run's own. No path of the host's may pass through a link.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Sandbox {
+    /// The directory that becomes its root.
+    pub root: PathBuf,
+    /// The host's programs and libraries.
+    pub system: Vec<Bind>,
+    /// What is covered up before `system` is bound.
+    pub hidden: Vec<PathBuf>,
+    /// Mounted last, in this order.
+    pub binds: Vec<Bind>,
+    /// A bit for each.
+    pub capabilities: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Bind {
+    pub source: PathBuf,
+    pub target: PathBuf,
+    pub read_only: bool,
+    /// What the host later mounts beneath the source appears too.
+    pub follows_host: bool,
+}
+
+/// A main process that someone else has started, and which may have ended by now.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Guest {
+    pub started: Started,
+    /// Part of its cgroup's name. It proves that the pid is still this process's, and that the
+    /// cgroup holds nothing else.
+    pub proof: String,
+    /// Replaces the signal of a stop.
+    pub stop_signal: Option<i32>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -178,6 +226,8 @@ pub enum Notice {
 pub enum RunState {
     /// The answer to a request about a run that does not exist.
     Absent,
+    /// Waiting for its guest.
+    Reserved,
     /// Forked, and not yet at its program.
     Starting,
     Running(Started),
@@ -199,6 +249,9 @@ pub struct End {
     pub unix_nanos: i64,
     /// No supervisor held the pipes when the run ended, so output is lost unless someone else did.
     pub pipes_unheld: bool,
+    /// The OOM killer ended some process of the run, which need not be the main one.
+    #[serde(default)]
+    pub oom_killed: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -230,6 +283,8 @@ pub enum Witness {
     Slot,
     /// From the pidfd of a process that was not our child.
     Pidfd,
+    /// From what `/proc` shows of a process that its parent has not reaped.
+    Zombie,
 }
 
 /// Appends one message to a buffer.
@@ -267,6 +322,7 @@ mod tests {
             outcome: Outcome::Exited(Exit::Code(42), Witness::Slot),
             unix_nanos: 5,
             pipes_unheld: true,
+            oom_killed: false,
         };
         let state = RunState::Ended(Some(Started { pid: 9, unix_nanos: 1 }), end);
         let run = RunId::from_cgroup("g", "t.2").unwrap();

@@ -4,6 +4,7 @@
 //! first written before the child may exec, so a cgroup without one has never run its program.
 //! Anyone can read it, so it holds no argument and no environment.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -25,6 +26,36 @@ pub struct Record {
     pub end: Option<End>,
     /// The cgroup was seen empty, and its output has been moved.
     pub settled: bool,
+    /// Someone else starts its process.
+    #[serde(default)]
+    pub reserved: bool,
+    /// The signal of a stop that came before the guest.
+    #[serde(default)]
+    pub owed_signal: Option<i32>,
+    #[serde(default)]
+    pub lodging: Option<Lodging>,
+}
+
+/// The cgroup that a guest was given by whoever started it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Lodging {
+    pub path: PathBuf,
+    pub id: u64,
+    pub stop_signal: Option<i32>,
+}
+
+impl Lodging {
+    /// `None` once it is gone, even if another has its name.
+    pub fn cgroup(&self) -> Option<Cgroup> {
+        Some(Cgroup::at(&self.path)).filter(|cgroup| cgroup.id().is_ok_and(|id| id == self.id))
+    }
+}
+
+/// The cgroup that a run's main process was started in: its own, or its guest's, which may lie
+/// outside it. `None` while it has no such process.
+pub fn main_cgroup(run: &Cgroup) -> Option<Cgroup> {
+    let record = Record::read(run).ok()??;
+    if record.reserved { record.lodging?.cgroup() } else { Some(run.clone()) }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

@@ -1,6 +1,7 @@
 //! Scenarios against real Nomad servers. They need root, and `cargo xtask test` to name Nomad's binaries.
 
 mod calls;
+mod drivers;
 mod faults;
 mod jobs;
 mod leaving;

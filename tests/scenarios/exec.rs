@@ -5,8 +5,7 @@ use std::io::Write;
 use std::process::{Child, Command, Stdio};
 
 use taskward_tests::{
-    Job, Missing, Node, Outcome, Process, Seat, Signal, Task, assert_mentions, need, read, wait_for,
-    wait_until,
+    Job, Missing, Node, Process, Seat, Signal, Task, assert_mentions, need, read, wait_for, wait_until,
 };
 
 fn idle() -> Task {
@@ -21,18 +20,8 @@ fn serving(task: Task) -> Result<Node, Missing> {
     Ok(node)
 }
 
-fn command(node: &Node, args: &[&str]) -> Command {
-    let mut command = node.bare_command(&["exec"]);
-    command.args(args).env("TASKWARD_DATA_DIR", node.data_dir());
-    command
-}
-
-fn exec(node: &Node, args: &[&str]) -> Outcome {
-    node.spawn(&mut command(node, args)).finish()
-}
-
 fn shell(node: &Node, script: &str) -> Command {
-    command(node, &["web", "sh", "-c", script])
+    node.exec_command(&["web", "sh", "-c", script])
 }
 
 /// The process whose pid a script writes to this file.
@@ -55,12 +44,12 @@ fn a_command_has_the_tasks_cgroup_user_environment_and_directory_and_nothing_els
     assert_eq!(outcome.stderr, "aside\n");
     assert_eq!(outcome.success(), format!("nobody\nteal main\n{}\n", directory.display()));
     assert_eq!(
-        exec(&node, &["web", "cat", "/proc/self/cgroup"]).success(),
+        node.exec(&["web", "cat", "/proc/self/cgroup"]).success(),
         read(format!("/proc/{task}/cgroup"))
     );
     // The fourth is the directory being listed.
-    assert_eq!(exec(&node, &["web", "--", "ls", "-1", "/proc/self/fd"]).success(), "0\n1\n2\n3\n");
-    let status = exec(&node, &["web", "cat", "/proc/self/status"]).success();
+    assert_eq!(node.exec(&["web", "--", "ls", "-1", "/proc/self/fd"]).success(), "0\n1\n2\n3\n");
+    let status = node.exec(&["web", "cat", "/proc/self/status"]).success();
     assert_mentions!(status, "SigBlk:\t0000000000000000", "SigIgn:\t0000000000000000");
 }
 
@@ -82,11 +71,11 @@ fn a_commands_exit_is_the_clients_and_never_the_tasks() {
 #[test]
 fn what_cannot_run_is_a_clear_error() {
     let node = need!(serving(idle()));
-    assert_mentions!(exec(&node, &["web", "no-such-thing"]).failure(), "\"no-such-thing\" not found");
-    assert_mentions!(exec(&node, &["web", "/etc/passwd"]).failure(), "execute /etc/passwd", "denied");
-    assert_mentions!(exec(&node, &["--task", "other", "web", "true"]).failure(), "no task \"other\"");
+    assert_mentions!(node.exec(&["web", "no-such-thing"]).failure(), "\"no-such-thing\" not found");
+    assert_mentions!(node.exec(&["web", "/etc/passwd"]).failure(), "execute /etc/passwd", "denied");
+    assert_mentions!(node.exec(&["--task", "other", "web", "true"]).failure(), "no task \"other\"");
     node.cli(&["stop", "web"]).success();
-    assert_mentions!(exec(&node, &["web", "true"]).failure(), "is not running");
+    assert_mentions!(node.exec(&["web", "true"]).failure(), "is not running");
 }
 
 #[test]
@@ -96,7 +85,7 @@ fn input_and_its_end_are_passed_on_unchanged() {
     fs::write(node.path("in"), &bytes).unwrap();
     let copy = |args: &[&str]| {
         let (input, output) = (File::open(node.path("in")).unwrap(), File::create(node.path("out")).unwrap());
-        assert_eq!(code(&mut command(&node, args).stdin(input).stdout(output).spawn().unwrap()), Some(0));
+        assert_eq!(code(&mut node.exec_command(args).stdin(input).stdout(output).spawn().unwrap()), Some(0));
         fs::read(node.path("out")).unwrap()
     };
     assert!(copy(&["web", "cat"]) == bytes);
@@ -158,8 +147,8 @@ fn a_terminal_carries_keys_and_its_size() {
     assert_eq!(code(&mut seat.client), Some(9));
     assert!(!seat.is_raw());
 
-    Seat::new(command(&node, &["-T", "web", "tty"])).sees("not a tty");
-    assert!(exec(&node, &["-t", "web", "seq", "20000"]).success().ends_with("\r\n20000\r\n"));
+    Seat::new(node.exec_command(&["-T", "web", "tty"])).sees("not a tty");
+    assert!(node.exec(&["-t", "web", "seq", "20000"]).success().ends_with("\r\n20000\r\n"));
 }
 
 #[test]

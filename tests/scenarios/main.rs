@@ -1,6 +1,7 @@
 //! Scenarios that drive the real binary on a real kernel. They need root.
 
 mod blocked_on_previous;
+mod bridge;
 mod chaos;
 mod collection;
 mod commands;
@@ -8,6 +9,7 @@ mod deployments;
 mod dev;
 mod disk_full;
 mod dispatch;
+mod docker;
 mod environment;
 mod exec;
 mod frozen_supervisor;
@@ -21,6 +23,7 @@ mod load;
 mod logs;
 mod noisy_restarts;
 mod one_copy;
+mod out_of_memory;
 mod periodic;
 mod placement;
 mod port_collision;
@@ -32,3 +35,4 @@ mod starting_but_running;
 mod sticky_disk;
 mod stopping;
 mod store_damage;
+mod volumes;

@@ -3,18 +3,18 @@
 use std::fs::{self, File};
 use std::io::Write;
 use std::os::unix::process::CommandExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::Command;
 
 use crate::wait::{DEADLINE, poll};
-use crate::{Missing, Node, names, read, write};
+use crate::{Missing, names, read, write};
 
 #[derive(Clone, Debug)]
 pub struct Cgroup(PathBuf);
 
 impl Cgroup {
     pub(crate) fn root() -> Result<Self, Missing> {
-        mount_point("cgroup2", "rw").map(Self).ok_or(Missing("a writable cgroup v2 mount"))
+        mount_points("cgroup2").into_iter().next().map(Self).ok_or(Missing("a writable cgroup v2 mount"))
     }
 
     pub fn child(&self, name: &str) -> Self {
@@ -64,10 +64,40 @@ impl Cgroup {
         poll(DEADLINE, || {
             // Each time round, since a fork can race past one kill.
             let _ = fs::write(self.0.join("cgroup.kill"), "1");
-            self.remove();
-            (!self.0.exists()).then_some(())
+            let all = [self.twins(), vec![self.clone()]].concat();
+            all.iter().for_each(Self::remove);
+            all.iter().all(|cgroup| !cgroup.0.exists()).then_some(())
         })
         .is_some()
+    }
+
+    /// Those that exist at the same path in the v1 hierarchies.
+    pub fn twins(&self) -> Vec<Self> {
+        let root = Self::root().expect("cgroup v2").0;
+        let path = self.0.strip_prefix(root).expect("a v2 cgroup");
+        mount_points("cgroup")
+            .into_iter()
+            .map(|root| Self(root.join(path.to_string_lossy().replace("/tasks/", "/_tasks/"))))
+            .filter(|twin| twin.0.exists())
+            .collect()
+    }
+
+    /// A controller's file, from whichever hierarchy has it. `None` if none does.
+    pub fn setting(&self, file: &str) -> Option<String> {
+        let mut all = self.twins().into_iter().chain([self.clone()]);
+        all.find_map(|cgroup| Some(fs::read_to_string(cgroup.0.join(file)).ok()?.trim().to_owned()))
+    }
+
+    pub fn parent(&self) -> Self {
+        Self(self.0.parent().expect("not the root").into())
+    }
+
+    /// The one that a process is directly in.
+    pub fn of(pid: u32) -> Self {
+        let lines = read(format!("/proc/{pid}/cgroup"));
+        Self::root()
+            .expect("cgroup v2")
+            .child(lines.lines().find_map(|line| line.strip_prefix("0::/")).expect("a live process"))
     }
 
     fn remove(&self) {
@@ -76,58 +106,15 @@ impl Cgroup {
     }
 }
 
-fn mount_point(kind: &str, option: &str) -> Option<PathBuf> {
-    read("/proc/self/mounts").lines().find_map(|line| match line.split(' ').collect::<Vec<_>>()[..] {
-        [_, path, found, options, ..] if found == kind && options.split(',').any(|one| one == option) => {
+/// The writable ones.
+fn mount_points(kind: &str) -> Vec<PathBuf> {
+    let point = |line: &str| match line.split(' ').collect::<Vec<_>>()[..] {
+        [_, path, found, options, ..]
+            if found == kind && options.starts_with("rw") && path.starts_with("/sys") =>
+        {
             Some(path.into())
         }
         _ => None,
-    })
-}
-
-/// A limit of 48 MiB without swap, in a memory cgroup of the test's own.
-pub struct MemoryLimit {
-    /// Under v2 the limit is on the tasks' parent, which goes with the node.
-    v1: Option<PathBuf>,
-}
-
-impl MemoryLimit {
-    pub fn on(node: &Node, pid: u32) -> Result<Self, Missing> {
-        const LIMIT: &str = "48M";
-        let own = &node.cgroup.0;
-        if read(own.join("cgroup.controllers")).contains("memory") {
-            write(own.join("cgroup.subtree_control"), "+memory");
-            let tasks = node.tasks_cgroup().0;
-            write(tasks.join("memory.max"), LIMIT);
-            // The file exists only where swap is accounted.
-            let _ = fs::write(tasks.join("memory.swap.max"), "0");
-            return Ok(Self { v1: None });
-        }
-
-        let mount = mount_point("cgroup", "memory")
-            .ok_or(Missing("the memory controller, in v1 or in the v2 root's cgroup.subtree_control"))?;
-        // Beneath our own, so that whatever limits the tests still limits the task.
-        let membership = read("/proc/self/cgroup");
-        let ours = membership.lines().find_map(|line| line.split_once(":memory:/")).map_or("", |it| it.1);
-        let path = mount.join(ours).join(own.file_name().map(Path::new).expect("a named cgroup"));
-        fs::create_dir(&path).map_err(|_| Missing("a writable v1 memory cgroup"))?;
-        let limit = Self { v1: Some(path.clone()) };
-        write(path.join("memory.limit_in_bytes"), LIMIT);
-        write(path.join("memory.swappiness"), "0");
-        write(path.join("cgroup.procs"), &pid.to_string());
-        Ok(limit)
-    }
-}
-
-impl Drop for MemoryLimit {
-    fn drop(&mut self) {
-        let Some(path) = &self.v1 else { return };
-        poll(DEADLINE, || {
-            // v1 has no `cgroup.kill`. A survivor goes back up, and ends with the node.
-            for pid in read(path.join("cgroup.procs")).lines() {
-                let _ = fs::write(path.with_file_name("cgroup.procs"), pid);
-            }
-            fs::remove_dir(path).ok()
-        });
-    }
+    };
+    read("/proc/self/mounts").lines().filter_map(point).collect()
 }

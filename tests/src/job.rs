@@ -2,6 +2,8 @@
 
 use std::fmt::{self, Display, Write};
 
+use crate::Node;
+
 /// A job of one group, named `group`. Unless told otherwise, its tasks are never restarted, its
 /// allocations are never rescheduled, and a new version replaces them all at once with no deployment.
 #[derive(Clone)]
@@ -39,6 +41,10 @@ impl Job {
         Self::new("batch", name, task)
     }
 
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
     /// Adds a task, or any HCL, to the group.
     pub fn with(mut self, hcl: impl Display) -> Self {
         let _ = writeln!(self.body, "{hcl}");
@@ -74,6 +80,16 @@ impl Job {
         self
     }
 
+    /// Adds HCL to the group's `network` block.
+    pub fn network(mut self, hcl: &str) -> Self {
+        let _ = writeln!(self.ports, "{hcl}");
+        self
+    }
+
+    pub fn bridged(self) -> Self {
+        self.network("mode = \"bridge\"")
+    }
+
     pub fn port_with(mut self, label: &str, hcl: &str) -> Self {
         let _ = writeln!(self.ports, "port {label:?} {{\n{hcl}\n}}");
         self
@@ -102,13 +118,36 @@ impl Display for Job {
         if !ports.is_empty() {
             writeln!(f, "network {{\n{ports}}}")?;
         }
+        for volume in
+            ["shared", "programs"].into_iter().filter(|volume| body.contains(&format!("volume = {volume:?}")))
+        {
+            writeln!(f, "volume {volume:?} {{\ntype = \"host\"\nsource = {volume:?}\n}}")?;
+        }
         writeln!(f, "{body}}}\n}}")
     }
 }
 
-/// A `raw_exec` task, named `main` unless renamed.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Driver {
+    RawExec,
+    Exec,
+    Docker,
+}
+
+impl Display for Driver {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::RawExec => "raw_exec",
+            Self::Exec => "exec",
+            Self::Docker => "docker",
+        })
+    }
+}
+
+/// A task, named `main` and run by `raw_exec` unless told otherwise.
 #[derive(Clone)]
 pub struct Task {
+    driver: Driver,
     name: String,
     config: String,
     body: String,
@@ -117,7 +156,7 @@ pub struct Task {
 impl Task {
     pub fn command(command: &str, args: &[&str]) -> Self {
         let config = format!("command = {command:?}\nargs = {args:?}\n");
-        Self { name: "main".into(), config, body: String::new() }
+        Self { driver: Driver::RawExec, name: "main".into(), config, body: String::new() }
     }
 
     pub fn workload(steps: &[&str]) -> Self {
@@ -126,6 +165,31 @@ impl Task {
 
     pub fn shell(script: &str) -> Self {
         Self::command("/bin/sh", &["-c", script])
+    }
+
+    /// A container of this image, with only what the test adds.
+    pub fn image(image: &str) -> Self {
+        Self {
+            driver: Driver::Docker,
+            name: "main".into(),
+            config: format!("image = {image:?}\n"),
+            body: String::new(),
+        }
+    }
+
+    /// With no volumes. A container is of the test image.
+    pub fn by(self, driver: Driver) -> Self {
+        let task = Self { driver, ..self };
+        if driver == Driver::Docker { task.with_config(&format!("image = {:?}", crate::IMAGE)) } else { task }
+    }
+
+    /// The same, with the test programs and the node's `shared` directory where the host has them.
+    pub fn on(self, driver: Driver, node: &Node) -> Self {
+        let volumes = [("shared", node.path("shared")), ("programs", crate::workload().with_file_name(""))];
+        let needed = volumes.into_iter().filter(|_| driver != Driver::RawExec);
+        needed.fold(self.by(driver), |task, (volume, path)| {
+            task.with(&format!("volume_mount {{\nvolume = {volume:?}\ndestination = {path:?}\n}}"))
+        })
     }
 
     pub fn named(mut self, name: &str) -> Self {
@@ -155,7 +219,7 @@ impl Task {
 
 impl Display for Task {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { name, config, body } = self;
-        write!(f, "task {name:?} {{\ndriver = \"raw_exec\"\nconfig {{\n{config}}}\n{body}}}")
+        let Self { driver, name, config, body } = self;
+        write!(f, "task {name:?} {{\ndriver = \"{driver}\"\nconfig {{\n{config}}}\n{body}}}")
     }
 }

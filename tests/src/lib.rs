@@ -8,11 +8,13 @@
 //! |---|---|
 //! | `TASKWARD_BIN`, `TASKWARD_WORKLOAD` | The executables, if not those that Cargo built |
 //! | `TASKWARD_NOMAD`, `TASKWARD_NOMAD_OLD` | The two releases of Nomad that a [`Cluster`] runs |
+//! | `TASKWARD_REGISTRY` | `docker-registry`, if not on the path |
 //! | `TASKWARD_TEST_PATIENCE` | Multiplies every deadline |
 //! | `CI` | A test that cannot run here fails |
 
 mod cgroup;
 mod cluster;
+mod engine;
 mod faults;
 mod job;
 mod namespace;
@@ -21,25 +23,30 @@ mod process;
 mod proxy;
 mod puppet;
 mod queries;
+mod registry;
 mod reports;
 mod seat;
+mod traffic;
 mod wait;
 
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
-pub use cgroup::{Cgroup, MemoryLimit};
+pub use cgroup::Cgroup;
 pub use cluster::{Cluster, Release};
+pub use engine::{Engine, IMAGE};
 pub use faults::{Blocker, bind_mount, fill, unmount};
-pub use job::{Job, Task};
+pub use job::{Driver, Job, Task};
 pub use namespace::{add_address, ipv6, set_ephemeral_ports};
 pub use nix::sys::signal::Signal;
 pub use node::{Node, mounts_under};
 pub use process::{Outcome, Process, Running};
 pub use proxy::Proxy;
 pub use puppet::Puppet;
+pub use registry::Registry;
 pub use reports::{Alloc, Bind, Event, Holder, Lease, Ports, TaskState};
 pub use seat::Seat;
+pub use traffic::{await_answer, await_datagram, call};
 pub use wait::{now, patient, wait_for, wait_for_within, wait_until};
 
 /// What this machine lacks for a test.
@@ -71,7 +78,7 @@ macro_rules! need {
 #[macro_export]
 macro_rules! assert_mentions {
     ($text:expr, $($part:expr),+ $(,)?) => {{
-        let text: &str = &$text;
+        let text: &str = &$text.to_string();
         for part in [$($part.to_string()),+] {
             assert!(text.contains(&part), "{part:?} is not in:\n{text}");
         }
@@ -95,6 +102,17 @@ fn executable(variable: &str, name: &str) -> PathBuf {
     });
     path.canonicalize()
         .unwrap_or_else(|error| panic!("{}: {error}; build the workspace or set {variable}", path.display()))
+}
+
+/// A program of the machine's.
+pub fn program(name: &'static str) -> Result<PathBuf, Missing> {
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    let directories = std::env::split_paths(&path).chain([
+        "/usr/sbin".into(),
+        "/usr/lib/cni".into(),
+        "/opt/cni/bin".into(),
+    ]);
+    directories.map(|directory| directory.join(name)).find(|file| file.is_file()).ok_or(Missing(name))
 }
 
 /// A file's text, which is empty if the file does not exist.

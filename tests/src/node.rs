@@ -19,7 +19,7 @@ use crate::{Cgroup, Missing, Outcome, Process, Puppet, Running, read, wait_for, 
 /// Held alone by a test that loads the machine, which would make the others miss their time limits.
 static MACHINE: RwLock<()> = RwLock::new(());
 
-/// The cgroups beneath its own are `tasks`, `host/taskward`, `host/strangers` and `unwatched`. So the
+/// The cgroups beneath its own are `runs`, `host/taskward`, `host/strangers`, `host/engine` and `unwatched`. So the
 /// agent is inside the cgroup that it watches, as on a real host.
 ///
 /// It belongs to the thread that made it, which is in its network namespace. A test has one, and
@@ -91,21 +91,27 @@ impl Node {
             _turn: turn,
         };
 
-        for child in ["tasks", "host/taskward", "host/strangers", "unwatched"] {
+        for child in ["runs", "host/taskward", "host/strangers", "host/engine", "unwatched"] {
             node.cgroup.child(child).create();
         }
         for directory in [node.root.clone(), node.data_dir(), node.path("config"), node.path("tmp")] {
             fs::create_dir_all(&directory).expect("create a directory");
             fs::set_permissions(&directory, Permissions::from_mode(0o755)).expect("set a mode");
         }
+        fs::create_dir(node.path("shared")).expect("create a directory");
+        fs::set_permissions(node.path("shared"), Permissions::from_mode(0o777)).expect("set a mode");
         // The link gives strangers a process name that tells them from tasks.
         symlink(crate::workload(), node.path("stranger")).expect("link to the workload");
         let cgroups =
-            format!("taskward {{\ncgroup_parent = \"{name}/tasks\"\nhost_cgroup = \"{name}/host\"\n}}");
+            format!("taskward {{\ncgroup_parent = \"{name}/runs\"\nhost_cgroup = \"{name}/host\"\n}}");
         // Otherwise a test would lose its directories on a machine whose disk is nearly full.
         let no_collection = "client {\ngc_max_allocs = 1000000\ngc_disk_usage_threshold = 100\n\
                              gc_inode_usage_threshold = 100\n}";
-        write(node.path("config/base.hcl"), &format!("{cgroups}\n{no_collection}\n"));
+        let (shared, programs) = (node.path("shared"), crate::workload().with_file_name(""));
+        let volumes = format!(
+            "client {{\nhost_volume \"shared\" {{ path = {shared:?} }}\nhost_volume \"programs\" {{ path = {programs:?} }}\n}}"
+        );
+        write(node.path("config/base.hcl"), &format!("{cgroups}\n{no_collection}\n{volumes}\n"));
         Ok(node)
     }
 
@@ -139,12 +145,21 @@ impl Node {
         self.path(&format!("{}.{extension}", self.serial.get()))
     }
 
+    /// That of its directory, and of its cgroup.
+    pub fn name(&self) -> String {
+        self.root.file_name().expect("a name").to_string_lossy().into_owned()
+    }
+
+    pub(crate) fn docker_host(&self) -> String {
+        format!("unix://{}", self.path("docker.sock").display())
+    }
+
     pub fn data_dir(&self) -> PathBuf {
         self.path("data")
     }
 
     pub fn tasks_cgroup(&self) -> Cgroup {
-        self.cgroup.child("tasks")
+        self.cgroup.child("runs")
     }
 
     /// Every Taskward process, and every task.
@@ -156,6 +171,8 @@ impl Node {
     pub fn bare_command(&self, args: &[&str]) -> Command {
         let mut command = Command::new(crate::taskward());
         command.args(args).env_remove("TASKWARD_DATA_DIR").env("TMPDIR", self.path("tmp"));
+        // Never the machine's own Engine.
+        command.env("DOCKER_HOST", self.docker_host());
         if matches!(args, ["agent" | "dev", ..]) {
             command.arg("--config").arg(self.path("config"));
             self.cgroup.child("host/taskward").adopt(&mut command);
@@ -253,7 +270,7 @@ impl Node {
 
     /// The puppet of this name, which something else must start.
     pub fn puppet(&self, name: &str) -> Puppet {
-        Puppet { socket: self.path(&format!("{name}.sock")) }
+        Puppet { socket: self.path(&format!("shared/{name}.sock")) }
     }
 
     /// A host process named `stranger`, under `host_cgroup`.
@@ -298,14 +315,12 @@ impl Node {
         let outcome = self.spawn(&mut self.command(args)).finish_within(limit);
         outcome.map_or_else(|| "no answer".into(), |outcome| outcome.text())
     }
-}
 
-impl Drop for Node {
-    fn drop(&mut self) {
-        let failed = std::thread::panicking();
+    /// Ends all of Taskward's, after saying how it stood if the test has failed.
+    pub(crate) fn tear_down(&self) {
         // A node that failed before its first command may have no binary to run.
         if self.serial.get() > 0 {
-            if failed {
+            if std::thread::panicking() {
                 eprintln!("--- agent log ---\n{}", excerpt(&self.agent_log()));
                 for report in ["status", "ports"] {
                     let text = self.last_words(&[report, "--json"], Duration::from_secs(5));
@@ -315,8 +330,15 @@ impl Drop for Node {
             self.agent.take();
             self.strangers.take();
             self.last_words(&["teardown"], DEADLINE);
+            self.serial.take();
         }
+    }
+}
 
+impl Drop for Node {
+    fn drop(&mut self) {
+        let failed = std::thread::panicking();
+        self.tear_down();
         let destroyed = self.cgroup.destroy();
         if let Some(mut namespace) = self.pid_namespace.take() {
             let _ = namespace.init.wait();

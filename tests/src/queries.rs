@@ -4,11 +4,12 @@ use std::fmt::Display;
 use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::path::PathBuf;
+use std::process::Command;
 
 use serde::de::DeserializeOwned;
 
 use crate::wait::{DEADLINE, poll};
-use crate::{Alloc, Event, Job, Lease, Missing, Node, Ports, Puppet, Task};
+use crate::{Alloc, Event, Job, Lease, Missing, Node, Outcome, Ports, Puppet, Task};
 use crate::{patient, wait_for, wait_until, write};
 
 impl Node {
@@ -154,6 +155,46 @@ impl Node {
     pub fn run_errand(&self, name: &str) -> Alloc {
         self.submit(Job::batch(name, Task::workload(&["exit 0"])));
         self.await_status(name, "complete")
+    }
+
+    /// Runs a batch job that must succeed, and returns what its task `main` printed.
+    #[track_caller]
+    pub fn output_of(&self, job: Job) -> String {
+        let name = job.name().to_owned();
+        self.submit(job);
+        let alloc = self.await_alloc(&name, "end", Alloc::has_ended);
+        assert_eq!(
+            alloc.client_status,
+            "complete",
+            "{}\n{alloc:#?}",
+            self.cli(&["logs", &name, "main", "--stderr"]).text()
+        );
+        self.cli(&["logs", &name, "main"]).success()
+    }
+
+    /// Runs `taskward exec` to its end.
+    #[track_caller]
+    pub fn exec(&self, args: &[&str]) -> Outcome {
+        self.spawn(&mut self.exec_command(args)).finish()
+    }
+
+    /// The data directory goes in the environment, since all after the command's name is the command's.
+    pub fn exec_command(&self, args: &[&str]) -> Command {
+        let mut command = self.bare_command(&["exec"]);
+        command.args(args).env("TASKWARD_DATA_DIR", self.data_dir());
+        command
+    }
+
+    /// What `stats` says of the job's task `main`.
+    #[track_caller]
+    pub fn usage(&self, job: &str) -> serde_json::Value {
+        self.json::<serde_json::Value>(&["stats", job, "--json"])[self.alloc(job).id]["Tasks"]["main"]["ResourceUsage"].take()
+    }
+
+    /// What `run` says as it refuses a job.
+    #[track_caller]
+    pub fn refusal(&self, job: impl Display) -> String {
+        self.cli(&["run", "--detach", &self.job_file(job)]).failure()
     }
 
     /// Waits until a job's standard output is exactly this.

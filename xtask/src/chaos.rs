@@ -5,7 +5,7 @@ use std::process::Command;
 use anyhow::Result;
 
 use crate::executables::Executables;
-use crate::host;
+use crate::{docker, host};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -19,6 +19,7 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<()> {
     host::require_root("the scenario makes cgroups and loads BPF programs")?;
+    docker::ensure_engine()?;
     let executables = Executables::build()?;
     let mut scenarios = Command::new(&executables.scenarios);
     scenarios.args(["chaos::", "--nocapture"]).env("TASKWARD_CHAOS_KILLS", args.kills.to_string());

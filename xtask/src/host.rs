@@ -57,7 +57,11 @@ pub fn require_root(reason: &str) -> Result<()> {
 
 pub fn which(program: &str) -> Option<PathBuf> {
     let path = std::env::var_os("PATH")?;
-    std::env::split_paths(&path).map(|dir| dir.join(program)).find(|file| file.is_file())
+    // Those of daemons are not on every user's path.
+    std::env::split_paths(&path)
+        .chain(["/usr/sbin".into()])
+        .map(|dir| dir.join(program))
+        .find(|file| file.is_file())
 }
 
 /// Runs a command with our standard streams, and fails unless it succeeds.
@@ -111,4 +115,20 @@ fn is_installed(package: &str) -> bool {
         .args(["--show", "--showformat=${db:Status-Status}", package])
         .output()
         .is_ok_and(|output| output.stdout == b"installed")
+}
+
+/// Downloads a Debian package without installing it. The directory appears whole or not at all.
+pub fn unpack(package: &str, dir: &Path) -> Result<()> {
+    eprintln!("Downloading {package}");
+    let scratch = tempfile::tempdir_in(cache()?).context("create a directory in the cache")?;
+    run(Command::new("apt-get").args(["download", "-qq", package]).current_dir(&scratch))?;
+    let deb = std::fs::read_dir(&scratch).and_then(|mut entries| entries.next().transpose());
+    let deb = deb.ok().flatten().with_context(|| format!("apt-get downloaded nothing for {package}"))?;
+    let tree = scratch.path().join("tree");
+    run(Command::new("dpkg-deb").arg("--extract").arg(deb.path()).arg(&tree))?;
+    match std::fs::rename(&tree, dir) {
+        // Another run got there first.
+        Err(_) if dir.is_dir() => Ok(()),
+        result => result.with_context(|| format!("move {package} to {}", dir.display())),
+    }
 }

@@ -3,6 +3,7 @@
 mod chaos;
 mod compare;
 mod demo;
+mod docker;
 mod ebpf;
 mod executables;
 mod host;

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use crate::{compare, demo, ebpf, host, nomad, vm};
+use crate::{compare, demo, docker, ebpf, host, nomad, vm};
 
 pub fn run() -> Result<()> {
     host::require_root("the tests make cgroups, mounts and network namespaces, and load BPF programs")?;
@@ -10,10 +10,12 @@ pub fn run() -> Result<()> {
     eprintln!("==> The committed BPF object is what its source builds");
     ebpf::run(&ebpf::Args { check: true })?;
 
-    eprintln!("==> Unit tests and scenarios, on this kernel and against Nomad's servers");
+    eprintln!("==> Unit tests and scenarios, on this kernel, against Docker and against Nomad's servers");
     let mut tests = host::cargo();
     tests.env("TASKWARD_NOMAD", nomad::ensure(nomad::VERSION)?);
     tests.env("TASKWARD_NOMAD_OLD", nomad::ensure(nomad::OLD_VERSION)?);
+    docker::ensure_engine()?;
+    tests.env("TASKWARD_REGISTRY", docker::ensure_registry()?);
     // With `CI` set, a test that cannot run fails instead of being skipped.
     host::run(tests.args(["test", "--workspace", "--locked", "--no-fail-fast"]).env("CI", "true"))?;
 

@@ -3,11 +3,14 @@
 //! A block holds the entries of all its occurrences, in the order read. Reading a setting takes its
 //! entries out, so whatever remains at the end was not honoured and must be reported.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
+
+use taskward_model::duration;
 
 use crate::error::Warnings;
 use crate::syntax::{Entry, Value};
-use crate::{Error, Place, duration};
+use crate::{Error, Place};
 
 /// A value with the full name and the place of the setting that gave it.
 pub struct Setting<T> {
@@ -197,6 +200,16 @@ impl Block {
 
     pub fn lists(&mut self, key: &'static str) -> Result<Vec<Setting<Vec<String>>>, Error> {
         self.take(key).into_iter().map(Setting::list).collect()
+    }
+
+    /// The last occurrence.
+    pub fn list(&mut self, key: &'static str) -> Result<Option<Setting<Vec<String>>>, Error> {
+        Ok(self.lists(key)?.pop())
+    }
+
+    /// A block of names and values, in which a later value replaces an earlier.
+    pub fn pairs(&mut self, key: &'static str) -> Result<BTreeMap<String, String>, Error> {
+        self.block(key)?.into_pairs().map(|(key, setting)| Ok((key, setting.text()?.value))).collect()
     }
 
     /// Each occurrence of a block by itself.

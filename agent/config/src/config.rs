@@ -5,9 +5,14 @@ use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use crate::Ranges;
+use taskward_model::job::DriverName;
+
+use crate::{Docker, Exec, Ranges, RawExec};
 
 pub(crate) const DEFAULT_HTTP: SocketAddr = SocketAddr::V4(SocketAddrV4::new(Ipv4Addr::LOCALHOST, 4646));
+
+const DEFAULT_CHROOT: [&str; 9] =
+    ["/bin", "/etc", "/lib", "/lib32", "/lib64", "/run/resolvconf", "/run/systemd/resolve", "/sbin", "/usr"];
 
 /// The variables that Nomad 1.11 withholds from tasks.
 const DEFAULT_ENV_DENYLIST: &[&str] = &[
@@ -45,6 +50,8 @@ pub struct Config {
     pub mode: Mode,
     pub client: Client,
     pub raw_exec: RawExec,
+    pub exec: Exec,
+    pub docker: Docker,
     pub taskward: Taskward,
 }
 
@@ -98,6 +105,10 @@ pub struct Client {
     pub max_dynamic_port: u16,
     pub reserved_ports: Ranges<u16>,
     pub host_networks: BTreeMap<String, HostNetwork>,
+    pub host_volumes: BTreeMap<String, HostVolume>,
+    pub bridge: Bridge,
+    /// What `exec` tasks see of the host, and where.
+    pub chroot_env: BTreeMap<PathBuf, PathBuf>,
     pub max_kill_timeout: Duration,
     /// In MHz. Replaces what the host reports.
     pub cpu_total_compute: Option<u32>,
@@ -118,7 +129,7 @@ pub struct Client {
     /// At least 1.
     pub gc_parallel_destroys: u32,
     /// Names in the agent's environment that tasks do not inherit. Includes `raw_exec`'s
-    /// `denied_envvars`, but only [`RawExec::denies_envvar`] expands their wildcards.
+    /// `denied_envvars`.
     pub env_denylist: Vec<String>,
     /// Users that tasks of the `user_checked_drivers` may not run as.
     pub user_denylist: Vec<String>,
@@ -133,13 +144,18 @@ pub struct HostNetwork {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct RawExec {
-    pub enabled: bool,
-    pub denied_host_uids: Ranges<u32>,
-    /// Applies to every group of the task's user, not only the primary one.
-    pub denied_host_gids: Ranges<u32>,
-    /// Patterns for [`RawExec::denies_envvar`].
-    pub denied_envvars: Vec<String>,
+pub struct HostVolume {
+    pub path: PathBuf,
+    pub read_only: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Bridge {
+    /// Where the CNI plugins are looked for, in order.
+    pub cni_path: Vec<PathBuf>,
+    pub name: String,
+    pub subnet: ipnet::Ipv4Net,
+    pub hairpin: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -161,6 +177,8 @@ pub struct Taskward {
     pub api_group: Option<String>,
     /// In a cluster, start what the store holds without waiting for the servers.
     pub offline_start: bool,
+    /// The most processes and threads that a task of any driver may have.
+    pub pids_limit: Option<u32>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -173,29 +191,20 @@ pub enum BpfMode {
 }
 
 impl Config {
+    pub fn is_enabled(&self, driver: DriverName) -> bool {
+        match driver {
+            DriverName::RawExec => self.raw_exec.enabled,
+            DriverName::Exec => self.exec.enabled,
+            DriverName::Docker => self.docker.enabled,
+        }
+    }
+
     pub fn cluster(&self) -> Option<&Cluster> {
         match &self.mode {
             Mode::Standalone => None,
             Mode::Cluster(cluster) => Some(cluster),
         }
     }
-}
-
-impl RawExec {
-    /// Whether a variable must be dropped from a task's final environment, even if its job set it.
-    pub fn denies_envvar(&self, name: &str) -> bool {
-        self.denied_envvars.iter().any(|pattern| matches_wildcards(pattern, name))
-    }
-}
-
-/// `*` stands for any text, and nothing else is special.
-pub(crate) fn matches_wildcards(pattern: &str, name: &str) -> bool {
-    let Some((prefix, rest)) = pattern.split_once('*') else { return pattern == name };
-    let (middle, suffix) = rest.rsplit_once('*').unwrap_or(("", rest));
-    name.strip_prefix(prefix)
-        .and_then(|name| name.strip_suffix(suffix))
-        .and_then(|name| middle.split('*').try_fold(name, |name, part| Some(name.split_once(part)?.1)))
-        .is_some()
 }
 
 fn strings(items: &[&str]) -> Vec<String> {
@@ -215,6 +224,8 @@ impl Default for Config {
             mode: Mode::Standalone,
             client: Client::default(),
             raw_exec: RawExec::default(),
+            exec: Exec::default(),
+            docker: Docker::default(),
             taskward: Taskward::default(),
         }
     }
@@ -231,6 +242,9 @@ impl Default for Client {
             max_dynamic_port: 32000,
             reserved_ports: Ranges::default(),
             host_networks: BTreeMap::new(),
+            host_volumes: BTreeMap::new(),
+            bridge: Bridge::default(),
+            chroot_env: DEFAULT_CHROOT.map(|path| (path.into(), path.into())).into(),
             max_kill_timeout: Duration::from_secs(30),
             cpu_total_compute: None,
             memory_total_mb: None,
@@ -249,14 +263,14 @@ impl Default for Client {
     }
 }
 
-/// The defaults of a standalone agent.
-impl Default for RawExec {
+impl Default for Bridge {
     fn default() -> Self {
         Self {
-            enabled: true,
-            denied_host_uids: Ranges::default(),
-            denied_host_gids: Ranges::default(),
-            denied_envvars: Vec::new(),
+            // Nomad's place, and those of distributions' packages.
+            cni_path: ["/opt/cni/bin", "/usr/lib/cni", "/usr/libexec/cni"].map(PathBuf::from).into(),
+            name: "nomad".into(),
+            subnet: ipnet::Ipv4Net::new_assert(Ipv4Addr::new(172, 26, 64, 0), 20),
+            hairpin: false,
         }
     }
 }
@@ -273,6 +287,7 @@ impl Default for Taskward {
             history: Duration::from_hours(4),
             api_group: None,
             offline_start: false,
+            pids_limit: None,
         }
     }
 }

@@ -5,7 +5,7 @@
 
 mod block;
 mod config;
-mod duration;
+mod drivers;
 mod error;
 mod files;
 pub mod policy;
@@ -15,7 +15,10 @@ mod syntax;
 
 use std::path::PathBuf;
 
-pub use config::{BpfMode, Client, Cluster, Config, Drain, HostNetwork, Mode, RawExec, Taskward, Tls};
+pub use config::{
+    BpfMode, Bridge, Client, Cluster, Config, Drain, HostNetwork, HostVolume, Mode, Taskward, Tls,
+};
+pub use drivers::{Accounts, Docker, Exec, RawExec};
 pub use error::{Error, Place};
 pub use ranges::{Ranges, RangesError};
 

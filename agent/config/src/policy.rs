@@ -3,8 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
+use taskward_model::job::matches_pattern;
+
 use crate::block::Block;
-use crate::config::matches_wildcards;
 use crate::{Error, Place, syntax};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -104,7 +105,7 @@ impl Grants {
     /// Where two are as close, both must allow it.
     pub fn allows(&self, namespace: &str, capability: Capability) -> bool {
         let closeness = |pattern: &str| (pattern == namespace, pattern.chars().filter(|&c| c != '*').count());
-        let matching = || self.namespaces.iter().filter(|(pattern, _)| matches_wildcards(pattern, namespace));
+        let matching = || self.namespaces.iter().filter(|(pattern, _)| matches_pattern(pattern, namespace));
         matching().map(|(pattern, _)| closeness(pattern)).max().is_some_and(|best| {
             let mut closest = matching().filter(|(pattern, _)| closeness(pattern) == best);
             closest.all(|(_, rule)| !rule.denied && rule.capabilities.contains(&capability))

@@ -5,7 +5,8 @@ use std::fs;
 use std::path::Path;
 use std::time::Duration;
 
-use taskward_config::{BpfMode, Config, Loaded, Mode, Taskward, load};
+use taskward_config::{BpfMode, Config, Docker, Loaded, Mode, Taskward, load};
+use taskward_model::job::Capabilities;
 
 /// Loads the texts as `a.hcl`, `b.hcl` and so on, and removes their directory from the messages.
 fn try_files(texts: &[&[u8]]) -> Result<Loaded, String> {
@@ -121,8 +122,8 @@ fn every_honoured_setting_is_read() {
     assert_eq!((lan.cidr, lan.interface.as_deref()), ("10.0.0.0/8".parse().ok(), Some("eth2")));
     assert_eq!(lan.reserved_ports.to_string(), "80,8000-8010");
 
-    assert_eq!(config.raw_exec.denied_host_uids.to_string(), "0-99");
-    assert_eq!(config.raw_exec.denied_host_gids.to_string(), "0");
+    assert_eq!(config.raw_exec.accounts.denied_host_uids.to_string(), "0-99");
+    assert_eq!(config.raw_exec.accounts.denied_host_gids.to_string(), "0");
     let taskward = Taskward {
         gc_timeout: Duration::from_secs(30),
         history: Duration::from_hours(4),
@@ -133,6 +134,7 @@ fn every_honoured_setting_is_read() {
         port_wait: Duration::from_secs(2),
         api_group: Some("ops".into()),
         offline_start: false,
+        pids_limit: None,
     };
     assert_eq!(config.taskward, taskward);
 }
@@ -264,7 +266,7 @@ fn raw_exec_obeys_the_plugin_block_the_option_and_the_driver_lists() {
         assert_eq!(files(texts).config.raw_exec.enabled, enabled, "{texts:?}");
     }
     let replaced = files(&[silent, on]);
-    assert!(replaced.config.raw_exec.denied_host_uids.is_empty());
+    assert!(replaced.config.raw_exec.accounts.denied_host_uids.is_empty());
     assert_eq!(
         replaced.warnings,
         ["a.hcl:1: `plugin.raw_exec.config` is replaced as a whole by the one at b.hcl:1"]
@@ -272,12 +274,19 @@ fn raw_exec_obeys_the_plugin_block_the_option_and_the_driver_lists() {
 }
 
 #[test]
-fn denied_envvars_take_wildcards() {
-    let config = config(r#"plugin "raw_exec" { config { denied_envvars = ["KEY", "AWS_*", "X*_*X"] } }"#);
-    let denied = ["KEY", "KEYS", "AWS_", "AWS_ID", "MY_AWS_ID", "X_X", "XA_BX", "XX", "X"]
-        .into_iter()
-        .filter(|name| config.raw_exec.denies_envvar(name));
-    assert_eq!(denied.collect::<Vec<_>>(), ["KEY", "AWS_", "AWS_ID", "X_X", "XA_BX"]);
+fn a_docker_block_replaces_the_old_options_whole() {
+    let options =
+        r#"client { options { "docker.privileged.enabled" = true "docker.caps.whitelist" = "ALL" } }"#;
+    let old = config(options).docker;
+    assert_eq!((old.allow_privileged, old.allow_caps), (true, Capabilities::ALL));
+
+    let block = r#"plugin "docker" { config { endpoint = "unix:///s" volumes { enabled = true } gc { image = false } } }"#;
+    let expected =
+        Docker { socket: Some("/s".into()), volumes_enabled: true, image_delay: None, ..Docker::default() };
+    assert_eq!(
+        Docker { allowed_modes: Default::default(), ..files(&[options, block]).config.docker },
+        expected
+    );
 }
 
 #[test]

@@ -1,9 +1,10 @@
 //! A task's environment, and `${...}` in its job.
 
 use std::collections::BTreeMap;
+use std::net::{IpAddr, SocketAddr};
 
 use crate::ids::TaskName;
-use crate::job::{Task, matches_pattern};
+use crate::job::{Driver, Task, matches_pattern};
 use crate::lifecycle::Alloc;
 
 pub type Variables = BTreeMap<String, String>;
@@ -18,18 +19,31 @@ pub struct Node {
 }
 
 impl Node {
+    pub fn mhz_a_core(&self) -> u64 {
+        let number = |name| self.fact(name).parse::<u64>().unwrap_or(1).max(1);
+        number("attr.cpu.totalcompute") / number("attr.cpu.numcores")
+    }
+
     /// Empty if the node has no such fact.
     pub fn fact(&self, name: &str) -> String {
         self.facts.get(name).cloned().unwrap_or_default()
     }
 }
 
-/// Where the task's directories are.
-pub struct Directories {
+/// What follows from where the task runs.
+pub struct Surroundings {
+    /// Its directories, as it sees them.
     pub shared: String,
     pub local: String,
     pub secrets: String,
+    /// What it starts with, such as the agent's variables and its user's `HOME`. The job can override it.
+    pub base: Variables,
+    /// Its group's on the bridge.
+    pub address: Option<IpAddr>,
 }
+
+/// In a group's own network namespace.
+pub const BRIDGE_INTERFACE: &str = "eth0";
 
 /// The most that Linux takes as one argument or variable.
 const MAX_TEXT: usize = 128 * 1024;
@@ -48,23 +62,13 @@ pub struct Environment<'a> {
 }
 
 impl<'a> Environment<'a> {
-    /// `account` is what follows from the task's user, such as `HOME`. The job can override it.
-    pub fn new(
-        alloc: &Alloc,
-        name: &TaskName,
-        task: &Task,
-        node: &'a Node,
-        directories: Directories,
-        account: Variables,
-    ) -> Self {
-        let mut this = Self { variables: node.inherited.clone(), facts: &node.facts };
-        this.variables.extend(account);
-
+    pub fn new(alloc: &Alloc, name: &TaskName, task: &Task, node: &'a Node, around: Surroundings) -> Self {
+        let mut this = Self { variables: around.base, facts: &node.facts };
         let (state, job) = (&alloc.state, &alloc.job.job);
         let own = [
-            ("ALLOC_DIR", directories.shared),
-            ("TASK_DIR", directories.local),
-            ("SECRETS_DIR", directories.secrets),
+            ("ALLOC_DIR", around.shared),
+            ("TASK_DIR", around.local),
+            ("SECRETS_DIR", around.secrets),
             ("ALLOC_ID", state.id.to_string()),
             ("SHORT_ALLOC_ID", state.id.short()),
             ("ALLOC_NAME", alloc.name()),
@@ -76,31 +80,17 @@ impl<'a> Environment<'a> {
             ("NAMESPACE", job.key.namespace.to_string()),
             ("DC", node.fact("node.datacenter")),
             ("REGION", node.fact("node.region")),
-            ("CPU_LIMIT", task.resources.cpu_mhz.to_string()),
+            ("CPU_LIMIT", task.resources.compute_mhz(node.mhz_a_core()).to_string()),
             ("MEMORY_LIMIT", task.resources.memory_mb.to_string()),
         ];
         let parent = alloc.job.parent.as_ref().map(|parent| ("JOB_PARENT_ID", parent.to_string()));
         let memory_max = task.resources.memory_max_mb.map(|mb| ("MEMORY_MAX_LIMIT", mb.to_string()));
-        for (name, value) in own.into_iter().chain(memory_max).chain(parent) {
+        let cores = alloc.cpu_list(name).map(|list| ("CPU_CORES", list));
+        for (name, value) in own.into_iter().chain(memory_max).chain(cores).chain(parent) {
             this.set_own(name, value);
         }
 
-        for port in &state.ports {
-            let (ip, number) = (port.address.ip().to_string(), port.address.port().to_string());
-            let address = port.address.to_string();
-            let kinds = [
-                ("ADDR", &address),
-                ("HOST_ADDR", &address),
-                ("IP", &ip),
-                ("HOST_IP", &ip),
-                ("PORT", &number),
-                ("HOST_PORT", &number),
-                ("ALLOC_PORT", &number),
-            ];
-            for (kind, value) in kinds {
-                this.set_own(&format!("{kind}_{}", port.label), value.clone());
-            }
-        }
+        this.set_ports(alloc, name, around.address);
         for (key, value) in &task.meta {
             let (key, value) = (this.expand(key), this.expand(value));
             this.set_own(&format!("META_{}", key.to_uppercase()), value.clone());
@@ -112,6 +102,36 @@ impl<'a> Environment<'a> {
             task.env.iter().map(|(name, value)| (name.clone(), this.expand(value))).collect();
         this.variables.extend(job_variables);
         this
+    }
+
+    fn set_ports(&mut self, alloc: &Alloc, name: &TaskName, inside: Option<IpAddr>) {
+        for (request, port) in alloc.ports() {
+            let owner = request.task.as_ref();
+            let mapped = match owner.and_then(|owner| alloc.task(owner)).map(|task| &task.driver) {
+                Some(Driver::Docker(docker)) if owner == Some(name) => {
+                    docker.settings.port_map.get(&port.label).copied()
+                }
+                _ => None,
+            };
+            let (address, ip, number) = (port.address, port.address.ip(), port.address.port());
+            let to = mapped.or(request.to).unwrap_or(number);
+            let label = match owner {
+                Some(other) if other != name => format!("{other}_{}", port.label),
+                _ => port.label.clone(),
+            };
+            let mut set = |kind: &str, value: &dyn ToString| {
+                self.set_own(&format!("{kind}_{label}"), value.to_string())
+            };
+            ["ADDR", "HOST_ADDR"].into_iter().for_each(|kind| set(kind, &address));
+            ["IP", "HOST_IP"].into_iter().for_each(|kind| set(kind, &ip));
+            ["PORT", "ALLOC_PORT"].into_iter().for_each(|kind| set(kind, &to));
+            set("HOST_PORT", &number);
+            if let Some(inside) = inside {
+                set("ALLOC_INTERFACE", &BRIDGE_INTERFACE);
+                set("ALLOC_IP", &inside);
+                set("ALLOC_ADDR", &SocketAddr::new(inside, to));
+            }
+        }
     }
 
     fn set_own(&mut self, name: &str, value: String) {

@@ -6,6 +6,8 @@
 //! The serialised form of [`lifecycle::AllocState`] and all that it contains is the store's format.
 
 pub mod collection;
+pub mod cores;
+pub mod duration;
 pub mod environment;
 pub mod ids;
 pub mod job;

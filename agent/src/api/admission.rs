@@ -1,11 +1,15 @@
 //! Whether this particular node can run a valid job.
 
-use taskward_model::job::{Finding, Job, Severity, matches_pattern};
+use serde_json::Value;
+use taskward_model::ids::TaskName;
+use taskward_model::job::{Finding, Job, NetworkMode, Severity, matches_pattern};
+use taskward_sys::controllers::Controller;
 
 use crate::daemon::Host;
+use crate::drivers;
 
-pub fn check(host: &Host, job: &Job) -> Vec<Finding> {
-    let (config, mut findings) = (&host.config, Vec::new());
+pub fn check(host: &Host, job: &Job, source: &Value) -> Vec<Finding> {
+    let (config, mut findings, mut warnings) = (&host.config, Vec::new(), Vec::new());
     let mut refuse = |pointer: String, message: String, help: &str| {
         findings.push(Finding {
             severity: Severity::Unsupported,
@@ -33,18 +37,80 @@ pub fn check(host: &Host, job: &Job) -> Vec<Finding> {
             format!("this node is in the pool {:?}, not {:?}", config.client.node_pool, job.node_pool);
         refuse("/NodePool".into(), message, "change `node_pool` in the job or in the agent's `client` block");
     }
-    if !config.raw_exec.enabled {
-        let help = "set `enabled = true` in the agent's `plugin \"raw_exec\"` configuration";
-        refuse("/TaskGroups/0/Tasks/0/Driver".into(), "raw_exec is turned off on this node".into(), help);
-    }
     for (index, group) in job.groups.iter().enumerate() {
+        let place = format!("/TaskGroups/{index}");
+        for (number, written) in source
+            .pointer(&format!("{place}/Tasks"))
+            .and_then(Value::as_array)
+            .into_iter()
+            .flatten()
+            .enumerate()
+        {
+            let Some(task) = group.tasks.get(&TaskName(written["Name"].as_str().unwrap_or_default().into()))
+            else {
+                continue;
+            };
+            let place = format!("{place}/Tasks/{number}");
+            match drivers::admit(host, task) {
+                Ok(()) => {}
+                Err(error @ drivers::Error::Disabled(_)) => refuse(
+                    format!("{place}/Driver"),
+                    error.to_string(),
+                    "see the agent's `plugin` blocks, `driver.allowlist` and `driver.denylist`",
+                ),
+                Err(error) => refuse(
+                    format!("{place}/Config"),
+                    error.to_string(),
+                    "change the task, or the agent's configuration",
+                ),
+            }
+            let asked = task.resources.declared;
+            let needs = [
+                (Controller::Memory, asked.memory_mb),
+                (Controller::Cpu, asked.cpu_mhz),
+                (Controller::Cpuset, asked.cores),
+            ];
+            for (controller, _) in needs
+                .into_iter()
+                .filter(|&(controller, amount)| amount > 0 && !host.controllers.has(controller))
+            {
+                let message =
+                    format!("this node lacks the {controller} controller, so that limit is not enforced");
+                warnings.push(Finding {
+                    severity: Severity::Warning,
+                    pointer: format!("{place}/Resources"),
+                    message,
+                    help: Some("see `taskward doctor`".into()),
+                });
+            }
+        }
+        for (name, volume) in &group.volumes {
+            let mut indexes = 0..if volume.per_alloc { group.count } else { 1 };
+            if let Some(error) =
+                indexes.find_map(|index| drivers::host_volume(host, Some(group), index, name).err())
+            {
+                refuse(
+                    format!("{place}/Volumes/{name}"),
+                    error.to_string(),
+                    "see the `host_volume` blocks of the agent's `client` block",
+                );
+            }
+        }
+        if let (Err(missing), NetworkMode::Bridge | NetworkMode::None) = (&host.plugins, group.network.mode) {
+            refuse(
+                format!("{place}/Networks/0/Mode"),
+                missing.clone(),
+                "install the CNI plugins and iptables, or set `cni_path`; then restart the agent",
+            );
+        }
         for refusal in group.ports.iter().filter_map(|request| host.pool.admit(request).err()) {
             refuse(
-                format!("/TaskGroups/{index}/Networks/0"),
+                format!("{place}/Networks/0"),
                 refusal.to_string(),
                 "change the port, or the agent's `client` block",
             );
         }
     }
+    findings.extend(warnings);
     findings
 }

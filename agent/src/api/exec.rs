@@ -39,7 +39,7 @@ pub async fn start(
     };
     let request = serde_json::from_slice(&body)
         .map_err(|error| Error::new(StatusCode::BAD_REQUEST, format!("read the request: {error}")))?;
-    let (command, ends) = exec::start(api.host, &api.reconciler, id, request).await?;
+    let (command, ends) = exec::start(&api.reconciler, id, request).await?;
 
     tokio::spawn(async move {
         if let Ok(connection) = upgrade.await {

@@ -12,6 +12,7 @@ use axum::{Json, Router};
 use serde::Deserialize;
 use taskward_model::ids::{AllocId, JobId, JobKey, Namespace};
 use taskward_model::job::{Finding, Job, Severity};
+use taskward_nomad::messages::calls::AllocUsage;
 use tokio::task::spawn_blocking;
 
 use super::types::{Accepted, AgentInfo, Failure, JobStub, Ports, Why};
@@ -94,6 +95,7 @@ pub fn full(api: Api) -> Router {
         .route("/v1/job/{id}/dispatch", post(control::dispatch).put(control::dispatch))
         .route("/v1/client/allocation/{id}/restart", post(control::restart).put(control::restart))
         .route("/v1/client/allocation/{id}/signal", post(control::signal).put(control::signal))
+        .route("/v1/client/allocation/{id}/stats", get(stats))
         .route("/v1/system/gc", post(control::collect).put(control::collect))
         .route("/v1/taskward/job/{id}", get(job_report))
         .route("/v1/taskward/why/{id}", get(why))
@@ -153,7 +155,7 @@ async fn submit(State(api): State<Api>, body: Bytes) -> Result<Json<Accepted>> {
         let source = taskward_jobspec::parse_json(&body)
             .map_err(|error| Error::new(StatusCode::BAD_REQUEST, error))?;
         let (job, mut findings) = Job::read(&source);
-        findings.extend(admission::check(&host, &job));
+        findings.extend(admission::check(&host, &job, &source));
         Ok((source, job, findings))
     });
     let (source, job, findings) = read.await.map_err(Error::internal)??;
@@ -218,9 +220,16 @@ async fn why(State(api): State<Api>, Path(id): Path<AllocId>) -> Result<Json<Vec
 async fn ports(State(api): State<Api>) -> Result<Json<Ports>> {
     let (allocs, scope) = api.ask(|reconciler| reconciler.port_users()).await?;
     let report = move || {
-        Scanner::new(api.host.tree.clone()).scan(&scope).map(|sockets| views::ports(&allocs, &sockets))
+        Scanner::new(api.host.tree.clone()).scan(&scope).map(|sockets| views::ports(&allocs, sockets))
     };
     Ok(Json(spawn_blocking(report).await.map_err(Error::internal)?.map_err(Error::internal)?))
+}
+
+async fn stats(State(api): State<Api>, Path(id): Path<AllocId>) -> Result<Json<AllocUsage>> {
+    let alloc = api.ask(move |reconciler| reconciler.alloc(id).cloned()).await?;
+    let alloc =
+        alloc.ok_or_else(|| Error::new(StatusCode::NOT_FOUND, format!("there is no allocation {id}")))?;
+    Ok(Json(crate::usage::of(&api.host, &alloc, None).await.map_err(Error::internal)?))
 }
 
 async fn agent(State(api): State<Api>) -> Json<AgentInfo> {

@@ -238,6 +238,8 @@ pub enum State {
 #[serde(rename_all = "kebab-case")]
 pub enum LeaseState {
     Bound,
+    /// To the group's own network namespace, with no socket on the host.
+    Forwarded,
     NeverBound,
     Closed,
     Conflict,

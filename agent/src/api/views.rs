@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use taskward_model::ids::TaskName;
-use taskward_model::job::{Hook, Signal, Task};
+use taskward_model::job::{Hook, NetworkMode, Signal, Task};
 use taskward_model::lifecycle::{self, Alloc, Bound, ClientStatus, EventKind, Exit};
 use taskward_model::ports::judge::Observation;
 use taskward_model::ports::{Collision, Party, Port, PortKind, Socket, SocketState};
@@ -27,7 +27,7 @@ pub fn allocation(
     let port = |port: &Port| AllocatedPort {
         label: port.label.clone(),
         value: port.address.port(),
-        to: 0,
+        to: alloc.ports().find(|(_, own)| *own == port).and_then(|(request, _)| request.to).unwrap_or(0),
         host_ip: port.address.ip(),
     };
     Allocation {
@@ -112,9 +112,10 @@ pub fn event(event: &lifecycle::Event) -> Event {
         EventKind::Collected(text) | EventKind::CollectionStuck(text) => add("message", text),
         EventKind::Setup(text) | EventKind::LogGap(text) => add("message", text),
         EventKind::SetupFailure(text) => add("setup_error", text),
+        EventKind::Driver(text) => add("driver_message", text),
         EventKind::DriverFailure(text) => add("driver_error", text),
         EventKind::Started { pid } => add("pid", pid),
-        EventKind::Terminated { exit, likely_cause } => {
+        EventKind::Terminated { exit, likely_cause, oom_killed } => {
             (exit_code, signal) = match exit {
                 Exit::Code(code, _) => (i32::from(*code), 0),
                 Exit::Signal(signal, _) => (128 + i32::from(*signal), *signal),
@@ -126,7 +127,7 @@ pub fn event(event: &lifecycle::Event) -> Event {
             };
             add("exit_code", &exit_code);
             add("signal", &signal);
-            add("oom_killed", &matches!(exit, Exit::OutOfMemory(_)));
+            add("oom_killed", &(*oom_killed || matches!(exit, Exit::OutOfMemory(_))));
             likely_cause.iter().for_each(|collision| add("likely_cause", collision));
         }
         EventKind::Restarting { reason, delay } => {
@@ -163,7 +164,13 @@ fn describe_collision(collision: &Collision, add: &mut impl FnMut(&str, &dyn ToS
 }
 
 /// Joins what the live allocations lease, and have bound, with the sockets that are open now.
-pub fn ports(allocs: &[Alloc], sockets: &[Socket]) -> Ports {
+pub fn ports(allocs: &[Alloc], mut sockets: Vec<Socket>) -> Ports {
+    for socket in &mut sockets {
+        allocs
+            .iter()
+            .for_each(|alloc| alloc.claim_proxy(socket.endpoint.address, socket.state, &mut socket.holder));
+    }
+    let sockets = &sockets[..];
     let observation = Observation::new(sockets.to_vec(), Vec::new());
     let mut report = Ports { leases: Vec::new(), binds: Vec::new() };
     for alloc in allocs {
@@ -203,6 +210,9 @@ fn lease(alloc: &Alloc, port: &Port, observation: &Observation) -> Lease {
         state: match () {
             () if !conflicts.is_empty() => LeaseState::Conflict,
             () if !holders.is_empty() => LeaseState::Bound,
+            () if alloc.group().is_some_and(|group| group.network.mode == NetworkMode::Bridge) => {
+                LeaseState::Forwarded
+            }
             () if binds.any(|bound| bound.endpoint.port() == port.address.port()) => LeaseState::Closed,
             () => LeaseState::NeverBound,
         },

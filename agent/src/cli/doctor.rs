@@ -7,6 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 use taskward_config::{BpfMode, Config};
 use taskward_sys::cgroup::{self, Cgroup};
 use taskward_sys::confined::Dir;
+use taskward_sys::controllers::{Controller, Controllers};
 use taskward_sys::process::Pidfd;
 use taskward_sys::{limits, mount};
 
@@ -14,6 +15,8 @@ use super::client::Client;
 use super::{DEFAULT_DATA_DIR, as_root, block_on};
 use crate::api::types::AgentInfo;
 use crate::daemon::{Bpf, ephemeral_overlap, install_bpf};
+use crate::drivers::docker::{self, Engine, Health};
+use crate::network::Plugins;
 
 const NEWER_KERNEL: &str = "run Linux 6.1 or later; in a container, run it privileged";
 
@@ -85,6 +88,25 @@ pub fn run(data_dir: Option<PathBuf>, paths: &[PathBuf]) -> Result<()> {
                    confidentiality lockdown; without it ports are not guarded, and some exits are unknown";
         report.want("BPF", bpf, fix);
     }
+    report.want(
+        "limits",
+        controllers(),
+        "boot with those controllers enabled; in a container, delegate them to its cgroup",
+    );
+    if config.docker.enabled {
+        report.want(
+            "Docker",
+            engine(&config),
+            "for docker tasks, start the Engine, or name its socket in the plugin's `endpoint`",
+        );
+    }
+    let plugins =
+        Plugins::find(&config.client.bridge).map(|_| "the CNI plugins and iptables are there".into());
+    report.want(
+        "bridge mode",
+        plugins.map_err(anyhow::Error::msg),
+        "for groups in bridge mode, install containernetworking-plugins and iptables, or set `cni_path`",
+    );
     report.want("dynamic ports", dynamic_ports(&config), "keep the two ranges apart");
     report.want("open files", open_files(), "raise the hard limit, as with `ulimit -Hn` or LimitNOFILE=");
     report.want(
@@ -106,6 +128,23 @@ pub fn run(data_dir: Option<PathBuf>, paths: &[PathBuf]) -> Result<()> {
 fn hierarchy() -> Result<String> {
     let is_hybrid = mount::table()?.iter().any(|mount| mount.filesystem == "cgroup");
     Ok(format!("{}, at {}", if is_hybrid { "hybrid" } else { "unified" }, cgroup::root()?.path().display()))
+}
+
+fn controllers() -> Result<String> {
+    let controllers = Controllers::of(&cgroup::root()?)?;
+    let missing: Vec<_> =
+        Controller::ALL.iter().filter(|&&it| !controllers.is_offered(it)).map(ToString::to_string).collect();
+    ensure!(missing.is_empty(), "no cgroup hierarchy has {}", missing.join(" or "));
+    Ok("memory, cpu, cpuset and pids".into())
+}
+
+fn engine(config: &Config) -> Result<String> {
+    let engine = Engine::new(docker::socket(config), String::new(), String::new());
+    match block_on(async { Ok(engine.probe().await) })? {
+        Health::Down(cause) => bail!(cause),
+        Health::Up(version) => Ok(format!("Engine {version}, at {}", engine.socket.display())),
+        Health::Unknown => bail!("it was not asked"),
+    }
 }
 
 fn pidfd() -> Result<String> {

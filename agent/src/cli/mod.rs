@@ -26,6 +26,7 @@ mod inspect;
 mod job_file;
 mod progress;
 mod serve;
+mod stats;
 mod target;
 
 use std::path::PathBuf;
@@ -150,6 +151,14 @@ enum Command {
         #[arg(long)]
         json: bool,
     },
+    /// Show the CPU and memory that running tasks use now
+    Stats {
+        #[arg(value_name = "JOB|ALLOC")]
+        target: String,
+        /// Print Nomad's JSON for each allocation, by its id
+        #[arg(long)]
+        json: bool,
+    },
     /// Check a job file. Needs no agent
     Validate {
         #[command(flatten)]
@@ -196,6 +205,7 @@ fn dispatch(Cli { data_dir: given, command }: Cli) -> Result<()> {
         Command::Validate { file, json } => JobFile::read(&file)?.validate(json),
         Command::Doctor { config } => doctor::run(given, &config.paths),
         Command::Exec(args) => std::process::exit(block_on(exec::run(&client, args))?),
+        Command::Stats { target, json } => block_on(stats::run(&client, &target, json)),
         Command::Teardown => teardown(&data_dir),
         Command::Run { file, detach } => block_on(progress::run(&client, &JobFile::read(&file)?, detach)),
         Command::Stop { job, detach } => block_on(progress::stop(&client, &job, detach)),

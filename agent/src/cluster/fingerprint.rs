@@ -1,22 +1,24 @@
 //! What the servers are told of the node. What is left out keeps away the jobs that need it.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
 use taskward_model::environment;
+use taskward_model::job::DriverName;
 use taskward_model::ports::{Endpoint, HostNetwork, Protocol};
 use taskward_nomad::Time;
 use taskward_nomad::messages::node::{
-    Address, Cpu, Disk, Driver, Memory, Network, Node, NodeNetwork, Reserved, Resources,
+    Address, Cpu, Disk, Driver, HostVolume, Memory, Network, Node, NodeNetwork, Reserved, Resources,
 };
 use tokio::sync::watch;
 use tokio::time::timeout;
 
 use super::{Member, aside};
 use crate::daemon::{self, Host};
+use crate::drivers::docker::Health;
 use crate::{clock, ports};
 
 /// How often the host's sockets are listed.
@@ -27,13 +29,13 @@ const MEGABITS: u32 = 1000;
 pub struct Fingerprint<'a> {
     member: &'a Member,
     facts: watch::Receiver<Arc<environment::Node>>,
-    /// Whether the driver is healthy, and since when.
-    health: (bool, Time),
+    /// What is wrong with each driver if anything is, and since when.
+    health: BTreeMap<&'static str, (Option<String>, Time)>,
 }
 
 impl<'a> Fingerprint<'a> {
     pub fn new(member: &'a Member) -> Self {
-        Self { member, facts: member.host.node.subscribe(), health: (true, Time(clock::now().wall)) }
+        Self { member, facts: member.host.node.subscribe(), health: BTreeMap::new() }
     }
 
     /// Waits until it may have changed.
@@ -49,7 +51,8 @@ impl<'a> Fingerprint<'a> {
         let (sockets, ephemeral) = aside(|| (ports::unconnected(), daemon::ephemeral_ports())).await?;
         assigned.append(&mut self.assigned_ports().await);
 
-        let host = &self.member.host;
+        let member = self.member;
+        let host = &member.host;
         // A resolver's sockets come and go, and each change would be a write to the whole cluster.
         let is_fleeting = |socket: &ports::Listed| {
             socket.protocol == Protocol::Udp
@@ -58,11 +61,20 @@ impl<'a> Fingerprint<'a> {
         let lasting = sockets.unwrap_or_default().into_iter().filter(|socket| !is_fleeting(socket));
         let held: Vec<Endpoint> = lasting.map(|socket| socket.endpoint).collect();
 
-        let is_healthy = !self.member.ask(|reconciler| reconciler.is_store_failing()).await;
-        if is_healthy != self.health.0 {
-            self.health = (is_healthy, Time(clock::now().wall));
-        }
+        let is_store_failing = self.member.ask(|reconciler| reconciler.is_store_failing()).await;
         let node = Arc::clone(&self.facts.borrow_and_update());
+        let has_seen_engine = node.facts.contains_key("attr.driver.docker");
+        let drivers = DriverName::ALL.map(|name| self.driver(name, is_store_failing, has_seen_engine));
+        let volume = |(name, volume): (&String, &taskward_config::HostVolume)| {
+            (
+                name.clone(),
+                HostVolume {
+                    name: name.clone(),
+                    path: volume.path.to_string_lossy().into(),
+                    read_only: volume.read_only,
+                },
+            )
+        };
         let family = |prefix: &str| {
             node.facts
                 .iter()
@@ -79,7 +91,8 @@ impl<'a> Fingerprint<'a> {
             node_pool: node.fact("node.pool"),
             attributes: family("attr."),
             meta: family("meta."),
-            drivers: [("raw_exec".into(), self.driver())].into(),
+            drivers: drivers.into(),
+            host_volumes: client.host_volumes.iter().map(volume).collect(),
             node_resources: resources(host, &held, &assigned),
             reserved_resources: Reserved {
                 cpu: Cpu { cpu_shares: client.reserved_cpu.into(), ..Cpu::default() },
@@ -97,14 +110,27 @@ impl<'a> Fingerprint<'a> {
         ports.await
     }
 
-    fn driver(&self) -> Driver {
-        let (detected, (healthy, update_time)) = (self.member.host.config.raw_exec.enabled, self.health);
-        let description = match (detected, healthy) {
-            (false, _) => "disabled",
-            (true, false) => "Taskward's store cannot be written",
-            (true, true) => "Healthy",
+    fn driver(
+        &mut self,
+        name: DriverName,
+        is_store_failing: bool,
+        has_seen_engine: bool,
+    ) -> (String, Driver) {
+        let host = &self.member.host;
+        let detected = host.config.is_enabled(name) && (name != DriverName::Docker || has_seen_engine);
+        let problem = match host.docker.engine.health() {
+            _ if !host.config.is_enabled(name) => Some("disabled".to_owned()),
+            Health::Down(cause) if name == DriverName::Docker => Some(cause),
+            _ if !detected => Some("the Engine has not answered yet".into()),
+            _ => is_store_failing.then(|| "Taskward's store cannot be written".into()),
         };
-        Driver { detected, healthy: detected && healthy, health_description: description.into(), update_time }
+        let since =
+            self.health.entry(name.as_str()).or_insert_with(|| (problem.clone(), Time(clock::now().wall)));
+        if since.0 != problem {
+            *since = (problem.clone(), Time(clock::now().wall));
+        }
+        let (healthy, health_description) = (problem.is_none(), problem.unwrap_or_else(|| "Healthy".into()));
+        (name.to_string(), Driver { detected, healthy, health_description, update_time: since.1 })
     }
 }
 
@@ -137,18 +163,40 @@ fn resources(host: &Host, held: &[Endpoint], assigned: &BTreeSet<u16>) -> Resour
         ip: ip.to_string(),
         megabits: MEGABITS,
     };
+    let bridge = host.plugins.is_ok().then_some("bridge");
     Resources {
         cpu: Cpu {
             cpu_shares: host.total.cpu_mhz,
             total_cpu_cores: host.total.cores,
-            reservable_cpu_cores: (0..host.total.cores).collect(),
+            reservable_cpu_cores: if host.cpus.is_empty() {
+                (0..host.total.cores).collect()
+            } else {
+                host.cpus.iter().map(|&core| core.into()).collect()
+            },
         },
         memory: Memory { megabytes: host.total.memory_mb },
         disk: Disk { megabytes: host.disk_mb },
         min_dynamic_port: *host.pool.dynamic.start(),
         max_dynamic_port: *host.pool.dynamic.end(),
-        networks: addressed().filter(|(name, ..)| *name == "default").map(network).collect(),
-        node_networks: addressed().map(node_network).collect(),
+        networks: addressed()
+            .filter(|(name, ..)| *name == "default")
+            .map(network)
+            .chain(bridge.map(|mode| Network {
+                mode,
+                device: String::new(),
+                cidr: String::new(),
+                ip: String::new(),
+                megabits: 0,
+            }))
+            .collect(),
+        node_networks: addressed()
+            .map(node_network)
+            .chain(bridge.map(|mode| NodeNetwork {
+                mode,
+                device: host.config.client.bridge.name.clone(),
+                addresses: Vec::new(),
+            }))
+            .collect(),
     }
 }
 

@@ -43,6 +43,7 @@ use self::identity::Identity;
 use self::meta::Meta;
 use self::servers::Servers;
 use self::session::Session;
+use crate::blocking::aside;
 use crate::daemon::Host;
 use crate::metrics::METRICS;
 use crate::reconciler::{Handle, Reconciler};
@@ -106,17 +107,6 @@ fn load_tls(config: &Config) -> Result<Option<Tls>> {
         only_tls13: tls.only_tls13,
     };
     Ok(Some(Tls::load(&files, &config.region)?))
-}
-
-/// Runs what blocks on a thread of its own. The runtime's may all be waiting for a stalled disk,
-/// and heartbeats and stops must not.
-async fn aside<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T> {
-    let (sender, result) = tokio::sync::oneshot::channel();
-    std::thread::Builder::new()
-        .name("cluster".into())
-        .spawn(move || _ = sender.send(work()))
-        .context("start a thread")?;
-    Ok(result.await?)
 }
 
 impl Member {

@@ -8,7 +8,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use serde_json::{Value, json};
-use taskward_model::ids::{DeploymentId, GroupName, JobId};
+use taskward_model::cores::Cores;
+use taskward_model::ids::{DeploymentId, GroupName, JobId, TaskName};
 use taskward_model::job::{Job, Kind, Severity};
 use taskward_model::lifecycle::{Assignment, HealthRule};
 use taskward_model::ports::{Port, PortKind};
@@ -85,6 +86,7 @@ pub fn assigned(alloc: Allocation) -> Option<Assigned> {
             .rsplit_once('[')
             .and_then(|(_, rest)| rest.strip_suffix(']')?.parse().ok())
             .unwrap_or_default(),
+        cores: cores(&alloc),
         previous: alloc.previous_allocation.parse().ok(),
         group: GroupName(alloc.task_group.clone()),
         source: Arc::new(source),
@@ -106,7 +108,7 @@ fn source(alloc: &Allocation, group: &Value) -> Value {
         if let (Some(granted), Some(Value::Object(resources))) = (granted, task.get_mut("Resources")) {
             let memory = &granted.memory;
             let amounts = [
-                ("CPU", granted.cpu.cpu_shares),
+                ("CPU", if granted.cpu.reserved_cores.is_empty() { granted.cpu.cpu_shares } else { 0 }),
                 ("MemoryMB", memory.megabytes),
                 ("MemoryMaxMB", memory.max_megabytes),
             ];
@@ -124,15 +126,36 @@ fn source(alloc: &Allocation, group: &Value) -> Value {
     })
 }
 
+fn cores(alloc: &Allocation) -> Cores {
+    let tasks =
+        alloc.allocated_resources.tasks.iter().filter(|(_, task)| !task.cpu.reserved_cores.is_empty());
+    tasks.map(|(name, task)| (TaskName(name.clone()), task.cpu.reserved_cores.clone())).collect()
+}
+
 fn ports(alloc: &Allocation, job: &Job) -> Result<Vec<Port>, String> {
-    let granted = &alloc.allocated_resources.shared.ports;
+    let granted = &alloc.allocated_resources;
     let requests = job.groups.iter().flat_map(|group| &group.ports);
     requests
         .map(|request| {
-            let port = granted.iter().find(|port| port.label == request.label);
-            let address = port.and_then(|port| {
-                Some(SocketAddr::new(port.host_ip.parse().ok()?, port.value.try_into().ok()?))
-            });
+            let port = match &request.task {
+                None => granted
+                    .shared
+                    .ports
+                    .iter()
+                    .map(|port| (&port.host_ip, port))
+                    .find(|(_, port)| port.label == request.label),
+                Some(task) => (granted.tasks.get(&task.0).into_iter().flat_map(|task| &task.networks))
+                    .flat_map(|network| {
+                        network
+                            .reserved_ports
+                            .iter()
+                            .chain(&network.dynamic_ports)
+                            .map(|port| (&network.ip, port))
+                    })
+                    .find(|(_, port)| port.label == request.label),
+            };
+            let address = port
+                .and_then(|(ip, port)| Some(SocketAddr::new(ip.parse().ok()?, port.value.try_into().ok()?)));
             let kind = match request.number {
                 Some(_) if request.shared => PortKind::Shared,
                 Some(_) => PortKind::Static,

@@ -11,6 +11,7 @@ use taskward_config::{BpfMode, Taskward};
 use taskward_ebpf::{Attachment, Installed};
 use taskward_supervisor::layout::Layout;
 use taskward_sys::cgroup::{self, Cgroup};
+use taskward_sys::controllers::{Controller, Controllers};
 use taskward_sys::{lock, mount, process};
 
 use super::write_record;
@@ -44,21 +45,42 @@ pub fn prepare_cgroups(layout: &Layout, settings: &Taskward) -> Result<Cgroup> {
     }
 
     let tree = layout.cgroup_tree()?.context("the record of the cgroup parent has vanished")?;
-    // Another instance's teardown may remove a shared parent while it is still empty.
-    while !tree.exists() {
-        let missing =
-            tree.path().ancestors().map(Cgroup::at).take_while(|cgroup| *cgroup != root && !cgroup.exists());
-        let Some(topmost) = missing.last() else { break };
-        match topmost.create_new().and_then(|()| topmost.set_note(CREATED_MARK, b"1")) {
-            Err(error) if error.is(Errno::NOENT) || (error.is(Errno::EXIST) && topmost.exists()) => {}
-            other => other.context("see `taskward doctor`")?,
-        }
-    }
+    create_marked(&root, &tree).context("see `taskward doctor`")?;
     ensure!(
         tree.path().join("cgroup.kill").exists(),
         "this kernel lacks cgroup.kill; Taskward needs Linux 6.1 or later"
     );
     Ok(tree)
+}
+
+/// Makes a cgroup, and those above it that are missing.
+fn create_marked(root: &Cgroup, cgroup: &Cgroup) -> taskward_sys::Result<()> {
+    // Another instance's teardown may remove a shared parent while it is still empty.
+    while !cgroup.exists() {
+        let missing =
+            cgroup.path().ancestors().map(Cgroup::at).take_while(|above| above != root && !above.exists());
+        let Some(topmost) = missing.last() else { break };
+        match topmost.create_new().and_then(|()| topmost.set_note(CREATED_MARK, b"1")) {
+            Err(error) if error.is(Errno::NOENT) || (error.is(Errno::EXIST) && topmost.exists()) => {}
+            other => other?,
+        }
+    }
+    Ok(())
+}
+
+/// A controller that cannot be had costs only its limits.
+pub fn prepare_controllers(tree: &Cgroup) -> Result<Controllers> {
+    let mut controllers = Controllers::of(tree)?;
+    // In every v1 hierarchy, since a container's runtime would make them there unmarked.
+    for (root, twin) in controllers.twins(tree) {
+        create_marked(root, &twin).unwrap_or_else(|error| tracing::warn!("{error}"));
+    }
+    for controller in Controller::ALL {
+        if let Err(error) = controllers.enable(controller, tree) {
+            tracing::warn!("the limits of the {controller} controller are not enforced: {error}");
+        }
+    }
+    Ok(controllers)
 }
 
 pub fn prepare_bpf(layout: &Layout, tree: &Cgroup, settings: &Taskward) -> Result<Bpf> {

@@ -19,12 +19,15 @@ use taskward_model::job::Share;
 use taskward_model::ports::Pool;
 use taskward_supervisor::layout::Layout;
 use taskward_sys::cgroup::Cgroup;
+use taskward_sys::controllers::Controllers;
 use taskward_sys::lock::{self, Holder, Lock};
 use taskward_sys::{On, limits, mount};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
 
 use crate::cluster::{self, Member, Membership};
+use crate::drivers::docker::{self, Docker};
+use crate::network::{Plugins, Turns};
 use crate::reconciler::Reconciler;
 use crate::store::{Contents, Origin, Store};
 use crate::{api, link, naming};
@@ -34,6 +37,9 @@ pub struct Host {
     pub config: Config,
     pub layout: Layout,
     pub tree: Cgroup,
+    pub controllers: Controllers,
+    /// The processors that tasks may use, which are none without the cpuset controller.
+    pub cpus: Vec<u16>,
     pub bpf: Bpf,
     pub boot_id: String,
     /// But for its `meta`, which a cluster's operator can change.
@@ -43,6 +49,12 @@ pub struct Host {
     /// What jobs may have of it.
     pub capacity: Share,
     pub disk_mb: u64,
+    /// Our data, configuration and keys, which no sandbox may show.
+    pub private_paths: Vec<PathBuf>,
+    /// Or why no group can have a network namespace of its own.
+    pub plugins: Result<Plugins, String>,
+    pub network_turns: Turns,
+    pub docker: Docker,
 }
 
 impl Host {
@@ -67,19 +79,50 @@ pub fn run(config: Config, paths: &[PathBuf], data_dir: &Path) -> Result<()> {
     let (store, contents) = Store::open(&layout)?;
     check_mode(&config, &contents)?;
     let membership = Membership::load(&config, paths, &layout)?;
-    mount::ensure("tmpfs", &layout.runtime(), "mode=700,size=1m,nr_inodes=200k")?;
+    mount::ensure("tmpfs", &layout.runtime(), "mode=700,size=256m,nr_inodes=200k")?;
     let tree = kernel::prepare_cgroups(&layout, &config.taskward)?;
+    let controllers = kernel::prepare_controllers(&tree)?;
+    let cpus = controllers.cpus(&tree);
     let bpf = kernel::prepare_bpf(&layout, &tree, &config.taskward)?;
     let pool = node::pool(&config.client)?;
     let id =
         membership.as_ref().map_or_else(|| node::identity(&layout), |membership| Ok(membership.node_id()))?;
-    let total = node::total(&config.client);
-    let node = watch::Sender::new(Arc::new(node::describe(id, &config, &pool, total)));
+    let total = node::total(&config.client, &cpus);
+    let plugins = Plugins::find(&config.client.bridge);
+    let node = watch::Sender::new(Arc::new(node::describe(id, &config, &pool, total, plugins.as_ref().ok())));
     let capacity = total - node::reserved(&config.client);
     let disk = rustix::fs::statvfs(layout.allocs()).on("measure", layout.allocs())?;
     let disk_mb = disk.f_blocks.saturating_mul(disk.f_frsize) >> 20;
     let boot_id = procfs::sys::kernel::random::boot_id().context("read the boot id")?;
-    let host = Arc::new(Host { config, layout, tree, bpf, boot_id, node, pool, total, capacity, disk_mb });
+    let key = config.cluster().and_then(|cluster| Some(cluster.tls.as_ref()?.key_file.clone()));
+    let state_dir = config.cluster().and_then(|cluster| cluster.state_dir.clone());
+    let private_paths = paths
+        .iter()
+        .cloned()
+        .chain([layout.root().to_owned()])
+        .chain(key)
+        .chain(state_dir)
+        .chain(config.docker.auth_config.clone())
+        .collect();
+    let (docker, network_turns) = (Docker::new(&config, &layout, &boot_id), Turns::default());
+    let host = Arc::new(Host {
+        config,
+        layout,
+        tree,
+        controllers,
+        cpus,
+        bpf,
+        boot_id,
+        node,
+        pool,
+        total,
+        capacity,
+        disk_mb,
+        private_paths,
+        plugins,
+        network_turns,
+        docker,
+    });
 
     // One thread decides everything. The others only wait on disks, so they are never busy for long.
     let runtime =
@@ -189,6 +232,7 @@ async fn serve(
         Reconciler::restore(Arc::clone(&host), store, contents, link::start(host.layout.clone()))?;
     let member = membership.map(|membership| Member::new(Arc::clone(&host), handle.clone(), membership));
     let work = async {
+        tokio::spawn(docker::tend(Arc::clone(&host), handle.clone()));
         // Nobody is answered from the store alone: only the kernel knows what is alive.
         reconciler.catch_up().await?;
         listeners.serve(&host, handle);

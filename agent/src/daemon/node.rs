@@ -13,8 +13,9 @@ use taskward_supervisor::layout::Layout;
 use taskward_sys::On;
 
 use super::write_record;
+use crate::network::Plugins;
 
-pub fn describe(id: String, config: &Config, pool: &Pool, total: Share) -> Node {
+pub fn describe(id: String, config: &Config, pool: &Pool, total: Share, plugins: Option<&Plugins>) -> Node {
     let uname = rustix::system::uname();
     let text = |value: &std::ffi::CStr| value.to_string_lossy().into_owned();
     let os_release = std::fs::read_to_string("/etc/os-release").unwrap_or_default();
@@ -53,8 +54,14 @@ pub fn describe(id: String, config: &Config, pool: &Pool, total: Share) -> Node 
         ("attr.taskward.version", Some(env!("CARGO_PKG_VERSION").to_owned())),
         ("attr.nomad.version", config.cluster().map(|_| crate::cluster::NOMAD_VERSION.to_owned())),
         ("attr.driver.raw_exec", config.raw_exec.enabled.then(|| "1".to_owned())),
+        ("attr.driver.exec", config.exec.enabled.then(|| "1".to_owned())),
+        ("attr.nomad.bridge.hairpin_mode", plugins.map(|_| config.client.bridge.hairpin.to_string())),
     ];
     let facts = facts.into_iter().filter_map(|(name, value)| Some((name.to_owned(), value?)));
+    // Only the servers' scheduler asks, and finding out starts five programs.
+    let versions = plugins.filter(|_| config.cluster().is_some()).into_iter().flat_map(Plugins::versions);
+    let facts =
+        facts.chain(versions.map(|(name, version)| (format!("attr.plugins.cni.version.{name}"), version)));
     let meta = config.client.meta.iter().map(|(key, value)| (format!("meta.{key}"), value.clone()));
 
     let is_denied = |name: &str| {
@@ -68,8 +75,11 @@ pub fn describe(id: String, config: &Config, pool: &Pool, total: Share) -> Node 
     }
 }
 
-pub fn total(client: &Client) -> Share {
-    let cores = std::thread::available_parallelism().map_or(1, |cores| cores.get() as u64);
+pub fn total(client: &Client, cpus: &[u16]) -> Share {
+    let cores = match cpus.len() {
+        0 => std::thread::available_parallelism().map_or(1, |cores| cores.get() as u64),
+        count => count as u64,
+    };
     let read = |path| std::fs::read_to_string(path).unwrap_or_default();
     let top_khz = read("/sys/devices/system/cpu/cpu0/cpufreq/cpuinfo_max_freq").trim().parse::<u64>().ok();
     let current_mhz = || {

@@ -5,11 +5,10 @@ pub mod relay;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::time::Duration;
 
 use taskward_model::ids::{AllocId, TaskName};
-use taskward_model::lifecycle::Alloc;
+use taskward_model::job::DriverName;
 use taskward_supervisor::exec::wire::Request;
 use taskward_supervisor::exec::{self, Ends, Gate, Progress, Session};
 use taskward_supervisor::protocol::Launch;
@@ -18,8 +17,8 @@ use tokio::io::unix::AsyncFd;
 use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::task::spawn_blocking;
 
-use crate::daemon::Host;
-use crate::raw_exec;
+use crate::drivers::docker::command::Remote;
+use crate::drivers::{self, Site, docker};
 use crate::reconciler::Handle;
 
 /// An upgraded connection no longer counts as an API client, so these have a limit of their own.
@@ -37,12 +36,14 @@ pub enum Error {
     NotFound(String),
     #[error("{0}")]
     NotStarted(String),
-    #[error("the command did not start within {START_PATIENCE:?}; its filesystem may be stalled")]
+    #[error(
+        "the command did not start within {START_PATIENCE:?}; its filesystem or the Docker Engine may be stalled"
+    )]
     Stalled,
     #[error("{MAX_COMMANDS} commands are running on this node already; end one")]
     Busy,
     #[error(transparent)]
-    Driver(#[from] raw_exec::Error),
+    Driver(#[from] drivers::Error),
     #[error(transparent)]
     System(#[from] taskward_sys::Error),
     #[error("watch the command: {0}")]
@@ -50,11 +51,16 @@ pub enum Error {
 }
 
 /// Kills the command's session when dropped, which covers every way for a client to go.
-pub struct Command(Option<(Session, SemaphorePermit<'static>)>);
+pub struct Command {
+    session: Option<(Session, SemaphorePermit<'static>)>,
+    /// Set if the Engine started it.
+    remote: Option<Remote>,
+}
 
 impl Drop for Command {
     fn drop(&mut self) {
-        let (Some((session, place)), Ok(runtime)) = (self.0.take(), tokio::runtime::Handle::try_current())
+        let (Some((session, place)), Ok(runtime)) =
+            (self.session.take(), tokio::runtime::Handle::try_current())
         else {
             return;
         };
@@ -69,43 +75,64 @@ impl Drop for Command {
 
 impl Command {
     /// Waits for the exit.
-    async fn exit_code(&self) -> std::io::Result<Option<u8>> {
-        let Some((session, _)) = &self.0 else { return Ok(None) };
-        let _ = register(session.leader().try_clone_to_owned()?, Interest::READABLE)?.readable().await?;
-        Ok(session.exit_code())
+    async fn exit_code(&mut self) -> std::io::Result<Option<u8>> {
+        match (&mut self.remote, &self.session) {
+            (Some(remote), _) => (&mut remote.exit)
+                .await
+                .map(Some)
+                .map_err(|_| std::io::Error::other("the Engine did not tell its exit")),
+            (None, Some((session, _))) => {
+                let _ =
+                    register(session.leader().try_clone_to_owned()?, Interest::READABLE)?.readable().await?;
+                Ok(session.exit_code())
+            }
+            (None, None) => Ok(None),
+        }
     }
 }
 
-pub async fn start(
-    host: Arc<Host>,
-    reconciler: &Handle,
-    id: AllocId,
-    request: Request,
-) -> Result<(Command, Ends), Error> {
+pub async fn start(reconciler: &Handle, id: AllocId, request: Request) -> Result<(Command, Ends), Error> {
     let place = PLACES.try_acquire().map_err(|_| Error::Busy)?;
-
+    request.command.first().ok_or(Error::NoCommand)?;
     let name = TaskName(request.task.clone());
-    let running = reconciler.call(move |reconciler| reconciler.running_task(id, &name)).await.flatten();
-    let (alloc, run) = running.ok_or_else(|| Error::NotRunning(id, request.task.clone()))?;
+    let site = reconciler.call(move |reconciler| reconciler.running_task(id, &name)).await.flatten();
+    let site = site.ok_or_else(|| Error::NotRunning(id, request.task.clone()))?;
     let start = async {
-        let forked = spawn_blocking(move || fork(&host, &alloc, run, request));
-        let (session, gate, ends) = forked.await.map_err(std::io::Error::from)??;
+        if site.task.driver.name() == DriverName::Docker {
+            // The Engine starts it even if our client has gone meanwhile, and it must then be killed.
+            let started = tokio::spawn(async move {
+                let (session, remote, ends) = docker::command::start(&site, request).await?;
+                anyhow::Ok((
+                    Command { session: session.map(|session| (session, place)), remote: Some(remote) },
+                    ends,
+                ))
+            });
+            return started
+                .await
+                .map_err(std::io::Error::from)?
+                .map_err(|error| Error::NotStarted(format!("{error:#}")));
+        }
+        let (session, gate, ends) =
+            spawn_blocking(move || fork(&site, request)).await.map_err(std::io::Error::from)??;
         // Until here, dropping the gate has been enough to send the child away.
-        let command = Command(Some((session, place)));
+        let command = Command { session: Some((session, place)), remote: None };
         pass(gate).await.map(|()| (command, ends))
     };
     tokio::time::timeout(START_PATIENCE, start).await.map_err(|_| Error::Stalled)?
 }
 
 /// Blocks, on the user database and on the filesystems of the path.
-fn fork(host: &Host, alloc: &Alloc, run: u32, request: Request) -> Result<(Session, Gate, Ends), Error> {
-    let (id, name) = (alloc.state.id, TaskName(request.task));
-    let not_running = || Error::NotRunning(id, name.0.clone());
-    let mut task = alloc.task(&name).cloned().ok_or_else(not_running)?;
-    // The driver looks for the task's own program, which may have been deleted since it started.
-    task.config.command = "/proc/self/exe".into();
-    let mut launch = raw_exec::launch(host, alloc, &name, &task)?;
-    launch.program = find(request.command.first().ok_or(Error::NoCommand)?, &launch)?;
+fn fork(site: &Site, request: Request) -> Result<(Session, Gate, Ends), Error> {
+    let (id, command) = (site.alloc.state.id, request.command.first().ok_or(Error::NoCommand)?);
+    let mut launch = drivers::beside(site)?;
+    // In a sandbox only the child can see what there is.
+    match launch.sandbox {
+        Some(_) if command.contains('/') => {
+            (launch.program, launch.search) = (command.into(), vec![launch.directory.clone()])
+        }
+        Some(_) => (launch.program, launch.search) = (command.into(), drivers::path(&launch).collect()),
+        None => launch.program = find(command, &launch)?,
+    }
     launch.arguments = request.command;
 
     let size = request.terminal.as_ref().map(|terminal| terminal.size);
@@ -113,7 +140,9 @@ fn fork(host: &Host, alloc: &Alloc, run: u32, request: Request) -> Result<(Sessi
         launch.environment.retain(|(name, _)| name != "TERM");
         launch.environment.push(("TERM".into(), term));
     }
-    exec::fork(&launch, size, &host.cgroup(id, &name, run))?.ok_or_else(not_running)
+    let forked =
+        exec::fork(&launch, size, &site.host.cgroup(id, &site.name, site.run), &site.host.controllers)?;
+    forked.ok_or(Error::NotRunning(id, request.task))
 }
 
 /// As a shell in the task's working directory would.
@@ -121,12 +150,9 @@ fn find(command: &str, launch: &Launch) -> Result<PathBuf, Error> {
     let found = if command.contains('/') {
         Some(launch.directory.join(command)).filter(|file| file.exists())
     } else {
-        let path = launch.environment.iter().find(|(name, _)| name == "PATH");
-        std::env::split_paths(path.map_or(raw_exec::DEFAULT_PATH, |(_, path)| path))
-            .map(|directory| launch.directory.join(directory).join(command))
-            .find(|file| {
-                file.metadata().is_ok_and(|meta| meta.is_file() && meta.permissions().mode() & 0o111 != 0)
-            })
+        drivers::path(launch).map(|directory| launch.directory.join(directory).join(command)).find(|file| {
+            file.metadata().is_ok_and(|meta| meta.is_file() && meta.permissions().mode() & 0o111 != 0)
+        })
     };
     found.ok_or_else(|| Error::NotFound(command.to_owned()))
 }
@@ -138,7 +164,7 @@ async fn pass(gate: Gate) -> Result<(), Error> {
     loop {
         let mut ready = watched.readable().await?;
         match gate.progress() {
-            Progress::Pending => ready.clear_ready(),
+            Progress::Pending | Progress::Forked(_) => ready.clear_ready(),
             Progress::Passed => return Ok(()),
             Progress::Failed(cause, _) => return Err(Error::NotStarted(cause)),
         }

@@ -6,7 +6,7 @@ use std::io;
 use std::os::fd::OwnedFd;
 
 use rustix::termios::{SpecialCodeIndex, tcgetattr};
-use taskward_supervisor::exec::wire::{BadFrame, Frame, MAX_PAYLOAD};
+use taskward_supervisor::exec::wire::{BadFrame, Frame, MAX_PAYLOAD, Size};
 use taskward_supervisor::exec::{self, Ends};
 use tokio::io::unix::AsyncFd;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, Interest};
@@ -55,13 +55,23 @@ pub async fn run(connection: impl AsyncRead + AsyncWrite, command: Command, ends
 /// The command's exit code.
 async fn relay(
     reader: impl AsyncRead + Unpin,
-    command: Command,
+    mut command: Command,
     ends: Ends,
     frames: &mpsc::Sender<Frame>,
 ) -> Result<u8, Error> {
     let Ends { stdin, stdout, stderr, terminal } = ends;
     let (input, inbox) = mpsc::channel(1);
     let exited = watch::Sender::new(false);
+    let remote_size = command.remote.as_ref().map(|remote| remote.size.clone());
+    let resize = |size| {
+        match (&terminal, &remote_size) {
+            // It fails only if the command has hung its terminal up.
+            (Some(terminal), _) => _ = exec::resize(terminal, size),
+            (None, Some(remote)) => _ = remote.send_replace(size),
+            (None, None) => return Err(Error::OutOfTurn),
+        }
+        Ok(())
+    };
     let exit = async {
         let code = command.exit_code().await?;
         drop(command);
@@ -78,7 +88,7 @@ async fn relay(
     // No arm is resumed, so none need be cancel-safe. The input may end long before the command.
     tokio::select! {
         finished = finish => Ok(finished?.0),
-        Err(error) = listen(reader, input, terminal.as_ref()) => Err(error),
+        Err(error) = listen(reader, input, resize) => Err(error),
         Err(error) = feed(stdin, inbox, terminal.as_ref(), frames) => Err(error),
     }
 }
@@ -87,20 +97,19 @@ async fn relay(
 async fn listen(
     mut reader: impl AsyncRead + Unpin,
     input: mpsc::Sender<Vec<u8>>,
-    terminal: Option<&OwnedFd>,
+    resize: impl Fn(Size) -> Result<(), Error>,
 ) -> Result<Infallible, Error> {
     let mut buffer = Vec::with_capacity(MAX_PAYLOAD);
     loop {
-        match (Frame::take(&mut buffer)?, terminal) {
-            (None, _) => {
+        match Frame::take(&mut buffer)? {
+            None => {
                 if reader.read_buf(&mut buffer).await? == 0 {
                     return Err(Error::Gone);
                 }
             }
-            (Some(Frame::Stdin(bytes)), _) => input.try_send(bytes).map_err(|_| Error::OutOfTurn)?,
-            // It fails only if the command has hung its terminal up.
-            (Some(Frame::Resize(size)), Some(terminal)) => _ = exec::resize(terminal, size),
-            (Some(_), _) => return Err(Error::OutOfTurn),
+            Some(Frame::Stdin(bytes)) => input.try_send(bytes).map_err(|_| Error::OutOfTurn)?,
+            Some(Frame::Resize(size)) => resize(size)?,
+            Some(_) => return Err(Error::OutOfTurn),
         }
     }
 }

@@ -29,8 +29,16 @@ impl Guard {
         Ok(Self { netns: holders::own_netns()?, leases: Leases::open(bpffs)?, binds, dropped: 0 })
     }
 
-    pub fn set(&mut self, port: u16, holders: &[(IpAddr, AllocId)]) -> Result<(), taskward_ebpf::Error> {
-        let holders: Vec<_> = holders.iter().map(|(address, alloc)| (*address, alloc.0.as_u128())).collect();
+    /// An address with no allocation is refused to every task, and to no other process.
+    pub fn set(
+        &mut self,
+        port: u16,
+        holders: &[(IpAddr, Option<AllocId>)],
+    ) -> Result<(), taskward_ebpf::Error> {
+        let holders: Vec<_> = holders
+            .iter()
+            .map(|(address, alloc)| (*address, alloc.map_or(0, |alloc| alloc.0.as_u128())))
+            .collect();
         self.leases.set(self.netns, port, &holders)
     }
 

@@ -5,8 +5,9 @@ use std::net::{Ipv4Addr, SocketAddr};
 
 use taskward_model::ids::{AllocId, TaskName};
 use taskward_model::ports::{Party, Protocol, Socket, SocketState};
+use taskward_supervisor::main_cgroup;
 use taskward_supervisor::protocol::RunId;
-use taskward_sys::cgroup::Cgroup;
+use taskward_sys::cgroup::{self, Cgroup};
 use taskward_sys::{Result, process};
 
 use super::diag::{self, Listed};
@@ -27,6 +28,8 @@ pub struct Scope {
     pub suspect: BTreeSet<u16>,
     /// Addresses that become suspect if they cannot be bound. No task may be about to bind them.
     pub trials: Vec<SocketAddr>,
+    /// Forget which cgroups were strangers'.
+    pub afresh: bool,
 }
 
 /// Remembers what the last scan found, so that watching a port is cheap.
@@ -96,6 +99,7 @@ impl Scanner {
     }
 
     fn learn_owners(&mut self, listed: &[Listed], scope: &Scope) -> Result<()> {
+        self.owners.retain(|_, owner| owner.is_some() || !scope.afresh);
         let present: HashSet<u64> = listed.iter().filter_map(|socket| socket.cgroup).collect();
         let unknown = |owners: &HashMap<u64, Owner>| -> Vec<&Listed> {
             listed.iter().filter(|socket| socket.cgroup.is_some_and(|id| !owners.contains_key(&id))).collect()
@@ -116,6 +120,12 @@ impl Scanner {
     fn walk(&mut self, from: &Cgroup) -> Result<()> {
         for (cgroup, id) in from.descendants()? {
             let owner = self.owner_of_path(&cgroup.path().to_string_lossy());
+            // The Engine may have put a container outside our tree.
+            if let Some(guest) = main_cgroup(&cgroup).filter(|guest| !guest.path().starts_with(cgroup.path()))
+            {
+                let ids = guest.descendants()?.into_iter().map(|(_, id)| id).chain(guest.id());
+                self.owners.extend(ids.map(|id| (id, owner.clone())));
+            }
             self.owners.insert(id, owner);
         }
         Ok(())
@@ -147,9 +157,7 @@ impl Scanner {
         });
         let describe = |(endpoint, pid)| {
             // A process that has gone since cannot be told from a stranger, and holds nothing now.
-            let cgroups =
-                String::from_utf8_lossy(&std::fs::read(format!("/proc/{pid}/cgroup")).ok()?).into_owned();
-            let owner = cgroups.lines().find_map(|line| self.owner_of_path(line.strip_prefix("0::")?));
+            let owner = self.owner_of_path(&cgroup::of_process(pid)?);
             Some(Socket {
                 protocol: Protocol::Tcp,
                 endpoint,

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use serde_json::Value;
+use taskward_model::cores::Cores;
 use taskward_model::ids::{AllocId, GroupName, JobKey};
 use taskward_model::job::Job;
 use taskward_model::lifecycle::{
@@ -26,6 +27,7 @@ pub struct Assigned {
     pub index: u32,
     pub previous: Option<AllocId>,
     pub assignment: Assignment,
+    pub cores: Cores,
     /// Why it is not wanted.
     pub stop: Option<String>,
     pub belief: Belief,
@@ -111,7 +113,8 @@ impl Reconciler {
     }
 
     pub fn assign(&mut self, assigned: Assigned) {
-        let Assigned { id, job, source, origin, group, index, previous, assignment, stop, belief } = assigned;
+        let Assigned { id, job, source, origin, group, index, previous, assignment, cores, stop, belief } =
+            assigned;
         let (is_known, now) = (self.allocs.contains_key(&id), clock::now());
         if is_known {
             // A stop may come with a newer job than the one that it runs.
@@ -123,6 +126,7 @@ impl Reconciler {
             let placement = Placement { job, group, index, previous, failures: Vec::new() };
             let mut alloc = Alloc::place(id, placement, *self.index.borrow(), now);
             alloc.reassign(None, assignment, now.instant);
+            alloc.state.cores = cores;
             self.insert(alloc);
         } else {
             return;

@@ -4,14 +4,18 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use taskward_model::ids::{AllocId, TaskName};
-use taskward_model::lifecycle::{Effect, Event, EventKind, Finish, Input, Outcome, Phase, RunStatus};
+use taskward_model::job::NetworkMode;
+use taskward_model::lifecycle::{Effect, Event, EventKind, Input};
 use taskward_supervisor::logs::hold_pipes;
-use taskward_supervisor::protocol::{Launch, Request};
+use taskward_supervisor::main_cgroup;
+use taskward_supervisor::protocol::Request;
+use taskward_sys::cgroup::Cgroup;
 use taskward_sys::mount;
 
+use super::starts::has_pipes;
 use super::{Done, Reconciler};
 use crate::metrics::METRICS;
-use crate::{allocdir, clock, naming, raw_exec};
+use crate::{allocdir, drivers, naming};
 
 impl Reconciler {
     pub(super) fn carry_out(&mut self, id: AllocId, effect: Effect) {
@@ -24,6 +28,7 @@ impl Reconciler {
                 self.send(Request::Signal { run: naming::run(id, &task, run), signal: signal.0.into() })
             }
             Effect::Stop { task, run, signal, timeout } => {
+                self.call_off(id, &task, run);
                 self.send(Request::Stop {
                     run: naming::run(id, &task, run),
                     signal: signal.0.into(),
@@ -32,11 +37,15 @@ impl Reconciler {
             }
             Effect::Kill { task, run } => {
                 let cgroup = self.host.cgroup(id, &task, run);
-                self.work.spawn_blocking(move || Done::Cleaned(cgroup.kill()));
+                self.work.spawn_blocking(move || {
+                    Done::Cleaned(main_cgroup(&cgroup).iter().chain([&cgroup]).try_for_each(Cgroup::kill))
+                });
                 self.send(Request::Ping);
             }
-            Effect::Start { durable: false, .. }
-                if self.allocs.get(&id).is_some_and(|entry| self.store.has(entry.ports_batch)) =>
+            // A container's last exit may be known to the agent alone, so its successor waits for the store.
+            Effect::Start { durable: false, ref task, .. }
+                if self.allocs.get(&id).is_some_and(|entry| self.store.has(entry.ports_batch))
+                    && !self.is_container(id, task) =>
             {
                 self.carry_out_stored(id, effect);
             }
@@ -45,7 +54,7 @@ impl Reconciler {
             }
             Effect::Prepare => self.store.defer(id, effect, false),
             Effect::Release => {
-                self.lease(id, Vec::new());
+                self.release_drivers(id);
                 self.drop_secrets(id);
                 self.collector.look_soon();
                 self.plan_crowded_out();
@@ -69,6 +78,7 @@ impl Reconciler {
             Effect::Acknowledge { task, run, .. } => {
                 let name = naming::run(id, &task, run);
                 self.launched.remove(&name);
+                self.release_container(&name);
                 self.send(Request::Acknowledge(name));
                 // A release is refused while a run remains, so one may have come too early.
                 if self.has_ended(id) {
@@ -93,10 +103,15 @@ impl Reconciler {
             }
             Done::Measured(usage) => self.on_measured(usage),
             Done::Collected(id, result) => self.on_collected(id, result),
-            Done::Resolved { alloc, task, run, launch, pipes } => {
+            Done::Resolved { alloc, task, run, request, pipes } => {
                 self.hold(alloc, task.clone(), pipes);
-                self.start(alloc, task, run, launch);
+                self.start(alloc, task, run, request);
             }
+            Done::CalledOff => {}
+            Done::Booted(run, request) => self.on_booted(&run, request),
+            Done::Concluded(run, finish) => self.on_concluded(&run, finish),
+            Done::Released(id) => self.lease(id, Vec::new()),
+            Done::Fenced => self.fence.is_busy = false,
             Done::Held(alloc, task, pipes) => self.hold(alloc, task, pipes),
             Done::Scanned(scanned) => self.on_scanned(*scanned),
             Done::Cleaned(result) => result.unwrap_or_else(|error| tracing::warn!("{error}")),
@@ -138,65 +153,14 @@ impl Reconciler {
         });
     }
 
-    fn is_starting(&self, id: AllocId, task: &TaskName, run: u32) -> bool {
-        let state = self.alloc(id).and_then(|alloc| alloc.state.tasks.get(task));
-        state.is_some_and(|state| state.phase == Phase::Starting && state.run == run)
-    }
-
     pub(super) fn has_ended(&self, id: AllocId) -> bool {
         self.alloc(id).is_some_and(|alloc| alloc.has_ended())
-    }
-
-    fn resolve(&mut self, id: AllocId, task: TaskName, run: u32) {
-        let Some(entry) = self.allocs.get(&id).filter(|_| self.is_starting(id, &task, run)) else { return };
-        let Some(spec) = entry.alloc.task(&task).cloned() else {
-            return;
-        };
-        let (host, alloc, held) =
-            (Arc::clone(&self.host), entry.alloc.without_tasks(), entry.pipes.contains_key(&task));
-        self.work.spawn_blocking(move || {
-            let launch = raw_exec::launch(&host, &alloc, &task, &spec).map(Box::new);
-            // If they cannot be held, the only cost is a `Log Gap` event after a double death.
-            let wanted = !held && spec.logs.is_some() && launch.is_ok();
-            let pipes =
-                wanted.then(|| hold_pipes(&host.layout.pipes(), &naming::task(id, &task)).ok()).flatten();
-            Done::Resolved { alloc: id, task, run, launch, pipes }
-        });
-    }
-
-    /// With no supervisor we cannot know that the run does not exist, so even a failure waits.
-    fn start(&mut self, id: AllocId, task: TaskName, run: u32, launch: Result<Box<Launch>, raw_exec::Error>) {
-        let name = naming::run(id, &task, run);
-        // A run may be resolved twice, and a failure of the second says nothing of the first.
-        if !self.is_starting(id, &task, run) || self.supervisor.is_none() || self.launched.contains(&name) {
-            return;
-        }
-        match launch {
-            Ok(launch) => {
-                self.launched.insert(name.clone());
-                self.send(Request::Start(name, launch));
-            }
-            Err(error) => {
-                let outcome = if matches!(error, raw_exec::Error::UserLookup(..)) {
-                    Outcome::Hindered
-                } else {
-                    Outcome::Failed
-                };
-                let finish = Finish {
-                    process: None,
-                    time: clock::now().wall,
-                    outcome: outcome(error.to_string()),
-                    log_gap: false,
-                };
-                self.step(id, Input::Run(task, run, RunStatus::Ended(finish)));
-            }
-        }
     }
 
     /// Takes hold of the pipes of a run that an earlier agent started.
     pub(super) fn rehold_pipes(&mut self, id: AllocId, task: &TaskName) {
         let Some(entry) = self.allocs.get(&id) else { return };
-        let has_logs = entry.alloc.task(task).is_some_and(|task| task.logs.is_some());
+        let has_logs = entry.alloc.task(task).is_some_and(has_pipes);
         if has_logs && !entry.pipes.contains_key(task) {
             let (directory, task) = (self.host.layout.pipes(), task.clone());
             self.work.spawn_blocking(move || {
@@ -223,6 +187,49 @@ impl Reconciler {
                 drop(pipes);
                 Done::Cleaned(Ok(()))
             });
+        }
+    }
+
+    /// Forwarded ports stay leased until their rules are gone, or those would catch the next holder's traffic.
+    fn release_drivers(&mut self, id: AllocId) {
+        let Some(entry) = self.allocs.get_mut(&id) else { return };
+        entry.starts.clear();
+        self.fence.note(&entry.alloc);
+        let group = entry.alloc.group();
+        let forwards =
+            group.is_none_or(|group| group.is_stand_in || group.network.mode == NetworkMode::Bridge);
+        if forwards || group.is_some_and(drivers::leaves_traces) {
+            self.spawn_release(id);
+        }
+        if !forwards {
+            self.lease(id, Vec::new());
+        }
+    }
+
+    fn spawn_release(&mut self, id: AllocId) {
+        let host = Arc::clone(&self.host);
+        self.work.spawn(async move {
+            drivers::release(host, id).await;
+            Done::Released(id)
+        });
+    }
+
+    /// An earlier agent may have died between an allocation's end and its release.
+    pub(super) fn release_leftovers(&mut self) {
+        for id in drivers::traces(&self.host) {
+            let has_runs = self.launched.iter().any(|run| run.task.group == naming::group(id));
+            match self.alloc(id) {
+                Some(alloc) if !alloc.has_ended() => continue,
+                Some(alloc)
+                    if alloc.group().is_some_and(|group| group.network.mode == NetworkMode::Bridge) =>
+                {
+                    self.lease(id, alloc.state.ports.clone())
+                }
+                // What the store has lost is left alone while it runs.
+                None if has_runs => continue,
+                _ => {}
+            }
+            self.spawn_release(id);
         }
     }
 

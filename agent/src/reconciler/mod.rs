@@ -11,6 +11,9 @@
 //! | `commands` | restarts and signals |
 //! | `collect` | ended allocations |
 //! | `effects` | what the lifecycle asks for |
+//! | `starts` | getting a run from its driver |
+//! | `containers` | what a container needs beyond other runs |
+//! | `cores` | processors that tasks have to themselves |
 //! | `runs` | what the supervisor reports |
 //! | `ports` | leases, binds and scans |
 //! | `persist` | the store, and what must wait for it |
@@ -19,6 +22,8 @@
 mod assigned;
 mod collect;
 mod commands;
+mod containers;
+mod cores;
 mod effects;
 mod jobs;
 mod persist;
@@ -26,31 +31,37 @@ mod planning;
 mod ports;
 mod queries;
 mod runs;
+mod starts;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 pub use assigned::{Assigned, Belief};
 pub use jobs::{Change, JobEntry, Refusal};
 use taskward_model::collection::Usage;
 use taskward_model::ids::{AllocId, JobKey, TaskName};
-use taskward_model::lifecycle::{Alloc, Effect, Input, Stage, World};
+use taskward_model::lifecycle::{Alloc, Effect, Finish, Input, Stage, World};
 use taskward_model::planner::Deployment;
 use taskward_model::time::{Instant, Wall};
-use taskward_supervisor::protocol::{Launch, Request, RunId};
+use taskward_supervisor::protocol::{Request, RunId};
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::task::JoinSet;
 
 use self::assigned::Ledger;
 use self::collect::Collector;
+use self::containers::Containers;
+use self::cores::Fence;
 use self::persist::Persistence;
 use self::ports::{PortDesk, Scanned};
 use crate::daemon::Host;
 use crate::link::{LinkEvent, Requests};
 use crate::store::{Contents, RecordId, Store};
-use crate::{clock, raw_exec};
+use crate::{clock, drivers};
+
+const CONCLUSION_PATIENCE: Duration = Duration::from_millis(500);
 
 type Call = Box<dyn FnOnce(&mut Reconciler) + Send>;
 
@@ -72,6 +83,11 @@ impl Handle {
         self.calls.send(Box::new(move |reconciler| _ = reply.send(call(reconciler)))).await.ok()?;
         answer.await.ok()
     }
+
+    /// For news that may be dropped when the reconciler is too busy for it.
+    pub fn tell(&self, call: impl FnOnce(&mut Reconciler) + Send + 'static) {
+        let _ = self.calls.try_send(Box::new(call));
+    }
 }
 
 struct Entry {
@@ -85,6 +101,8 @@ struct Entry {
     preparing: bool,
     /// Held so that unread output survives the death of the supervisor and the task together.
     pipes: HashMap<TaskName, [OwnedFd; 2]>,
+    /// The run that each task's driver is preparing. Dropping the sender calls it off.
+    starts: HashMap<TaskName, (u32, oneshot::Sender<()>)>,
 }
 
 /// The result of work that blocks.
@@ -94,9 +112,16 @@ enum Done {
         alloc: AllocId,
         task: TaskName,
         run: u32,
-        launch: Result<Box<Launch>, raw_exec::Error>,
+        request: drivers::Result<Request>,
         pipes: Option<[OwnedFd; 2]>,
     },
+    CalledOff,
+    /// With what to tell the supervisor of the container.
+    Booted(RunId, Request),
+    Concluded(RunId, Finish),
+    /// Its drivers have nothing left, so its ports are free.
+    Released(AllocId),
+    Fenced,
     Held(AllocId, TaskName, Option<[OwnedFd; 2]>),
     Scanned(Box<Scanned>),
     Measured(Usage),
@@ -119,6 +144,7 @@ pub struct Reconciler {
     agenda: VecDeque<(AllocId, Effect)>,
     index: watch::Sender<u64>,
 
+    handle: Handle,
     calls: mpsc::Receiver<Call>,
     link: mpsc::Receiver<LinkEvent>,
     supervisor: Option<Requests>,
@@ -127,6 +153,8 @@ pub struct Reconciler {
     work: JoinSet<Done>,
     store: Persistence,
     ports: PortDesk,
+    containers: Containers,
+    fence: Fence,
     collector: Collector,
     ledger: Ledger,
     rebooted: bool,
@@ -155,6 +183,9 @@ impl Reconciler {
             successors: HashMap::new(),
             agenda: VecDeque::new(),
             index,
+            handle: handle.clone(),
+            containers: Containers::default(),
+            fence: Fence::default(),
             calls,
             link,
             supervisor: None,
@@ -197,6 +228,7 @@ impl Reconciler {
 
     fn insert(&mut self, alloc: Alloc) {
         let id = alloc.state.id;
+        self.fence.note(&alloc);
         if let Some(job) = self.jobs.get_mut(&alloc.state.job) {
             job.allocs.push(id);
         }
@@ -213,6 +245,7 @@ impl Reconciler {
                 ports_batch: 0,
                 preparing: false,
                 pipes: HashMap::new(),
+                starts: HashMap::new(),
             },
         );
     }
@@ -227,12 +260,19 @@ impl Reconciler {
         self.on_link(first);
         ids.iter().for_each(|&id| self.step(id, Input::Tick));
         self.drop_leftover_secrets();
+        self.release_leftovers();
         self.collector.look_soon();
 
         // Exits that were found wait for one look at the ports. It is short, and has a deadline.
         self.settle();
         while self.has_uninspected_exits() {
             self.turn().await?;
+        }
+        // So do containers that ended meanwhile, for the Engine's word. A frozen one must not keep us.
+        let until = tokio::time::Instant::now() + CONCLUSION_PATIENCE;
+        while self.containers.is_concluding() || self.has_uninspected_exits() {
+            let Ok(turned) = tokio::time::timeout_at(until, self.turn()).await else { break };
+            turned?;
         }
         self.jobs.keys().cloned().collect::<Vec<_>>().iter().for_each(|key| self.plan(key));
         self.settle();
@@ -278,6 +318,7 @@ impl Reconciler {
                 self.carry_out(id, effect);
             }
             self.tend_ports();
+            self.tend_fence();
             self.flush();
             if self.agenda.is_empty() {
                 return;
@@ -306,6 +347,7 @@ impl Reconciler {
             self.successors.entry(predecessor.id).or_default().insert(id);
         }
         if changed {
+            self.hurry_containers(id);
             self.touch(id);
         }
         judged.iter().for_each(|job| self.plan_soon(job));

@@ -75,7 +75,9 @@ impl Reconciler {
                 }
                 Action::Place(placement) => {
                     let (id, sequence) = (AllocId(uuid::Uuid::new_v4()), *self.index.borrow());
-                    self.insert(Alloc::place(id, placement, sequence, clock::now()));
+                    let mut alloc = Alloc::place(id, placement, sequence, clock::now());
+                    alloc.state.cores = self.choose_cores(&alloc);
+                    self.insert(alloc);
                     self.touch(id);
                     self.step(id, Input::Tick);
                 }

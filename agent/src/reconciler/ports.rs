@@ -3,16 +3,17 @@
 //! A lease is written to the kernel first and the sockets are scanned afterwards, so a stranger is
 //! seen by one or the other. One scan is in flight at a time, and answers all that asked before it.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use anyhow::Result;
 use taskward_model::ids::AllocId;
-use taskward_model::lifecycle::{Bound, Input, Obstacle, Phase};
+use taskward_model::lifecycle::{Alloc, Bound, Input, Obstacle, Phase};
 use taskward_model::ports::judge::{Observation, Verdict};
 use taskward_model::ports::{
     Bind, BindOutcome, Collision, CollisionKind, Endpoint, Leases, Party, Port, PortKind, Protocol, Refusal,
-    Socket,
+    Socket, SocketState,
 };
 use taskward_model::time::Instant;
 use taskward_sys::clock::since_boot;
@@ -34,6 +35,8 @@ pub struct PortDesk {
     guard: Option<Guard>,
     /// When each leased number's holders last changed, on the clock that binds are stamped with.
     changed: HashMap<u16, Duration>,
+    /// Leases on which the Engine listens for a container.
+    published: HashSet<SocketAddr>,
     /// `None` while a scan has it.
     scanner: Option<Scanner>,
     waiting: Questions,
@@ -52,6 +55,8 @@ struct Questions {
     binds: Vec<(Duration, Bind)>,
     /// Look at every lease.
     sweep: bool,
+    /// A cgroup that was a stranger's may be a task's by now.
+    afresh: bool,
 }
 
 pub struct Scanned {
@@ -67,6 +72,7 @@ impl PortDesk {
             leases: Leases::default(),
             guard: (host.bpf == Bpf::Active).then(|| Guard::open(&host.layout.pins())).transpose()?,
             changed: HashMap::new(),
+            published: HashSet::new(),
             scanner: Some(Scanner::new(host.tree.clone())),
             waiting: Questions { sweep: true, ..Questions::default() },
             drain_at: None,
@@ -92,7 +98,12 @@ impl PortDesk {
     }
 
     fn publish(&mut self, number: u16) {
-        if let Some(Err(error)) = self.guard.as_mut().map(|guard| guard.set(number, self.leases.on(number))) {
+        // The Engine is a process of the host's, so for it the port must be the host's.
+        let owner = |&(ip, alloc)| {
+            (ip, Some(alloc).filter(|_| !self.published.contains(&SocketAddr::new(ip, number))))
+        };
+        let holders: Vec<_> = self.leases.on(number).iter().map(owner).collect();
+        if let Some(Err(error)) = self.guard.as_mut().map(|guard| guard.set(number, &holders)) {
             tracing::error!("port {number} is not guarded: {error}");
         }
     }
@@ -119,6 +130,7 @@ impl PortDesk {
         let is_foreign = |bind: &&Bind| {
             !self.leases.on(bind.endpoint.port()).iter().all(|&(_, alloc)| Some(alloc) == bind.by.alloc)
         };
+        scope.afresh = questions.afresh;
         scope.contested = binds().filter(is_foreign).map(|bind| bind.endpoint.port()).collect();
         let succeeded: BTreeSet<_> = binds()
             .filter(|bind| bind.outcome == BindOutcome::Succeeded)
@@ -137,10 +149,15 @@ impl PortDesk {
     }
 }
 
+fn published(alloc: &Alloc) -> impl Iterator<Item = SocketAddr> {
+    alloc.state.ports.iter().map(|port| port.address).filter(|&address| alloc.publisher(address).is_some())
+}
+
 impl Reconciler {
     pub(super) fn restore_leases(&mut self) {
         for entry in self.allocs.values().filter(|entry| !entry.alloc.has_ended()) {
             self.ports.leases.set(entry.alloc.state.id, entry.alloc.state.ports.clone());
+            self.ports.published.extend(published(&entry.alloc));
         }
         let desk = &mut self.ports;
         desk.leases.numbers().collect::<Vec<_>>().into_iter().for_each(|number| desk.publish(number));
@@ -154,6 +171,14 @@ impl Reconciler {
     pub(super) fn lease(&mut self, id: AllocId, ports: Vec<Port>) {
         let desk = &mut self.ports;
         let before: BTreeSet<u16> = desk.leased(id).map(|port| port.address.port()).collect();
+        desk.leases.of(id).iter().for_each(|port| _ = desk.published.remove(&port.address));
+        desk.published.extend(
+            self.allocs
+                .get(&id)
+                .filter(|_| !ports.is_empty())
+                .into_iter()
+                .flat_map(|entry| published(&entry.alloc)),
+        );
         desk.leases.set(id, ports);
         let after: BTreeSet<u16> = desk.leased(id).map(|port| port.address.port()).collect();
         for &number in before.symmetric_difference(&after) {
@@ -179,8 +204,8 @@ impl Reconciler {
         match chosen {
             Ok(ports) => {
                 if ports != self.ports.leases.of(id) {
-                    self.lease(id, ports.clone());
-                    self.step(id, Input::Leased(ports));
+                    self.step(id, Input::Leased(ports.clone()));
+                    self.lease(id, ports);
                     self.allocs.entry(id).and_modify(|entry| entry.ports_batch = self.store.next_batch());
                 }
                 self.ports.waiting.claims.insert(id, movable);
@@ -192,7 +217,7 @@ impl Reconciler {
     fn obstacle(&self, refusal: Refusal) -> Obstacle {
         match refusal {
             Refusal::Leased { address, holder }
-                if self.alloc(holder).is_some_and(|alloc| alloc.is_stopping()) =>
+                if self.alloc(holder).is_none_or(|alloc| alloc.is_stopping() || alloc.has_ended()) =>
             {
                 Obstacle::Stopping { port: address.port(), holder }
             }
@@ -224,6 +249,20 @@ impl Reconciler {
             }
             _ => party,
         }
+    }
+
+    /// A container binds before it is known as a task's. What was seen of that is dropped, and we look again.
+    pub(super) fn look_afresh(&mut self, id: AllocId) {
+        let desk = &mut self.ports;
+        let numbers: Vec<u16> = desk.leased(id).map(|port| port.address.port()).collect();
+        desk.waiting.afresh = true;
+        desk.waiting.sweep |= !numbers.is_empty();
+        desk.changed.extend(numbers.into_iter().map(|number| (number, since_boot())));
+    }
+
+    fn claim_proxy(&self, endpoint: Endpoint, state: SocketState, party: &mut Party) {
+        let lessees = self.ports.leases.on(endpoint.port()).iter().filter_map(|&(_, id)| self.alloc(id));
+        lessees.for_each(|alloc| alloc.claim_proxy(endpoint.address, state, party));
     }
 
     pub(super) fn inspect(&mut self, id: AllocId) {
@@ -323,12 +362,17 @@ impl Reconciler {
         let mut sockets = sockets.unwrap_or_default();
         sockets.retain(|socket| current(socket.endpoint.port(), started));
         let binds = questions.binds.into_iter().filter(|(time, bind)| current(bind.endpoint.port(), *time));
-        let observation = Observation::new(sockets, binds.map(|(_, bind)| bind).collect());
+        let mut binds: Vec<Bind> = binds.map(|(_, bind)| bind).collect();
         let is_answered =
             |(id, _): &(AllocId, bool)| desk.leased(*id).all(|port| current(port.address.port(), started));
         let (answered, outdated): (Vec<_>, Vec<_>) = questions.claims.into_iter().partition(is_answered);
         desk.waiting.claims.extend(outdated);
 
+        sockets
+            .iter_mut()
+            .for_each(|socket| self.claim_proxy(socket.endpoint, socket.state, &mut socket.holder));
+        binds.iter_mut().for_each(|bind| self.claim_proxy(bind.endpoint, SocketState::Bound, &mut bind.by));
+        let observation = Observation::new(sockets, binds);
         for verdict in observation.verdicts(&self.ports.leases) {
             self.deliver(verdict);
         }
@@ -348,7 +392,8 @@ impl Reconciler {
             };
             alloc.state.tasks.values().all(|task| task.run == 0) && alloc.state.ports.iter().any(is_dynamic)
         });
-        if !is_unused {
+        let may_be_its_own = collision.holder.alloc.is_none() && self.containers.is_booting(id);
+        if !is_unused && !may_be_its_own {
             collision.holder = self.name_process(collision.holder);
             self.step(id, Input::Collision(task, collision));
         }

@@ -9,6 +9,7 @@ use taskward_supervisor::protocol::Request;
 use super::{JobEntry, Reconciler, Refusal};
 use crate::api::types::{Allocation, JobReport, JobStub, State, Why};
 use crate::api::{job_report, views};
+use crate::drivers::Site;
 use crate::metrics::METRICS;
 use crate::ports::Scope;
 
@@ -92,11 +93,8 @@ impl Reconciler {
         Some(self.alloc(id)?.state.tasks.get(task)?.is_dead())
     }
 
-    /// A task's allocation and the number of its run, if it is running.
-    pub fn running_task(&self, id: AllocId, task: &TaskName) -> Option<(Alloc, u32)> {
-        let alloc = self.alloc(id)?;
-        let state = alloc.state.tasks.get(task).filter(|state| state.is_running())?;
-        Some((alloc.clone(), state.run))
+    pub fn running_task(&self, id: AllocId, task: &TaskName) -> Option<Site> {
+        self.site(id, task, self.alloc(id)?.state.tasks.get(task).filter(|state| state.is_running())?.run)
     }
 
     /// The live allocations, and what to scan for a report on their ports.

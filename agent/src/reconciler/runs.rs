@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 
 use taskward_model::ids::{AllocId, TaskName};
 use taskward_model::lifecycle::{Effect, Exit, Finish, Input, Outcome, Process, RunStatus, Witness};
-use taskward_supervisor::protocol::{self, End, Name, Notice, Request, RunId, RunState, Started};
+use taskward_supervisor::protocol::{self, End, Name, Notice, Request, RunId, RunState, Started, TaskId};
 
 use super::Reconciler;
 use crate::link::LinkEvent;
@@ -22,14 +22,29 @@ impl Reconciler {
             LinkEvent::Disconnected => self.supervisor = None,
             LinkEvent::Notice(Notice::Run(run, state)) => self.on_run(&run, state),
             LinkEvent::Notice(Notice::LogTrouble { task, dropped_bytes, cause }) => {
-                METRICS.log_bytes_dropped.inc_by(dropped_bytes);
-                if let Some((id, task)) = naming::parse_task(&task) {
-                    self.step(id, Input::LogTrouble(task, cause));
-                }
+                self.lost_output(&task, dropped_bytes, cause)
             }
             LinkEvent::Notice(Notice::Warning(warning)) => tracing::warn!("supervisor: {warning}"),
             LinkEvent::Notice(Notice::Hello { .. } | Notice::Synced { .. } | Notice::Pong) => {}
         }
+    }
+
+    pub fn lost_output(&mut self, task: &TaskId, bytes: u64, cause: String) {
+        METRICS.log_bytes_dropped.inc_by(bytes);
+        if let Some((id, task)) = naming::parse_task(task) {
+            self.step(id, Input::LogTrouble(task, cause));
+        }
+    }
+
+    /// What the lifecycle is to hear of a run.
+    fn review(&mut self, id: AllocId, task: &TaskName, run: &RunId, state: RunState) -> RunStatus {
+        match state {
+            RunState::Reserved => self.boot(id, task, run),
+            RunState::Running(_) => self.fence.admit(run),
+            _ => {}
+        }
+        let status = status(state, self.allocs.get(&id).is_some_and(|entry| entry.pipes.contains_key(task)));
+        if self.is_container(id, task) { self.review_container(id, task, run, status) } else { status }
     }
 
     /// `runs` is all that exist, so any other that we expect is absent.
@@ -40,8 +55,8 @@ impl Reconciler {
         for (run, state) in runs {
             match naming::parse_task(&run.task).filter(|(id, _)| found.contains_key(id)) {
                 Some((id, task)) => {
-                    let held = self.allocs.get(&id).is_some_and(|entry| entry.pipes.contains_key(&task));
-                    found.entry(id).or_default().push((task, run.number, status(state, held)));
+                    let status = self.review(id, &task, &run, state);
+                    found.entry(id).or_default().push((task, run.number, status));
                 }
                 None => self.on_run(&run, state),
             }
@@ -71,11 +86,10 @@ impl Reconciler {
     }
 
     fn on_run(&mut self, run: &RunId, state: RunState) {
-        let known =
-            naming::parse_task(&run.task).and_then(|(id, task)| Some((self.allocs.get(&id)?, id, task)));
-        let Some((entry, id, task)) = known else { return self.on_unknown_run(run, &state) };
-        let held = entry.pipes.contains_key(&task);
-        self.step(id, Input::Run(task, run.number, status(state, held)));
+        let known = naming::parse_task(&run.task).filter(|(id, _)| self.allocs.contains_key(id));
+        let Some((id, task)) = known else { return self.on_unknown_run(run, &state) };
+        let status = self.review(id, &task, run, state);
+        self.step(id, Input::Run(task, run.number, status));
     }
 
     /// A missing record is our failure, and no reason to stop someone's task.
@@ -90,10 +104,11 @@ impl Reconciler {
             }
             RunState::Ended(_, end) => {
                 tracing::warn!(run = run.cgroup(), outcome = ?end.outcome, "a run that the store knows nothing of has ended");
+                self.launched.remove(run);
                 self.send(Request::Acknowledge(run.clone()));
                 self.send(Request::Release(run.task.group.clone()));
             }
-            RunState::Absent | RunState::Starting | RunState::Emptying(..) => {}
+            RunState::Absent | RunState::Reserved | RunState::Starting | RunState::Emptying(..) => {}
         }
     }
 }
@@ -101,7 +116,7 @@ impl Reconciler {
 fn status(state: RunState, held: bool) -> RunStatus {
     match state {
         RunState::Absent => RunStatus::Absent,
-        RunState::Starting => RunStatus::Starting,
+        RunState::Reserved | RunState::Starting => RunStatus::Starting,
         RunState::Running(started) => RunStatus::Running(process(started)),
         RunState::Emptying(started, end) => RunStatus::Emptying(finish(started, end, held)),
         RunState::Ended(started, end) => RunStatus::Ended(finish(started, end, held)),
@@ -119,6 +134,7 @@ fn finish(started: Option<Started>, end: End, pipes_held: bool) -> Finish {
                 protocol::Witness::Wait => Witness::Wait,
                 protocol::Witness::Slot => Witness::Slot,
                 protocol::Witness::Pidfd => Witness::Pidfd,
+                protocol::Witness::Zombie => Witness::Zombie,
             };
             Outcome::Exited(match exit {
                 protocol::Exit::Code(code) => Exit::Code(code, witness),
@@ -136,5 +152,6 @@ fn finish(started: Option<Started>, end: End, pipes_held: bool) -> Finish {
         time: end.unix_nanos,
         outcome,
         log_gap: end.pipes_unheld && !pipes_held,
+        oom_killed: end.oom_killed,
     }
 }

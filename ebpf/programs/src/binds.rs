@@ -73,7 +73,7 @@ fn before_bind(context: &SockAddrContext, side: Side, family: Family) -> Option<
     let leases = leases_on(&event)?;
     let source = describe(&mut event, address_of(socket)?, side, family, true)?;
 
-    let refuse = (side == Side::Runs || setting!(enforce_host) != 0) && trespasses(&event, leases);
+    let refuse = (event.flags & FROM_RUN != 0 || setting!(enforce_host) != 0) && trespasses(&event, leases);
     event.outcome = if refuse { BIND_REFUSED } else { BIND_ATTEMPTED };
     report(&mut event, source);
     if !refuse {
@@ -135,8 +135,9 @@ fn describe(event: &mut BindEvent, socket: u64, side: Side, family: Family, leas
     }
 
     match (side, Task::current().run()) {
-        (Side::Runs, Some(run)) => {
-            // SAFETY: a map value stays valid while the program runs.
+        // SAFETY: a map value stays valid while the program runs.
+        (_, Some(run)) if (unsafe { (*run.slot).outside } != 0) == (side == Side::Host) => {
+            // SAFETY: as above.
             (event.owner, event.member) = unsafe { ((*run.slot).owner, (*run.slot).member) };
             event.flags |= FROM_RUN;
             Some(if leased { Source::RunOnLeasedPort(run.cgroup) } else { Source::Run(run.cgroup) })
@@ -153,8 +154,7 @@ fn trespasses(event: &BindEvent, port: &PortLeases) -> bool {
             break;
         }
         let lease = &port.leases[index];
-        let own = event.flags & FROM_RUN != 0
-            && (lease.owner[0] ^ event.owner[0]) | (lease.owner[1] ^ event.owner[1]) == 0;
+        let own = (lease.owner[0] ^ event.owner[0]) | (lease.owner[1] ^ event.owner[1]) == 0;
         if !own && covers(event, &lease.address) {
             return true;
         }

@@ -28,7 +28,12 @@ fn record(task: Task) -> Option<()> {
     }
 
     let slot = task.run()?.slot;
-    // SAFETY: a map value stays valid while the program runs.
+    let oom_mm: u64 = field!(signal, signal_oom_mm)?;
+    if oom_mm != 0 {
+        // SAFETY: a map value stays valid while the program runs.
+        unsafe { (&raw mut (*slot).oom_killed).write_volatile(1) };
+    }
+    // SAFETY: as above.
     let before = unsafe { slot.read_volatile() };
     // Several last threads may get here at once. They all write the same status.
     if before.flags != 0 || task.pid_in(before.pid_namespace)? != before.pid {
@@ -44,7 +49,6 @@ fn record(task: Task) -> Option<()> {
     };
 
     let leader_flags: u32 = field!(leader, task_flags)?;
-    let oom_mm: u64 = field!(signal, signal_oom_mm)?;
     let flags = EXIT_RECORDED
         | if leader_flags & PF_FORKNOEXEC != 0 { EXIT_BEFORE_EXEC } else { 0 }
         | if oom_mm != 0 { EXIT_OOM_VICTIM } else { 0 };

@@ -12,15 +12,18 @@ use rustix::pipe::{PipeFlags, pipe_with};
 use rustix::process::Uid;
 use rustix::pty::{self, OpenptFlags};
 use rustix::termios::{Winsize, tcsetwinsize};
+use rustix::thread::{ThreadNameSpaceType, move_into_thread_name_spaces};
 use taskward_sys::cgroup::Cgroup;
 use taskward_sys::children::Claim;
+use taskward_sys::controllers::Controllers;
 use taskward_sys::process::{self, Pidfd};
 use taskward_sys::{On, Result};
 
 use self::wire::Size;
+use crate::adopt;
 use crate::protocol::Launch;
 use crate::record::Record;
-use crate::spawn::{self, Streams};
+use crate::spawn::{self, Place, Streams};
 pub use crate::spawn::{Gate, Progress};
 
 /// Bounds the chase of a session that forks as fast as it is killed. The run's end takes the rest.
@@ -49,18 +52,31 @@ pub fn fork(
     launch: &Launch,
     terminal: Option<Size>,
     cgroup: &Cgroup,
+    controllers: &Controllers,
 ) -> Result<Option<(Session, Gate, Ends)>> {
+    let main = Record::read(cgroup).ok().flatten().and_then(|record| record.main);
+    let beside = match (&launch.sandbox, main) {
+        (Some(_), Some(main)) => adopt::find(main)?,
+        _ => None,
+    };
+    if launch.sandbox.is_some() && beside.is_none() {
+        return Ok(None);
+    }
+    let twins = controllers.twins(cgroup).filter(|(_, twin)| twin.exists());
+    let twins: Vec<_> = twins.map(|(_, twin)| twin.path().join("tasks")).collect();
+    let place = Place { cgroup, twins: &twins, beside: beside.as_ref() };
+
     let owner = launch.user.as_ref().map(|user| Uid::from_raw(user.uid));
     let (child, ends) = match terminal {
         Some(size) => {
             let (ours, theirs) = open_terminal(size, owner).on("open", "a terminal")?;
             let stdin = ours.try_clone().on("open", "a terminal")?;
-            let child = spawn::fork(launch, Streams::Terminal(theirs.as_fd()), cgroup);
+            let child = fork_at(place, launch, Streams::Terminal(theirs.as_fd()));
             (child, Ends { stdin, stdout: ours, stderr: None, terminal: Some(theirs) })
         }
         None => {
             let ([stdin, stdout, stderr], theirs) = open_pipes(owner).on("open", "pipes")?;
-            let child = spawn::fork(launch, Streams::Pipes(theirs.each_ref().map(AsFd::as_fd)), cgroup);
+            let child = fork_at(place, launch, Streams::Pipes(theirs.each_ref().map(AsFd::as_fd)));
             (child, Ends { stdin, stdout, stderr: Some(stderr), terminal: None })
         }
     };
@@ -72,6 +88,20 @@ pub fn fork(
     }
     let spawn::Child { pid, pidfd, gate } = child?;
     Ok(Some((Session { id: pid, leader: pidfd, claim: Claim::new(pid), cgroup: cgroup.clone() }, gate, ends)))
+}
+
+fn fork_at(place: Place<'_>, launch: &Launch, streams: Streams<'_>) -> Result<spawn::Child> {
+    let Some(beside) = place.beside else { return spawn::fork(launch, streams, place) };
+    // The choice of pid namespace for children sticks to the thread that made it.
+    let fork = || {
+        move_into_thread_name_spaces(beside.as_fd(), ThreadNameSpaceType::PROCESS_ID)
+            .on("enter the pid namespace of", place.cgroup.path())?;
+        spawn::fork(launch, streams, place)
+    };
+    std::thread::scope(|scope| {
+        let thread = std::thread::Builder::new().spawn_scoped(scope, fork).on("start", "a thread")?;
+        thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    })
 }
 
 /// Our end and the command's. It owns its end, or it could not open `/dev/stdout`.
@@ -86,8 +116,8 @@ fn open_terminal(size: Size, owner: Option<Uid>) -> rustix::io::Result<(OwnedFd,
     Ok((ours, theirs))
 }
 
-/// The same, for three pipes.
-fn open_pipes(owner: Option<Uid>) -> rustix::io::Result<([OwnedFd; 3], [OwnedFd; 3])> {
+/// Our ends of three pipes, and the command's.
+pub fn open_pipes(owner: Option<Uid>) -> rustix::io::Result<([OwnedFd; 3], [OwnedFd; 3])> {
     let pipe = || pipe_with(PipeFlags::CLOEXEC);
     let (stdin, stdout, stderr) = (pipe()?, pipe()?, pipe()?);
     let ours = [stdin.1, stdout.0, stderr.0];
@@ -104,6 +134,13 @@ pub fn resize(terminal: impl AsFd, size: Size) -> rustix::io::Result<()> {
 }
 
 impl Session {
+    /// That of a command which someone else has started in the cgroup. `None` if it is not there.
+    pub fn led_by(pid: u32, cgroup: Cgroup) -> Result<Option<Self>> {
+        let leader =
+            Pidfd::open(pid)?.filter(|_| cgroup.members().is_ok_and(|members| members.contains(&pid)));
+        Ok(leader.map(|leader| Self { id: pid, leader, claim: Claim::new(pid), cgroup }))
+    }
+
     /// Readable once the command has exited.
     pub fn leader(&self) -> BorrowedFd<'_> {
         self.leader.as_fd()

@@ -3,6 +3,7 @@
 //! [`Logs`] is the control thread's handle, and `mover` the thread that does the work. They talk
 //! through mailboxes keyed by task, so a stalled disk makes no queue grow.
 
+mod appender;
 mod files;
 mod mailbox;
 mod mover;
@@ -17,8 +18,10 @@ use rustix::fs::{CWD, Mode, OFlags, Uid};
 use rustix::io::Errno;
 use taskward_sys::{On, Result};
 
+pub use self::appender::{Appender, Position};
 pub use self::files::{Stream, file_name, indexes};
 use self::mailbox::Mailbox;
+pub use self::sink::Loss;
 use crate::layout::Layout;
 use crate::protocol::{LogSpec, Name, RunId, TaskId};
 

@@ -26,8 +26,8 @@ const MAX_SKIPS: u64 = 64;
 pub struct Sink {
     pub pipe: OwnedFd,
     pub spec: LogSpec,
-    task: Name,
-    stream: Stream,
+    pub task: Name,
+    pub stream: Stream,
     file: Option<File>,
     enlarged: bool,
 }

@@ -24,6 +24,12 @@ pub fn root() -> Result<Cgroup> {
     path.map(Cgroup).ok_or_else(|| Error::new("find", "cgroup v2", io::Error::other("it is not mounted")))
 }
 
+/// The v2 cgroup of a process, from the root. `None` if it is gone.
+pub fn of_process(pid: u32) -> Option<String> {
+    let lines = fs::read(format!("/proc/{pid}/cgroup")).ok()?;
+    String::from_utf8_lossy(&lines).lines().find_map(|line| Some(line.strip_prefix("0::")?.to_owned()))
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Cgroup(PathBuf);
 
@@ -174,7 +180,12 @@ impl Cgroup {
         }
     }
 
-    fn write(&self, file: &str, value: &str) -> Result<()> {
+    /// One of its files, which is empty if it cannot be read.
+    pub fn read(&self, file: &str) -> String {
+        fs::read_to_string(self.0.join(file)).unwrap_or_default()
+    }
+
+    pub fn write(&self, file: &str, value: &str) -> Result<()> {
         let path = self.0.join(file);
         let written =
             File::options().write(true).open(&path).and_then(|mut file| file.write_all(value.as_bytes()));

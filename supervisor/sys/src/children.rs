@@ -1,25 +1,54 @@
 //! Reaps every child, as a namespace's pid 1 must, and keeps the statuses that are wanted.
 
 use std::collections::BTreeMap;
+use std::io;
+use std::process::{Child, Command};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use rustix::process::{WaitOptions, wait};
 
-static CLAIMED: Mutex<BTreeMap<u32, Option<i32>>> = Mutex::new(BTreeMap::new());
+struct Statuses {
+    claimed: BTreeMap<u32, Option<i32>>,
+    /// While a spawn is under way any child may be the one, so every status is kept.
+    spawns: usize,
+    unclaimed: BTreeMap<u32, i32>,
+}
 
-fn claimed() -> MutexGuard<'static, BTreeMap<u32, Option<i32>>> {
-    CLAIMED.lock().unwrap_or_else(PoisonError::into_inner)
+fn statuses() -> MutexGuard<'static, Statuses> {
+    static STATUSES: Mutex<Statuses> =
+        Mutex::new(Statuses { claimed: BTreeMap::new(), spawns: 0, unclaimed: BTreeMap::new() });
+    STATUSES.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// Never waits for a child to die.
 pub fn reap_all() {
     // Held throughout, so that nobody finds a child reaped and its status not yet stored.
-    let mut claimed = claimed();
+    let statuses = &mut *statuses();
     while let Ok(Some((pid, status))) = wait(WaitOptions::NOHANG) {
-        if let Some(slot @ None) = claimed.get_mut(&pid.as_raw_pid().cast_unsigned()) {
-            *slot = Some(status.as_raw());
+        let pid = pid.as_raw_pid().cast_unsigned();
+        match statuses.claimed.get_mut(&pid) {
+            Some(slot @ None) => *slot = Some(status.as_raw()),
+            _ if statuses.spawns > 0 => _ = statuses.unclaimed.insert(pid, status.as_raw()),
+            _ => {}
         }
     }
+}
+
+/// Starts a child whose status is kept however soon it exits. Only the claim may be asked for it.
+pub fn spawn(command: &mut Command) -> io::Result<(Child, Claim)> {
+    statuses().spawns += 1;
+    let child = command.spawn();
+    let statuses = &mut *statuses();
+    let claimed = child.map(|child| {
+        statuses.claimed.insert(child.id(), statuses.unclaimed.remove(&child.id()));
+        let claim = Claim(child.id());
+        (child, claim)
+    });
+    statuses.spawns -= 1;
+    if statuses.spawns == 0 {
+        statuses.unclaimed.clear();
+    }
+    claimed
 }
 
 /// An interest in one child's wait status.
@@ -27,19 +56,19 @@ pub struct Claim(u32);
 
 impl Claim {
     pub fn new(pid: u32) -> Self {
-        claimed().insert(pid, None);
+        statuses().claimed.insert(pid, None);
         Self(pid)
     }
 
     /// `None` if it lives, or was reaped before it was claimed.
     pub fn status(&self) -> Option<i32> {
         reap_all();
-        claimed().get(&self.0).copied().flatten()
+        statuses().claimed.get(&self.0).copied().flatten()
     }
 }
 
 impl Drop for Claim {
     fn drop(&mut self) {
-        claimed().remove(&self.0);
+        statuses().claimed.remove(&self.0);
     }
 }

@@ -66,6 +66,37 @@ impl Dir {
         Ok(dir)
     }
 
+    /// A handle on whatever is there, opening nothing. Links are followed while they stay beneath.
+    pub fn locate(&self, relative: &Path) -> Result<OwnedFd> {
+        let resolve = ResolveFlags::BENEATH | ResolveFlags::NO_MAGICLINKS;
+        openat2(
+            &self.fd,
+            Path::new(".").join(relative),
+            OFlags::PATH | OFlags::CLOEXEC,
+            Mode::empty(),
+            resolve,
+        )
+        .map_err(|errno| match errno {
+            Errno::XDEV => Error::new(
+                "find",
+                self.path.join(relative),
+                io::Error::other("a link leads out of the allocation"),
+            ),
+            errno => Error::new("find", self.path.join(relative), errno),
+        })
+    }
+
+    /// Makes the directories of a path that are missing, open to all.
+    pub fn create_all(&self, relative: &Path) -> Result<()> {
+        let (Some(parent), Some(name)) = (relative.parent(), relative.file_name()) else { return Ok(()) };
+        if self.locate(relative).is_err_and(|error| error.is(Errno::NOENT)) {
+            self.create_all(parent)?;
+            let parent = Self { fd: self.locate(parent)?, path: self.path.join(parent) };
+            parent.ensure_dir(&name.to_string_lossy(), 0o777, (0, 0))?;
+        }
+        Ok(())
+    }
+
     /// A path to this very directory, for calls that take no handle.
     pub fn handle_path(&self) -> PathBuf {
         handle_path(self.fd.as_fd())

@@ -4,6 +4,7 @@ pub mod cgroup;
 pub mod children;
 pub mod clock;
 pub mod confined;
+pub mod controllers;
 mod error;
 pub mod limits;
 pub mod lock;

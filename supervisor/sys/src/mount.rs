@@ -1,17 +1,21 @@
 //! The mount table, and the few filesystems that we mount.
 
 use std::ffi::{CString, OsString};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{AtFlags, CWD, StatxAttributes, StatxFlags};
-use rustix::mount::{MountFlags, MountPropagationFlags, UnmountFlags};
+use rustix::io::Errno;
+use rustix::mount::{MountAttrFlags, MountFlags, MountPropagationFlags, OpenTreeFlags, UnmountFlags};
 
 use crate::{On, Result};
 
 pub struct Mount {
     pub point: PathBuf,
     pub filesystem: String,
+    /// Separated by commas.
+    pub options: String,
 }
 
 /// Read as bytes, because a task can mount at a path that is not UTF-8.
@@ -38,8 +42,8 @@ fn parse_line(line: &[u8]) -> Option<Mount> {
             [] => break,
         };
     }
-    let filesystem = String::from_utf8_lossy(fields.next()?).into_owned();
-    Some(Mount { point: OsString::from_vec(point).into(), filesystem })
+    let mut text = || Some(String::from_utf8_lossy(fields.next()?).into_owned());
+    Some(Mount { point: OsString::from_vec(point).into(), filesystem: text()?, options: text()? })
 }
 
 pub fn is_mount_point(path: &Path) -> Result<bool> {
@@ -56,6 +60,35 @@ pub fn ensure(filesystem: &str, at: &Path, options: &str) -> Result<()> {
     let options = CString::new(options).on("mount", what())?;
     let flags = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
     rustix::mount::mount("taskward", at, filesystem, flags, options.as_c_str()).on("mount", what())
+}
+
+/// A copy of the mounts at and beneath an open file, attached nowhere yet. It does not allocate.
+pub fn copy_tree(
+    source: impl AsFd,
+    add: MountAttrFlags,
+    propagation: MountPropagationFlags,
+) -> rustix::io::Result<OwnedFd> {
+    let whole = OpenTreeFlags::AT_EMPTY_PATH | OpenTreeFlags::AT_RECURSIVE;
+    let flags = whole | OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
+    let tree = rustix::mount::open_tree(source, c"", flags)?;
+    // `struct mount_attr`: what to set, what to clear, the propagation, and a user namespace.
+    let change: [u64; 4] = [add.bits().into(), 0, propagation.bits().into(), 0];
+    // SAFETY: the kernel reads an empty string and that many bytes. No crate of ours wraps the call.
+    let result = unsafe {
+        libc::syscall(
+            libc::SYS_mount_setattr,
+            tree.as_raw_fd(),
+            c"".as_ptr(),
+            whole.bits(),
+            change.as_ptr(),
+            size_of_val(&change),
+        )
+    };
+    if result == 0 {
+        Ok(tree)
+    } else {
+        Err(Errno::from_io_error(&std::io::Error::last_os_error()).unwrap_or(Errno::IO))
+    }
 }
 
 /// Detaches the mount at once, even while it is in use.

@@ -28,10 +28,16 @@ pub fn session(pid: u32) -> Option<u32> {
 
 /// A field after the name, numbered as in proc_pid_stat(5).
 fn stat_field(pid: u32, number: usize) -> Option<u64> {
+    stat_fields(pid, [number]).map(|[value]| value)
+}
+
+fn stat_fields<const N: usize>(pid: u32, numbers: [usize; N]) -> Option<[u64; N]> {
     // Read as bytes: a process may give itself a name that is not UTF-8.
     let stat = std::fs::read(format!("/proc/{pid}/stat")).ok()?;
     let after_name = stat.rsplit(|&byte| byte == b')').next()?;
-    str::from_utf8(after_name).ok()?.split_whitespace().nth(number - 3)?.parse().ok()
+    let fields: Vec<&str> = str::from_utf8(after_name).ok()?.split_whitespace().collect();
+    let values = numbers.iter().map(|number| fields.get(number - 3)?.parse().ok());
+    values.collect::<Option<Vec<u64>>>()?.try_into().ok()
 }
 
 /// The process's name, never its arguments.
@@ -53,6 +59,15 @@ pub enum Orphan {
     Forgotten,
 }
 
+/// A dead process that its parent has not reaped.
+#[derive(Clone, Copy)]
+pub struct Zombie {
+    /// As `wait` would give it.
+    pub status: i32,
+    /// It never ran a program of its own.
+    pub before_exec: bool,
+}
+
 impl Pidfd {
     /// `None` if no process has the pid.
     pub fn open(pid: u32) -> Result<Option<Self>> {
@@ -66,12 +81,17 @@ impl Pidfd {
 
     /// Signalling a process that has died is no error.
     pub fn signal(&self, signal: i32) -> Result<()> {
+        self.send(signal).map(drop)
+    }
+
+    /// `false` if it has been reaped.
+    fn send(&self, signal: i32) -> Result<bool> {
         // SAFETY: the call takes a descriptor and numbers. rustix has no safe real-time signals.
         let sent =
             unsafe { libc::syscall(libc::SYS_pidfd_send_signal, self.0.as_raw_fd(), signal, 0_usize, 0_u32) };
         let error = std::io::Error::last_os_error();
         if sent == 0 || error.raw_os_error() == Some(libc::ESRCH) {
-            return Ok(());
+            return Ok(sent == 0);
         }
         Err(Error::new("send", format!("signal {signal}"), error))
     }
@@ -92,6 +112,16 @@ impl Pidfd {
         let status =
             waitid(WaitId::PidFd(self.as_fd()), WaitIdOptions::EXITED | WaitIdOptions::NOHANG).ok()??;
         status.terminating_signal().or(status.exit_status().map(|code| code << 8))
+    }
+
+    /// For a process that has exited, and whose number is `pid`.
+    pub fn zombie(&self, pid: u32) -> Option<Zombie> {
+        const PF_FORKNOEXEC: u64 = 0x40;
+        let [flags, is_waiting, status] = stat_fields(pid, [9, 35, 52])?;
+        // A reader that may not trace it gets zeroes for the last two. Once it is reaped, its number
+        // may be another's.
+        let is_true = is_waiting != 0 && self.send(0).is_ok_and(|exists| exists);
+        is_true.then_some(Zombie { status: status as i32, before_exec: flags & PF_FORKNOEXEC != 0 })
     }
 
     pub fn orphan_status(&self) -> Orphan {

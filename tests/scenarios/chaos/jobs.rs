@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use fastrand::Rng;
-use taskward_tests::{Node, Running, Task, workload};
+use taskward_tests::{Driver, Node, Running, Task, workload};
 
 const SERVICES: usize = 5;
 const FOREVER_MS: u64 = 86_400_000;
@@ -19,6 +19,8 @@ pub enum State {
 pub struct Job {
     pub name: String,
     pub batch: bool,
+    pub driver: Driver,
+    bridged: bool,
     pub count: usize,
     pub attempts: usize,
     /// It ignores its stop signal.
@@ -36,8 +38,10 @@ pub struct Job {
 }
 
 impl Job {
-    fn new(name: String, batch: bool, rng: &mut Rng) -> Self {
+    fn new(name: String, batch: bool, drivers: &[Driver], rng: &mut Rng) -> Self {
         Self {
+            driver: drivers[rng.usize(..drivers.len())],
+            bridged: rng.u8(..5) == 0,
             name,
             batch,
             count: rng.usize(1..=2),
@@ -57,21 +61,27 @@ impl Job {
         }
     }
 
-    fn hcl(&self, ledger: &Path) -> String {
+    fn hcl(&self, node: &Node, ledger: &Path) -> String {
         let mut args =
             vec![ledger.display().to_string(), self.version.to_string(), self.lifetime_ms.to_string()];
         args.extend(self.stubborn.then(|| "stubborn".into()));
         args.extend(self.daemon.then(|| "daemon".into()));
         let args: Vec<&str> = args.iter().map(String::as_str).collect();
         // A task that heeds its signal is given so long that a SIGKILL can only be a fault.
-        let timeout = if self.stubborn { "200ms" } else { "30s" };
+        let timeout = match self.driver {
+            _ if self.stubborn => "200ms",
+            Driver::Docker => "10s",
+            _ => "30s",
+        };
         let task = Task::command(&workload().with_file_name("witness").to_string_lossy(), &args)
+            .on(self.driver, node)
             .with(&format!("kill_signal = \"SIGTERM\"\nkill_timeout = {timeout:?}"))
-            .with("resources {\ncpu = 1\nmemory = 10\n}");
+            .with("resources {\ncpu = 1\nmemory = 32\n}");
         taskward_tests::Job::new(if self.batch { "batch" } else { "service" }, &self.name, task)
             .with(format!("count = {}", self.count))
             .restart(self.attempts as u32, "20ms", "1h", "fail")
             .dynamic_ports(self.ports)
+            .network(if self.bridged { "mode = \"bridge\"" } else { "" })
             .to_string()
     }
 }
@@ -85,14 +95,16 @@ pub struct Call {
 
 pub struct Jobs {
     round: u32,
+    drivers: &'static [Driver],
     /// The services, and then the batch jobs.
     pub all: Vec<Job>,
 }
 
 impl Jobs {
-    pub fn new(round: u32, rng: &mut Rng) -> Self {
-        let services = (0..SERVICES).map(|index| Job::new(format!("service-{round}-{index}"), false, rng));
-        Self { round, all: services.collect() }
+    pub fn new(round: u32, drivers: &'static [Driver], rng: &mut Rng) -> Self {
+        let services =
+            (0..SERVICES).map(|index| Job::new(format!("service-{round}-{index}"), false, drivers, rng));
+        Self { round, drivers, all: services.collect() }
     }
 
     /// Starts a random command, unless its job has one in flight: their order would be unknown.
@@ -121,7 +133,7 @@ impl Jobs {
     }
 
     pub fn submit_batch(&mut self, node: &Node, ledger: &Path, rng: &mut Rng) -> Call {
-        self.all.push(Job::new(format!("batch-{}-{}", self.round, self.all.len()), true, rng));
+        self.all.push(Job::new(format!("batch-{}-{}", self.round, self.all.len()), true, self.drivers, rng));
         self.submit(node, ledger, self.all.len() - 1)
     }
 
@@ -129,7 +141,7 @@ impl Jobs {
         let job = &mut self.all[index];
         let wanted = State::Version(job.version);
         job.placements += usize::from(job.possible != [wanted]);
-        let file = node.job_file(job.hcl(ledger));
+        let file = node.job_file(job.hcl(node, ledger));
         Call { job: index, wanted, running: node.spawn(&mut node.command(&["run", "--detach", &file])) }
     }
 

@@ -2,11 +2,13 @@
 
 use std::time::{Duration, Instant};
 
-use taskward_tests::{Alloc, Node, Signal, mounts_under, names, patient, wait_for_within};
+use taskward_tests::{
+    Alloc, Cgroup, Driver, Engine, Node, Signal, mounts_under, names, patient, wait_for_within,
+};
 
 use super::faults::alloc_cgroups;
 use super::jobs::{Job, Jobs, State};
-use super::ledger::{Exit, Ledger, Run};
+use super::ledger::{Exit, Ledger, Live, Run};
 
 const KILLED: Exit = (137, 9);
 const TERMINATED: Exit = (143, 15);
@@ -29,7 +31,7 @@ pub fn await_none(what: &str, mut complaints: impl FnMut() -> Vec<String>) {
 pub fn complaints(node: &Node, jobs: &Jobs, ledger: &mut Ledger) -> Vec<String> {
     let allocs = node.all_allocs();
     ledger.catch_up();
-    let live = node.tasks_cgroup().pids();
+    let live = Live::now(node);
     let mut found = ledger.problems.clone();
     for (id, runs) in &ledger.runs {
         if !allocs.iter().any(|alloc| alloc.id == *id) {
@@ -70,7 +72,7 @@ fn is_in(state: State, job: &Job, allocs: &[(&Alloc, &[Run])]) -> bool {
     }
 }
 
-fn judge_alloc(job: &Job, alloc: &Alloc, runs: &[Run], live: &[u32]) -> Result<(), &'static str> {
+fn judge_alloc(job: &Job, alloc: &Alloc, runs: &[Run], live: &Live) -> Result<(), &'static str> {
     let require = |holds: bool, complaint| if holds { Ok(()) } else { Err(complaint) };
     let stopped = alloc.desired_status != "run";
     require(!stopped || runs.iter().all(|run| run.version <= job.ended_up_to), "stopped unasked")?;
@@ -82,12 +84,16 @@ fn judge_alloc(job: &Job, alloc: &Alloc, runs: &[Run], live: &[u32]) -> Result<(
     } else {
         require(!job.batch && !stopped && alloc.client_status == "running", "stuck")?;
         let (last, earlier) = runs.split_last().ok_or("reported as running, and never ran")?;
-        require(last.end.is_none() && live.contains(&last.pid), "reported as running, and dead")?;
+        require(last.end.is_none() && live.pid_of(last).is_some(), "reported as running, and dead")?;
         earlier
     };
 
     let exits: Vec<Exit> = alloc.events("Terminated").iter().map(|it| (it.exit_code, it.signal)).collect();
-    let by_timeout = |exit| stopped && job.stubborn && exit == KILLED;
+    // A container's first process ignores a signal that comes before it has a handler. And of one that
+    // ends before it is watched, the Engine knows only a code.
+    let is_container = job.driver == Driver::Docker;
+    let is_kill = |exit| exit == KILLED || (is_container && exit == (137, 0));
+    let by_timeout = |exit| stopped && (job.stubborn || is_container) && is_kill(exit);
     let mut witnessed = &exits[..];
     // A stop can end a run before it has written its first line.
     if let [earlier @ .., last] = witnessed
@@ -100,7 +106,7 @@ fn judge_alloc(job: &Job, alloc: &Alloc, runs: &[Run], live: &[u32]) -> Result<(
     require(witnessed.len() <= ended.len(), "an exit is invented")?;
     for (index, (run, &exit)) in ended.iter().zip(witnessed).enumerate() {
         let last = index + 1 == exits.len();
-        let killed = (run.sent == Some(Signal::SIGKILL) && exit == KILLED) || (last && by_timeout(exit));
+        let killed = (run.sent == Some(Signal::SIGKILL) && is_kill(exit)) || (last && by_timeout(exit));
         require(run.end == Some(exit) || killed, "an exit is wrong")?;
         require(job.batch || run.sent.is_some() || (last && stopped), "a service was signalled unasked")?;
     }
@@ -137,20 +143,33 @@ pub fn descriptors(node: &Node) -> [Vec<String>; 2] {
 }
 
 /// What remains of allocations, when all have ended.
-pub fn leaks(node: &Node, idle: &[Vec<String>; 2]) -> Vec<String> {
+pub fn leaks(node: &Node, engine: Option<&Engine<'_>>, idle: &[Vec<String>; 2]) -> Vec<String> {
     fn listed(what: &str, items: &[impl std::fmt::Debug]) -> Option<String> {
         (!items.is_empty()).then(|| format!("{what}: {items:?}"))
     }
     let daemons = [node.agent().pid, node.supervisor().pid];
+    let staged = ["staging", "networks-v1", "log-marks-v1"]
+        .map(|name| names(node.data_dir().join("run").join(name)))
+        .concat();
+    let twins: Vec<_> = node
+        .tasks_cgroup()
+        .twins()
+        .iter()
+        .flat_map(Cgroup::children)
+        .flat_map(|tree| tree.children())
+        .collect();
     let processes: Vec<u32> = node.pids().into_iter().filter(|pid| !daemons.contains(pid)).collect();
     let pipes = node.data_dir().join("run/pipes");
-    assert!(pipes.is_dir(), "the pipes are no longer in {}", pipes.display());
+    assert!(engine.is_some() || pipes.is_dir(), "the pipes are no longer in {}", pipes.display());
     let pipes: Vec<_> = names(&pipes).into_iter().map(|alloc| (names(pipes.join(&alloc)), alloc)).collect();
     let open = descriptors(node);
     let grown: Vec<_> = open.iter().zip(idle).filter(|(now, idle)| now.len() > idle.len()).collect();
     let found = [
         listed("processes", &processes),
         listed("cgroups", &alloc_cgroups(node)),
+        listed("v1 cgroups", &twins),
+        listed("files for sandboxes, networks and containers", &staged),
+        listed("containers", &engine.map(Engine::containers).unwrap_or_default()),
         listed("pipes", &pipes),
         listed("mounts", &mounts_under(&node.data_dir().join("alloc"))),
         listed("descriptors, now and when idle", &grown),

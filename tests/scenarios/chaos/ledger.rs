@@ -6,7 +6,7 @@ use std::io::{BufRead, BufReader};
 use std::path::PathBuf;
 
 use fastrand::Rng;
-use taskward_tests::{Node, Signal};
+use taskward_tests::{Node, Signal, read};
 
 use super::faults::Target;
 
@@ -18,13 +18,33 @@ pub type Exit = (i32, i32);
 
 #[derive(Debug)]
 pub struct Run {
-    pub pid: u32,
+    who: String,
     pub job: String,
     pub version: u32,
     /// How it was about to end, by its own account.
     pub end: Option<Exit>,
     /// What the test sent it.
     pub sent: Option<Signal>,
+}
+
+/// The processes of the node's tasks, by how each would sign a line.
+pub struct Live(BTreeMap<String, u32>);
+
+impl Live {
+    pub fn now(node: &Node) -> Self {
+        let signed = |pid| {
+            let [stat, status, cgroups] =
+                ["stat", "status", "cgroup"].map(|file| read(format!("/proc/{pid}/{file}")));
+            let inner = status.lines().find(|line| line.starts_with("NSpid"))?.rsplit('\t').next()?;
+            let alloc = cgroups.lines().find_map(|line| line.strip_prefix("0::"))?.split('/').nth(4)?;
+            Some((format!("{alloc} {inner}@{}", stat.split(' ').nth(21)?), pid))
+        };
+        Self(node.tasks_cgroup().pids().into_iter().filter_map(signed).collect())
+    }
+
+    pub fn pid_of(&self, run: &Run) -> Option<u32> {
+        self.0.get(&run.who).copied()
+    }
 }
 
 pub struct Ledger {
@@ -49,15 +69,15 @@ impl Ledger {
         {
             let line = std::mem::take(&mut self.line);
             let words: Vec<&str> = line.split_whitespace().collect();
-            let (runs, pid) =
-                (self.runs.entry(words[0].into()).or_default(), words[1].parse().expect("a pid"));
+            let (runs, who) =
+                (self.runs.entry(words[0].into()).or_default(), format!("{} {}", words[0], words[1]));
             match words[2..] {
                 ["start", job, version] => {
                     let version = version.parse().expect("a version");
-                    runs.push(Run { pid, job: job.into(), version, end: None, sent: None });
+                    runs.push(Run { who, job: job.into(), version, end: None, sent: None });
                 }
                 ["end", code, signal] => {
-                    let run = runs.iter_mut().rfind(|run| run.pid == pid).expect("a start before an end");
+                    let run = runs.iter_mut().rfind(|run| run.who == who).expect("a start before an end");
                     run.end = Some((code.parse().expect("a code"), signal.parse().expect("a signal")));
                 }
                 _ => self.problems.push(line.trim_end().into()),
@@ -68,14 +88,14 @@ impl Ledger {
     /// Ends some live task, by SIGKILL or by asking it to. Returns whether there was one.
     pub fn end_a_task(&mut self, node: &Node, mut rng: Rng) -> bool {
         self.catch_up();
-        let live = node.tasks_cgroup().pids();
+        let live = Live::now(node);
         let last_runs =
             self.runs.values_mut().filter(|runs| runs.len() < MOST_RUNS).flat_map(|runs| runs.last_mut());
         let candidates: Vec<_> = last_runs
-            .filter(|run| run.end.is_none() && run.sent.is_none() && live.contains(&run.pid))
+            .filter(|run| run.end.is_none() && run.sent.is_none() && live.pid_of(run).is_some())
             .collect();
         let Some(run) = rng.choice(candidates) else { return false };
-        let Some(target) = Target::open(node, run.pid) else { return false };
+        let Some(target) = live.pid_of(run).and_then(|pid| Target::open(node, pid)) else { return false };
         let signal = if rng.bool() { Signal::SIGKILL } else { Signal::SIGUSR1 };
         run.sent = Some(signal);
         let sent = target.send(signal);

@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 use nix::sys::signal::{SigHandler, signal};
-use taskward_tests::{Node, Signal, need};
+use taskward_tests::{Driver, Engine, Node, Signal, need, program};
 
 use faults::{Fault, Target, await_instant, drift};
 use jobs::Jobs;
@@ -28,24 +28,35 @@ const CONFIG: &str =
 
 #[test]
 fn no_run_is_doubled_lost_stuck_or_leaked_whatever_is_killed() {
+    chaos(&[Driver::RawExec, Driver::Exec]);
+}
+
+#[test]
+fn no_container_is_doubled_lost_stuck_or_leaked_whatever_is_killed() {
+    chaos(&[Driver::Docker]);
+}
+
+fn chaos(drivers: &'static [Driver]) {
     let setting = |name| std::env::var(name).ok().map(|text| text.parse::<u64>().expect(name));
     let kills = setting("TASKWARD_CHAOS_KILLS").unwrap_or(25);
     let seed = setting("TASKWARD_CHAOS_SEED").unwrap_or_else(|| fastrand::u32(..).into());
     eprintln!("chaos: seed {seed}; `cargo xtask chaos --kills {kills} --seed {seed}` repeats it");
 
-    // Only the chore sets this, and then the process has no other test.
+    // Only the chore sets this, and then the process has only these tests.
     if setting("TASKWARD_CHAOS_KILLS").is_some() {
         catch_interrupt();
     }
 
     let node = need!(Node::start_with_bpf(CONFIG));
+    need!(program("portmap").and(program("iptables")));
+    let engine = need!(drivers.contains(&Driver::Docker).then(|| Engine::start(&node)).transpose());
     let idle = judge::descriptors(&node);
     let (mut rng, mut counts, started) = (Rng::with_seed(seed), Counts::default(), Instant::now());
     for number in 0..kills.div_ceil(KILLS_A_ROUND) as u32 {
         let mut round = Round {
             node: &node,
-            jobs: Jobs::new(number, &mut rng),
-            ledger: Ledger::create(node.path(&format!("ledger-{number}"))),
+            jobs: Jobs::new(number, drivers, &mut rng),
+            ledger: Ledger::create(node.path(&format!("shared/ledger-{number}"))),
             rng: rng.fork(),
             counts: &mut counts,
         };
@@ -55,8 +66,8 @@ fn no_run_is_doubled_lost_stuck_or_leaked_whatever_is_killed() {
         }
         // Once a round, since the agent takes seconds to give up on it.
         round.abandon_frozen_supervisor();
-        round.judge(&format!("seed {seed}, round {number}"), &idle);
-        eprintln!("chaos: {} kills in {:.0?}: {counts:?}", counts.kills(), started.elapsed());
+        round.judge(&format!("seed {seed}, round {number}"), engine.as_ref(), &idle);
+        eprintln!("chaos of {drivers:?}: {} kills in {:.0?}: {counts:?}", counts.kills(), started.elapsed());
     }
     assert!(counts.runs > 0, "no task ran");
 }
@@ -177,7 +188,7 @@ impl Round<'_> {
         supervisor.await_death();
     }
 
-    fn judge(mut self, name: &str, idle: &[Vec<String>; 2]) {
+    fn judge(mut self, name: &str, engine: Option<&Engine<'_>>, idle: &[Vec<String>; 2]) {
         let node = self.node;
         judge::await_none(&format!("{name}, once faults had ceased"), || {
             judge::complaints(node, &self.jobs, &mut self.ledger)
@@ -194,7 +205,7 @@ impl Round<'_> {
         judge::await_none(&format!("{name}, once every job was stopped"), || {
             judge::complaints(node, &self.jobs, &mut self.ledger)
         });
-        judge::await_none(&format!("{name}, leaked"), || judge::leaks(node, idle));
+        judge::await_none(&format!("{name}, leaked"), || judge::leaks(node, engine, idle));
 
         self.counts.allocations += self.ledger.runs.len();
         self.counts.runs += self.ledger.runs.values().map(Vec::len).sum::<usize>();

@@ -1,5 +1,6 @@
 //! The task of the chaos scenario. It writes its own start and end in a ledger, a line for each:
-//! `ALLOC PID start JOB VERSION`, `ALLOC PID end CODE SIGNAL` or `ALLOC PID problem TEXT`.
+//! `ALLOC WHO start JOB VERSION`, `ALLOC WHO end CODE SIGNAL` or `ALLOC WHO problem TEXT`. `WHO` is its
+//! pid as it sees it, and the tick at which it started.
 //!
 //! Its arguments are the ledger's directory, the job's version, its lifetime in milliseconds, and any of
 //! `stubborn` (it ignores SIGTERM) and `daemon` (it leaves a child behind). SIGUSR1 ends it early.
@@ -30,9 +31,11 @@ fn main() {
     let variable = |name| std::env::var(name).expect("a variable of Nomad's");
     let (alloc, job) = (variable("NOMAD_ALLOC_ID"), variable("NOMAD_JOB_ID"));
     let ledger = File::options().append(true).open(directory.join("lines")).expect("open the ledger");
+    let stat = std::fs::read_to_string("/proc/self/stat").expect("read its own status");
+    let who = format!("{}@{}", process::id(), stat.split(' ').nth(21).expect("a start time"));
     // One write, so that the lines of several tasks never mix.
     let note = |text: &str| {
-        (&ledger).write_all(format!("{alloc} {} {text}\n", process::id()).as_bytes()).expect("write a line");
+        (&ledger).write_all(format!("{alloc} {who} {text}\n").as_bytes()).expect("write a line");
     };
     note(&format!("start {job} {version}"));
 
@@ -65,7 +68,8 @@ fn main() {
 
     // Mostly distinct, so that one run's exit cannot pass for another's.
     let code = match fastrand::u8(..8) {
-        0 => {
+        // A namespace's first process cannot signal itself to death.
+        0 if process::id() != 1 => {
             note(&format!("end {} {}", 128 + libc::SIGUSR2, libc::SIGUSR2));
             raise(Signal::SIGUSR2).expect("signal itself");
             unreachable!("SIGUSR2 is fatal")

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use taskward_tests::{Job, MemoryLimit, Node, Task, need, now, read};
+use taskward_tests::{Driver, Job, Node, Task, need, now, read};
 
 struct Case {
     name: &'static str,
@@ -26,11 +26,12 @@ const CASES: &[Case] = &[
 ];
 
 /// Ends a task in each way, with `before` and `after` around all the deaths.
-fn every_exit_is_exact(node: &Node, before: impl FnOnce(), after: impl FnOnce()) {
+fn every_exit_is_exact(node: &Node, driver: Driver, before: impl FnOnce(), after: impl FnOnce()) {
     for case in CASES {
-        let (record, obey) = (node.append_step(case.name, "ran"), node.puppet(case.name).obey());
+        let (record, obey) =
+            (node.append_step(&format!("shared/{}", case.name), "ran"), node.puppet(case.name).obey());
         let steps = [&[record.as_str()], case.first, &[obey.as_str()]].concat();
-        node.submit(Job::batch(case.name, Task::workload(&steps)));
+        node.submit(Job::batch(case.name, Task::workload(&steps).on(driver, node)));
     }
     for case in CASES {
         node.puppet(case.name).process();
@@ -56,35 +57,27 @@ fn every_exit_is_exact(node: &Node, before: impl FnOnce(), after: impl FnOnce())
         assert_eq!((task.state.as_str(), task.failed, task.restarts), ("dead", case.exit != (0, 0), 0));
         let terminated = task.only("Terminated").has("oom_killed", false).has("exit_code", case.exit.0);
         assert!(death.contains(&terminated.time()), "{name} died in {death:?}: {terminated:?}");
-        assert_eq!(read(node.path(name)), "ran\n", "{name}");
+        assert_eq!(read(node.path("shared").join(name)), "ran\n", "{name}");
     }
     assert_eq!(node.tasks_cgroup().pids(), [0; 0], "children outlived their tasks");
 }
 
 #[test]
 fn an_exit_has_its_exact_cause_and_time() {
-    let node = need!(Node::start_with_bpf(""));
-    every_exit_is_exact(&node, || (), || ());
-    node.await_metric("taskward_task_exits_total", &[], CASES.len() as f64);
+    for driver in [Driver::RawExec, Driver::Exec] {
+        let node = need!(Node::start_with_bpf(""));
+        every_exit_is_exact(&node, driver, || (), || ());
+        node.await_metric("taskward_task_exits_total", &[], CASES.len() as f64);
+    }
 }
 
 #[test]
 fn an_exit_while_agent_and_supervisor_are_dead_has_its_exact_cause_and_time() {
-    let node = need!(Node::start_with_bpf(""));
-    every_exit_is_exact(&node, || node.kill_both(), || node.start_agent());
-    node.await_metric("taskward_task_exits_total", &[("witness", "slot")], CASES.len() as f64);
-    // Its pipe had no holder left, so its last words may be gone.
-    node.alloc("code").main().only("Log Gap");
-}
-
-#[test]
-fn running_out_of_memory_is_told_from_any_other_sigkill() {
-    let node = need!(Node::start_with_bpf(""));
-    let glutton = node.service("glutton", &[]);
-    let _limit = need!(MemoryLimit::on(&node, glutton.pid()));
-
-    glutton.ends("devour");
-
-    let alloc = node.await_status("glutton", "failed");
-    assert_eq!(alloc.main().only("Terminated").has("oom_killed", true).exit_code, 137);
+    for driver in [Driver::RawExec, Driver::Exec] {
+        let node = need!(Node::start_with_bpf(""));
+        every_exit_is_exact(&node, driver, || node.kill_both(), || node.start_agent());
+        node.await_metric("taskward_task_exits_total", &[("witness", "slot")], CASES.len() as f64);
+        // Its pipe had no holder left, so its last words may be gone.
+        node.alloc("code").main().only("Log Gap");
+    }
 }

@@ -20,6 +20,8 @@ const BUSYBOX: &str = "/bin/busybox";
 /// Not on the `PATH` of users other than root.
 const MKE2FS: &str = "/sbin/mke2fs";
 
+const SYSTEMD: &str = "/lib/systemd/systemd";
+
 const FILES: &[(&str, &str)] = &[
     ("etc/passwd", "root:x:0:0:root:/root:/bin/sh\nnobody:x:65534:65534:nobody:/nonexistent:/bin/false\n"),
     ("etc/group", "root:x:0:\nnogroup:x:65534:\nnobody:x:65534:\n"),
@@ -32,11 +34,13 @@ pub fn build(
     kernel: &Kernel,
     executables: &Executables,
     command: &[String],
+    has_engine: bool,
 ) -> Result<PathBuf> {
     let stage = scratch.join("stage");
     let root = stage.join("guest");
     write(&stage.join("init"), include_str!("switch-root.sh"), 0o755)?;
     write(&root.join("init"), include_str!("init.sh"), 0o755)?;
+    write(&root.join("etc/setup"), include_str!("setup.sh"), 0o644)?;
     write(&root.join("etc/command"), set_arguments(command), 0o644)?;
     for (path, text) in FILES {
         write(&root.join(path), text, 0o644)?;
@@ -48,6 +52,9 @@ pub fn build(
         create_parent(&copy)?;
         host::run(Command::new("strip").arg("--strip-debug").arg("-o").arg(copy).arg(path))?;
         add_libraries(&root, path)?;
+    }
+    if has_engine {
+        add_engine(&root)?;
     }
     // Whatever our umask, tasks that run as nobody must reach everything.
     host::run(Command::new("chmod").args(["-R", "u=rwX,go=rX"]).arg(&stage))?;
@@ -80,6 +87,21 @@ fn add_busybox(root: &Path) -> Result<()> {
         link("busybox", &root.join("bin").join(applet))?;
     }
     link("../bin", &root.join("usr/bin"))
+}
+
+/// Docker, and systemd as the init, which runs nothing but the tests.
+fn add_engine(root: &Path) -> Result<()> {
+    const UNIT: &str = "[Unit]\nDefaultDependencies=no\n[Service]\nExecStart=/init\nTasksMax=infinity\n";
+    let find = |name| host::which(name).with_context(|| format!("{name} is not installed"));
+    for name in ["dockerd", "docker", "docker-proxy", "containerd", "containerd-shim-runc-v2", "runc"] {
+        copy(&find(name)?, &root.join("usr/local/bin").join(name))?;
+        // One that is linked statically has none.
+        let _ = add_libraries(root, &find(name)?);
+    }
+    copy(Path::new(SYSTEMD), &root.join("lib/systemd/systemd"))?;
+    add_libraries(root, Path::new(SYSTEMD))?;
+    write(&root.join("etc/os-release"), "ID=guest\n", 0o644)?;
+    write(&root.join("etc/systemd/system/tests.service"), UNIT, 0o644)
 }
 
 fn add_modules(root: &Path, kernel: &Kernel) -> Result<()> {

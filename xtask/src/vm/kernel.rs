@@ -76,7 +76,7 @@ fn fetch_listed(series: Series) -> Result<Kernel> {
     let release = resolve(series)?;
     let dir = host::cache()?.join(format!("linux-{release}"));
     if !dir.is_dir() {
-        unpack(&format!("linux-image-{release}"), &dir)?;
+        host::unpack(&format!("linux-image-{release}"), &dir)?;
     }
     let files = host::output(Command::new("find").arg(&dir).args(["-type", "f", "-print0"]))?;
     Ok(Kernel { release, files: files.split_terminator('\0').map(PathBuf::from).collect() })
@@ -106,22 +106,6 @@ fn release_in<'a>(depends: &'a str, number: &str) -> Option<&'a str> {
         .lines()
         .filter_map(|line| line.trim().strip_prefix("Depends: linux-image-"))
         .find(|release| release.strip_prefix(number).is_some_and(|rest| rest.starts_with('.')))
-}
-
-/// The directory appears whole or not at all, so an interrupted run leaves no broken kernel.
-fn unpack(package: &str, dir: &Path) -> Result<()> {
-    eprintln!("Downloading {package}");
-    let scratch = tempfile::tempdir_in(host::cache()?).context("create a directory in the cache")?;
-    host::run(Command::new("apt-get").args(["download", "-qq", package]).current_dir(&scratch))?;
-    let deb = fs::read_dir(&scratch).and_then(|mut entries| entries.next().transpose());
-    let deb = deb.ok().flatten().with_context(|| format!("apt-get downloaded nothing for {package}"))?;
-    let tree = scratch.path().join("tree");
-    host::run(Command::new("dpkg-deb").arg("--extract").arg(deb.path()).arg(&tree))?;
-    match fs::rename(&tree, dir) {
-        // Another run got there first.
-        Err(_) if dir.is_dir() => Ok(()),
-        result => result.with_context(|| format!("move {package} to {}", dir.display())),
-    }
 }
 
 #[cfg(test)]

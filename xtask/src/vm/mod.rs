@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 
 use crate::executables::Executables;
-use crate::host;
+use crate::{docker, host};
 use kernel::{Kernel, Series};
 use qemu::{Guest, Qemu};
 
@@ -24,6 +24,8 @@ enum Suite {
     Kernel,
     /// Clock jumps and a power cut, on 6.1 unless `--kernel` is given
     Machine,
+    /// Docker under systemd, with each of its cgroup drivers, on 6.1 unless `--kernel` is given
+    Docker,
 }
 
 #[derive(clap::Args, Default)]
@@ -31,7 +33,7 @@ pub struct Args {
     /// Boot only this kernel series [default: both, at the same time]
     #[arg(long, value_name = "SERIES")]
     kernel: Option<Series>,
-    /// Run only these scenarios [default: both kinds]
+    /// Run only these scenarios [default: all kinds]
     #[arg(long, value_name = "SUITE", conflicts_with = "test_args")]
     only: Option<Suite>,
     /// Fail a guest whose tests run for longer than this [default: 1800]
@@ -46,7 +48,7 @@ pub fn run(args: &Args) -> Result<()> {
     ensure!(cfg!(target_arch = "x86_64"), "the guests run this machine's executables, so it must be x86-64");
     host::apt_install(PACKAGES)?;
     let mut series = args.kernel.as_ref().map_or(Series::ALL, std::slice::from_ref);
-    if args.only == Some(Suite::Machine) {
+    if matches!(args.only, Some(Suite::Machine | Suite::Docker)) {
         series = &series[..1];
     }
     let kernels = series.iter().map(|&series| kernel::fetch(series)).collect::<Result<Vec<_>>>()?;
@@ -56,21 +58,33 @@ pub fn run(args: &Args) -> Result<()> {
         timeout: Duration::from_secs(args.timeout.unwrap_or(DEFAULT_TIMEOUT_SECONDS).into()),
     };
 
+    let is_wanted =
+        |suite| args.only.map_or(args.test_args.is_empty() || suite == Suite::Kernel, |only| only == suite);
     let mut results = Vec::new();
     // Before the others, since it measures time.
-    if args.only != Some(Suite::Kernel) && args.test_args.is_empty() {
+    if is_wanted(Suite::Machine) {
         results.push(lab.whole_machine(&kernels[0]));
     }
-    if args.only != Some(Suite::Machine) {
-        let command = [vec!["scenarios".to_owned()], test_args(&args.test_args)].concat();
-        // An emulated guest uses one core.
-        std::thread::scope(|scope| {
-            let (lab, command) = (&lab, &command);
-            let start = |kernel| scope.spawn(move || lab.boot(kernel, command, None));
-            let guests: Vec<_> = kernels.iter().map(start).collect();
-            results.extend(guests.into_iter().map(|guest| guest.join().ok().context("a thread panicked")?));
-        });
+    let mut guests = Vec::new();
+    if is_wanted(Suite::Kernel) {
+        guests.extend(kernels.iter().map(|kernel| (kernel, test_args(&args.test_args), false)));
     }
+    if is_wanted(Suite::Docker) {
+        docker::ensure_engine()?;
+        host::apt_install(&["systemd"])?;
+        guests.push((&kernels[0], test_args(&["--ignored".into(), "docker::".into()]), true));
+    }
+    // An emulated guest uses one core.
+    std::thread::scope(|scope| {
+        let lab = &lab;
+        let start = |(kernel, args, has_engine)| {
+            scope.spawn(move || {
+                lab.boot(kernel, &[vec!["scenarios".to_owned()], args].concat(), None, has_engine)
+            })
+        };
+        let guests: Vec<_> = guests.into_iter().map(start).collect();
+        results.extend(guests.into_iter().map(|guest| guest.join().ok().context("a thread panicked")?));
+    });
     let failures: Vec<_> =
         results.into_iter().filter_map(Result::err).map(|error| format!("{error:#}")).collect();
     ensure!(failures.is_empty(), "{}", failures.join("; "));
@@ -88,14 +102,14 @@ impl Lab {
         let scratch = tempfile::tempdir().context("create a directory for the guest's disk")?;
         let disk = image::disk(scratch.path())?;
         ["first-boot", "second-boot"].into_iter().try_for_each(|boot| {
-            self.boot(kernel, &["machine", boot].map(String::from), Some(&disk)).context(boot)
+            self.boot(kernel, &["machine", boot].map(String::from), Some(&disk), false).context(boot)
         })
     }
 
-    fn boot(&self, kernel: &Kernel, command: &[String], disk: Option<&Path>) -> Result<()> {
+    fn boot(&self, kernel: &Kernel, command: &[String], disk: Option<&Path>, has_engine: bool) -> Result<()> {
         let release = &kernel.release;
         let scratch = tempfile::tempdir().context("create a directory for the guest's image")?;
-        let initramfs = &image::build(scratch.path(), kernel, &self.executables, command)?;
+        let initramfs = &image::build(scratch.path(), kernel, &self.executables, command, has_engine)?;
         let label = release.split(['-', '+']).next().unwrap_or(release);
         let started = Instant::now();
         let transcript = self.qemu.run(&Guest { kernel, label, initramfs, disk, timeout: self.timeout })?;

@@ -1,9 +1,12 @@
 //! The `client` block.
 
-use super::{lacking, literal, option_list};
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use super::{absolute, lacking, literal, option_list};
 use crate::block::{Block, Setting};
 use crate::error::Warnings;
-use crate::{Client, Error, HostNetwork, Ranges};
+use crate::{Bridge, Client, Error, HostNetwork, HostVolume, Ranges};
 
 pub fn read(mut block: Block, mut options: Block, warnings: &mut Warnings) -> Result<Client, Error> {
     let mut client = Client::default();
@@ -11,9 +14,7 @@ pub fn read(mut block: Block, mut options: Block, warnings: &mut Warnings) -> Re
     client.node_pool = block.text("node_pool")?.map(node_pool).transpose()?.unwrap_or(client.node_pool);
     client.network_interface = interface(&mut block, "network_interface")?;
     client.max_kill_timeout = block.duration("max_kill_timeout")?.unwrap_or(client.max_kill_timeout);
-    for (key, setting) in block.block("meta")?.into_pairs() {
-        client.meta.insert(key, setting.text()?.value);
-    }
+    client.meta = block.pairs("meta")?;
 
     client.cpu_total_compute = block.count("cpu_total_compute")?;
     client.memory_total_mb = block.count("memory_total_mb")?;
@@ -28,6 +29,19 @@ pub fn read(mut block: Block, mut options: Block, warnings: &mut Warnings) -> Re
     for (name, network) in block.labelled("host_network")? {
         client.host_networks.insert(name, host_network(network.value, warnings)?);
     }
+
+    for (name, volume) in block.labelled("host_volume")? {
+        client.host_volumes.insert(name, host_volume(volume, warnings)?);
+    }
+    bridge(&mut block, &mut client.bridge)?;
+    let chroot_env =
+        block.block("chroot_env")?.into_pairs().map(|(source, target)| match source.starts_with('/') {
+            true => Ok((source.into(), Path::new("/").join(target.text()?.value))),
+            false => Err(target.invalid("must be an absolute path")),
+        });
+    client.chroot_env = Some(chroot_env.collect::<Result<BTreeMap<_, _>, _>>()?)
+        .filter(|given| !given.is_empty())
+        .unwrap_or(client.chroot_env);
 
     for (list, names) in [
         (&mut client.env_denylist, &["env.denylist", "env.blacklist"][..]),
@@ -111,4 +125,37 @@ fn host_network(mut block: Block, warnings: &mut Warnings) -> Result<HostNetwork
     // With `cidr` misspelt, a private network would match public addresses too.
     block.finish_strictly(&[], warnings)?;
     Ok(network)
+}
+
+fn host_volume(mut volume: Setting<Block>, warnings: &mut Warnings) -> Result<HostVolume, Error> {
+    let path = volume
+        .value
+        .text("path")?
+        .map(absolute)
+        .transpose()?
+        .ok_or_else(|| volume.invalid("needs a `path`"))?;
+    let read_only = volume.value.boolean("read_only")?.unwrap_or(false);
+    volume.value.finish_strictly(&[], warnings)?;
+    Ok(HostVolume { path, read_only })
+}
+
+fn bridge(block: &mut Block, bridge: &mut Bridge) -> Result<(), Error> {
+    if let Some(path) = block.string("cni_path")? {
+        bridge.cni_path = std::env::split_paths(&path).collect();
+    }
+    if let Some(name) = block.text("bridge_network_name")? {
+        if name.value.len() > 15
+            || name.value.contains(|c: char| !c.is_ascii_graphic() || matches!(c, '/' | ':'))
+        {
+            return Err(name.invalid("must be an interface's name, of at most 15 characters"));
+        }
+        bridge.name = name.value;
+    }
+    if let Some(subnet) = block.text("bridge_network_subnet")? {
+        let parsed = subnet.value.parse::<ipnet::Ipv4Net>();
+        bridge.subnet =
+            parsed.map_err(|_| subnet.invalid("must be an IPv4 network such as \"172.26.64.0/20\""))?.trunc();
+    }
+    bridge.hairpin = block.switched_on("bridge_network_hairpin_mode")?.is_some();
+    Ok(())
 }

@@ -2,9 +2,10 @@
 
 mod client;
 mod cluster;
+mod docker;
 mod http;
 mod lacking;
-mod raw_exec;
+mod plugins;
 mod security;
 mod taskward;
 
@@ -27,7 +28,7 @@ pub fn read(mut root: Block, warnings: &mut Warnings) -> Result<Config, Error> {
     let (http, http_configured) = http::read(&mut root, serve_http, warnings)?;
 
     let mut options = client.block("options")?;
-    let raw_exec = raw_exec::read(&mut root, &mut options, &mode, warnings)?;
+    let (raw_exec, exec, docker) = plugins::read(&mut root, &mut options, &mode, warnings)?;
     let mut client = client::read(client, options, warnings)?;
     client.env_denylist.extend_from_slice(&raw_exec.denied_envvars);
 
@@ -42,6 +43,8 @@ pub fn read(mut root: Block, warnings: &mut Warnings) -> Result<Config, Error> {
         mode,
         client,
         raw_exec,
+        exec,
+        docker,
         taskward,
     };
     root.finish(lacking::TOP_LEVEL, warnings);

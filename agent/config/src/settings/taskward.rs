@@ -19,6 +19,7 @@ pub fn read(mut block: Block, warnings: &mut Warnings) -> Result<Taskward, Error
         history: block.duration("history")?.unwrap_or(defaults.history),
         api_group: block.string("api_group")?,
         offline_start: block.boolean("offline_start")?.unwrap_or(defaults.offline_start),
+        pids_limit: block.count("pids_limit")?,
     };
     block.finish_strictly(&[], warnings)?;
     match enforce {

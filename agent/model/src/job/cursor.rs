@@ -80,6 +80,57 @@ impl<'a> Cursor<'a> {
         self.keys().map(|key| (key.to_owned(), self.at(key).scalar().unwrap_or_default())).collect()
     }
 
+    /// A driver's nested blocks: a list of objects as HCL gives them, or one object.
+    pub fn blocks(&self) -> Vec<Self> {
+        let blocks = if self.value.is_array() { self.items() } else { vec![self.clone()] };
+        let is_block = |block: &Self| {
+            if !block.value.is_object() && block.is_set() {
+                block.invalid::<()>("this must be a block");
+            }
+            block.value.is_object()
+        };
+        blocks.into_iter().filter(is_block).collect()
+    }
+
+    /// The entries of all its blocks.
+    pub fn entries(&self) -> BTreeMap<String, Self> {
+        self.blocks()
+            .iter()
+            .flat_map(|block| block.keys().map(|key| (key.to_owned(), block.at(key))))
+            .collect()
+    }
+
+    /// Whether it is text with a reference, which has no value before the task starts.
+    pub fn is_deferred(&self) -> bool {
+        self.value.as_str().is_some_and(|text| text.contains("${"))
+    }
+
+    pub fn flag(&self) -> bool {
+        match self.text().as_deref() {
+            Some("true") => true,
+            Some("false") | None => false,
+            Some(_) if self.is_deferred() => false,
+            Some(other) => {
+                self.invalid(format!("this must be true or false, not {other:?}")).unwrap_or(false)
+            }
+        }
+    }
+
+    /// Reports every key of a driver's block that is not among these.
+    pub fn check_keys(&self, owner: &str, known: &[&str]) {
+        for key in self.keys().filter(|key| !known.contains(key)) {
+            let help = match known.iter().find(|known| strsim::damerau_levenshtein(known, key) <= 2) {
+                Some(near) => Some(format!("did you mean `{near}`?")),
+                None => (known.len() < 12).then(|| format!("it has {}", known.join(", "))),
+            };
+            self.at(key).report(
+                Severity::Invalid,
+                format!("{owner} has no setting `{key}`"),
+                help.as_deref(),
+            );
+        }
+    }
+
     pub fn number<T: TryFrom<i64> + PartialOrd + Display>(
         &self,
         name: &str,

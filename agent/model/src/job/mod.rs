@@ -1,21 +1,30 @@
 //! A job as Taskward runs it: typed, and with Nomad's defaults filled in.
 
+mod capabilities;
 pub mod child;
 mod constraint;
 mod cursor;
+pub mod docker;
+mod driver;
+mod network;
 mod policy;
 mod read;
 mod schedule;
 mod signal;
 mod support;
+mod volume;
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+pub use capabilities::{Capabilities, CapabilityChange};
 pub use constraint::Constraint;
+pub use driver::{Command, Driver, DriverName};
+pub use network::{Dns, Network, NetworkMode, PortRequest};
 pub use policy::{Growth, Parameters, Periodic, Reschedule, Update};
 pub use schedule::Schedule;
 pub use signal::Signal;
+pub use volume::{Propagation, Volume, VolumeMount};
 
 use crate::ids::{GroupName, JobKey, TaskName};
 
@@ -54,23 +63,17 @@ pub struct Group {
     pub sticky: bool,
     /// The job's record was lost, so how its tasks depend on each other is unknown.
     pub is_stand_in: bool,
+    pub network: Network,
+    /// Its own, and then its tasks'.
     pub ports: Vec<PortRequest>,
+    pub volumes: BTreeMap<String, Volume>,
     pub tasks: BTreeMap<TaskName, Task>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct PortRequest {
-    pub label: String,
-    /// `None` is dynamic.
-    pub number: Option<u16>,
-    pub host_network: String,
-    /// `ignore_collision`: the port is neither leased nor checked.
-    pub shared: bool,
-}
-
-#[derive(Clone, Debug, PartialEq)]
 pub struct Task {
-    pub config: RawExec,
+    pub driver: Driver,
+    pub mounts: Vec<VolumeMount>,
     pub hook: Hook,
     /// Runs beside the main tasks for as long as they do.
     pub sidecar: bool,
@@ -85,6 +88,8 @@ pub struct Task {
     pub resources: Resources,
     pub restart: RestartPolicy,
     pub kill_signal: Signal,
+    /// The job names that signal, so an image's own does not count.
+    pub names_kill_signal: bool,
     pub kill_timeout: Duration,
     /// `None` discards the output.
     pub logs: Option<Logs>,
@@ -130,22 +135,16 @@ impl std::ops::Sub for Share {
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct RawExec {
-    pub command: String,
-    pub args: Vec<String>,
-    pub work_dir: Option<String>,
-    pub oom_score_adj: Option<i16>,
-    pub denied_envvars: Vec<String>,
-}
-
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Resources {
     pub cpu_mhz: u32,
     pub memory_mb: u32,
+    /// -1 is no limit.
     pub memory_max_mb: Option<i64>,
+    /// Processors that it has to itself, in place of `cpu_mhz`.
+    pub cores: u16,
     pub secrets_mb: u32,
-    /// What the job itself asks for. Defaults take no room, since no limit enforces them.
+    /// What the job itself asks for. The defaults limit a task, but take no room.
     pub declared: Share,
 }
 
@@ -207,7 +206,30 @@ impl Kind {
     }
 }
 
+impl Resources {
+    /// The limit, and what is set aside within it, in bytes.
+    pub fn memory(&self) -> (Option<u64>, Option<u64>) {
+        let asked = u64::from(self.memory_mb) << 20;
+        match self.memory_max_mb.map(u64::try_from) {
+            None => (Some(asked), None),
+            Some(most) => (most.ok().map(|mb| mb << 20), Some(asked)),
+        }
+    }
+
+    pub fn compute_mhz(&self, mhz_a_core: u64) -> u64 {
+        if self.cores > 0 { u64::from(self.cores) * mhz_a_core } else { self.cpu_mhz.into() }
+    }
+}
+
 impl Group {
+    /// Whether the Engine listens on the port for this task.
+    pub fn is_published(&self, port: &PortRequest, task: &TaskName) -> bool {
+        let Some(Driver::Docker(docker)) = self.tasks.get(task).map(|task| &task.driver) else {
+            return false;
+        };
+        docker.settings.publishes(self.network.mode, port, task)
+    }
+
     /// The most that its tasks take at one time.
     pub fn share(&self) -> Share {
         let sum = |runs: fn(&Task) -> bool| {
@@ -232,7 +254,19 @@ impl Task {
     /// Whether a running process of one could stand for the other.
     pub fn runs_the_same_as(&self, other: &Self) -> bool {
         let Self { restart, kill_signal, kill_timeout, shutdown_delay, leader, .. } = *self;
-        *self == Self { restart, kill_signal, kill_timeout, shutdown_delay, leader, ..other.clone() }
+        // A container's stop signal is settled when it starts.
+        let is_container = self.driver.name() == DriverName::Docker;
+        let names_kill_signal = if is_container { other.names_kill_signal } else { self.names_kill_signal };
+        *self
+            == Self {
+                restart,
+                kill_signal,
+                names_kill_signal,
+                kill_timeout,
+                shutdown_delay,
+                leader,
+                ..other.clone()
+            }
     }
 }
 

@@ -5,12 +5,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use super::cursor::Cursor;
-use super::policy;
 use super::support::{check_rest, refuse};
 use super::{
-    Finding, Group, Hook, Job, Kind, Logs, PortRequest, RawExec, Resources, RestartMode, RestartPolicy,
-    Severity, Share, Signal, Task,
+    Driver, DriverName, Finding, Group, Hook, Job, Kind, Logs, Resources, RestartMode, RestartPolicy,
+    Severity, Share, Signal, Task, Volume,
 };
+use super::{network, policy, volume};
 use crate::ids::{GroupName, JobId, JobKey, Namespace, TaskName};
 use crate::time::Span;
 
@@ -20,6 +20,8 @@ const MAX_TASKS: u64 = 10_000;
 const MAX_TASK_NAME: usize = 200;
 /// Ids go into URLs, and a child's is longer than its parent's.
 const MAX_ID: usize = 1024;
+
+const MIN_MEMORY_MB: u32 = 10;
 
 type Meta = BTreeMap<String, String>;
 
@@ -110,7 +112,7 @@ fn group(name: String, group: &Cursor<'_>, job: &Cursor<'_>, kind: Kind) -> Grou
     #[rustfmt::skip]
     check_rest(group, &[
         "Name", "Count", "Meta", "Networks", "RestartPolicy", "Tasks", "Constraints", "Update",
-        "ReschedulePolicy", "ShutdownDelay", "EphemeralDisk",
+        "ReschedulePolicy", "ShutdownDelay", "EphemeralDisk", "Volumes",
     ]);
     let most = if matches!(kind, Kind::System | Kind::Sysbatch) { 1 } else { u32::MAX };
     let count = group.at("Count").number(&format!("the count of a {} job's group", kind.as_str()), 0..=most);
@@ -121,8 +123,16 @@ fn group(name: String, group: &Cursor<'_>, job: &Cursor<'_>, kind: Kind) -> Grou
     let restart = restart_policy(&group.at("RestartPolicy"), default);
 
     let meta = merged(&job.at("Meta").text_map(), group);
-    let tasks =
-        named(group, "Tasks", "task", |name, cursor| (task_name(name, cursor), task(cursor, restart, &meta)));
+    let volumes = volume::volumes(&group.at("Volumes"));
+    let (network, ports) = network::read(group);
+    let tasks = named(group, "Tasks", "task", |name, cursor| {
+        (task_name(name, cursor), task(cursor, restart, &meta, &volumes))
+    });
+    for (cursor, (name, task)) in group.at("Tasks").items().iter().zip(&tasks) {
+        if let Driver::Docker(docker) = &task.driver {
+            docker.settings.check_ports(&cursor.at("Config"), name, network.mode, &ports);
+        }
+    }
     if tasks.iter().filter(|(_, task)| task.leader).count() > 1 {
         group.invalid::<()>("only one task of a group can be its leader");
     } else if !tasks.is_empty() && tasks.iter().all(|(_, task)| task.hook != Hook::Main) {
@@ -144,7 +154,9 @@ fn group(name: String, group: &Cursor<'_>, job: &Cursor<'_>, kind: Kind) -> Grou
         shutdown_delay: group.at("ShutdownDelay").duration("shutdown_delay").unwrap_or_default(),
         sticky: disk.at("Sticky").is_set() || disk.at("Migrate").is_set(),
         is_stand_in: false,
-        ports: ports(&group.at("Networks")),
+        network,
+        ports,
+        volumes,
         tasks: tasks.into_iter().collect(),
     }
 }
@@ -184,48 +196,6 @@ fn restart_policy(block: &Cursor<'_>, outer: RestartPolicy) -> RestartPolicy {
     policy
 }
 
-fn ports(networks: &Cursor<'_>) -> Vec<PortRequest> {
-    let mut requests: Vec<PortRequest> = Vec::new();
-    let (mut labels, mut numbers) = (BTreeSet::new(), BTreeSet::new());
-    for network in networks.items() {
-        check_rest(&network, &["Mode", "ReservedPorts", "DynamicPorts"]);
-        let mode = text_or(&network.at("Mode"), "host");
-        if mode != "host" {
-            refuse(&network.at("Mode"), &format!("the network mode {mode:?}"));
-        }
-        for port in [network.at("ReservedPorts").items(), network.at("DynamicPorts").items()].concat() {
-            check_rest(&port, &["Label", "Value", "To", "HostNetwork", "IgnoreCollision"]);
-            let request = PortRequest {
-                label: port
-                    .at("Label")
-                    .text()
-                    .or_else(|| port.invalid("this port has no label"))
-                    .unwrap_or_default(),
-                number: port.at("Value").number("a static port", 0..=u16::MAX).filter(|&number| number != 0),
-                host_network: text_or(&port.at("HostNetwork"), "default"),
-                shared: port.at("IgnoreCollision").is_set(),
-            };
-            // -1 means the same number as on the host.
-            let to = port.at("To").number("`to`", -1..=i32::from(u16::MAX)).filter(|&to| to > 0);
-            if mode == "host" && to.is_some() && to != request.number.map(i32::from) {
-                refuse(&port.at("To"), "mapping a port with `to`");
-            }
-            if !labels.insert(request.label.clone()) {
-                port.invalid::<()>(format!("the port label {:?} is used twice", request.label));
-            } else if let Some(number) = request.number
-                && !request.shared
-                && !numbers.insert((request.host_network.clone(), number))
-            {
-                port.invalid::<()>(format!("the static port {number} is used twice"));
-            } else if request.shared && request.number.is_none() {
-                port.invalid::<()>("`ignore_collision` needs a static port");
-            }
-            requests.push(request);
-        }
-    }
-    requests
-}
-
 fn task_name(name: String, task: &Cursor<'_>) -> TaskName {
     let escaped_length: usize =
         name.bytes().map(|byte| if byte == b'%' || byte.is_ascii_control() { 3 } else { 1 }).sum();
@@ -239,29 +209,19 @@ fn task_name(name: String, task: &Cursor<'_>) -> TaskName {
     TaskName(name)
 }
 
-fn task(task: &Cursor<'_>, restart: RestartPolicy, meta: &Meta) -> Task {
+fn task(task: &Cursor<'_>, restart: RestartPolicy, meta: &Meta, volumes: &BTreeMap<String, Volume>) -> Task {
     #[rustfmt::skip]
     check_rest(task, &[
         "Name", "Driver", "Config", "User", "Env", "Meta", "Resources", "RestartPolicy", "KillSignal",
         "KillTimeout", "LogConfig", "Identity", "Constraints", "Lifecycle", "Leader", "ShutdownDelay",
-        "DispatchPayload",
+        "DispatchPayload", "VolumeMounts",
     ]);
     // Exported jobs name the default identity, which the task sees only if it asks to.
     if ["Env", "File"].iter().any(|key| task.at("Identity").at(key).is_set()) {
         refuse(&task.at("Identity"), "`identity`");
     }
 
-    let config = match task.at("Driver").text().as_deref() {
-        Some("raw_exec") => raw_exec(&task.at("Config")),
-        Some(driver) => {
-            refuse(&task.at("Driver"), &format!("the {driver:?} driver"));
-            RawExec::default()
-        }
-        None => {
-            task.report(Severity::Invalid, "this task has no driver", Some("add `driver = \"raw_exec\"`"));
-            RawExec::default()
-        }
-    };
+    let driver = Driver::read(task);
     let kill_signal = task.at("KillSignal").text().and_then(|name| {
         Signal::named(&name)
             .or_else(|| task.at("KillSignal").invalid(format!("{name:?} is not a signal like \"SIGTERM\"")))
@@ -279,8 +239,10 @@ fn task(task: &Cursor<'_>, restart: RestartPolicy, meta: &Meta) -> Task {
         file.invalid::<()>("the payload's file must lie beneath the task's `local` directory");
     }
 
+    let default_signal = if driver.name() == DriverName::Docker { Signal::TERM } else { Signal::INT };
     Task {
-        config,
+        mounts: volume::mounts(&task.at("VolumeMounts"), driver.name(), volumes),
+        driver,
         hook,
         sidecar,
         leader: task.at("Leader").is_set(),
@@ -291,7 +253,8 @@ fn task(task: &Cursor<'_>, restart: RestartPolicy, meta: &Meta) -> Task {
         meta: merged(meta, task),
         resources: resources(&task.at("Resources")),
         restart: restart_policy(&task.at("RestartPolicy"), restart),
-        kill_signal: kill_signal.unwrap_or(Signal::INT),
+        kill_signal: kill_signal.unwrap_or(default_signal),
+        names_kill_signal: kill_signal.is_some(),
         kill_timeout: task.at("KillTimeout").duration("kill_timeout").unwrap_or(Duration::from_secs(5)),
         logs: logs(&task.at("LogConfig")),
     }
@@ -311,49 +274,14 @@ fn lifecycle(block: &Cursor<'_>) -> (Hook, bool) {
     }
 }
 
-fn raw_exec(config: &Cursor<'_>) -> RawExec {
-    const KEYS: [&str; 5] = ["command", "args", "work_dir", "oom_score_adj", "denied_envvars"];
-    for key in config.keys().filter(|key| !KEYS.contains(key)) {
-        if key.starts_with("cgroup_v") && key.ends_with("_override") {
-            if config.at(key).is_set() {
-                refuse(&config.at(key), &format!("`{key}`: every run has a cgroup of its own"));
-            }
-            continue;
-        }
-        let nearest = KEYS.into_iter().find(|known| strsim::damerau_levenshtein(known, key) <= 2);
-        let help = nearest
-            .map_or_else(|| format!("it has {}", KEYS.join(", ")), |key| format!("did you mean `{key}`?"));
-        config.at(key).report(Severity::Invalid, format!("raw_exec has no setting `{key}`"), Some(&help));
-    }
-    let work_dir = config.at("work_dir").text();
-    if work_dir.as_ref().is_some_and(|path| !path.starts_with(['/', '$'])) {
-        config.at("work_dir").invalid::<()>("`work_dir` must be an absolute path");
-    }
-    RawExec {
-        command: config
-            .at("command")
-            .text()
-            .or_else(|| config.invalid("raw_exec needs a `command`"))
-            .unwrap_or_default(),
-        args: config.at("args").texts(),
-        work_dir,
-        oom_score_adj: config.at("oom_score_adj").number("oom_score_adj", 0..=1000),
-        denied_envvars: config.at("denied_envvars").texts(),
-    }
-}
-
 fn resources(block: &Cursor<'_>) -> Resources {
-    const LIMITS: [&str; 6] = ["CPU", "Cores", "MemoryMB", "MemoryMaxMB", "DiskMB", "IOPS"];
-    check_rest(block, &[&LIMITS[..], &["SecretsMB"]].concat());
-    if LIMITS.iter().any(|key| block.at(key).is_set()) {
-        block.report(
-            Severity::Warning,
-            "`resources` counts against the node's capacity, but is not enforced yet",
-            None,
-        );
+    check_rest(block, &["CPU", "Cores", "MemoryMB", "MemoryMaxMB", "SecretsMB", "Networks"]);
+    if block.at("CPU").is_set() && block.at("Cores").is_set() {
+        block.invalid::<()>("a task asks for `cpu` or for `cores`, not both");
     }
     let positive = |key, name| block.at(key).number(name, 0..=u32::MAX).filter(|&amount| amount > 0);
-    Resources {
+    let resources = Resources {
+        cores: block.at("Cores").number("cores", 0..=u16::MAX).unwrap_or(0),
         cpu_mhz: positive("CPU", "cpu").unwrap_or(100),
         memory_mb: positive("MemoryMB", "memory").unwrap_or(300),
         memory_max_mb: block
@@ -364,9 +292,15 @@ fn resources(block: &Cursor<'_>) -> Resources {
         declared: Share {
             cpu_mhz: positive("CPU", "cpu").map_or(0, u64::from),
             memory_mb: positive("MemoryMB", "memory").map_or(0, u64::from),
-            cores: positive("Cores", "cores").map_or(0, u64::from),
+            cores: block.at("Cores").number("cores", 0..=u16::MAX).map_or(0, u64::from),
         },
+    };
+    if resources.memory_mb < MIN_MEMORY_MB {
+        block.at("MemoryMB").invalid::<()>(format!("`memory` must be at least {MIN_MEMORY_MB}"));
+    } else if resources.memory_max_mb.is_some_and(|most| (0..resources.memory_mb.into()).contains(&most)) {
+        block.at("MemoryMaxMB").invalid::<()>("`memory_max` cannot be below `memory`");
     }
+    resources
 }
 
 fn logs(block: &Cursor<'_>) -> Option<Logs> {

@@ -15,6 +15,7 @@ pub struct Signal(pub u8);
 impl Signal {
     pub const INT: Self = Self(2);
     pub const KILL: Self = Self(9);
+    pub const TERM: Self = Self(15);
 
     pub fn all() -> impl Iterator<Item = Self> {
         (1..=NAMES.len() as u8).map(Self)

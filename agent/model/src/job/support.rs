@@ -31,6 +31,8 @@ const TOLERATED: &[(&str, &str, &str)] = &[
     ("Affinities", "affinity", ONE_MACHINE),
     ("Consul", "consul", "has no effect without services or templates"),
     ("Disconnect", "disconnect", ONE_MACHINE),
+    ("DiskMB", "disk", "has no effect, as in Nomad"),
+    ("IOPS", "iops", "has no effect, as in Nomad"),
     ("MBits", "mbits", "has no effect, as in Nomad"),
     ("MaxClientDisconnect", "max_client_disconnect", ONE_MACHINE),
     ("Migrate", "migrate", ONE_MACHINE),
@@ -46,21 +48,17 @@ const FILE_NAMES: &[(&str, &str)] = &[
     ("CSIPluginConfig", "csi_plugin"),
     ("Devices", "device"),
     ("Identities", "identity"),
-    ("Networks", "network in a task's resources"),
     ("ScalingPolicies", "scaling"),
     ("Secrets", "secret"),
     ("Services", "service"),
     ("Templates", "template"),
-    ("VolumeMounts", "volume_mount"),
-    ("Volumes", "volume"),
 ];
 
 /// Reports every field of the object that is set and is not among those `used`.
 pub fn check_rest(object: &Cursor<'_>, used: &[&str]) {
     for key in object.keys().filter(|key| !used.contains(key) && !INERT.contains(key)) {
         let field = object.at(key);
-        let is_empty_map = key == "Volumes" && field.keys().next().is_none();
-        if !field.is_set() || is_empty_map {
+        if !field.is_set() {
             continue;
         }
         match TOLERATED.iter().find(|(known, ..)| *known == key) {

@@ -42,11 +42,15 @@ fn each_problem_is_named_at_its_place() {
     use Severity::{Invalid, Unsupported, Warning};
     let twice = json!([{"ReservedPorts": [{"Label": "a", "Value": 80}, {"Label": "b", "Value": 80}]}]);
     let cases = [
-        (TASK, "Driver", json!("docker"), Unsupported, "/Driver", "the \"docker\" driver"),
+        (TASK, "Driver", json!("qemu"), Unsupported, "/Driver", "the \"qemu\" driver"),
         (TASK, "Templates", json!([{}]), Unsupported, "/Templates/0", "`template`"),
         (TASK, "Vault", json!({}), Unsupported, "/Vault", "`vault`"),
         (TASK, "FutureThing", json!(1), Unsupported, "/FutureThing", "`future_thing`"),
-        (TASK, "Resources", json!({"CPU": 50}), Warning, "/Resources", "not enforced"),
+        (TASK, "Resources", json!({"IOPS": 50}), Warning, "/Resources/IOPS", "no effect"),
+        (TASK, "Resources", json!({"CPU": 50, "Cores": 1}), Invalid, "/Resources", "not both"),
+        (TASK, "Resources", json!({"MemoryMaxMB": 50}), Invalid, "/Resources/MemoryMaxMB", "below `memory`"),
+        (GROUP, "Volumes", json!({"v": {"Type": "csi", "Source": "s"}}), Unsupported, "/Volumes/v", "CSI"),
+        (GROUP, "Networks", json!([{"Mode": "cni/x"}]), Unsupported, "/Networks/0/Mode", "cni/x"),
         (TASK, "KillSignal", json!("TERM"), Invalid, "/KillSignal", "not a signal"),
         (TASK, "Config", json!({"command": "x", "arg": []}), Invalid, "/Config/arg", "no setting `arg`"),
         (TASK, "Name", json!("../x"), Invalid, "", "slash"),
@@ -67,6 +71,31 @@ fn each_problem_is_named_at_its_place() {
 }
 
 #[test]
+fn each_problem_of_a_docker_config_is_named_at_its_place() {
+    for (key, value, place, text) in [
+        ("image", json!("../x"), "/image", "not the name of an image"),
+        ("imag", json!("x"), "/imag", "no setting `imag`"),
+        ("load", json!("x.tar"), "/load", "does not support docker's `load`"),
+        ("command", json!("sleep 1"), "/command", "one word"),
+        ("ports", json!(["http"]), "/ports", "labelled \"http\""),
+        ("port_map", json!([{"http": 80}]), "/port_map", "own `network` block"),
+        ("volumes", json!(["/only"]), "/volumes/0", "source:/target"),
+        ("cap_add", json!(["net_rw"]), "/cap_add", "not a Linux capability"),
+        ("mount", json!([{"type": "bind", "target": "/t"}]), "/mount/0", "no `source`"),
+        ("labels", json!(["a=b"]), "/labels/0", "must be a block"),
+        ("privileged", json!("yes"), "/privileged", "true or false"),
+    ] {
+        let mut job = job_with(TASK, "Driver", json!("docker"));
+        let config = &mut job.pointer_mut(TASK).unwrap()["Config"];
+        *config = json!({"image": "${meta.image}", "shm_size": "${SIZE}", "auth": null, "mounts": []});
+        config[key] = value;
+        let [finding] = &Job::read(&job).1[..] else { panic!("{key}: {:?}", Job::read(&job).1) };
+        assert_eq!(finding.pointer, format!("{TASK}/Config{place}"));
+        assert!(finding.message.contains(text), "{finding:?}");
+    }
+}
+
+#[test]
 fn the_zeroes_of_an_export_ask_for_nothing() {
     for (key, value) in [("Services", json!([])), ("Leader", json!(false)), ("ShutdownDelay", json!(0))] {
         assert_eq!(Job::read(&job_with(TASK, key, value)).1, []);
@@ -81,6 +110,8 @@ fn a_star_stands_for_any_text() {
         ("dc", "dc1", false),
         ("a*a", "a", false),
         ("*b*d", "abcd", true),
+        ("X*_*X", "X_X", true),
+        ("X*_*X", "XX", false),
     ] {
         assert_eq!(matches_pattern(pattern, text), expected, "{pattern} on {text}");
     }

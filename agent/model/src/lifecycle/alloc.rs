@@ -1,6 +1,7 @@
 //! An allocation: what its tasks share.
 
 use std::collections::BTreeMap;
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -8,9 +9,10 @@ use serde::{Deserialize, Serialize};
 
 use super::order::time_to_stop;
 use super::{Assignment, Health, Obstacle, Predecessor, TaskState};
+use crate::cores::{self, Cores};
 use crate::ids::{AllocId, GroupName, JobId, JobKey, TaskName};
-use crate::job::{Group, Job, Task};
-use crate::ports::Port;
+use crate::job::{Group, Job, PortRequest, Task};
+use crate::ports::{Party, Port, SocketState};
 use crate::time::{Instant, Moment, Wall};
 
 /// How long a predecessor is waited for, past the time in which it should have stopped.
@@ -99,6 +101,9 @@ pub struct AllocState {
     pub ports: Vec<Port>,
     pub obstacle: Option<Obstacle>,
     pub tasks: BTreeMap<TaskName, TaskState>,
+    /// The processors that its tasks have to themselves.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub cores: Cores,
     /// Only in a cluster.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub assignment: Option<Box<Assignment>>,
@@ -136,6 +141,7 @@ impl Alloc {
             since: now,
             ports: Vec::new(),
             obstacle: None,
+            cores: Cores::new(),
             assignment: None,
         };
         Self::restore(job, state)
@@ -159,6 +165,7 @@ impl Alloc {
             ports,
             obstacle,
             tasks: BTreeMap::new(),
+            cores: self.state.cores.clone(),
             assignment: self.state.assignment.clone(),
             ..self.state
         };
@@ -175,6 +182,35 @@ impl Alloc {
 
     pub fn task(&self, name: &TaskName) -> Option<&Task> {
         self.group()?.tasks.get(name)
+    }
+
+    /// The ports that it has, each with what asked for it.
+    pub fn ports(&self) -> impl Iterator<Item = (&PortRequest, &Port)> {
+        self.group().into_iter().flat_map(|group| &group.ports).zip(&self.state.ports)
+    }
+
+    /// The task for which the Engine listens on this port, if any.
+    pub fn publisher(&self, address: SocketAddr) -> Option<&TaskName> {
+        let (group, (request, _)) = (self.group()?, self.ports().find(|(_, port)| port.address == address)?);
+        group.tasks.keys().find(|task| group.is_published(request, task))
+    }
+
+    /// Takes the Engine's socket on a port that it publishes for one of our tasks as that task's own.
+    pub fn claim_proxy(&self, address: SocketAddr, state: SocketState, holder: &mut Party) {
+        // A connection that has yet to be accepted, or is closing, has no process.
+        let is_engine = state == SocketState::Connected && holder.pid.is_none()
+            || matches!(holder.command.as_deref(), Some("docker-proxy" | "dockerd"));
+        let has_run = |name: &&TaskName| self.state.tasks.get(name).is_some_and(|task| task.run > 0);
+        if let Some(task) =
+            (is_engine && holder.alloc.is_none()).then(|| self.publisher(address)).flatten().filter(has_run)
+        {
+            (holder.alloc, holder.task) = (Some(self.state.id), Some(task.clone()));
+        }
+    }
+
+    /// `None` for a task that has no processors to itself.
+    pub fn cpu_list(&self, task: &TaskName) -> Option<String> {
+        self.state.cores.get(task).map(|cores| cores::list(cores))
     }
 
     pub fn has_ended(&self) -> bool {
@@ -217,7 +253,10 @@ impl Alloc {
             own.tasks.keys().eq(group.tasks.keys())
                 && own.tasks.values().zip(group.tasks.values()).all(|(a, b)| a.runs_the_same_as(b))
         };
-        same_job && self.group().is_some_and(|own| own.ports == group.ports && same_tasks(own))
+        let same_place = |own: &Group| {
+            (&own.network, &own.ports, &own.volumes) == (&group.network, &group.ports, &group.volumes)
+        };
+        same_job && self.group().is_some_and(|own| same_place(own) && same_tasks(own))
     }
 
     /// Moves to a version for which [`Alloc::runs_the_same_as`] holds. Its health is decided anew.

@@ -24,6 +24,9 @@ pub enum Witness {
     Wait,
     Slot,
     Pidfd,
+    Zombie,
+    /// The Docker Engine, which gives a signal as a code.
+    Engine,
 }
 
 impl Exit {
@@ -56,6 +59,7 @@ pub enum EventKind {
     Received,
     Setup(String),
     SetupFailure(String),
+    Driver(String),
     DriverFailure(String),
     Started {
         pid: u32,
@@ -63,6 +67,9 @@ pub enum EventKind {
     Terminated {
         exit: Exit,
         likely_cause: Option<Box<Collision>>,
+        /// The OOM killer ended some process of the run, which need not be the main one.
+        #[serde(default)]
+        oom_killed: bool,
     },
     Restarting {
         reason: String,
@@ -95,6 +102,7 @@ impl EventKind {
             Self::Received => "Received",
             Self::Setup(_) => "Task Setup",
             Self::SetupFailure(_) => "Setup Failure",
+            Self::Driver(_) => "Driver",
             Self::DriverFailure(_) => "Driver Failure",
             Self::Started { .. } => "Started",
             Self::Terminated { .. } => "Terminated",
@@ -128,13 +136,18 @@ impl fmt::Display for EventKind {
             Self::Received => f.write_str("Task received"),
             Self::Setup(text)
             | Self::SetupFailure(text)
+            | Self::Driver(text)
             | Self::DriverFailure(text)
             | Self::NotRestarting(text)
             | Self::LogGap(text) => f.write_str(text),
+            Self::Started { pid: 0 } => f.write_str("Task started"),
             Self::Started { pid } => write!(f, "Task started as pid {pid}"),
-            Self::Terminated { exit, likely_cause: None } => exit.fmt(f),
-            Self::Terminated { exit, likely_cause: Some(collision) } => {
-                write!(f, "{exit}; likely cause: {collision}")
+            Self::Terminated { exit, likely_cause, oom_killed } => {
+                exit.fmt(f)?;
+                if *oom_killed && !matches!(exit, Exit::OutOfMemory(_)) {
+                    f.write_str("; a process of the task was OOM Killed")?;
+                }
+                likely_cause.iter().try_for_each(|collision| write!(f, "; likely cause: {collision}"))
             }
             Self::Restarting { reason, delay } => write!(f, "Restarting in {}: {reason}", Span(*delay)),
             Self::Killing { reason, timeout: None } => write!(f, "Stopping, because {reason}"),

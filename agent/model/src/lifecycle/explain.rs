@@ -2,9 +2,9 @@
 
 use std::fmt;
 
-use super::{Alloc, Collection, EventKind, Obstacle, Phase, Stage, TaskState, World};
+use super::{Alloc, Awaited, Collection, EventKind, Obstacle, Phase, Stage, TaskState, World};
 use crate::ids::TaskName;
-use crate::job::Hook;
+use crate::job::{DriverName, Hook};
 use crate::time::{Moment, Span};
 
 #[derive(Clone, Debug, PartialEq)]
@@ -17,12 +17,14 @@ pub struct Explanation {
 }
 
 impl Explanation {
-    pub const WAITS: [&str; 12] = [
+    pub const WAITS: [&str; 14] = [
         "servers",
         "predecessor",
         "setup",
         "sibling",
         "port",
+        "engine",
+        "image",
         "start",
         "shutdown_delay",
         "stop",
@@ -106,6 +108,13 @@ impl Alloc {
                     (Some("port"), format!("waiting, because {obstacle}"), Some(advice))
                 }
             },
+            (Phase::Starting, ..) if let Some(wait) = &task.wait => {
+                let (label, remedy) = match wait.subject {
+                    Awaited::Engine => ("engine", "Check the Engine with `docker info`"),
+                    Awaited::Image => ("image", "If this is slow, check the registry, or raise `image_pull_timeout`"),
+                };
+                (Some(label), lower_first(wait.text.clone()), Some(format!("{remedy}. The start fails in {left}.")))
+            }
             (Phase::Starting, ..) => (
                 Some("start"),
                 "starting its program".into(),
@@ -130,6 +139,11 @@ impl Alloc {
                 last(task, |kind| matches!(kind, EventKind::Killing { .. }))
                     .map_or("stopping".into(), lower_first),
                 None,
+            ),
+            (Phase::Ending(_), ..) if self.task(name).is_some_and(|task| task.driver.name() == DriverName::Docker) => (
+                Some("cleanup"),
+                "its container has ended, and the Engine is being asked for its last output and its record".into(),
+                Some("If this lasts, check the Engine with `docker info`.".into()),
             ),
             (Phase::Ending(_), ..) => (
                 Some("cleanup"),

@@ -33,7 +33,7 @@ pub use event::{Event, EventKind, Exit, Witness};
 pub use explain::Explanation;
 pub use health::{Health, HealthRule};
 use serde::{Deserialize, Serialize};
-pub use task::{Bound, Phase, TaskState};
+pub use task::{Awaited, Bound, Phase, TaskState, Wait};
 
 use crate::ids::{AllocId, TaskName};
 use crate::job::Signal;
@@ -90,6 +90,8 @@ pub enum Input {
     Inspected,
     Collision(Option<TaskName>, Collision),
     Bound(TaskName, Bound),
+    /// What keeps this run from starting, or that nothing does any more.
+    Waiting(TaskName, u32, Option<Wait>),
     Run(TaskName, u32, RunStatus),
     LogTrouble(TaskName, String),
 }
@@ -118,6 +120,9 @@ pub struct Finish {
     pub outcome: Outcome,
     /// Nobody held the log pipes when it ended.
     pub log_gap: bool,
+    /// The OOM killer ended some process of the run, which need not be the main one.
+    #[serde(default)]
+    pub oom_killed: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -73,7 +73,7 @@ impl Stepper<'_> {
     }
 
     fn unwitnessed(&self, outcome: Outcome) -> Finish {
-        Finish { process: None, time: self.world.now.wall, outcome, log_gap: false }
+        Finish { process: None, time: self.world.now.wall, outcome, log_gap: false, oom_killed: false }
     }
 
     fn started(&mut self, process: Process) {
@@ -88,13 +88,14 @@ impl Stepper<'_> {
 
     fn main_is_gone(&mut self, mut finish: Finish) {
         let stopped = match &self.state.phase {
-            Phase::Ending(_) => return,
+            Phase::Ending(_) => return self.amend(finish),
             Phase::Stopping { failure: Some(failure), .. } => {
                 // It may have run, and even finished, before we heard that it had started.
                 let is_our_doing = match finish.outcome {
                     Outcome::Exited(Exit::Signal(signal, _)) => {
                         [Signal::KILL, self.spec.kill_signal].contains(&Signal(signal))
                     }
+                    Outcome::Exited(Exit::Unknown(_)) => finish.process.is_none(),
                     Outcome::Exited(_) => false,
                     _ => true,
                 };
@@ -110,6 +111,22 @@ impl Stepper<'_> {
         }
         let likely_cause = self.recent_collision();
         self.enter(Phase::Ending(Box::new(Ending { finish, stopped, emptied: false, likely_cause })));
+    }
+
+    /// Whoever started a container may know more of its end than the kernel kept.
+    fn amend(&mut self, finish: Finish) {
+        let Phase::Ending(ending) = &mut self.state.phase else { return };
+        let is_news =
+            |known: &Finish| (&known.outcome, known.oom_killed) != (&finish.outcome, finish.oom_killed);
+        let is_known = !matches!(finish.outcome, Outcome::Exited(Exit::Unknown(_)));
+        if !ending.emptied
+            && matches!(ending.finish.outcome, Outcome::Exited(_))
+            && is_known
+            && is_news(&ending.finish)
+        {
+            ending.finish = finish;
+            self.save();
+        }
     }
 
     fn emptied(&mut self) {
@@ -150,7 +167,10 @@ impl Stepper<'_> {
                     self.record_at(finish.time, EventKind::LogGap(text.into()));
                 }
                 let likely_cause = likely_cause.filter(|_| unexpected).map(Box::new);
-                self.record_at(finish.time, EventKind::Terminated { exit: exit.clone(), likely_cause });
+                self.record_at(
+                    finish.time,
+                    EventKind::Terminated { exit: exit.clone(), likely_cause, oom_killed: finish.oom_killed },
+                );
             }
             Outcome::Failed(reason) | Outcome::Hindered(reason) => {
                 self.record(EventKind::DriverFailure(reason.clone()))
@@ -209,7 +229,7 @@ impl Stepper<'_> {
             Phase::Queued | Phase::AwaitingPorts | Phase::Backoff { .. } => self.enter(Phase::Queued),
             // No fault of the service, so it costs no attempt.
             Phase::Starting | Phase::Running if !self.kind.runs_to_completion() || self.spec.sidecar => {
-                self.record(EventKind::Terminated { exit, likely_cause: None });
+                self.record(EventKind::Terminated { exit, likely_cause: None, oom_killed: false });
                 self.restart(Duration::ZERO, "the machine was restarted".into());
             }
             Phase::Starting

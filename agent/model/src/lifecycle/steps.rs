@@ -94,6 +94,9 @@ impl Alloc {
                     }
                 });
             }
+            Input::Waiting(task, run, wait) => {
+                self.each_task(Some(&task), world, effects, |task| task.waiting(run, wait.as_ref()))
+            }
             Input::Run(task, run, status) => {
                 self.each_task(Some(&task), world, effects, |task| task.observe(run, status.clone()))
             }

@@ -56,6 +56,21 @@ pub struct Ending {
     pub likely_cause: Option<Collision>,
 }
 
+/// Something outside that a start needs.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Wait {
+    pub subject: Awaited,
+    pub text: String,
+    /// From when the wait for this subject began.
+    pub patience: Duration,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Awaited {
+    Engine,
+    Image,
+}
+
 /// A port that the current run bound.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Bound {
@@ -78,6 +93,9 @@ pub struct TaskState {
     pub finished: Option<Wall>,
     pub events: VecDeque<Event>,
     pub binds: Vec<Bound>,
+    /// Only while it is starting.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub wait: Option<Box<Wait>>,
     /// It is being stopped only to be started again.
     pub(super) restart_requested: bool,
     pub(super) attempts: Attempts,
@@ -111,6 +129,7 @@ impl TaskState {
             finished: None,
             events: [Event { time: now.wall, kind: EventKind::Received }].into(),
             binds: Vec::new(),
+            wait: None,
             restart_requested: false,
             attempts: Attempts::new(now.instant),
             collisions: Vec::new(),
@@ -149,7 +168,9 @@ impl TaskState {
     pub(super) fn deadline(&self, world: &World) -> Option<Instant> {
         match &self.phase {
             Phase::AwaitingPorts => Some(self.since.instant + world.port_wait),
-            Phase::Starting => Some(self.since.instant + START_PATIENCE),
+            Phase::Starting => {
+                Some(self.since.instant + self.wait.as_ref().map_or(START_PATIENCE, |wait| wait.patience))
+            }
             Phase::Stopping { kill_at: at, .. }
             | Phase::Delaying { until: at }
             | Phase::Backoff { until: at } => Some(*at),
@@ -185,6 +206,7 @@ impl Stepper<'_> {
 
     pub fn enter(&mut self, phase: Phase) {
         self.save();
+        self.state.wait.take_if(|_| phase != Phase::Starting);
         self.state.phase = phase;
         self.state.since = self.world.now;
     }
@@ -211,6 +233,7 @@ impl Stepper<'_> {
         self.state.run = number;
         self.state.process = None;
         self.state.binds.clear();
+        self.state.wait = None;
         self.state.restart_requested = false;
         self.enter(Phase::Starting);
     }
@@ -221,6 +244,21 @@ impl Stepper<'_> {
             run: self.state.run,
             durable: self.ends_on_success(),
         });
+    }
+
+    /// News of the same subject does not put the deadline off.
+    pub fn waiting(&mut self, run: u32, wait: Option<&Wait>) {
+        let before = self.state.wait.as_deref();
+        if self.state.phase != Phase::Starting || self.state.run != run || before == wait {
+            return;
+        }
+        if before.map(|wait| wait.subject) != wait.map(|wait| wait.subject) {
+            self.enter(Phase::Starting);
+        }
+        self.state.wait = wait.cloned().map(Box::new);
+        if let Some(wait) = wait {
+            self.record(EventKind::Driver(wait.text.clone()));
+        }
     }
 
     fn kill_timeout(&self) -> Duration {
@@ -254,10 +292,11 @@ impl Stepper<'_> {
             (Phase::Delaying { .. }, _) if due => self.enter_stopping(None),
             (Phase::Starting, None) if due && self.world.hindered => self.enter(Phase::Starting),
             (Phase::Starting, None) if due => {
-                self.enter_stopping(Some(format!(
-                    "the program did not start within {}",
-                    Span(START_PATIENCE)
-                )));
+                let failure = match self.state.wait.take() {
+                    Some(wait) => format!("Gave up after {}: {}", Span(wait.patience), wait.text),
+                    None => format!("the program did not start within {}", Span(START_PATIENCE)),
+                };
+                self.enter_stopping(Some(failure));
             }
             (Phase::Stopping { kill_at, .. }, _) if due => {
                 *kill_at = now.instant + SUPERVISOR_PATIENCE;

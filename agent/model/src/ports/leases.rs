@@ -111,8 +111,8 @@ impl Leases {
         random: &mut fastrand::Rng,
     ) -> Result<Vec<Port>, Refusal> {
         let mut taken: BTreeSet<u16> = requests.iter().filter_map(|request| request.number).collect();
-        let choose_one = |request: &PortRequest| {
-            let held = self.of(alloc).iter().find(|port| port.label == request.label);
+        let choose_one = |(index, request): (usize, &PortRequest)| {
+            let held = self.of(alloc).get(index);
             if let Some(port) =
                 held.filter(|port| port.kind != PortKind::Dynamic || !busy.contains(&port.address.port()))
             {
@@ -138,7 +138,7 @@ impl Leases {
             taken.insert(number);
             Ok(Port { label: request.label.clone(), address, kind })
         };
-        requests.iter().map(choose_one).collect()
+        requests.iter().enumerate().map(choose_one).collect()
     }
 
     /// Like [`Leases::choose`], for ports that someone else has chosen.

@@ -20,7 +20,14 @@ fn pool() -> Pool {
 }
 
 fn request(label: usize, number: Option<u16>) -> PortRequest {
-    PortRequest { label: label.to_string(), number, host_network: "default".into(), shared: false }
+    PortRequest {
+        task: None,
+        to: None,
+        label: label.to_string(),
+        number,
+        host_network: "default".into(),
+        shared: false,
+    }
 }
 
 #[test]

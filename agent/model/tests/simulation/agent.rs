@@ -354,6 +354,7 @@ impl Sim {
         }
         if let Err(cause) = resolved {
             let finish = Finish {
+                oom_killed: false,
                 process: None,
                 time: self.now().wall,
                 outcome: Outcome::Failed(cause),

@@ -2,14 +2,14 @@
 
 use fastrand::Rng;
 use serde_json::{Value, json};
-use taskward_model::job::{Group, Job, Severity, Task};
+use taskward_model::job::{Driver, Group, Job, Severity, Task};
 
 /// A prestart task with this command never ends: a wait on the outside world.
 const ENDLESS: &str = "endless";
 pub const STATIC_PORT: u16 = 80;
 
 pub fn is_endless(task: &Task) -> bool {
-    task.config.command == ENDLESS
+    matches!(&task.driver, Driver::RawExec(config) if config.command == ENDLESS)
 }
 
 pub fn group(job: &Job) -> &Group {

@@ -182,7 +182,8 @@ impl Sim {
     fn end(&mut self, id: &RunId, outcome: Outcome) {
         let Run { pid, process, .. } = self.machine.runs[id];
         let log_gap = !self.machine.supervised;
-        let finish = Finish { process: Some(process), time: self.now().wall, outcome, log_gap };
+        let finish =
+            Finish { oom_killed: false, process: Some(process), time: self.now().wall, outcome, log_gap };
         if self.random.bool() {
             return self.set_status(id, RunStatus::Ended(finish));
         }

@@ -143,10 +143,20 @@ incoming! {
     pub struct TaskResources {
         pub cpu: Cpu,
         pub memory: Memory,
+        /// For a task with a `network` block of its own.
+        pub networks: Vec<TaskNetwork>,
+    }
+
+    pub struct TaskNetwork {
+        #[serde(rename = "IP")]
+        pub ip: String,
+        pub reserved_ports: Vec<Port>,
+        pub dynamic_ports: Vec<Port>,
     }
 
     pub struct Cpu {
         pub cpu_shares: i64,
+        pub reserved_cores: Vec<u16>,
     }
 
     pub struct Memory {

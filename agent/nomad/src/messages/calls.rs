@@ -94,13 +94,21 @@ outgoing! {
     pub struct MemoryUsage {
         #[serde(rename = "RSS")]
         pub rss: u64,
+        pub cache: u64,
+        pub swap: u64,
+        pub usage: u64,
         /// The columns that the CLI shows.
         pub measured: &'static [&'static str],
     }
 
     pub struct CpuUsage {
         pub percent: f64,
+        pub user_mode: f64,
+        pub system_mode: f64,
         pub total_ticks: f64,
+        pub throttled_periods: u64,
+        /// In nanoseconds.
+        pub throttled_time: u64,
         pub measured: &'static [&'static str],
     }
 

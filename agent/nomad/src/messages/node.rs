@@ -54,8 +54,15 @@ outgoing! {
         pub attributes: BTreeMap<String, String>,
         pub meta: BTreeMap<String, String>,
         pub drivers: BTreeMap<String, Driver>,
+        pub host_volumes: BTreeMap<String, HostVolume>,
         pub node_resources: Resources,
         pub reserved_resources: Reserved,
+    }
+
+    pub struct HostVolume {
+        pub name: String,
+        pub path: String,
+        pub read_only: bool,
     }
 
     pub struct Driver {

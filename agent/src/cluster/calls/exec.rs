@@ -1,6 +1,5 @@
 //! `nomad alloc exec`: translates between Nomad's frames and those of our own `exec`.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -37,7 +36,7 @@ impl Call {
         // The real size comes as the first input.
         let terminal = tty.then_some(Terminal { name: None, size: Size { rows: 24, columns: 80 } });
         let request = Request { task, command: self.arguments.cmd.clone(), terminal };
-        let (command, ends) = exec::start(Arc::clone(&member.host), &member.reconciler, id, request).await?;
+        let (command, ends) = exec::start(&member.reconciler, id, request).await?;
 
         let (ours, theirs) = tokio::io::duplex(MAX_PAYLOAD);
         let ((reader, writer), taken) = (tokio::io::split(ours), Notify::new());

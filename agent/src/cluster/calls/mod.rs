@@ -10,6 +10,7 @@ use std::sync::Arc;
 use taskward_config::policy::Access;
 use taskward_config::policy::Capability::{self, *};
 use taskward_model::ids::{AllocId, TaskName};
+use taskward_model::job::DriverName;
 use taskward_model::job::{Hook, Signal};
 use taskward_model::lifecycle::Alloc;
 use taskward_nomad::messages::calls::{Answer, Arguments};
@@ -103,7 +104,7 @@ impl Call {
             "Allocations.Signal" => self.signal(self.alloc(&[AllocLifecycle]).await?).await?,
             "Allocations.Stats" => {
                 let alloc = self.alloc(&[ReadJob]).await?;
-                return stats::alloc(&member.host, &alloc, self.task(&alloc)?).await.map(Answer::Stats);
+                return Ok(Answer::Stats(crate::usage::of(&member.host, &alloc, self.task(&alloc)?).await?));
             }
             // No allocation here has any, since one with a service is refused.
             "Allocations.Checks" => _ = self.alloc(&[ReadJob]).await?,
@@ -152,9 +153,15 @@ impl Call {
             "FileSystem.Logs" => self.log(&self.alloc(&[ReadLogs, ReadFs]).await?)?,
             "FileSystem.Stream" => self.file(self.alloc(&[ReadFs]).await?.state.id).await?,
             "Allocations.Exec" => {
+                let alloc = self.alloc(&[AllocExec]).await?;
                 // A raw_exec task has no isolation, so a command beside it is a command on the node.
-                self.alloc(&[AllocNodeExec]).await?;
-                return self.exec(&self.alloc(&[AllocExec]).await?, input, output).await;
+                if alloc
+                    .task(&self.one_task(&alloc)?)
+                    .is_none_or(|task| task.driver.name() == DriverName::RawExec)
+                {
+                    self.alloc(&[AllocNodeExec]).await?;
+                }
+                return self.exec(&alloc, input, output).await;
             }
             _ => return Err(Error::Unsupported(format!("the call {method}"))),
         };

@@ -61,6 +61,15 @@ impl Workload {
             // Passes once the test unlocks the file, so a thousand waiters cost nothing and go at once.
             "gate" => File::open(rest)?.lock_shared()?,
             "threads" => (0..parse(rest)).for_each(|_: u32| _ = thread::spawn(|| hold())),
+            "spin" => {
+                _ = thread::spawn(|| {
+                    loop {
+                        std::hint::spin_loop()
+                    }
+                })
+            }
+            // Keeps that many MiB.
+            "occupy" => std::mem::forget(std::hint::black_box(vec![1_u8; parse::<usize>(rest) << 20])),
             "devour" => devour()?,
             "unshare-net" => unshare(CloneFlags::CLONE_NEWNET)?,
 

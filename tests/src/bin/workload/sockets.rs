@@ -1,8 +1,8 @@
 //! The steps that use sockets. A request reads `tcp|udp ADDRESS:PORT [reuseaddr] [reuseport] [v6only]`.
 
 use std::collections::VecDeque;
-use std::io;
-use std::net::{SocketAddr, TcpStream};
+use std::io::{self, Write};
+use std::net::{SocketAddr, TcpListener, TcpStream, UdpSocket};
 
 use socket2::{Domain, Socket, Type};
 
@@ -22,6 +22,12 @@ impl Sockets {
                 for (_, address) in std::env::vars().filter(|(name, _)| name.starts_with("NOMAD_ADDR_")) {
                     self.0.push(serve(&format!("tcp {address}"))?);
                 }
+            }
+            // Answers every connection or datagram with a word, in the background.
+            "answer" => {
+                let (word, request) = split(rest);
+                let (socket, word) = (serve(request)?, word.to_owned());
+                std::thread::spawn(move || answer(socket, &word));
             }
             // These two take a port without a call to bind.
             "connect" => self.0.push(TcpStream::connect(parse::<SocketAddr>(rest))?.into()),
@@ -63,6 +69,18 @@ fn serve(request: &str) -> io::Result<Socket> {
         socket.listen(16)?;
     }
     Ok(socket)
+}
+
+fn answer(socket: Socket, word: &str) -> io::Result<()> {
+    if socket.r#type()? == Type::STREAM {
+        return TcpListener::from(socket)
+            .incoming()
+            .try_for_each(|stream| stream?.write_all(word.as_bytes()));
+    }
+    let socket = UdpSocket::from(socket);
+    loop {
+        socket.send_to(word.as_bytes(), socket.recv_from(&mut [0])?.1)?;
+    }
 }
 
 /// Each call tries a random port from `LOW HIGH`. The latest hundred are kept.

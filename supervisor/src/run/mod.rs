@@ -1,28 +1,30 @@
 //! One run, from its fork to its empty cgroup.
 //!
 //! ```text
-//! Launching ─► Running ─► Reaping ─► Emptying ─► Flushing ─► Ended
-//!                 └──────────────────────▲
+//! Forking ─► Launching ─► Running ─► Reaping ─► Emptying ─► Flushing ─► Ended
+//!             Reserved ─────┘│                      ▲
+//!                            └──────────────────────┘
 //! ```
 //!
 //! Each phase waits for at most one descriptor and one deadline. [`Run::advance`] looks at the
 //! kernel's state and not at what woke it, so a needless call does no harm.
 
+mod begin;
+
 use std::os::fd::{AsFd, BorrowedFd};
-use std::path::Path;
 use std::time::Duration;
 
 use rustix::event::epoll::EventFlags;
-use taskward_ebpf::{RecordedExit, Slots};
+use taskward_ebpf::{Place, Slots};
 use taskward_sys::cgroup::{Cgroup, Events, KILL_INTERVAL};
-use taskward_sys::clock;
+use taskward_sys::controllers::Controllers;
 use taskward_sys::process::{Orphan, Pidfd};
 
-use crate::exit;
+use crate::exit::{self, Evidence};
 use crate::logs::Logs;
-use crate::protocol::{End, Launch, Outcome, RunId, RunState, Started, Witness};
-use crate::record::{Main, Record};
-use crate::spawn::{self, Gate, Progress, Streams};
+use crate::protocol::{End, Outcome, RunId, RunState, Started, Witness};
+use crate::record::Record;
+use crate::spawn::{Gate, Progress};
 
 /// How long an exit waits for the last output to reach its file. A slow disk delays no restart more.
 const FLUSH_PATIENCE: Duration = Duration::from_millis(500);
@@ -32,12 +34,15 @@ const REAP_PATIENCE: Duration = Duration::from_secs(3);
 /// What all runs share.
 pub struct Context {
     pub tree: Cgroup,
+    pub controllers: Controllers,
     pub pid_namespace: u32,
     /// `None` where BPF is off.
     pub slots: Option<Slots>,
     pub logs: Logs,
     /// For the agent's log. Only the latest is kept while no agent listens.
     pub warning: Option<String>,
+    /// Inits of runs that are gone, which were not yet dead enough to be reaped.
+    pub unreaped: Vec<Pidfd>,
 }
 
 impl Context {
@@ -48,6 +53,12 @@ impl Context {
 }
 
 pub enum Phase {
+    /// Its guest has yet to be named.
+    Reserved,
+    /// The init of its sandbox has yet to fork the main process.
+    Forking {
+        gate: Gate,
+    },
     Launching {
         main: Pidfd,
         gate: Gate,
@@ -87,69 +98,35 @@ pub struct Run {
     pub cgroup_id: Option<u64>,
     pub record: Record,
     pub phase: Phase,
+    /// The init of its sandbox, if that is our child.
+    pub init: Option<Pidfd>,
 }
 
 impl Run {
-    /// A failure to start is a run too: one that has ended.
-    pub fn start(id: RunId, launch: &Launch, context: &mut Context) -> Self {
-        let record = Record { tag: launch.tag, logs: launch.logs.clone(), ..Record::default() };
-        let mut run = Self {
-            cgroup: context.tree.child(&id.cgroup()),
-            id,
-            cgroup_id: None,
-            record,
-            phase: Phase::Ended,
-        };
-        if let Err(error) = run.launch(launch, context) {
-            // Up to here only the machine's own limits can be at fault.
-            let outcome = Outcome::Hindered(error.to_string());
-            match std::mem::replace(&mut run.phase, Phase::Ended) {
-                // Closing the gate sends the child away.
-                Phase::Launching { main, .. } => run.phase = Phase::Failing { main, outcome },
-                _ => run.record.end = Some(exit::now(outcome)),
-            }
-        }
-        run
+    /// The slots that it has: its own, and its guest's.
+    pub fn slots(&self) -> impl Iterator<Item = u64> + use<> {
+        self.cgroup_id.into_iter().chain(self.record.lodging.as_ref().map(|lodging| lodging.id))
     }
 
-    fn launch(&mut self, launch: &Launch, context: &mut Context) -> Result<(), Box<dyn std::error::Error>> {
-        context.tree.child(self.id.task.group.as_str()).ensure()?;
-        self.cgroup.create_new()?;
-        let cgroup_id = *self.cgroup_id.insert(self.cgroup.id()?);
-        if let Some(slots) = &mut context.slots {
-            slots.reserve(cgroup_id, launch.tag.into())?;
-        }
-
-        let pipes = match &launch.logs {
-            Some(spec) => context.logs.open(
-                &self.id.task,
-                spec,
-                Some(launch.user.as_ref().map_or(0, |user| user.uid)),
-            )?,
-            None => [Path::new("/dev/null").into(), Path::new("/dev/null").into()],
-        };
-        let child = spawn::fork(launch, Streams::Outputs([&pipes[0], &pipes[1]]), &self.cgroup)?;
-        self.phase = Phase::Launching { main: child.pidfd, gate: child.gate };
-
-        let started = Started { pid: child.pid, unix_nanos: clock::unix_nanos() };
-        let main = Main { started, pid_namespace: context.pid_namespace, forked_by: clock::since_boot() };
-        self.record.main = Some(main);
-        self.arm(context)?;
-        self.record.write(&self.cgroup)?;
-        if let Phase::Launching { gate, .. } = &self.phase {
-            gate.open();
-        }
-        Ok(())
-    }
-
-    /// Points the run's slot at its main process.
+    /// Points the last of its slots at its main process.
     pub fn arm(&self, context: &mut Context) -> Result<(), taskward_ebpf::Error> {
-        match (&mut context.slots, self.cgroup_id, self.record.main) {
+        let place = if self.outside().is_some() { Place::Outside } else { Place::AmongRuns };
+        match (&mut context.slots, self.slots().last(), self.record.main) {
             (Some(slots), Some(cgroup), Some(main)) => {
-                slots.arm(cgroup, self.record.tag.into(), main.pid_namespace, main.started.pid)
+                slots.arm(cgroup, place, self.record.tag.into(), main.pid_namespace, main.started.pid)
             }
             _ => Ok(()),
         }
+    }
+
+    /// Its guest's cgroup, if that is not beneath its own.
+    fn outside(&self) -> Option<Cgroup> {
+        self.record.lodging.as_ref().filter(|lodging| !lodging.path.starts_with(self.cgroup.path()))?.cgroup()
+    }
+
+    /// The cgroup that holds all its processes.
+    pub fn processes(&self) -> Cgroup {
+        self.outside().unwrap_or_else(|| self.cgroup.clone())
     }
 
     pub fn state(&self) -> RunState {
@@ -157,25 +134,30 @@ impl Run {
         match (&self.phase, self.record.end.clone()) {
             (Phase::Ended, Some(end)) => RunState::Ended(started, end),
             (_, Some(end)) => RunState::Emptying(started, end),
-            (Phase::Launching { .. } | Phase::Failing { .. }, None) => RunState::Starting,
+            (Phase::Reserved, None) => RunState::Reserved,
+            (Phase::Forking { .. } | Phase::Launching { .. } | Phase::Failing { .. }, None) => {
+                RunState::Starting
+            }
             (_, None) => RunState::Running(started.unwrap_or(Started { pid: 0, unix_nanos: 0 })),
         }
     }
 
     pub fn interest(&self) -> Option<(BorrowedFd<'_>, EventFlags)> {
         match &self.phase {
-            Phase::Launching { gate, .. } => Some((gate.as_fd(), EventFlags::IN)),
+            Phase::Forking { gate } | Phase::Launching { gate, .. } => Some((gate.as_fd(), EventFlags::IN)),
             Phase::Failing { main, .. } | Phase::Running { main } => Some((main.as_fd(), EventFlags::IN)),
             Phase::Reaping { main, .. } => Some((main.as_fd(), EventFlags::HUP)),
             Phase::Opaque { events } => Some((events.as_fd(), EventFlags::PRI)),
             Phase::Emptying { events, .. } => events.as_ref().map(|events| (events.as_fd(), EventFlags::PRI)),
-            Phase::Flushing { .. } | Phase::Ended => None,
+            Phase::Reserved | Phase::Flushing { .. } | Phase::Ended => None,
         }
     }
 
     pub fn deadline(&self) -> Option<Duration> {
         match self.phase {
-            Phase::Launching { .. }
+            Phase::Reserved
+            | Phase::Forking { .. }
+            | Phase::Launching { .. }
             | Phase::Failing { .. }
             | Phase::Running { .. }
             | Phase::Opaque { .. } => self.record.kill_at,
@@ -198,11 +180,22 @@ impl Run {
         if self.record.end.is_some() {
             return;
         }
-        if self.record.kill_at.is_none() {
-            self.signal(signal, context);
+        match self.phase {
+            // No program runs yet that could be asked.
+            Phase::Forking { .. } => return self.phase = self.finish(exit::now(Outcome::NeverRan), context),
+            Phase::Reserved => self.record.owed_signal = Some(signal),
+            _ if self.record.kill_at.is_none() => self.ask_to_stop(signal, context),
+            _ => {}
         }
         self.record.kill_at = Some(self.record.kill_at.map_or(kill_at, |earlier| earlier.min(kill_at)));
         self.save(context);
+    }
+
+    fn ask_to_stop(&self, signal: i32, context: &mut Context) {
+        self.signal(
+            self.record.lodging.as_ref().and_then(|lodging| lodging.stop_signal).unwrap_or(signal),
+            context,
+        );
     }
 
     /// The log thread has moved what this run wrote.
@@ -217,8 +210,13 @@ impl Run {
         if self.record.end.is_none() && self.record.kill_at.is_some_and(|at| at <= now) {
             // The main process may have moved itself out of the cgroup.
             self.signal(libc::SIGKILL, context);
-            context.tolerate(self.cgroup.kill());
+            context.tolerate(self.processes().kill());
             self.record.kill_at = Some(now + KILL_INTERVAL);
+            if let Phase::Reserved = self.phase {
+                let outcome =
+                    Outcome::Unknown("it was stopped before anyone said whether it had started".into());
+                self.phase = self.finish(exit::now(outcome), context);
+            }
         }
         loop {
             let phase = std::mem::replace(&mut self.phase, Phase::Ended);
@@ -233,8 +231,9 @@ impl Run {
     fn next(&mut self, phase: Phase, now: Duration, context: &mut Context) -> Phase {
         let dead = |main: &Pidfd| main.wait_for_exit(Duration::ZERO);
         match phase {
+            Phase::Forking { gate } => self.await_fork(gate, context),
             Phase::Launching { main, gate } => match gate.progress() {
-                Progress::Pending => Phase::Launching { main, gate },
+                Progress::Pending | Progress::Forked(_) => Phase::Launching { main, gate },
                 Progress::Passed => Phase::Running { main },
                 Progress::Failed(cause, errno) => {
                     Phase::Failing { main, outcome: exit::start_failure(cause, errno) }
@@ -242,28 +241,27 @@ impl Run {
             },
             Phase::Failing { main, outcome } if dead(&main) => {
                 main.reap();
-                self.finish(exit::now(outcome), now, context)
+                self.finish(exit::now(outcome), context)
             }
-            Phase::Running { main } if dead(&main) => match (main.reap(), self.slot(context)) {
-                (None, None) => Phase::Reaping { main, until: now + REAP_PATIENCE },
-                (status, slot) => {
-                    self.finish(exit::end(status.map(|status| (status, Witness::Wait)), slot), now, context)
-                }
+            Phase::Running { main } if dead(&main) => match self.evidence(Some(&main), context) {
+                evidence if evidence.status().is_some() => self.finish(evidence.end(), context),
+                _ => Phase::Reaping { main, until: now + REAP_PATIENCE },
             },
-            Phase::Reaping { main, until } => match main.orphan_status() {
-                Orphan::Status(status) => {
-                    self.finish(exit::end(Some((status, Witness::Pidfd)), None), now, context)
-                }
-                Orphan::NotReaped if now < until => Phase::Reaping { main, until },
-                Orphan::NotReaped | Orphan::Forgotten => self.finish(exit::end(None, None), now, context),
-            },
+            Phase::Reaping { main, until } => {
+                let seen = match main.orphan_status() {
+                    Orphan::Status(status) => Some((status, Witness::Pidfd)),
+                    Orphan::NotReaped if now < until => return Phase::Reaping { main, until },
+                    Orphan::NotReaped | Orphan::Forgotten => None,
+                };
+                self.finish(Evidence { seen, ..self.evidence(None, context) }.end(), context)
+            }
             Phase::Opaque { events } if context.tolerate(events.populated()) == Some(false) => {
-                let end = exit::end(None, self.slot(context));
-                self.finish(end, now, context)
+                self.finish(self.evidence(None, context).end(), context)
             }
             Phase::Emptying { events, .. } => self.empty(events, now, context),
             Phase::Flushing { until } if until <= now => self.settle(context),
-            waiting @ (Phase::Failing { .. }
+            waiting @ (Phase::Reserved
+            | Phase::Failing { .. }
             | Phase::Running { .. }
             | Phase::Opaque { .. }
             | Phase::Flushing { .. }
@@ -271,23 +269,33 @@ impl Run {
         }
     }
 
-    pub fn slot(&self, context: &mut Context) -> Option<RecordedExit> {
-        let exit = context.slots.as_ref()?.exit(self.cgroup_id?);
-        context.tolerate(exit)?
+    /// `dead` is its main process, which is reaped if it is our child.
+    pub fn evidence(&self, dead: Option<&Pidfd>, context: &mut Context) -> Evidence {
+        let slot = context.slots.as_ref().zip(self.slots().last()).map(|(slots, cgroup)| slots.exit(cgroup));
+        let slot = slot.and_then(|exit| context.tolerate(exit)?);
+        let seen = dead.and_then(Pidfd::reap).map(|status| (status, Witness::Wait));
+        let unseen = dead.zip(self.record.main).filter(|_| seen.is_none() && slot.is_none());
+        let zombie = unseen.and_then(|(dead, main)| dead.zombie(main.started.pid));
+        // A guest's cgroup may be removed before its count is read, and a count needs a controller.
+        let marked = |slots: &Slots| self.slots().any(|cgroup| slots.oom_killed(cgroup).unwrap_or(false));
+        let oom_killed =
+            context.controllers.oom_killed(&self.processes()) || context.slots.as_ref().is_some_and(marked);
+        Evidence { seen, slot, zombie, oom_killed }
     }
 
     /// The main process is gone.
-    pub fn finish(&mut self, end: End, now: Duration, context: &mut Context) -> Phase {
+    pub fn finish(&mut self, end: End, context: &mut Context) -> Phase {
         self.record.end = Some(end);
         self.save(context);
-        Phase::Emptying { events: None, again: now }
+        Phase::Emptying { events: None, again: Duration::ZERO }
     }
 
     fn empty(&mut self, events: Option<Events>, now: Duration, context: &mut Context) -> Phase {
-        if self.cgroup.exists() {
-            let events = events.or_else(|| context.tolerate(self.cgroup.events()));
+        let cgroup = self.processes();
+        if cgroup.exists() {
+            let events = events.or_else(|| context.tolerate(cgroup.events()));
             if events.as_ref().and_then(|events| context.tolerate(events.populated())) != Some(false) {
-                context.tolerate(self.cgroup.kill());
+                context.tolerate(cgroup.kill());
                 return Phase::Emptying { events, again: now + KILL_INTERVAL };
             }
         }
@@ -310,10 +318,15 @@ impl Run {
 
     /// Removes the cgroup first: a slot without one is swept up, while a cgroup without its slot
     /// might be reported again.
-    pub fn remove(self, context: &mut Context) {
-        let Some(cgroup_id) = self.cgroup_id else { return };
-        context.tolerate(self.cgroup.remove_tree());
-        if let Some(freed) = context.slots.as_mut().map(|slots| slots.free(cgroup_id)) {
+    pub fn remove(mut self, context: &mut Context) {
+        context.unreaped.extend(self.init.take());
+        context.unreaped.retain(|init| init.reap().is_none());
+        if self.cgroup_id.is_some() {
+            context.tolerate(context.controllers.remove(&self.cgroup));
+        }
+        if let Some(freed) =
+            context.slots.as_mut().map(|slots| self.slots().try_for_each(|cgroup| slots.free(cgroup)))
+        {
             context.tolerate(freed);
         }
     }

@@ -1,0 +1,92 @@
+//! The `plugin` blocks, and the client options that turn drivers on and off.
+
+use taskward_model::job::{Capabilities, DriverName};
+
+use super::{docker, option_list};
+use crate::block::{Block, LACKING, Setting};
+use crate::error::Warnings;
+use crate::{Accounts, Docker, Error, Exec, Mode, Ranges, RawExec};
+
+pub fn read(
+    root: &mut Block,
+    options: &mut Block,
+    mode: &Mode,
+    warnings: &mut Warnings,
+) -> Result<(RawExec, Exec, Docker), Error> {
+    let [raw_execs, execs, dockers] = configs(root, warnings)?;
+
+    let mut raw_exec = RawExec::default();
+    let mut enabled = options.boolean("driver.raw_exec.enable")?;
+    for mut config in raw_execs {
+        // Nomad takes a block that says nothing as "off". Our default must not undo an earlier "off".
+        enabled = config.boolean("enabled")?.or(enabled.filter(|on| !on));
+        raw_exec.accounts = accounts(&mut config)?;
+        raw_exec.denied_envvars =
+            config.lists("denied_envvars")?.into_iter().flat_map(|list| list.value).collect();
+        config.finish_strictly(&["no_cgroups"], warnings)?;
+    }
+
+    let mut exec = Exec::default();
+    for mut config in execs {
+        exec.accounts = accounts(&mut config)?;
+        exec.allow_caps = capabilities(config.list("allow_caps")?)?;
+        for key in ["default_pid_mode", "default_ipc_mode"] {
+            if let Some(setting) = config.text(key)?.filter(|setting| setting.value != "private") {
+                setting.warn(warnings, &format!("{LACKING}; an exec task always has namespaces of its own"));
+            }
+        }
+        config.finish_strictly(&["no_pivot_root"], warnings)?;
+    }
+
+    let mut docker = docker::from_options(options)?;
+    for config in dockers {
+        docker = docker::read(config, warnings)?;
+    }
+
+    let allowed = option_list(options, &["driver.allowlist", "driver.whitelist"])?.unwrap_or_default();
+    let denied = option_list(options, &["driver.denylist", "driver.blacklist"])?.unwrap_or_default();
+    let is_on = |driver: DriverName| {
+        let names_it = |list: &[String]| list.iter().any(|name| name == driver.as_str());
+        (allowed.is_empty() || names_it(&allowed)) && !names_it(&denied)
+    };
+    raw_exec.enabled = enabled.unwrap_or(*mode == Mode::Standalone) && is_on(DriverName::RawExec);
+    (exec.enabled, docker.enabled) = (is_on(DriverName::Exec), is_on(DriverName::Docker));
+    Ok((raw_exec, exec, docker))
+}
+
+/// Each driver's `config` blocks that set anything. As in Nomad, each replaces the options and the
+/// block before it, whole.
+fn configs(root: &mut Block, warnings: &mut Warnings) -> Result<[Vec<Block>; 3], Error> {
+    let mut configs: [Vec<Setting<Block>>; 3] = Default::default();
+    for (name, mut plugin) in root.labelled("plugin")? {
+        let Some((_, found)) =
+            DriverName::ALL.iter().zip(&mut configs).find(|(driver, _)| driver.as_str() == name)
+        else {
+            plugin.warn(warnings, &format!("{LACKING}; the drivers are `raw_exec`, `exec` and `docker`"));
+            continue;
+        };
+        found.extend(plugin.value.blocks("config")?.into_iter().filter(|config| !config.value.is_empty()));
+        plugin.value.finish_strictly(&["args"], warnings)?;
+    }
+    for pair in configs.iter().flat_map(|configs| configs.windows(2)) {
+        pair[0].warn(warnings, &format!("is replaced as a whole by the one at {}", pair[1].place));
+    }
+    Ok(configs.map(|configs| configs.into_iter().map(|config| config.value).collect()))
+}
+
+fn accounts(config: &mut Block) -> Result<Accounts, Error> {
+    let mut ids = |key| {
+        let Some(setting) = config.text(key)? else { return Ok(Ranges::default()) };
+        setting.value.parse().map_err(|error| setting.invalid(format!("must list numeric ids: {error}")))
+    };
+    Ok(Accounts { denied_host_uids: ids("denied_host_uids")?, denied_host_gids: ids("denied_host_gids")? })
+}
+
+pub fn capabilities(list: Option<Setting<Vec<String>>>) -> Result<Capabilities, Error> {
+    let Some(list) = list else { return Ok(Capabilities::DEFAULT) };
+    let named = |name: &String| {
+        Capabilities::named(name)
+            .ok_or_else(|| list.invalid(format!("lists {name:?}, which is not a Linux capability")))
+    };
+    list.value.iter().filter(|name| !name.is_empty()).map(named).collect()
+}

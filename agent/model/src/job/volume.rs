@@ -1,0 +1,123 @@
+//! A group's host volumes, and where its tasks mount them.
+
+use std::collections::BTreeMap;
+
+use super::DriverName;
+use super::cursor::Cursor;
+use super::support::{check_rest, refuse};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Volume {
+    source: String,
+    pub per_alloc: bool,
+    pub read_only: bool,
+}
+
+impl Volume {
+    /// The name of the node's volume, for the allocation with this index.
+    pub fn source(&self, index: u32) -> String {
+        if self.per_alloc { format!("{}[{index}]", self.source) } else { self.source.clone() }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct VolumeMount {
+    /// One of the group's.
+    pub volume: String,
+    pub destination: String,
+    pub read_only: bool,
+    pub propagation: Propagation,
+    pub selinux_label: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Propagation {
+    Private,
+    HostToTask,
+    Bidirectional,
+}
+
+pub(super) fn volumes(block: &Cursor<'_>) -> BTreeMap<String, Volume> {
+    let read = |name: &str| {
+        let volume = block.at(name);
+        match volume.at("Type").text().as_deref() {
+            None | Some("host") => check_rest(
+                &volume,
+                &["Name", "Type", "Source", "ReadOnly", "PerAlloc", "AccessMode", "AttachmentMode"],
+            ),
+            Some("csi") => refuse(&volume, "CSI volumes"),
+            Some(other) => {
+                _ = volume.invalid::<()>(format!("a volume's type is \"host\" or \"csi\", not {other:?}"))
+            }
+        }
+        let is_host = volume.at("Type").text().is_none_or(|kind| kind == "host");
+        let access = volume.at("AccessMode").text().unwrap_or_default();
+        if is_host
+            && !matches!(
+                &*access,
+                "" | "single-node-writer" | "single-node-multi-writer" | "single-node-reader-only"
+            )
+        {
+            refuse(&volume.at("AccessMode"), &format!("the access mode {access:?}"));
+        }
+        if is_host && volume.at("AttachmentMode").text().is_some_and(|mode| mode != "file-system") {
+            refuse(&volume.at("AttachmentMode"), "attaching a volume other than as a filesystem");
+        }
+        let source = volume.at("Source").text().or_else(|| volume.invalid("this volume has no `source`"));
+        let read_only = volume.at("ReadOnly").is_set() || access == "single-node-reader-only";
+        (
+            name.to_owned(),
+            Volume {
+                source: source.unwrap_or_default(),
+                per_alloc: volume.at("PerAlloc").is_set(),
+                read_only,
+            },
+        )
+    };
+    block.keys().map(read).collect()
+}
+
+pub(super) fn mounts(
+    list: &Cursor<'_>,
+    driver: DriverName,
+    volumes: &BTreeMap<String, Volume>,
+) -> Vec<VolumeMount> {
+    if driver == DriverName::RawExec && list.is_set() {
+        refuse(list, "`volume_mount` for raw_exec, whose tasks see the host's own files");
+    }
+    let read = |mount: &Cursor<'_>| {
+        check_rest(mount, &["Volume", "Destination", "ReadOnly", "PropagationMode", "SELinuxLabel"]);
+        let volume = mount.at("Volume").text().unwrap_or_default();
+        if !volumes.contains_key(&volume) {
+            mount.invalid::<()>(format!("the group has no volume named {volume:?}"));
+        }
+        let mode = mount.at("PropagationMode");
+        let propagation = match mode.text().as_deref() {
+            None | Some("private") => Propagation::Private,
+            Some("host-to-task") => Propagation::HostToTask,
+            Some("bidirectional") => Propagation::Bidirectional,
+            Some(_) => mode
+                .invalid("`propagation_mode` must be \"private\", \"host-to-task\" or \"bidirectional\"")
+                .unwrap_or(Propagation::Private),
+        };
+        let selinux_label = mount.at("SELinuxLabel").text();
+        if selinux_label.as_deref().is_some_and(|label| !matches!(label, "z" | "Z")) {
+            mount.at("SELinuxLabel").invalid::<()>("`selinux_label` must be \"z\" or \"Z\"");
+        }
+        if driver == DriverName::Exec
+            && (propagation == Propagation::Bidirectional || selinux_label.is_some())
+        {
+            refuse(mount, "bidirectional propagation or `selinux_label` for exec");
+        }
+        let destination =
+            mount.at("Destination").text().or_else(|| mount.invalid("this mount has no `destination`"));
+        VolumeMount {
+            volume,
+            destination: destination.unwrap_or_default(),
+            read_only: mount.at("ReadOnly").is_set(),
+            propagation,
+            selinux_label,
+        }
+    };
+    list.items().iter().map(read).collect()
+}

@@ -1,0 +1,51 @@
+//! Work that may block for long, kept from the runtime and from its pool of threads.
+
+use std::io::{Read, Seek, Write};
+use std::os::unix::process::ExitStatusExt;
+use std::process::{Command, ExitStatus, Stdio};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use rustix::fs::MemfdFlags;
+use taskward_model::time::Span;
+use taskward_sys::children;
+use taskward_sys::process::Pidfd;
+
+/// The most that is given to a program, or taken from one.
+const MAX_BYTES: usize = 1 << 20;
+
+/// Runs what blocks on a thread of its own. The runtime's may all be waiting for a stalled disk,
+/// and heartbeats and stops must not.
+pub async fn aside<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T> {
+    let (sender, result) = tokio::sync::oneshot::channel();
+    std::thread::Builder::new()
+        .name("aside".into())
+        .spawn(move || _ = sender.send(work()))
+        .context("start a thread")?;
+    Ok(result.await?)
+}
+
+/// Runs a program to its end, and returns its status and output. It blocks.
+pub fn run(command: &mut Command, input: &[u8], patience: Duration) -> Result<(ExitStatus, Vec<u8>)> {
+    let name = command.get_program().to_string_lossy().into_owned();
+    // Files, which unlike pipes make neither side wait for the other.
+    let file = || rustix::fs::memfd_create(c"taskward", MemfdFlags::CLOEXEC).map(std::fs::File::from);
+    let (mut stdin, mut stdout) = (file()?, file()?);
+    stdin.write_all(input)?;
+    stdin.rewind()?;
+    command.stdin(Stdio::from(stdin)).stdout(stdout.try_clone()?);
+
+    let (child, claim) = children::spawn(command).with_context(|| format!("start {name}"))?;
+    // If it has a status already, the pid may be another's.
+    if let Some(process) = Pidfd::open(child.id())?.filter(|_| claim.status().is_none())
+        && !process.wait_for_exit(patience)
+    {
+        process.signal(libc::SIGKILL)?;
+        bail!("{name} did not finish within {}", Span(patience));
+    }
+    let status = claim.status().with_context(|| format!("the exit of {name} was not seen"))?;
+    let mut output = Vec::new();
+    stdout.rewind()?;
+    stdout.take(MAX_BYTES as u64).read_to_end(&mut output)?;
+    Ok((ExitStatus::from_raw(status), output))
+}

@@ -1,0 +1,191 @@
+//! Starts the container of a reserved run, or finds that an earlier agent has.
+//!
+//! Every step first looks at what there is, so the whole may be repeated after a failure anywhere.
+
+use std::time::Duration;
+
+use bollard::models::{ContainerInspectResponse, ContainerStateStatusEnum, SystemInfoCgroupDriverEnum};
+use bollard::query_parameters::RenameContainerOptions;
+use taskward_model::job::{Driver, Signal};
+use taskward_supervisor::protocol::{Guest, Outcome, Request, Started};
+use taskward_sys::{cgroup, clock};
+use tokio::sync::watch;
+use tokio::task::spawn_blocking;
+use tokio::time::{sleep, timeout};
+
+use super::engine::{Container, Engine, absent_is_none};
+use super::{Error, anchor, body, noting, settings};
+use crate::drivers::{self, Site};
+use crate::network;
+
+/// How long the Engine may take to notice that a container which we cannot find has ended.
+const NOTICE_PATIENCE: Duration = Duration::from_secs(10);
+
+/// Returns what to tell the supervisor. While `wanted` is false, no container is started.
+pub async fn boot(site: &Site, wanted: watch::Receiver<bool>) -> Request {
+    let _interest = site.host.docker.engine.interest();
+    match noting(site, "start the container", guest(site, wanted)).await {
+        Ok(Some(guest)) => Request::Attach(site.id(), guest),
+        Ok(None) => Request::Abandon(site.id(), Outcome::NeverRan),
+        Err(error) if error.may_pass() => Request::Abandon(site.id(), Outcome::Hindered(error.to_string())),
+        Err(error) => Request::Abandon(site.id(), Outcome::Failed(error.to_string())),
+    }
+}
+
+/// Nomad's, by which jobs and scripts refer to it.
+fn name(site: &Site) -> String {
+    let task = site.name.0.replace(|c: char| !c.is_ascii_alphanumeric() && !"_.-".contains(c), "_");
+    // Two tasks of a group must not come to the same.
+    let tag = if task == site.name.0 {
+        String::new()
+    } else {
+        format!("-{}", crate::naming::tag(&site.alloc, &site.name).member)
+    };
+    let lead = if task.starts_with(|c: char| c.is_ascii_alphanumeric()) { "" } else { "task" };
+    format!("{lead}{task}{tag}-{}", site.alloc.state.id)
+}
+
+async fn guest(site: &Site, wanted: watch::Receiver<bool>) -> drivers::Result<Option<Guest>> {
+    let (engine, name) = (&site.host.docker.engine, name(site));
+    loop {
+        let Some(found) = engine.inspect(&name).await? else {
+            if !*wanted.borrow() {
+                return Ok(None);
+            }
+            create(site, &name).await?;
+            continue;
+        };
+        let state = found.state.clone().unwrap_or_default();
+        let labels = found.config.as_ref().and_then(|config| config.labels.as_ref());
+        let container = engine.recognise(found.id.clone(), labels, state.running == Some(true));
+        let container =
+            container.ok_or_else(|| Error::Unfit(format!("a container that is not ours is named {name}")))?;
+        match (started_at(&found), state.error.filter(|error| !error.is_empty())) {
+            _ if container.run != site.id() || !container.is_of_this_boot => {
+                displace(engine, &container, &found, &name).await?
+            }
+            (Some(unix_nanos), _) => return Ok(Some(describe(site, container, found, unix_nanos).await?)),
+            (None, Some(error)) => return Err(Error::Passing(format!("start the container: {error}")).into()),
+            (None, None) if !*wanted.borrow() => return Ok(None),
+            (None, None) => _ = start(engine, &container.id).await.transpose()?,
+        }
+    }
+}
+
+/// `None` if it never ran.
+pub fn started_at(container: &ContainerInspectResponse) -> Option<i64> {
+    let state =
+        container.state.as_ref().filter(|state| state.status != Some(ContainerStateStatusEnum::CREATED))?;
+    unix_nanos(state.started_at.as_deref())
+}
+
+/// The Engine gives the year 1 for what has not happened.
+pub fn unix_nanos(time: Option<&str>) -> Option<i64> {
+    time?.parse::<jiff::Timestamp>().ok()?.as_nanosecond().try_into().ok()
+}
+
+pub async fn start(engine: &Engine, id: &str) -> Option<Result<(), Error>> {
+    engine.try_once("start the container", async |docker| docker.start_container(id, None).await).await
+}
+
+async fn create(site: &Site, name: &str) -> drivers::Result<()> {
+    let Driver::Docker(config) = &site.task.driver else { return Err(drivers::Error::NoCommand) };
+    let engine = &site.host.docker.engine;
+    let info = engine.call("ask for the Engine's settings", async |docker| docker.info().await).await?;
+    let nests = info.cgroup_driver == Some(SystemInfoCgroupDriverEnum::CGROUPFS)
+        && site.host.controllers.has_one_path(&site.host.tree);
+    let (own_site, config) = (site.clone(), config.clone());
+    let make = move || {
+        let address = network::address(&own_site.host.layout, own_site.alloc.state.id);
+        let (settings, variables) = settings(&own_site, &config, address)?;
+        body::make(&own_site, &settings, &variables, address, nests)
+    };
+    let mut body = spawn_blocking(make).await??;
+    if let Some(hostname) = &body.anchor {
+        body.json["HostConfig"]["NetworkMode"] =
+            format!("container:{}", anchor::drop_in(site, hostname).await?).into();
+    }
+    while engine.inspect(name).await?.is_none() {
+        match engine.create(name, &body.json).await {
+            // The name is taken by one that is still being made or removed, and cannot be seen.
+            Some(Err(error)) if error.is(409) => sleep(Duration::from_millis(50)).await,
+            Some(created) => return Ok(created.map(drop)?),
+            None => {}
+        }
+    }
+    Ok(())
+}
+
+/// Takes the name from an earlier run's container, and makes sure that it runs no more.
+async fn displace(
+    engine: &Engine,
+    earlier: &Container,
+    found: &ContainerInspectResponse,
+    name: &str,
+) -> Result<(), Error> {
+    let id = &earlier.id;
+    let displaced = if started_at(found).is_none() || !earlier.is_of_this_boot {
+        // A request to start it may still be on its way.
+        engine.remove(id).await
+    } else if earlier.is_running {
+        engine.kill(id).await;
+        engine.await_stop(id).await.map(drop)
+    } else {
+        // Its output may not all be copied yet.
+        let options = &RenameContainerOptions { name: format!("{name}-{}", earlier.run.number) };
+        absent_is_none(
+            engine
+                .call("rename the last container", async |docker| {
+                    docker.rename_container(id, options.clone()).await
+                })
+                .await,
+        )
+        .map(drop)
+    };
+    // Its keeper may be removing it just now. If it does stay, the start runs out of time.
+    if let Err(error) = displaced {
+        tracing::debug!("{error}");
+        sleep(Duration::from_millis(50)).await;
+    }
+    Ok(())
+}
+
+async fn describe(
+    site: &Site,
+    container: Container,
+    found: ContainerInspectResponse,
+    started: i64,
+) -> Result<Guest, Error> {
+    let pid = found.state.and_then(|state| state.pid?.try_into().ok()).unwrap_or(0);
+    let is_in_sight = cgroup::of_process(pid).is_some_and(|path| path.contains(&container.id));
+    if container.is_running
+        && !is_in_sight
+        && timeout(NOTICE_PATIENCE, site.host.docker.engine.await_stop(&container.id)).await.is_err()
+    {
+        // An Engine that has frozen does not answer this either.
+        if site.host.docker.engine.inspect(&container.id).await?.and_then(|found| found.state?.running)
+            == Some(true)
+        {
+            return Err(Error::Unfit("the container cannot be watched: the Engine must share this pid namespace, and give each container a v2 cgroup, as runc does from 1.1".into()));
+        }
+    }
+    let of_image =
+        found.config.and_then(|config| config.stop_signal).filter(|_| !site.task.names_kill_signal);
+    let signal = |name: String| {
+        name.parse()
+            .ok()
+            .or_else(|| Some(Signal::named(&name).or(Signal::named(&format!("SIG{name}")))?.0.into()))
+            .or_else(|| real_time(&name))
+    };
+    Ok(Guest {
+        started: Started { pid, unix_nanos: started.min(clock::unix_nanos()) },
+        proof: container.id,
+        stop_signal: of_image.and_then(signal),
+    })
+}
+
+/// Such as `SIGRTMIN+3`, with which systemd is stopped.
+fn real_time(name: &str) -> Option<i32> {
+    const SIGRTMIN: i32 = 34;
+    Some(SIGRTMIN + i32::from(name.trim_start_matches("SIG").strip_prefix("RTMIN+")?.parse::<u8>().ok()?))
+}

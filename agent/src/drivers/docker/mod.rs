@@ -1,0 +1,146 @@
+//! The `docker` driver.
+//!
+//! The Engine starts a container and keeps its output. All else is the kernel's: once started, a
+//! container is a run like any other, whose state, signals and end need no Engine.
+//!
+//! | Module | Concern |
+//! |---|---|
+//! | `engine` | calls to the Engine, and its health |
+//! | `policy` | what the operator allows |
+//! | `images`, `auth` | pulls, their credentials, and the removal of what we pulled |
+//! | `body`, `mounts` | a task as the Engine takes it |
+//! | `boot`, `anchor` | the start of a container, in the group's network namespace if it has one |
+//! | `keeper`, `logs` | the rest of a container's life: its output, its end and its removal |
+//! | `sweep` | containers that an earlier agent left |
+//! | `command` | `exec` |
+
+mod anchor;
+mod auth;
+mod body;
+mod boot;
+pub mod command;
+mod engine;
+mod images;
+mod keeper;
+mod logs;
+mod mounts;
+mod policy;
+mod sweep;
+
+use std::net::IpAddr;
+use std::time::Duration;
+
+use taskward_config::Config;
+use taskward_model::job::docker::{self, Image, Settings};
+use taskward_model::lifecycle::{Awaited, Wait};
+use taskward_supervisor::layout::Layout;
+use tokio::time::{Instant, sleep};
+
+pub use self::boot::boot;
+pub use self::engine::{Engine, Health};
+pub use self::keeper::{conclude, release, watch};
+pub use self::policy::admit;
+pub use self::sweep::{remove_all, tend};
+use super::Site;
+
+/// How long a start waits for an Engine that does not answer, or is slow.
+const ENGINE_PATIENCE: Duration = Duration::from_mins(2);
+/// When a start that is only slow is said to be waiting.
+const SLOW: Duration = Duration::from_secs(10);
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Config(#[from] docker::Error),
+    #[error("{operation}: {message}")]
+    Refused { operation: String, status: u16, message: String },
+    #[error("pull the image {0}: {1}")]
+    Pull(Image, String),
+    #[error("find the credentials for {0}: {1:#}")]
+    Credentials(Image, anyhow::Error),
+    #[error("{0}")]
+    Unfit(String),
+    #[error("{0}")]
+    Passing(String),
+}
+
+impl Error {
+    pub fn may_pass(&self) -> bool {
+        match self {
+            // Below that, the Engine blames the request.
+            Self::Refused { status, .. } => *status >= 500 || matches!(status, 404 | 409),
+            Self::Pull(..) | Self::Credentials(..) | Self::Passing(_) => true,
+            Self::Config(_) | Self::Unfit(_) => false,
+        }
+    }
+
+    fn is(&self, wanted: u16) -> bool {
+        matches!(self, Self::Refused { status, .. } if *status == wanted)
+    }
+}
+
+/// All of it can be learned again from the Engine and the supervisor.
+pub struct Docker {
+    pub engine: Engine,
+    pub images: images::Images,
+    keepers: keeper::Keepers,
+}
+
+impl Docker {
+    pub fn new(config: &Config, layout: &Layout, boot_id: &str) -> Self {
+        let engine = Engine::new(engine::socket(&config.docker), layout.instance(), boot_id.into());
+        Self { engine, images: images::Images::load(layout), keepers: Default::default() }
+    }
+}
+
+/// Where the Engine is, by the configuration or else the environment.
+pub fn socket(config: &Config) -> std::path::PathBuf {
+    engine::socket(&config.docker)
+}
+
+/// The task's settings and variables, with references filled in, if the operator allows them.
+fn settings(
+    site: &Site,
+    config: &docker::Docker,
+    address: Option<IpAddr>,
+) -> super::Result<(Settings, Vec<String>)> {
+    let node = site.host.node();
+    let environment = site.inner_environment(&node, Default::default(), address);
+    let settings = config.expand(&environment).map_err(Error::from)?;
+    admit(&site.host, &settings, Some(site))?;
+    Ok((settings, environment.variables.iter().map(|(name, value)| format!("{name}={value}")).collect()))
+}
+
+/// Gets the images that the start will need.
+pub async fn prepare(site: &Site, config: &docker::Docker, address: Option<IpAddr>) -> super::Result<()> {
+    let (settings, _) = settings(site, config, address)?;
+    let _interest = site.host.docker.engine.interest();
+    sweep::note_engine(&site.host).await?;
+    images::ensure(site, &settings).await?;
+    if settings.joins(site.network_mode()) {
+        noting(site, "import an image", anchor::ensure_image(site)).await?;
+    }
+    Ok(())
+}
+
+/// Does work that needs the Engine, and says meanwhile if that is what the start waits for.
+async fn noting<T>(site: &Site, deed: &str, work: impl Future<Output = T>) -> T {
+    let (began, mut noted) = (Instant::now(), None);
+    let note = async {
+        loop {
+            sleep(Duration::from_millis(500)).await;
+            let text = match site.host.docker.engine.health() {
+                Health::Down(cause) => Some(format!("Waiting for the Docker Engine, because {cause}")),
+                _ => (began.elapsed() > SLOW).then(|| format!("Waiting for the Docker Engine to {deed}")),
+            };
+            if let Some(text) = text.filter(|text| noted.as_ref() != Some(text)) {
+                noted = Some(text.clone());
+                site.report(Some(Wait { subject: Awaited::Engine, text, patience: ENGINE_PATIENCE })).await;
+            }
+        }
+    };
+    tokio::select! {
+        done = work => done,
+        never = note => never,
+    }
+}

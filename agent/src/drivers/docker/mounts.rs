@@ -1,0 +1,102 @@
+//! What a container has mounted. It blocks, on the allocation's directory.
+
+use std::path::{Path, PathBuf};
+
+use serde_json::{Value, json};
+use taskward_model::job::Propagation;
+use taskward_model::job::docker::{Mount, MountKind, Settings};
+
+use super::policy::within_alloc;
+use crate::drivers::staging::{self, Names, Pins};
+use crate::drivers::{Result, Site, clean};
+
+/// In the Engine's two forms. Only the first can relabel for SELinux.
+pub struct Mounts {
+    pub binds: Vec<String>,
+    pub mounts: Vec<Value>,
+}
+
+pub fn make(site: &Site, settings: &Settings, names: &Names) -> Result<Mounts> {
+    let (mut pins, task_dir) = (Pins::new(site)?, site.task_dir());
+    let mut source = |written: &str| -> Result<PathBuf> {
+        Ok(match within_alloc(&task_dir, written) {
+            Some(relative) => pins.pin(&relative)?,
+            None => clean(&task_dir, written),
+        })
+    };
+    let label = site.host.config.docker.selinux_label.as_deref();
+    let bind = |source: &Path, target: &str, options: &[&str], label: Option<&str>| {
+        let options = [options, label.as_slice()].concat().join(",");
+        format!("{}:{target}{}{options}", source.display(), if options.is_empty() { "" } else { ":" })
+    };
+
+    let mut binds = Vec::new();
+    for (from, target, options) in [
+        ("../alloc", "/alloc", &[][..]),
+        ("../alloc/logs", "/alloc/logs", &["ro"]),
+        ("local", "/local", &[]),
+        ("secrets", "/secrets", &[]),
+    ] {
+        binds.push(bind(&source(from)?, target, options, label));
+    }
+    for volume in &settings.volumes {
+        // With a driver, a source that is no path names one of its volumes.
+        let is_name = settings.volume_driver.is_some() && !volume.source.starts_with('/');
+        let from = if is_name { volume.source.clone().into() } else { source(&volume.source)? };
+        binds.push(bind(
+            &from,
+            &volume.target,
+            &volume.options.iter().map(String::as_str).collect::<Vec<_>>(),
+            label,
+        ));
+    }
+    let node = site.host.node();
+    let environment = site.inner_environment(&node, Default::default(), None);
+    for (mount, path, read_only) in site.volumes()? {
+        let propagation = match mount.propagation {
+            Propagation::Private => "rprivate",
+            Propagation::HostToTask => "rslave",
+            Propagation::Bidirectional => "rshared",
+        };
+        let target = clean(Path::new("/"), &environment.expand_config(&mount.destination)?);
+        binds.push(bind(
+            &path,
+            &target.to_string_lossy(),
+            &[if read_only { "ro" } else { "rw" }, propagation],
+            mount.selinux_label.as_deref(),
+        ));
+    }
+
+    let mut mounts = Vec::new();
+    for Mount { target, read_only, kind } in &settings.mounts {
+        let mut mount = match kind {
+            MountKind::Bind { source: from, propagation } => {
+                json!({"Type": "bind", "Source": source(from)?, "BindOptions": {"Propagation": propagation}})
+            }
+            MountKind::Tmpfs { bytes, mode } => {
+                json!({"Type": "tmpfs", "TmpfsOptions": {"SizeBytes": bytes, "Mode": mode}})
+            }
+            MountKind::Volume { name, no_copy, labels, driver, options } => {
+                let options = json!({"NoCopy": no_copy, "Labels": labels, "DriverConfig": {"Name": driver, "Options": options}});
+                json!({"Type": "volume", "Source": name, "VolumeOptions": options})
+            }
+        };
+        (mount["Target"], mount["ReadOnly"]) = (target.clone().into(), (*read_only).into());
+        mounts.push(mount);
+    }
+    // A job's own file in the same place comes first.
+    let targets = || {
+        settings
+            .volumes
+            .iter()
+            .map(|bind| &bind.target)
+            .chain(settings.mounts.iter().map(|mount| &mount.target))
+    };
+    let files = staging::name_files(site, names)?
+        .into_iter()
+        .filter(|(_, target)| targets().all(|own| own != target));
+    mounts.extend(files.map(
+        |(source, target)| json!({"Type": "bind", "Source": source, "Target": target, "ReadOnly": true}),
+    ));
+    Ok(Mounts { binds, mounts })
+}

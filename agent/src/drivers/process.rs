@@ -1,0 +1,71 @@
+//! What `raw_exec` and `exec` have in common: a command, run by the supervisor itself.
+
+use std::path::PathBuf;
+
+use taskward_model::environment::Environment;
+use taskward_model::job::{Command, NetworkMode};
+use taskward_supervisor::protocol::{Launch, User};
+
+use super::{Error, Result, Site, log_spec};
+use crate::{naming, network};
+
+pub const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
+/// What Linux takes by default.
+pub const MAX_BYTES: usize = 2 << 20;
+
+/// `home` is the working directory unless the task names another. `denied` are patterns of variables.
+pub fn launch(
+    site: &Site,
+    config: &Command,
+    mut environment: Environment<'_>,
+    user: Option<User>,
+    home: PathBuf,
+    denied: &[String],
+) -> Result<Launch> {
+    if config.command.is_empty() {
+        return Err(Error::NoCommand);
+    }
+    let mut arguments = Vec::new();
+    let mut bytes: usize = environment.variables.iter().map(|(name, value)| name.len() + value.len()).sum();
+    for argument in [&config.command].into_iter().chain(&config.args) {
+        let argument = environment.expand_config(argument)?;
+        bytes += argument.len() + 1;
+        if bytes > MAX_BYTES {
+            return Err(Error::TooLarge);
+        }
+        arguments.push(argument);
+    }
+    let directory = match &config.work_dir {
+        Some(path) => PathBuf::from(environment.expand_config(path)?),
+        None => home,
+    };
+    if directory.is_relative() {
+        return Err(Error::RelativeWorkDir(directory));
+    }
+    environment.deny(&config.denied_envvars);
+    environment.deny(denied);
+
+    let id = site.alloc.state.id;
+    Ok(Launch {
+        program: arguments[0].clone().into(),
+        arguments,
+        environment: environment.variables.into_iter().collect(),
+        directory,
+        user,
+        oom_score_adj: config.oom_score_adj,
+        logs: log_spec(id, &site.task),
+        tag: naming::tag(&site.alloc, &site.name),
+        limits: site.limits(config.pids_limit),
+        network: (site.network_mode() != NetworkMode::Host)
+            .then(|| network::namespace(&site.host.layout, id)),
+        sandbox: None,
+        search: Vec::new(),
+    })
+}
+
+/// The directories of its `PATH`.
+pub fn path(launch: &Launch) -> impl Iterator<Item = PathBuf> {
+    let path = launch.environment.iter().find(|(name, _)| name == "PATH");
+    std::env::split_paths(path.map_or(DEFAULT_PATH, |(_, path)| path))
+}

@@ -1,0 +1,46 @@
+//! The `raw_exec` driver: a command among the host's own files.
+//!
+//! It blocks, on the user database and on whatever filesystems the path names.
+
+use std::net::IpAddr;
+use std::os::unix::fs::PermissionsExt;
+use std::path::PathBuf;
+
+use taskward_model::environment::{Environment, Surroundings};
+use taskward_model::job::Command;
+use taskward_supervisor::protocol::Launch;
+
+use super::{Error, Result, Site, account, process};
+use crate::allocdir;
+
+pub fn launch(site: &Site, config: &Command, address: Option<IpAddr>) -> Result<Launch> {
+    let (host, node, task_dir) = (&site.host, site.host.node(), site.task_dir());
+    let (user, account) = account::resolve(host, &site.task, &host.config.raw_exec.accounts)?;
+    let text = |path: PathBuf| path.to_string_lossy().into_owned();
+    let around = Surroundings {
+        shared: text(host.layout.allocs().join(allocdir::shared(site.alloc.state.id))),
+        local: text(task_dir.join("local")),
+        secrets: text(task_dir.join("secrets")),
+        base: node.inherited.clone().into_iter().chain(account).collect(),
+        address,
+    };
+    let environment = Environment::new(&site.alloc, &site.name, &site.task, &node, around);
+    process::launch(site, config, environment, user, task_dir, &host.config.raw_exec.denied_envvars)
+}
+
+/// As in Nomad, the task's own directories come before the path.
+pub fn find_program(site: &Site, launch: &mut Launch) -> Result<()> {
+    let (command, task_dir) = (&launch.arguments[0], site.task_dir());
+    let mut own = [task_dir.join("local").join(command), task_dir.join(command)].into_iter();
+    let is_executable = |file: &PathBuf| {
+        file.metadata().is_ok_and(|meta| meta.is_file() && meta.permissions().mode() & 0o111 != 0)
+    };
+    let on_path = || {
+        let directories = process::path(launch).filter(|dir| dir.is_absolute() && !command.contains('/'));
+        directories.map(|dir| dir.join(command)).find(is_executable)
+    };
+    launch.program =
+        own.find(|file| file.is_file()).or_else(on_path).ok_or_else(|| Error::NotFound(command.clone()))?;
+    launch.arguments[0] = launch.program.to_string_lossy().into_owned();
+    Ok(())
+}

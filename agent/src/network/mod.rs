@@ -1,0 +1,166 @@
+//! A group's own network namespace, and its place on the bridge.
+//!
+//! ```text
+//! run/networks-v1/<alloc>/namespace   the mount that keeps it alive
+//! run/networks-v1/<alloc>/record      what the plugins were asked, and how far they got
+//! run/networks-v1/<alloc>/lock        held by us, and by any plugin that outlives us
+//! ```
+//!
+//! All of it lives exactly as long as the kernel's rules do: past our restarts, and not past a reboot.
+
+mod cni;
+
+use std::collections::HashMap;
+use std::fs::{self, File};
+use std::net::IpAddr;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use rustix::thread::UnshareFlags;
+use taskward_model::ids::AllocId;
+use taskward_model::job::NetworkMode;
+use taskward_model::lifecycle::Alloc;
+use taskward_supervisor::layout::Layout;
+use taskward_sys::{On, mount};
+use tokio::sync::Semaphore;
+
+use self::cni::Attachment;
+pub use self::cni::Plugins;
+use crate::blocking::aside;
+use crate::daemon::Host;
+
+/// The plugins mostly wait for one lock in the kernel, so more at once would be no faster.
+const AT_ONCE: usize = 4;
+/// Each has places of its own, so that no start waits for a cleanup.
+static BUILDING: Semaphore = Semaphore::const_new(AT_ONCE);
+static DISMANTLING: Semaphore = Semaphore::const_new(AT_ONCE);
+
+/// Keeps the work on each allocation's network in order.
+#[derive(Default)]
+pub struct Turns(Mutex<HashMap<AllocId, Arc<tokio::sync::Mutex<()>>>>);
+
+impl Turns {
+    /// Once begun the work goes on to its end, and keeps its turn, even if nobody waits for it.
+    async fn take<T: Send + 'static>(
+        &self,
+        alloc: AllocId,
+        places: &'static Semaphore,
+        work: impl FnOnce() -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let turn =
+            Arc::clone(self.0.lock().unwrap_or_else(PoisonError::into_inner).entry(alloc).or_default());
+        let held = (turn.lock_owned().await, places.acquire().await?);
+        aside(move || {
+            let _held = held;
+            work()
+        })
+        .await?
+    }
+}
+
+fn directory(layout: &Layout, alloc: AllocId) -> PathBuf {
+    layout.networks().join(alloc.to_string())
+}
+
+pub fn namespace(layout: &Layout, alloc: AllocId) -> PathBuf {
+    directory(layout, alloc).join("namespace")
+}
+
+/// Its address on the bridge, once it has one.
+pub fn address(layout: &Layout, alloc: AllocId) -> Option<IpAddr> {
+    Attachment::load(&directory(layout, alloc)).ok()??.address()
+}
+
+/// Makes what the allocation's mode calls for, unless it is there. Returns its address.
+pub async fn ensure(host: &Host, alloc: &Alloc) -> Result<Option<IpAddr>> {
+    let (id, mode) = (alloc.state.id, alloc.group().map(|group| group.network.mode).unwrap_or_default());
+    if mode == NetworkMode::Host {
+        return Ok(None);
+    }
+    let plugins = host.plugins.as_ref().map_err(|missing| anyhow::anyhow!("{missing}"))?;
+    let wanted = Attachment::new(plugins, &host.config.client.bridge, &host.layout, alloc, mode);
+    let (layout, directory) = (host.layout.clone(), directory(&host.layout, id));
+    let build = move || {
+        fs::create_dir_all(&directory).on("create", &directory)?;
+        let lock = lock(&directory)?;
+        match Attachment::load(&directory)? {
+            Some(found) if found.serves_as(&wanted) => return Ok(found.address()),
+            // It was cut short, or its dynamic ports have been chosen again. Either way no task is in it.
+            Some(found) => found.undo(&directory, &lock)?,
+            None => {}
+        }
+        create_namespace(&namespace(&layout, id))?;
+        wanted.make(&directory, &lock)
+    };
+    host.network_turns.take(id, &BUILDING, build).await
+}
+
+/// Tries until it has worked, since the allocation's ports are not free before that.
+pub async fn dismantle(host: &Host, alloc: AllocId) {
+    let mut pause = Duration::from_secs(1);
+    loop {
+        let layout = host.layout.clone();
+        let Err(error) = host.network_turns.take(alloc, &DISMANTLING, move || remove(&layout, alloc)).await
+        else {
+            break;
+        };
+        tracing::error!(
+            alloc = alloc.short(),
+            "its ports stay leased until its network is removed: {error:#}"
+        );
+        tokio::time::sleep(pause).await;
+        pause = (pause * 2).min(Duration::from_mins(1));
+    }
+    host.network_turns.0.lock().unwrap_or_else(PoisonError::into_inner).remove(&alloc);
+}
+
+/// For a data directory that has no agent. It blocks.
+pub fn remove_all(layout: &Layout) -> Result<()> {
+    let names = fs::read_dir(layout.networks()).into_iter().flatten().flatten();
+    names
+        .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+        .try_for_each(|alloc| remove(layout, alloc))
+}
+
+fn remove(layout: &Layout, alloc: AllocId) -> Result<()> {
+    let (directory, namespace) = (directory(layout, alloc), namespace(layout, alloc));
+    if !directory.exists() {
+        return Ok(());
+    }
+    let lock = lock(&directory)?;
+    Attachment::load(&directory)?.map_or(Ok(()), |found| found.undo(&directory, &lock))?;
+    if mount::is_mount_point(&namespace).unwrap_or(false) {
+        mount::detach(&namespace)?;
+    }
+    Ok(fs::remove_dir_all(&directory).on("remove", &directory)?)
+}
+
+/// Waits for any plugin that a killed agent left at work.
+fn lock(directory: &Path) -> Result<File> {
+    let path = directory.join("lock");
+    let file = File::options().create(true).append(true).open(&path).on("open", &path)?;
+    let began = Instant::now();
+    while file.try_lock().is_err() {
+        ensure!(began.elapsed() < cni::PATIENCE, "a CNI plugin that an earlier agent started has not ended");
+        std::thread::sleep(Duration::from_millis(20));
+    }
+    Ok(file)
+}
+
+fn create_namespace(path: &Path) -> Result<()> {
+    if mount::is_mount_point(path).unwrap_or(false) {
+        return Ok(());
+    }
+    File::create(path).on("create", path)?;
+    let create = || {
+        // SAFETY: only this thread's network namespace changes, and it shares its descriptors as before.
+        unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWNET) }?;
+        rustix::mount::mount_bind("/proc/thread-self/ns/net", path)
+    };
+    let created = std::thread::scope(|scope| {
+        std::thread::Builder::new().spawn_scoped(scope, create).map(|thread| thread.join())
+    })?;
+    Ok(created.ok().context("a thread has failed")?.on("create a network namespace at", path)?)
+}

@@ -1,0 +1,85 @@
+//! Gives tasks processors of their own, and keeps every other task off them.
+
+use std::collections::{BTreeSet, HashSet};
+use std::sync::Arc;
+
+use taskward_model::cores::{self, Cores};
+use taskward_model::ids::{AllocId, TaskName};
+use taskward_model::lifecycle::Alloc;
+use taskward_supervisor::main_cgroup;
+use taskward_supervisor::protocol::RunId;
+use taskward_sys::cgroup::Cgroup;
+
+use super::{Done, Reconciler};
+use crate::naming;
+
+/// One pass is under way at a time, so that the last to write has the latest list.
+#[derive(Default)]
+pub struct Fence {
+    /// The live allocations that have cores.
+    owners: HashSet<AllocId>,
+    /// The shared processors have changed, or may have while we were down.
+    is_moved: bool,
+    /// Runs that have started since the last pass.
+    newcomers: BTreeSet<RunId>,
+    pub is_busy: bool,
+}
+
+impl Fence {
+    pub fn note(&mut self, alloc: &Alloc) {
+        if !alloc.state.cores.is_empty() {
+            self.is_moved = true;
+            match alloc.has_ended() {
+                true => self.owners.remove(&alloc.state.id),
+                false => self.owners.insert(alloc.state.id),
+            };
+        }
+    }
+
+    pub fn admit(&mut self, run: &RunId) {
+        if !self.owners.is_empty() {
+            self.newcomers.insert(run.clone());
+        }
+    }
+}
+
+impl Reconciler {
+    fn core_owners(&self) -> impl Iterator<Item = &Alloc> {
+        self.fence.owners.iter().filter_map(|&id| self.alloc(id))
+    }
+
+    /// For an allocation that is about to be placed.
+    pub(super) fn choose_cores(&self, alloc: &Alloc) -> Cores {
+        let taken = self.core_owners().map(|owner| (&owner.state.cores, owner.is_stopping()));
+        alloc.group().map(|group| cores::choose(group, &self.host.cpus, taken)).unwrap_or_default()
+    }
+
+    pub(super) fn tend_fence(&mut self) {
+        if self.fence.is_busy || (!self.fence.is_moved && self.fence.newcomers.is_empty()) {
+            return;
+        }
+        let newcomers = std::mem::take(&mut self.fence.newcomers);
+        let runs = if std::mem::take(&mut self.fence.is_moved) { &self.launched } else { &newcomers };
+        let has_cores = |(id, task): (AllocId, TaskName)| {
+            self.alloc(id).is_none_or(|alloc| alloc.state.cores.contains_key(&task))
+        };
+        let sharing = runs.iter().filter(|run| !naming::parse_task(&run.task).is_none_or(has_cores));
+        let cgroups: Vec<Cgroup> = sharing.map(|run| self.host.tree.child(&run.cgroup())).collect();
+        let shared =
+            cores::list(&cores::shared(&self.host.cpus, self.core_owners().map(|owner| &owner.state.cores)));
+
+        let host = Arc::clone(&self.host);
+        self.fence.is_busy = true;
+        self.work.spawn_blocking(move || {
+            // A run that has no process yet comes again as a newcomer.
+            for cgroup in cgroups.into_iter().filter_map(|run| main_cgroup(&run)) {
+                if let Err(error) = host.controllers.confine(&cgroup, &shared)
+                    && cgroup.exists()
+                {
+                    tracing::warn!("a task may run on another's cores: {error}");
+                }
+            }
+            Done::Fenced
+        });
+    }
+}

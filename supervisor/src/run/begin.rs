@@ -1,0 +1,149 @@
+//! How a run comes by its main process: as our child, as the child of an init of ours, or as a guest.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use taskward_sys::process::Pidfd;
+use taskward_sys::{cgroup, clock};
+
+use super::{Context, Phase, Run};
+use crate::exit;
+use crate::protocol::{End, Guest, Launch, Limits, Outcome, RunId, Started, Tag};
+use crate::record::{Lodging, Main, Record};
+use crate::spawn::{self, Gate, Place, Progress, Streams};
+
+type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
+
+impl Run {
+    /// A failure to start is a run too: one that has ended.
+    pub fn start(id: RunId, launch: &Launch, context: &mut Context) -> Self {
+        let record = Record { tag: launch.tag, logs: launch.logs.clone(), ..Record::default() };
+        Self::begin(id, record, context, |run, context| run.launch(launch, context))
+    }
+
+    pub fn reserve(id: RunId, tag: Tag, limits: &Limits, context: &mut Context) -> Self {
+        Self::begin(id, Record { tag, reserved: true, ..Record::default() }, context, |run, context| {
+            run.make_room(limits, context)?;
+            run.record.write(&run.cgroup)?;
+            Ok(Phase::Reserved)
+        })
+    }
+
+    fn begin(
+        id: RunId,
+        record: Record,
+        context: &mut Context,
+        open: impl FnOnce(&mut Self, &mut Context) -> Result<Phase>,
+    ) -> Self {
+        let cgroup = context.tree.child(&id.cgroup());
+        let mut run = Self { id, cgroup, cgroup_id: None, record, phase: Phase::Ended, init: None };
+        match open(&mut run, context) {
+            Ok(phase) => run.phase = phase,
+            // Up to here only the machine's own limits can be at fault.
+            Err(error) => run.record.end = Some(exit::now(Outcome::Hindered(error.to_string()))),
+        }
+        run
+    }
+
+    fn make_room(&mut self, limits: &Limits, context: &mut Context) -> Result<Vec<PathBuf>> {
+        let group = context.tree.child(self.id.task.group.as_str());
+        group.ensure()?;
+        self.cgroup.create_new()?;
+        let cgroup_id = *self.cgroup_id.insert(self.cgroup.id()?);
+        if let Some(slots) = &mut context.slots {
+            slots.reserve(cgroup_id, self.record.tag.into())?;
+        }
+        Ok(context.controllers.limit(&group, &self.cgroup, limits)?)
+    }
+
+    fn launch(&mut self, launch: &Launch, context: &mut Context) -> Result<Phase> {
+        let twins = self.make_room(&launch.limits, context)?;
+        let pipes = match &launch.logs {
+            Some(spec) => context.logs.open(
+                &self.id.task,
+                spec,
+                Some(launch.user.as_ref().map_or(0, |user| user.uid)),
+            )?,
+            None => [Path::new("/dev/null").into(), Path::new("/dev/null").into()],
+        };
+        let place = Place { cgroup: &self.cgroup, twins: &twins, beside: None };
+        let child = spawn::fork(launch, Streams::Outputs([&pipes[0], &pipes[1]]), place)?;
+        if launch.sandbox.is_none() {
+            return Ok(self.admit(child.pid, child.pidfd, child.gate, context));
+        }
+        self.init = Some(child.pidfd);
+        Ok(Phase::Forking { gate: child.gate })
+    }
+
+    pub(super) fn await_fork(&mut self, gate: Gate, context: &mut Context) -> Phase {
+        let outcome = match gate.progress() {
+            Progress::Pending => return Phase::Forking { gate },
+            // Its init never reaps it, so the pid is its own for as long as that lives.
+            Progress::Forked(pid) => match (Pidfd::open(pid), &self.init) {
+                (Ok(Some(main)), Some(init)) if !init.wait_for_exit(Duration::ZERO) => {
+                    return self.admit(pid, main, gate, context);
+                }
+                (Err(error), _) => Outcome::Hindered(error.to_string()),
+                (Ok(_), _) => Outcome::Hindered("its init was killed".into()),
+            },
+            Progress::Passed => Outcome::Hindered("its init was killed".into()),
+            Progress::Failed(cause, errno) => exit::start_failure(cause, errno),
+        };
+        self.finish(exit::now(outcome), context)
+    }
+
+    /// Opens the gate, once the exit of the process behind it cannot be lost.
+    fn admit(&mut self, pid: u32, main: Pidfd, gate: Gate, context: &mut Context) -> Phase {
+        self.name_main(Started { pid, unix_nanos: clock::unix_nanos() }, context);
+        let armed = self.arm(context).map_err(|error| error.to_string());
+        if let Err(cause) =
+            armed.and_then(|()| self.record.write(&self.cgroup).map_err(|error| error.to_string()))
+        {
+            // Closing the gate sends the child away.
+            return Phase::Failing { main, outcome: Outcome::Hindered(cause) };
+        }
+        gate.open();
+        Phase::Launching { main, gate }
+    }
+
+    fn name_main(&mut self, started: Started, context: &Context) {
+        self.record.main =
+            Some(Main { started, pid_namespace: context.pid_namespace, forked_by: clock::since_boot() });
+    }
+
+    /// A guest that is gone already has an unknown exit, which only whoever started it can tell.
+    pub fn attach(&mut self, guest: &Guest, context: &mut Context) {
+        let Phase::Reserved = self.phase else { return };
+        // Opened first: if the pid has the right cgroup afterwards, the pidfd is no stranger's.
+        let main = context.tolerate(Pidfd::open(guest.started.pid)).flatten();
+        let lodging = cgroup::of_process(guest.started.pid).and_then(|path| {
+            let end = path.find(&guest.proof)?;
+            let end = path[end..].find('/').map_or(path.len(), |rest| end + rest);
+            let cgroup = context.controllers.root().child(&path[..end]);
+            Some(Lodging {
+                id: cgroup.id().ok()?,
+                path: cgroup.path().into(),
+                stop_signal: guest.stop_signal,
+            })
+        });
+        self.name_main(guest.started, context);
+        let Some((main, lodging)) = main.zip(lodging) else {
+            let outcome = Outcome::Unknown("it ended before it could be watched".into());
+            let oom_killed = self.evidence(None, context).oom_killed;
+            return self.phase = self.finish(End { oom_killed, ..exit::now(outcome) }, context);
+        };
+        (self.phase, self.record.lodging) = (Phase::Running { main }, Some(lodging));
+        let armed = self.arm(context);
+        context.tolerate(armed);
+        if let Some(signal) = self.record.owed_signal.take() {
+            self.ask_to_stop(signal, context);
+        }
+        self.save(context);
+    }
+
+    pub fn abandon(&mut self, outcome: Outcome, context: &mut Context) {
+        if let Phase::Reserved = self.phase {
+            self.phase = self.finish(exit::now(outcome), context);
+        }
+    }
+}

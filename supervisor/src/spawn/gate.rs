@@ -1,0 +1,160 @@
+//! The socket pair between a parent and its child.
+//!
+//! The child waits for one byte, and exits with 0 if the parent dies first. If it then fails to
+//! reach its program, it sends the step and the errno back and exits with the errno; a successful
+//! exec just closes the socket. A child that is not the parent's own first sends one byte, to which
+//! the kernel adds its pid.
+
+use std::io::{self, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use rustix::io::Errno;
+use rustix::net::{
+    AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendFlags, SocketFlags, SocketType,
+};
+
+use crate::protocol::Launch;
+
+pub struct Gate {
+    socket: OwnedFd,
+    /// Only to explain a failure.
+    launch: Box<Launch>,
+}
+
+pub enum Progress {
+    Pending,
+    /// The task of a new sandbox has this pid, and waits.
+    Forked(u32),
+    /// It reached its program, or was killed on the way.
+    Passed,
+    /// With its errno.
+    Failed(String, u8),
+}
+
+#[derive(Clone, Copy)]
+#[repr(u8)]
+pub enum Step {
+    Descriptors,
+    Settings,
+    Cgroups,
+    Namespaces,
+    Init,
+    Root,
+    Mount,
+    Directory,
+    User,
+    Search,
+    Exec,
+}
+
+pub struct Failure {
+    step: Step,
+    pub errno: Errno,
+    /// Which of the sandbox's mounts.
+    index: u16,
+}
+
+impl Failure {
+    pub fn of_mount(index: usize, errno: Errno) -> Self {
+        Self { step: Step::Mount, errno, index: index as u16 }
+    }
+
+    pub fn message(&self) -> [u8; 4] {
+        let [low, high] = self.index.to_le_bytes();
+        [self.step as u8, self.errno.raw_os_error() as u8, low, high]
+    }
+}
+
+pub trait During<T> {
+    fn during(self, step: Step) -> Result<T, Failure>;
+}
+
+impl<T> During<T> for rustix::io::Result<T> {
+    fn during(self, step: Step) -> Result<T, Failure> {
+        self.map_err(|errno| Failure { step, errno, index: 0 })
+    }
+}
+
+/// The result of a call through libc.
+pub fn checked(result: impl Into<i64>) -> rustix::io::Result<i32> {
+    match result.into() {
+        ..0 => Err(Errno::from_io_error(&io::Error::last_os_error()).unwrap_or(Errno::IO)),
+        value => Ok(value as i32),
+    }
+}
+
+impl Gate {
+    /// With the child's end.
+    pub(super) fn new(launch: &Launch) -> rustix::io::Result<(Self, OwnedFd)> {
+        let (socket, childs_end) =
+            rustix::net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
+        if launch.sandbox.is_some() {
+            rustix::net::sockopt::set_socket_passcred(&socket, true)?;
+        }
+        Ok((Self { socket, launch: Box::new(launch.clone()) }, childs_end))
+    }
+
+    /// Lets the child go on. If it is dead already, its pidfd will say so.
+    pub fn open(&self) {
+        let _ = rustix::net::send(&self.socket, &[1], SendFlags::NOSIGNAL | SendFlags::DONTWAIT);
+    }
+
+    pub fn progress(&self) -> Progress {
+        let (mut message, mut space) =
+            ([0; 4], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmCredentials(1))]);
+        let mut control = RecvAncillaryBuffer::new(&mut space);
+        let received = rustix::net::recvmsg(
+            &self.socket,
+            &mut [IoSliceMut::new(&mut message)],
+            &mut control,
+            RecvFlags::DONTWAIT,
+        );
+        match (received.map(|received| received.bytes), control.drain().next()) {
+            (Err(Errno::AGAIN | Errno::INTR), _) => Progress::Pending,
+            (Ok(1), Some(RecvAncillaryMessage::ScmCredentials(sender))) => {
+                Progress::Forked(sender.pid.as_raw_pid().cast_unsigned())
+            }
+            (Ok(4), _) => Progress::Failed(self.explain(message), message[1]),
+            _ => Progress::Passed,
+        }
+    }
+
+    fn explain(&self, [step, errno, low, high]: [u8; 4]) -> String {
+        let Launch { program, directory, sandbox, search, .. } = &*self.launch;
+        let cause = io::Error::from_raw_os_error(errno.into());
+        let mut binds = sandbox.iter().flat_map(|sandbox| sandbox.system.iter().chain(&sandbox.binds));
+        let bind = binds.nth(u16::from_le_bytes([low, high]).into());
+        let places: Vec<_> = search.iter().map(|directory| directory.to_string_lossy()).collect();
+        // In the order of the steps.
+        let operations = [
+            "open the standard streams".to_owned(),
+            "set the limits and OOM score".to_owned(),
+            "join the task's v1 cgroups".to_owned(),
+            "enter the task's namespaces".to_owned(),
+            "start the task's init".to_owned(),
+            "build the task's root".to_owned(),
+            bind.map(|bind| format!("mount {} at {}", bind.source.display(), bind.target.display()))
+                .unwrap_or_default(),
+            format!("enter the working directory {}", directory.display()),
+            "change to the task's user and capabilities".to_owned(),
+            format!("find the command {program:?} among the task's files, in {}", places.join(", ")),
+            format!("execute {}", program.display()),
+        ];
+        let hint = match i32::from(errno) {
+            // The file was found, so what is missing is something that the file names.
+            libc::ENOENT if step == Step::Exec as u8 => "; is its interpreter installed?",
+            libc::EROFS if step == Step::Mount as u8 => {
+                "; within the host's directories the destination must exist"
+            }
+            _ => "",
+        };
+        format!("{}: {cause}{hint}", operations.get(usize::from(step)).map_or("start", String::as_str))
+    }
+}
+
+impl AsFd for Gate {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
+}

@@ -1,0 +1,289 @@
+//! The child, from the fork to its program.
+//!
+//! It is a copy of a threaded process, in which another thread may hold any lock. So it must not
+//! allocate, and all that it needs is made beforehand.
+
+use std::convert::Infallible;
+use std::ffi::{CStr, CString, c_char, c_int};
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::ptr::null;
+
+use rustix::fs::{FileType, MemfdFlags, Mode, OFlags};
+use rustix::io::Errno;
+use rustix::pipe::{PipeFlags, pipe_with};
+use rustix::process::{Resource, Rlimit};
+use rustix::thread::{LinkNameSpaceType, ThreadNameSpaceType};
+use taskward_sys::limits;
+use taskward_sys::process::Pidfd;
+
+use super::gate::{During, Failure, Step, checked};
+use super::privileges::{self, Account};
+use super::sandbox::Root;
+use super::{Place, Streams, c_path, c_string};
+use crate::protocol::Launch;
+
+const INIT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/init"));
+/// Where the child keeps its end of the gate.
+const GATE: c_int = 3;
+
+/// A null-terminated array of C strings.
+struct Strings {
+    pointers: Vec<*const c_char>,
+    _owned: Vec<CString>,
+}
+
+impl Strings {
+    fn new(strings: impl Iterator<Item = String>) -> io::Result<Self> {
+        let owned = strings.map(|text| c_string(text.as_bytes())).collect::<io::Result<Vec<_>>>()?;
+        Ok(Self { pointers: owned.iter().map(|text| text.as_ptr()).chain([null()]).collect(), _owned: owned })
+    }
+}
+
+pub struct Plan<'a> {
+    gate: c_int,
+    program: CString,
+    /// If there are any, the program is the first of these that is a file.
+    candidates: Vec<CString>,
+    arguments: Strings,
+    environment: Strings,
+    directory: CString,
+    /// The standard streams are in one of these two. The runtime keeps 0 to 2 open, so no
+    /// descriptor here is among them.
+    descriptors: Vec<c_int>,
+    paths: Vec<CString>,
+    terminal: bool,
+    oom_score_adj: Option<String>,
+    open_files: Rlimit,
+    account: Option<Account>,
+    twins: Vec<CString>,
+    network: Option<CString>,
+    /// Set for a new sandbox.
+    root: Option<Root>,
+    /// Set to share one.
+    beside: Option<&'a Pidfd>,
+    /// Set for either.
+    capabilities: Option<u64>,
+}
+
+impl<'a> Plan<'a> {
+    pub fn new(launch: &Launch, streams: Streams<'_>, place: Place<'a>, gate: c_int) -> io::Result<Self> {
+        let (descriptors, paths) = match streams {
+            Streams::Outputs([stdout, stderr]) => {
+                (Vec::new(), vec![c"/dev/null".into(), c_path(stdout)?, c_path(stderr)?])
+            }
+            Streams::Pipes(pipes) => (pipes.iter().map(AsRawFd::as_raw_fd).collect(), Vec::new()),
+            Streams::Terminal(terminal) => (vec![terminal.as_raw_fd(); 3], Vec::new()),
+        };
+        let candidates = launch.search.iter().map(|directory| c_path(&directory.join(&launch.program)));
+        Ok(Self {
+            gate,
+            program: c_path(&launch.program)?,
+            candidates: candidates.collect::<io::Result<_>>()?,
+            arguments: Strings::new(launch.arguments.iter().cloned())?,
+            environment: Strings::new(
+                launch.environment.iter().map(|(name, value)| format!("{name}={value}")),
+            )?,
+            directory: c_path(&launch.directory)?,
+            descriptors,
+            paths,
+            terminal: matches!(streams, Streams::Terminal(_)),
+            oom_score_adj: launch.oom_score_adj.map(|score| score.to_string()),
+            open_files: limits::inherited_open_files(),
+            account: launch.user.as_ref().map(Account::new),
+            twins: place.twins.iter().map(|path| c_path(path)).collect::<io::Result<_>>()?,
+            network: launch.network.as_deref().map(c_path).transpose()?,
+            root: launch.sandbox.as_ref().filter(|_| place.beside.is_none()).map(Root::new).transpose()?,
+            beside: place.beside,
+            capabilities: launch.sandbox.as_ref().map(|sandbox| sandbox.capabilities),
+        })
+    }
+
+    /// Whether the child begins a pid namespace, and forks the task.
+    pub fn is_init(&self) -> bool {
+        self.root.is_some()
+    }
+
+    pub fn run(&self) -> ! {
+        // While the descriptor that names them is open.
+        let kinds = ThreadNameSpaceType::MOUNT
+            | ThreadNameSpaceType::INTER_PROCESS_COMMUNICATION
+            | ThreadNameSpaceType::NETWORK;
+        let placed = self.join_twins().and_then(|()| match self.beside {
+            Some(process) => {
+                rustix::thread::move_into_thread_name_spaces(process.as_fd(), kinds).during(Step::Namespaces)
+            }
+            None => Ok(()),
+        });
+        // SAFETY: these calls take only numbers. Closing descriptors that Rust values own is sound,
+        // because this process never returns to them.
+        unsafe {
+            for (target, &fd) in (0..).zip(&self.descriptors) {
+                libc::dup2(fd, target);
+            }
+            // Before waiting, or this child would keep its own gate open after the supervisor's death.
+            libc::dup2(self.gate, GATE);
+            libc::fcntl(GATE, libc::F_SETFD, libc::FD_CLOEXEC);
+            libc::syscall(libc::SYS_close_range, GATE + 1, u32::MAX, 0);
+        }
+        let Err(failure) = self.start(placed);
+        send(&failure.message());
+        exit(failure.errno.raw_os_error())
+    }
+
+    fn join_twins(&self) -> Result<(), Failure> {
+        self.twins.iter().try_for_each(|tasks| write_file(tasks, b"0")).during(Step::Cgroups)
+    }
+
+    fn start(&self, placed: Result<(), Failure>) -> Result<Infallible, Failure> {
+        reset_signals();
+        let entered = placed.and_then(|()| self.enter_network());
+        let Some(root) = &self.root else {
+            await_gate();
+            entered.and_then(|()| self.settle())?;
+            return self.exec();
+        };
+        entered?;
+        let init = self.fork_task()?;
+        send(&[1]);
+        await_gate();
+        self.settle()?;
+        root.enter()?;
+        // Until its exec the init holds a copy of the supervisor's memory.
+        match rustix::io::read(&init, &mut [0][..]) {
+            Ok(0) => self.exec(),
+            _ => Err(Errno::CHILD).during(Step::Init),
+        }
+    }
+
+    fn enter_network(&self) -> Result<(), Failure> {
+        let Some(path) = self.network.as_deref().filter(|_| self.beside.is_none()) else { return Ok(()) };
+        rustix::fs::open(path, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty())
+            .and_then(|namespace| {
+                rustix::thread::move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Network))
+            })
+            .during(Step::Namespaces)
+    }
+
+    /// Returns in the task, with a pipe that closes in silence once its parent has become the init.
+    fn fork_task(&self) -> Result<OwnedFd, Failure> {
+        // SAFETY: this process has one thread, so no other loses anything.
+        checked(unsafe { libc::unshare(libc::CLONE_NEWNS | libc::CLONE_NEWIPC) }).during(Step::Namespaces)?;
+        // A working directory that is the old root moves to the new one with it.
+        rustix::process::chdir(c"/").during(Step::Init)?;
+        let (ready, not_ready) = pipe_with(PipeFlags::CLOEXEC).during(Step::Init)?;
+        let program = load_init().during(Step::Init)?;
+        // SAFETY: a fork with no flags and no new stack. libc's own would take its locks.
+        if checked(unsafe { libc::syscall(libc::SYS_clone, libc::SIGCHLD, 0, 0, 0, 0) }).during(Step::Init)?
+            == 0
+        {
+            return Ok(ready);
+        }
+        let became = privileges::confine(self.account.as_ref(), 0).and_then(|()| {
+            let (arguments, environment) = ([c"taskward-init".as_ptr(), null()], [null::<c_char>()]);
+            // SAFETY: both arrays end in a null, and it needs no standard stream.
+            checked(unsafe {
+                libc::syscall(libc::SYS_close_range, 0, 2, 0);
+                libc::syscall(
+                    libc::SYS_execveat,
+                    program.as_raw_fd(),
+                    c"".as_ptr(),
+                    arguments.as_ptr(),
+                    environment.as_ptr(),
+                    libc::AT_EMPTY_PATH,
+                )
+            })
+        });
+        let _ = rustix::io::write(&not_ready, &[1]);
+        became.map(|_| ready).during(Step::Init)
+    }
+
+    /// All that needs the host's files.
+    fn settle(&self) -> Result<(), Failure> {
+        // SAFETY: these take numbers, and null-terminated strings that `self` keeps alive.
+        unsafe {
+            libc::setsid();
+            libc::umask(0o022);
+            if self.terminal {
+                checked(libc::ioctl(0, libc::TIOCSCTTY, 0)).during(Step::Descriptors)?;
+            }
+            // A task that can read its own pipe never gets SIGPIPE, whoever else has died.
+            for (target, path) in (0..).zip(&self.paths) {
+                let fd = checked(libc::open(path.as_ptr(), libc::O_RDWR | libc::O_CLOEXEC))
+                    .during(Step::Descriptors)?;
+                checked(libc::dup2(fd, target)).during(Step::Descriptors)?;
+            }
+        }
+        if let Some(score) = &self.oom_score_adj {
+            write_file(c"/proc/self/oom_score_adj", score.as_bytes()).during(Step::Settings)?;
+        }
+        rustix::process::setrlimit(Resource::Nofile, self.open_files).during(Step::Settings)
+    }
+
+    fn exec(&self) -> Result<Infallible, Failure> {
+        rustix::process::chdir(&*self.directory).during(Step::Directory)?;
+        match (self.capabilities, &self.account) {
+            (Some(capabilities), account) => privileges::confine(account.as_ref(), capabilities),
+            (None, account) => account.as_ref().map_or(Ok(()), Account::assume),
+        }
+        .during(Step::User)?;
+
+        let is_file = |path: &&CString| {
+            rustix::fs::stat(&***path).is_ok_and(|status| FileType::from_raw_mode(status.st_mode).is_file())
+        };
+        let program = match &self.candidates[..] {
+            [] => &self.program,
+            candidates => candidates.iter().find(is_file).ok_or(Errno::NOENT).during(Step::Search)?,
+        };
+        let (arguments, environment) = (self.arguments.pointers.as_ptr(), self.environment.pointers.as_ptr());
+        // SAFETY: each is a null-terminated string or array that `self` keeps alive.
+        checked(unsafe { libc::execve(program.as_ptr(), arguments, environment) })
+            .and(Err(Errno::IO))
+            .during(Step::Exec)
+    }
+}
+
+/// In memory, so that it needs no filesystem that allows execution.
+fn load_init() -> rustix::io::Result<OwnedFd> {
+    let create = |flags| rustix::fs::memfd_create(c"taskward-init", MemfdFlags::CLOEXEC | flags);
+    // Before Linux 6.3 the flag is unknown, and every such file is executable.
+    let file = create(MemfdFlags::EXEC).or_else(|_| create(MemfdFlags::empty()))?;
+    if rustix::io::write(&file, INIT)? == INIT.len() { Ok(file) } else { Err(Errno::NOMEM) }
+}
+
+fn write_file(path: &CStr, text: &[u8]) -> rustix::io::Result<()> {
+    rustix::io::write(rustix::fs::open(path, OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty())?, text)
+        .map(drop)
+}
+
+fn send(message: &[u8]) {
+    // SAFETY: the buffer has that length. A parent that has gone needs no message.
+    unsafe { libc::send(GATE, message.as_ptr().cast(), message.len(), libc::MSG_NOSIGNAL) };
+}
+
+fn await_gate() {
+    let mut byte = 0_u8;
+    // SAFETY: there is room for the byte.
+    if unsafe { libc::read(GATE, (&raw mut byte).cast(), 1) } != 1 {
+        exit(0);
+    }
+}
+
+fn exit(code: c_int) -> ! {
+    // SAFETY: it takes a number, and runs none of the parent's handlers.
+    unsafe { libc::_exit(code) }
+}
+
+/// Ignored and blocked signals survive an exec. The system calls are made directly, because libc
+/// hides the signals that it keeps for itself.
+fn reset_signals() {
+    const SET_BYTES: usize = 8;
+    let zeroes = [0_u64; 4];
+    // SAFETY: zeroes are the kernel's default `sigaction`, and its empty signal set.
+    unsafe {
+        for signal in 1..=64 {
+            libc::syscall(libc::SYS_rt_sigaction, signal, zeroes.as_ptr(), 0_usize, SET_BYTES);
+        }
+        libc::syscall(libc::SYS_rt_sigprocmask, libc::SIG_SETMASK, zeroes.as_ptr(), 0_usize, SET_BYTES);
+    }
+}

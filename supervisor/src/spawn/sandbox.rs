@@ -1,0 +1,218 @@
+//! Builds a task's root, in a mount namespace of its own. Only [`Root::new`] allocates.
+//!
+//! The root is the task's directory, which is hostile. So every tree is made ready among the host's
+//! paths, detached, and attached only once the root has changed and no link can lead outside it.
+
+use std::cell::Cell;
+use std::ffi::{CStr, CString};
+use std::io;
+use std::os::fd::OwnedFd;
+
+use rustix::fs::{CWD, FileType, Mode, OFlags, ResolveFlags, makedev};
+use rustix::io::{Errno, Result};
+use rustix::mount::{
+    MountAttrFlags, MountFlags, MountPropagationFlags, MoveMountFlags, UnmountFlags, mount, mount_bind,
+    mount_remount,
+};
+use taskward_sys::mount::copy_tree;
+
+use super::c_path;
+use super::gate::{During, Failure, Step};
+use crate::protocol::{Bind, Sandbox};
+
+/// With these the default capabilities cannot reach a disk through a device node of their own.
+const HARMLESS: MountAttrFlags = MountAttrFlags::MOUNT_ATTR_NOSUID.union(MountAttrFlags::MOUNT_ATTR_NODEV);
+const INERT: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV).union(MountFlags::NOEXEC);
+
+const DEVICES: [(&CStr, u32, u32); 6] = [
+    (c"/dev/null", 1, 3),
+    (c"/dev/zero", 1, 5),
+    (c"/dev/full", 1, 7),
+    (c"/dev/random", 1, 8),
+    (c"/dev/urandom", 1, 9),
+    (c"/dev/tty", 5, 0),
+];
+const LINKS: [(&CStr, &CStr); 5] = [
+    (c"/dev/fd", c"/proc/self/fd"),
+    (c"/dev/stdin", c"/proc/self/fd/0"),
+    (c"/dev/stdout", c"/proc/self/fd/1"),
+    (c"/dev/stderr", c"/proc/self/fd/2"),
+    (c"/dev/ptmx", c"pts/ptmx"),
+];
+/// The kernel guards these by user id alone, and the default capabilities let a task become root.
+const READ_ONLY: [&CStr; 5] = [c"/proc/sys", c"/proc/sysrq-trigger", c"/proc/irq", c"/proc/bus", c"/proc/fs"];
+const HIDDEN: [&CStr; 8] = [
+    c"/proc/acpi",
+    c"/proc/asound",
+    c"/proc/kcore",
+    c"/proc/keys",
+    c"/proc/scsi",
+    c"/proc/timer_list",
+    c"/sys/firmware",
+    c"/sys/devices/virtual/powercap",
+];
+
+pub struct Root {
+    directory: CString,
+    system: Vec<Graft>,
+    hidden: Vec<CString>,
+    binds: Vec<Graft>,
+}
+
+struct Graft {
+    source: CString,
+    target: CString,
+    /// The directories above the target, from the top.
+    parents: Vec<CString>,
+    attributes: MountAttrFlags,
+    propagation: MountPropagationFlags,
+    tree: Cell<Option<OwnedFd>>,
+}
+
+impl Root {
+    pub fn new(sandbox: &Sandbox) -> io::Result<Self> {
+        Ok(Self {
+            directory: c_path(&sandbox.root)?,
+            system: sandbox.system.iter().map(Graft::new).collect::<io::Result<_>>()?,
+            hidden: sandbox.hidden.iter().map(|path| c_path(path)).collect::<io::Result<_>>()?,
+            binds: sandbox.binds.iter().map(Graft::new).collect::<io::Result<_>>()?,
+        })
+    }
+
+    /// The init shares the mount namespace, and its root changes with ours.
+    pub fn enter(&self) -> std::result::Result<(), Failure> {
+        let each = |grafts: &[Graft], first: usize, act: fn(&Graft) -> Result<()>| {
+            (first..)
+                .zip(grafts)
+                .try_for_each(|(index, graft)| act(graft).map_err(|errno| Failure::of_mount(index, errno)))
+        };
+        // From here on, nothing that we mount reaches the host.
+        rustix::mount::mount_change(c"/", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC)
+            .during(Step::Root)?;
+        let root = take(&self.directory, HARMLESS, MountPropagationFlags::PRIVATE).during(Step::Root)?;
+        each(&self.binds, self.system.len(), Graft::take)?;
+        self.hidden.iter().try_for_each(|path| hide(path)).during(Step::Root)?;
+        each(&self.system, 0, Graft::take)?;
+        let kernels = kernel_filesystems().during(Step::Root)?;
+
+        pivot(&root).during(Step::Root)?;
+        each(&self.system, 0, Graft::attach)?;
+        kernels.iter().try_for_each(|(target, tree)| attach(tree, target)).during(Step::Root)?;
+        each(&self.binds, self.system.len(), Graft::attach)
+    }
+}
+
+impl Graft {
+    fn new(bind: &Bind) -> io::Result<Self> {
+        let mut parents = bind.target.ancestors().skip(1).map(c_path).collect::<io::Result<Vec<_>>>()?;
+        parents.reverse();
+        Ok(Self {
+            source: c_path(&bind.source)?,
+            target: c_path(&bind.target)?,
+            parents,
+            attributes: if bind.read_only { HARMLESS | MountAttrFlags::MOUNT_ATTR_RDONLY } else { HARMLESS },
+            propagation: if bind.follows_host {
+                MountPropagationFlags::DOWNSTREAM
+            } else {
+                MountPropagationFlags::PRIVATE
+            },
+            tree: Cell::new(None),
+        })
+    }
+
+    fn take(&self) -> Result<()> {
+        take(&self.source, self.attributes, self.propagation).map(|tree| self.tree.set(Some(tree)))
+    }
+
+    fn attach(&self) -> Result<()> {
+        self.parents
+            .iter()
+            .try_for_each(|parent| or_existing(rustix::fs::mkdir(&**parent, Mode::from_raw_mode(0o755))))?;
+        attach(&self.tree.take().ok_or(Errno::BADF)?, &self.target)
+    }
+}
+
+fn or_existing(made: Result<()>) -> Result<()> {
+    if made == Err(Errno::EXIST) { Ok(()) } else { made }
+}
+
+fn take(source: &CStr, attributes: MountAttrFlags, propagation: MountPropagationFlags) -> Result<OwnedFd> {
+    let source = rustix::fs::openat2(
+        CWD,
+        source,
+        OFlags::PATH | OFlags::CLOEXEC,
+        Mode::empty(),
+        ResolveFlags::NO_SYMLINKS,
+    )?;
+    copy_tree(source, attributes, propagation)
+}
+
+/// A file covers a link itself, since `/etc/resolv.conf` is often one that leads nowhere in here.
+fn attach(tree: &OwnedFd, target: &CStr) -> Result<()> {
+    let mut flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH;
+    if FileType::from_raw_mode(rustix::fs::fstat(tree)?.st_mode).is_dir() {
+        or_existing(rustix::fs::mkdir(target, Mode::from_raw_mode(0o755)))?;
+        flags |= MoveMountFlags::MOVE_MOUNT_T_SYMLINKS;
+    } else {
+        or_existing(rustix::fs::mknodat(CWD, target, FileType::RegularFile, Mode::from_raw_mode(0o644), 0))?;
+    }
+    rustix::mount::move_mount(tree, c"", CWD, target, flags)
+}
+
+/// Stacks the old root on the new and takes it off, which needs no directory in the new one.
+fn pivot(root: &OwnedFd) -> Result<()> {
+    // It must be attached somewhere, and this directory is certain to exist.
+    attach(root, c"/proc")?;
+    rustix::process::fchdir(root)?;
+    rustix::process::pivot_root(c".", c".")?;
+    rustix::mount::unmount(c".", UnmountFlags::DETACH)?;
+    rustix::process::chdir(c"/")
+}
+
+fn hide(path: &CStr) -> Result<()> {
+    match mount(c"tmpfs", path, c"tmpfs", INERT | MountFlags::RDONLY, c"mode=0") {
+        Err(Errno::NOTDIR) => mount_bind(c"/dev/null", path),
+        Err(Errno::NOENT) => Ok(()),
+        other => other,
+    }
+}
+
+/// New ones, mounted over the host's and copied from there.
+fn kernel_filesystems() -> Result<[(&'static CStr, OwnedFd); 3]> {
+    mount(c"tmpfs", c"/dev", c"tmpfs", MountFlags::NOSUID | MountFlags::NOEXEC, c"mode=755,size=64k")?;
+    for (path, major, minor) in DEVICES {
+        rustix::fs::mknodat(CWD, path, FileType::CharacterDevice, Mode::empty(), makedev(major, minor))?;
+        rustix::fs::chmod(path, Mode::from_raw_mode(0o666))?;
+    }
+    LINKS.into_iter().try_for_each(|(link, target)| rustix::fs::symlink(target, link))?;
+    [c"/dev/pts", c"/dev/shm"].into_iter().try_for_each(|path| rustix::fs::mkdir(path, Mode::RWXU))?;
+    mount(
+        c"devpts",
+        c"/dev/pts",
+        c"devpts",
+        MountFlags::NOSUID | MountFlags::NOEXEC,
+        c"newinstance,ptmxmode=0666",
+    )?;
+    mount(c"shm", c"/dev/shm", c"tmpfs", INERT, c"mode=1777,size=64m")?;
+    mount_remount(
+        c"/dev",
+        MountFlags::BIND | MountFlags::RDONLY | MountFlags::NOSUID | MountFlags::NOEXEC,
+        c"",
+    )?;
+
+    // The kernel refuses to mount a filesystem on itself, which sysfs is within one network namespace.
+    mount(c"tmpfs", c"/sys", c"tmpfs", INERT, None)?;
+    mount(c"sysfs", c"/sys", c"sysfs", INERT | MountFlags::RDONLY, None)?;
+    mount(c"proc", c"/proc", c"proc", INERT, None)?;
+    for path in READ_ONLY {
+        match mount_bind(path, path) {
+            Err(Errno::NOENT) => {}
+            other => other
+                .and_then(|()| mount_remount(path, MountFlags::BIND | MountFlags::RDONLY | INERT, c""))?,
+        }
+    }
+    HIDDEN.into_iter().try_for_each(hide)?;
+    let copy =
+        |path| take(path, MountAttrFlags::empty(), MountPropagationFlags::PRIVATE).map(|tree| (path, tree));
+    Ok([copy(c"/dev")?, copy(c"/sys")?, copy(c"/proc")?])
+}

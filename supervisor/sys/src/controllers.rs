@@ -1,0 +1,338 @@
+//! Limits and usage, through whichever hierarchy has each controller.
+//!
+//! A cgroup is always named by its place in v2. On a hybrid host it has a twin at the same path in
+//! each v1 hierarchy. The v2 one is made first and removed last, so it is the index of the rest.
+
+use std::path::PathBuf;
+use std::time::Duration;
+use std::{fmt, io};
+
+use rustix::io::Errno;
+use serde::{Deserialize, Serialize};
+
+use crate::cgroup::{self, Cgroup};
+use crate::{Error, Result, mount};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Controller {
+    Memory,
+    Cpu,
+    Cpuset,
+    Pids,
+}
+
+impl Controller {
+    pub const ALL: [Self; 4] = [Self::Memory, Self::Cpu, Self::Cpuset, Self::Pids];
+
+    fn name(self) -> &'static str {
+        match self {
+            Self::Memory => "memory",
+            Self::Cpu => "cpu",
+            Self::Cpuset => "cpuset",
+            Self::Pids => "pids",
+        }
+    }
+}
+
+impl fmt::Display for Controller {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Limits {
+    /// In bytes. There is no swap beyond it.
+    pub memory_max: Option<u64>,
+    /// In bytes: what it keeps longest when the machine runs short.
+    pub memory_reserved: Option<u64>,
+    /// Its claim on busy processors, beside the other runs of its group.
+    pub cpu_shares: u64,
+    /// Its group's, beside the other groups.
+    pub group_cpu_shares: u64,
+    /// A list such as `0,2`.
+    pub cpus: Option<String>,
+    pub pids: Option<u32>,
+}
+
+/// Totals since the cgroup was made. What no controller measures is `None`.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Usage {
+    pub user: Duration,
+    pub system: Duration,
+    pub throttled_periods: u64,
+    pub throttled: Duration,
+    pub memory: Option<Memory>,
+}
+
+/// In bytes.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Memory {
+    pub total: u64,
+    pub anonymous: u64,
+    pub cache: u64,
+    pub swap: u64,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Version {
+    V1,
+    V2,
+}
+
+#[derive(Clone)]
+pub struct Controllers {
+    root: Cgroup,
+    /// Each v1 hierarchy's root, with the mount options that name its controllers.
+    legacy: Vec<(Cgroup, String)>,
+    /// Those that work beneath the tree.
+    usable: Vec<Controller>,
+}
+
+impl Controllers {
+    /// As they are for this tree of runs, which need not exist.
+    pub fn of(tree: &Cgroup) -> Result<Self> {
+        let legacy = mount::table()?.into_iter().filter(|mount| mount.filesystem == "cgroup");
+        let legacy = legacy.map(|mount| (Cgroup::at(mount.point), mount.options)).collect();
+        let mut this = Self { root: cgroup::root()?, legacy, usable: Vec::new() };
+        let is_usable = |&controller: &Controller| match this.locate(controller, tree) {
+            (twin, Version::V1) => twin.exists(),
+            (_, Version::V2) => lists(&tree.read("cgroup.subtree_control"), controller),
+        };
+        this.usable = Controller::ALL.into_iter().filter(is_usable).collect();
+        Ok(this)
+    }
+
+    pub fn root(&self) -> &Cgroup {
+        &self.root
+    }
+
+    pub fn has(&self, controller: Controller) -> bool {
+        self.usable.contains(&controller)
+    }
+
+    /// Whether the host has it at all, for a tree that is yet to be made.
+    pub fn is_offered(&self, controller: Controller) -> bool {
+        self.locate(controller, &self.root).1 == Version::V1
+            || lists(&self.root.read("cgroup.controllers"), controller)
+    }
+
+    /// Its path from the root, with a leading slash.
+    pub fn path_of(&self, cgroup: &Cgroup) -> String {
+        format!("/{}", cgroup.path().strip_prefix(self.root.path()).unwrap_or(cgroup.path()).display())
+    }
+
+    /// The same, but for names that v1 has files of.
+    fn twin_path(&self, cgroup: &Cgroup) -> String {
+        let escape = |name| {
+            if matches!(name, "tasks" | "notify_on_release" | "release_agent") {
+                format!("_{name}")
+            } else {
+                name.to_owned()
+            }
+        };
+        self.path_of(cgroup).split('/').map(escape).collect::<Vec<_>>().join("/")
+    }
+
+    /// Whether it has the same path in every hierarchy, as the parent of a container must.
+    pub fn has_one_path(&self, cgroup: &Cgroup) -> bool {
+        self.legacy.is_empty() || self.twin_path(cgroup) == self.path_of(cgroup)
+    }
+
+    /// The root of each v1 hierarchy, and the cgroup's twin there.
+    pub fn twins(&self, cgroup: &Cgroup) -> impl Iterator<Item = (&Cgroup, Cgroup)> {
+        let path = self.twin_path(cgroup);
+        self.legacy.iter().map(move |(root, _)| (root, root.child(&path)))
+    }
+
+    fn locate(&self, controller: Controller, cgroup: &Cgroup) -> (Cgroup, Version) {
+        match self.legacy.iter().find(|(_, options)| lists(options, controller)) {
+            Some((root, _)) => (root.child(&self.twin_path(cgroup)), Version::V1),
+            None => (cgroup.clone(), Version::V2),
+        }
+    }
+
+    fn usable(&self, controller: Controller, cgroup: &Cgroup) -> Option<(Cgroup, Version)> {
+        self.has(controller).then(|| self.locate(controller, cgroup))
+    }
+
+    /// Makes a controller work beneath a tree that exists, as its twins do.
+    pub fn enable(&mut self, controller: Controller, tree: &Cgroup) -> Result<()> {
+        if !self.is_offered(controller) {
+            return Err(Error::new(
+                "find the controller",
+                controller.name(),
+                io::Error::other("no hierarchy has it"),
+            ));
+        }
+        let (root, version) = self.locate(controller, &self.root);
+        let (tree, _) = self.locate(controller, tree);
+        let ancestors = tree.path().ancestors().take_while(|path| path.starts_with(root.path()));
+        let line: Vec<Cgroup> = ancestors.map(Cgroup::at).collect();
+        match (version, controller) {
+            (Version::V2, _) => line
+                .iter()
+                .rev()
+                .filter(|cgroup| !lists(&cgroup.read("cgroup.subtree_control"), controller))
+                .try_for_each(|cgroup| cgroup.write("cgroup.subtree_control", &format!("+{controller}")))?,
+            // A new cpuset has no processor and no memory node, and admits no process until it has.
+            (Version::V1, Controller::Cpuset) => {
+                for (pair, file) in
+                    line.windows(2).rev().flat_map(|pair| [(pair, "cpuset.cpus"), (pair, "cpuset.mems")])
+                {
+                    if pair[0].read(file).trim().is_empty() {
+                        pair[0].write(file, &pair[1].read(file))?;
+                    }
+                }
+                tree.write("cgroup.clone_children", "1")?;
+            }
+            (Version::V1, _) => drop(tree.open()?),
+        }
+        self.usable.retain(|&other| other != controller);
+        self.usable.push(controller);
+        Ok(())
+    }
+
+    /// Sets up a new run within its group. Returns the files to which its first process must write
+    /// `0`: moving only the calling thread spares the kernel a lock that stalls every fork.
+    pub fn limit(&self, group: &Cgroup, run: &Cgroup, limits: &Limits) -> Result<Vec<PathBuf>> {
+        let (mut joins, mut unified) = (Vec::new(), Vec::new());
+        for &controller in &self.usable {
+            match self.locate(controller, run) {
+                (twin, Version::V1) => {
+                    twin.ensure()?;
+                    joins.push(twin.path().join("tasks"));
+                }
+                (_, Version::V2) => unified.push(format!("+{controller}")),
+            }
+        }
+        if !unified.is_empty() {
+            group.write("cgroup.subtree_control", &unified.join(" "))?;
+        }
+        self.limit_memory(run, limits)?;
+        self.weigh(group, limits.group_cpu_shares)?;
+        self.weigh(run, limits.cpu_shares)?;
+        limits.cpus.as_ref().map_or(Ok(()), |cpus| self.confine(run, cpus))?;
+        if let (Some((cgroup, _)), Some(pids)) = (self.usable(Controller::Pids, run), limits.pids) {
+            cgroup.write("pids.max", &pids.to_string())?;
+        }
+        Ok(joins)
+    }
+
+    fn limit_memory(&self, run: &Cgroup, limits: &Limits) -> Result<()> {
+        let Some((cgroup, version)) = self.usable(Controller::Memory, run) else { return Ok(()) };
+        let (max, reserved, no_swap) =
+            (limits.memory_max, limits.memory_reserved, limits.memory_max.map(|_| 0));
+        let (limit, optional) = match version {
+            Version::V1 => (
+                "memory.limit_in_bytes",
+                &[
+                    ("memory.memsw.limit_in_bytes", max),
+                    ("memory.swappiness", no_swap),
+                    ("memory.soft_limit_in_bytes", reserved),
+                ][..],
+            ),
+            Version::V2 => ("memory.max", &[("memory.swap.max", no_swap), ("memory.low", reserved)][..]),
+        };
+        max.map_or(Ok(()), |max| cgroup.write(limit, &max.to_string()))?;
+        for (file, value) in optional {
+            match value.map(|value| cgroup.write(file, &value.to_string())) {
+                // A kernel may be built without swap, or without soft limits.
+                Some(Err(error)) if !error.is(Errno::NOENT) && !error.is(Errno::OPNOTSUPP) => {
+                    return Err(error);
+                }
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    fn weigh(&self, cgroup: &Cgroup, shares: u64) -> Result<()> {
+        match self.usable(Controller::Cpu, cgroup) {
+            Some((twin, Version::V1)) => twin.write("cpu.shares", &shares.clamp(2, 262_144).to_string()),
+            // Only ratios matter, and this keeps them from 10 MHz to 100 GHz.
+            Some((_, Version::V2)) => cgroup.write("cpu.weight", &(shares / 10).clamp(1, 10_000).to_string()),
+            None => Ok(()),
+        }
+    }
+
+    /// Keeps its processes on these processors.
+    pub fn confine(&self, cgroup: &Cgroup, cpus: &str) -> Result<()> {
+        self.usable(Controller::Cpuset, cgroup)
+            .map_or(Ok(()), |(cgroup, _)| cgroup.write("cpuset.cpus", cpus))
+    }
+
+    /// The processors that may be used beneath the tree. Empty without the controller.
+    pub fn cpus(&self, tree: &Cgroup) -> Vec<u16> {
+        let list = match self.usable(Controller::Cpuset, tree) {
+            Some((twin, Version::V1)) => twin.read("cpuset.effective_cpus"),
+            Some((_, Version::V2)) => tree.read("cpuset.cpus.effective"),
+            None => String::new(),
+        };
+        let range = |range: &str| {
+            let (first, last) = range.split_once('-').unwrap_or((range, range));
+            Some(first.parse().ok()?..=last.parse().ok()?)
+        };
+        list.trim().split(',').filter_map(range).flatten().collect()
+    }
+
+    /// Whether the OOM killer has ended any process of it. The count rises before the signal is sent.
+    pub fn oom_killed(&self, cgroup: &Cgroup) -> bool {
+        let text = match self.locate(Controller::Memory, cgroup) {
+            (twin, Version::V1) => twin.read("memory.oom_control"),
+            (_, Version::V2) => cgroup.read("memory.events"),
+        };
+        field(&text, "oom_kill") > 0
+    }
+
+    pub fn usage(&self, cgroup: &Cgroup) -> Usage {
+        let times = cgroup.read("cpu.stat");
+        let micros = |name| Duration::from_micros(field(&times, name));
+        let (cpu, version) = self.locate(Controller::Cpu, cgroup);
+        let throttling = cpu.read("cpu.stat");
+        Usage {
+            user: micros("user_usec"),
+            system: micros("system_usec"),
+            throttled_periods: field(&throttling, "nr_throttled"),
+            throttled: match version {
+                Version::V1 => Duration::from_nanos(field(&throttling, "throttled_time")),
+                Version::V2 => micros("throttled_usec"),
+            },
+            memory: self.memory(cgroup),
+        }
+    }
+
+    fn memory(&self, cgroup: &Cgroup) -> Option<Memory> {
+        let (cgroup, version) = self.locate(Controller::Memory, cgroup);
+        let (stat, number) =
+            (cgroup.read("memory.stat"), |file| cgroup.read(file).trim().parse::<u64>().ok());
+        let (total, [anonymous, cache], swap) = match version {
+            Version::V1 => {
+                ("memory.usage_in_bytes", ["total_rss", "total_cache"], field(&stat, "total_swap"))
+            }
+            Version::V2 => ("memory.current", ["anon", "file"], number("memory.swap.current").unwrap_or(0)),
+        };
+        Some(Memory {
+            total: number(total)?,
+            anonymous: field(&stat, anonymous),
+            cache: field(&stat, cache),
+            swap,
+        })
+    }
+
+    /// Removes an empty cgroup with its twins and all beneath them. A twin that a process has stayed
+    /// in is an error, but does not keep the rest.
+    pub fn remove(&self, cgroup: &Cgroup) -> Result<()> {
+        let twins: Vec<Result<()>> = self.twins(cgroup).map(|(_, twin)| twin.remove_tree()).collect();
+        cgroup.remove_tree().and(twins.into_iter().collect())
+    }
+}
+
+fn lists(list: &str, controller: Controller) -> bool {
+    list.split([',', ' ', '\n']).any(|name| name == controller.name())
+}
+
+/// From lines of a name and a number. Zero if it is absent.
+fn field(text: &str, name: &str) -> u64 {
+    text.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(' ')?.parse().ok()).unwrap_or(0)
+}

@@ -1,0 +1,211 @@
+//! A group's own network namespace, through the real CNI plugins.
+
+use std::fs;
+use std::net::{Ipv4Addr, UdpSocket};
+use std::os::unix::fs::{PermissionsExt, symlink};
+
+use taskward_tests::{
+    Driver, Engine, Job, Missing, Node, Signal, Task, add_address, assert_mentions, await_answer,
+    await_datagram, call, mounts_under, need, program, read, wait_until,
+};
+
+const HOST: &str = "192.0.2.1";
+
+/// Its ports are on an address other than loopback, as a real host's are.
+fn node(config: &str) -> Result<Node, Missing> {
+    ["iptables", "portmap"].into_iter().try_for_each(|name| program(name).map(drop))?;
+    let node = Node::new()?;
+    add_address(Ipv4Addr::new(192, 0, 2, 1));
+    node.configure(&format!("client {{\nhost_network \"lan\" {{ cidr = \"{HOST}/32\" }}\n}}\n{config}"));
+    Ok(node)
+}
+
+fn answering(node: &Node, name: &str, driver: Driver) -> Task {
+    let steps = [
+        format!("answer {name} tcp 0.0.0.0:80 reuseaddr"),
+        format!("answer {name} udp 0.0.0.0:80"),
+        node.puppet(name).obey(),
+    ];
+    Task::workload(&steps.each_ref().map(String::as_str)).on(driver, node)
+}
+
+fn web(node: &Node, name: &str) -> Job {
+    Job::service(name, answering(node, name, Driver::Exec))
+        .bridged()
+        .port_with("http", "static = 8080\nto = 80\nhost_network = \"lan\"")
+}
+
+fn rules(node: &Node) -> String {
+    node.spawn(&mut node.outsider(&program("iptables-save").unwrap())).finish().success()
+}
+
+fn namespace(pid: u32) -> std::path::PathBuf {
+    fs::read_link(format!("/proc/{pid}/ns/net")).unwrap()
+}
+
+fn await_no_trace(node: &Node) {
+    wait_until("the network to be gone", || {
+        !rules(node).contains("172.26.64.2") && mounts_under(&node.data_dir().join("run")).len() <= 1
+    });
+}
+
+#[test]
+fn tasks_of_every_driver_share_the_groups_namespace_with_its_ports_and_names_across_our_restart() {
+    let node = need!(node(""));
+    let engine = need!(Engine::start(&node));
+    node.start_agent();
+    let network = "hostname = \"shop-${NOMAD_ALLOC_INDEX}\"\ndns {\nservers = [\"192.0.2.53\"]\nsearches = [\"test\"]\n}";
+    let job = Job::service(
+        "shop",
+        answering(&node, "container", Driver::Docker)
+            .with_config("extra_hosts = [\"db:192.0.2.9\"]\nports = [\"http\"]"),
+    )
+    .with(node.puppet_task("sandbox").named("sandbox").on(Driver::Exec, &node))
+    .with(node.puppet_task("raw").named("raw"))
+    .restart(1, "10ms", "10m", "fail");
+    node.submit(
+        job.bridged()
+            .network(network)
+            .port_with("http", "to = 80\nhost_network = \"lan\"")
+            .port_with("local", "to = 80"),
+    );
+    let [container, sandbox, raw] = ["container", "sandbox", "raw"].map(|name| node.puppet(name));
+    let shared = namespace(container.pid());
+    assert_eq!([namespace(sandbox.pid()), namespace(raw.pid())], [shared.clone(), shared.clone()]);
+    assert_ne!(shared, fs::read_link("/proc/thread-self/ns/net").unwrap());
+
+    let alloc = node
+        .await_alloc("shop", "run", |alloc| alloc.task_states.values().all(|task| task.state == "running"));
+    let [http, local] =
+        ["http", "local"].map(|label| format!("{}:{}", alloc.ports()[label].0, alloc.ports()[label].1));
+    assert_eq!([await_answer(&http), await_answer(&local)], ["container", "container"]);
+    assert_eq!(await_datagram(&UdpSocket::bind((HOST, 0)).unwrap(), &http), "container");
+    sandbox.does("connect 127.0.0.1:80");
+    let variables = ["NOMAD_PORT_http", "NOMAD_ADDR_http", "NOMAD_ALLOC_ADDR_http"]
+        .map(|name| container.ask(&format!("env {name}")));
+    assert_eq!(variables, ["80", &http, "172.26.64.2:80"]);
+    for task in ["main", "sandbox"] {
+        let files = node.exec(&["--task", task, "shop", "cat", "/etc/hosts", "/etc/resolv.conf"]).success();
+        assert_mentions!(
+            files,
+            "127.0.0.1 localhost\n",
+            "172.26.64.2 shop-0\n",
+            "nameserver 192.0.2.53\nsearch test\n"
+        );
+        assert_eq!(files.contains("192.0.2.9 db\n"), task == "main");
+    }
+    assert_eq!(node.exec(&["--task", "main", "shop", "hostname"]).success(), "shop-0\n");
+    wait_until("no helper to be left", || engine.containers() == [format!("main-{}", alloc.id)]);
+    assert_eq!(node.await_lease(alloc.ports()["http"].1, "forwarded").label, "http");
+
+    // Another allocation reaches it through the host, though Docker has made dropping the default.
+    let caller =
+        Task::workload(&[&format!("connect {http}"), "connect 172.26.64.2:80"]).on(Driver::Exec, &node);
+    node.output_of(Job::batch("caller", caller).bridged());
+
+    node.kill_both();
+    assert_eq!(await_answer(&http), "container");
+    container.ends("exit 1");
+    node.start_agent();
+    assert_eq!((await_answer(&http), namespace(container.pid())), ("container".into(), shared));
+    assert!(node.alloc("shop").events("Port Collision").is_empty());
+
+    node.cli(&["stop", "shop"]).success();
+    await_no_trace(&node);
+}
+
+#[test]
+fn a_dead_allocations_rules_never_catch_its_successors_traffic() {
+    let node = need!(node(""));
+    // The real plugins, but the test decides when mappings may be removed.
+    let (plugins, real) = (node.path("plugins"), program("portmap").unwrap());
+    fs::create_dir(&plugins).unwrap();
+    for name in ["loopback", "bridge", "host-local", "firewall"] {
+        symlink(real.with_file_name(name), plugins.join(name)).unwrap();
+    }
+    let gate = node.path("refuse");
+    fs::write(
+        plugins.join("portmap"),
+        format!("#!/bin/sh\n[ $CNI_COMMAND = DEL -a -e {gate:?} ] && exit 1\nexec {real:?}\n"),
+    )
+    .unwrap();
+    fs::set_permissions(plugins.join("portmap"), fs::Permissions::from_mode(0o755)).unwrap();
+    fs::write(node.path("config/plugins.hcl"), format!("client {{ cni_path = {plugins:?} }}")).unwrap();
+    node.start_agent();
+
+    let (address, client) = (format!("{HOST}:8080"), UdpSocket::bind((HOST, 0)).unwrap());
+    node.submit(web(&node, "old"));
+    assert_eq!([await_answer(&address), await_datagram(&client, &address)], ["old", "old"]);
+    fs::write(&gate, "").unwrap();
+    node.cli(&["stop", "old"]).success();
+    node.submit(web(&node, "new"));
+    node.await_why("new", &["port 8080", "still stopping"]);
+    // The next agent must find the rules, and the lease that goes with them.
+    let _ = node.end_agent(Signal::SIGKILL);
+    node.start_agent();
+    node.await_why("new", &["port 8080", "still stopping"]);
+
+    fs::remove_file(&gate).unwrap();
+    node.await_status("new", "running");
+    assert!(!rules(&node).contains(&node.alloc("old").id));
+    // The same source port as before, which the kernel had been sending to the old address.
+    assert_eq!([await_answer(&address), await_datagram(&client, &address)], ["new", "new"]);
+
+    node.cli(&["teardown"]).success();
+    assert_eq!(call(&address), None);
+    assert!(!rules(&node).contains("172.26.64.3"), "{}", rules(&node));
+}
+
+#[test]
+fn a_host_listener_that_a_mapping_would_hide_is_a_collision() {
+    let node = need!(node(""));
+    node.start_agent();
+    let stranger = node.stranger();
+    stranger.does("serve tcp 0.0.0.0:8080");
+    node.submit(web(&node, "web"));
+    node.collision("web", "held", 8080).has("holder_pid", stranger.pid());
+    assert!(!rules(&node).contains("8080"));
+
+    stranger.does("close");
+    node.await_status("web", "running");
+    let late = node.stranger();
+    late.does(&format!("serve tcp {HOST}:8080"));
+    node.await_alloc("web", "be told", |alloc| {
+        alloc
+            .events("Port Collision")
+            .iter()
+            .any(|event| event.detail("holder_pid") == late.pid().to_string())
+    });
+}
+
+#[test]
+fn many_groups_use_the_same_inner_port_and_mode_none_has_only_loopback() {
+    let node = need!(node(""));
+    node.start_agent();
+    let task =
+        Task::workload(&["answer ${NOMAD_ALLOC_INDEX} tcp 0.0.0.0:80", "hold"]).on(Driver::Exec, &node);
+    node.submit(Job::service("many", task).with("count = 8").bridged().port_with("http", "to = 80"));
+    for alloc in node.await_count("many", 8, "running") {
+        assert_eq!(
+            await_answer(&format!("127.0.0.1:{}", alloc.ports()["http"].1)),
+            alloc.index().to_string()
+        );
+    }
+    let alone =
+        Job::batch("alone", Task::shell("ls /sys/class/net").by(Driver::Exec)).network("mode = \"none\"");
+    let interfaces = node.output_of(alone);
+    assert!(interfaces.contains("lo\n") && !interfaces.contains("eth0"), "{interfaces}");
+    node.cli(&["stop", "many"]).success();
+    await_no_trace(&node);
+    assert_eq!(read(node.data_dir().join("run/addresses/nomad/172.26.64.2")), "");
+}
+
+#[test]
+fn without_the_plugins_a_bridge_is_refused_by_name() {
+    let node = need!(Node::start("client { cni_path = \"/nowhere\" }"));
+    assert_mentions!(
+        node.refusal(Job::batch("web", Task::shell("true")).bridged()),
+        "\"loopback\" is not in /nowhere",
+        "cni_path"
+    );
+}

@@ -1,0 +1,100 @@
+//! An Engine that is frozen, restarted or absent holds up only what needs it.
+
+use std::time::{Duration, Instant};
+
+use serde_json::json;
+use taskward_tests::{Driver, Engine, Job, Node, Signal, Task, need, patient, read, wait_until};
+
+use super::{script, service};
+
+fn await_health(node: &Node, healthy: bool) {
+    wait_until("the driver's health", || {
+        node.metric("taskward_docker_healthy", &[]) == f64::from(u8::from(healthy))
+    });
+}
+
+#[test]
+fn a_frozen_engine_changes_no_status_and_delays_no_other_task() {
+    let node = need!(Node::start_with_bpf(""));
+    let engine = need!(Engine::start(&node));
+    let [stays, exits, stopped] = ["stays", "exits", "stopped"].map(|name| service(&node, name));
+    let (pid, stopped) = (stays.pid(), stopped.process());
+    await_health(&node, true);
+
+    engine.process().signal(Signal::SIGSTOP);
+    await_health(&node, false);
+    node.kill_both();
+    node.start_agent();
+    assert!(
+        node.all_allocs()
+            .iter()
+            .all(|alloc| alloc.client_status == "running" && alloc.main().state == "running")
+    );
+    node.run_errand("other");
+    stays.does("say meanwhile");
+    assert!(node.usage("stays")["MemoryStats"]["Usage"].as_u64() > Some(0));
+
+    exits.ends("exit 5");
+    assert_eq!(node.await_status("exits", "failed").main().exit(), (5, 0));
+    let began = Instant::now();
+    node.cli(&["stop", "stopped"]).success();
+    assert!(began.elapsed() < patient(Duration::from_secs(1 + 5)) && !stopped.is_alive());
+
+    for name in ["waits", "called-off"] {
+        node.submit(Job::batch(
+            name,
+            Task::shell(&format!("echo {name} >> {}", node.path("shared/ran").display()))
+                .on(Driver::Docker, &node),
+        ));
+        node.await_why(name, &["waiting for the Docker Engine", "does not answer"]);
+    }
+    assert!(node.metric("taskward_oldest_wait_seconds", &[("reason", "engine")]) > 0.0);
+    node.cli(&["stop", "called-off"]).success();
+
+    engine.process().signal(Signal::SIGCONT);
+    await_health(&node, true);
+    node.await_status("waits", "complete");
+    assert_eq!(read(node.path("shared/ran")), "waits\n");
+    node.await_output("stays", "meanwhile\n");
+    let alloc = node.await_status("stays", "running");
+    alloc.main().only("Started").has("pid", pid);
+    wait_until("the ended containers to go", || engine.containers() == [format!("main-{}", alloc.id)]);
+}
+
+#[test]
+fn a_task_waits_for_an_absent_engine_and_runs_on_through_its_restart() {
+    let node = need!(Node::start(""));
+    let engine = need!(Engine::start(&node));
+    engine.end(Signal::SIGTERM);
+    node.submit(Job::service("web", node.puppet_task("web").on(Driver::Docker, &node)));
+    node.await_why("web", &["waiting for the Docker Engine", "no socket at"]);
+    engine.resume();
+    node.await_status("web", "running");
+
+    let pid = node.puppet("web").pid();
+    engine.end(Signal::SIGKILL);
+    await_health(&node, false);
+    node.kill_both();
+    node.start_agent();
+    assert_eq!(node.alloc("web").client_status, "running");
+    engine.resume();
+    await_health(&node, true);
+    node.puppet("web").does("say after");
+    node.await_output("web", "after\n");
+    node.await_status("web", "running").main().only("Started").has("pid", pid);
+}
+
+#[test]
+fn an_engine_that_stops_its_containers_as_it_ends_costs_each_one_restart() {
+    let node = need!(Node::start(""));
+    let engine = need!(Engine::start_with(&node, json!({})));
+    let task = script("trap 'exit 7' TERM; echo up; while :; do sleep 1 & wait; done");
+    node.submit(Job::service("web", task).restart(1, "10ms", "10m", "fail"));
+    node.await_output("web", "up\n");
+    engine.end(Signal::SIGTERM);
+    node.await_why("web", &["waiting for the Docker Engine"]);
+    engine.resume();
+    node.await_output("web", "up\nup\n");
+    let alloc = node.await_status("web", "running");
+    assert_eq!((alloc.main().exit(), alloc.main().restarts), ((7, 0), 1));
+}

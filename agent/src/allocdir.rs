@@ -66,7 +66,9 @@ pub fn build(allocs: &Path, alloc: &Alloc, sticky: &[AllocId]) -> Result<()> {
         }
     };
 
-    let root = allocs.ensure_dir(&id.to_string(), 0o755, ROOT)?;
+    // Only a task without a root of its own has to walk here from the host's.
+    let is_walked = tasks.iter().any(|(_, task, _)| task.driver.name() == DriverName::RawExec);
+    let root = allocs.ensure_dir(&id.to_string(), if is_walked { 0o755 } else { 0o700 }, ROOT)?;
     let shared_dir = root.ensure_dir("alloc", shared_mode, shared_owner)?;
     inherit(&shared, "data", &shared_dir)?;
     for name in ["data", "logs", "tmp"] {

@@ -74,10 +74,10 @@ fn place(file: &str, text: &str) -> String {
 fn a_feature_we_lack_is_refused_by_run_and_a_warning_in_validate_with_its_name_and_line() {
     let node = need!(Node::start(""));
     let with = |hcl| Job::batch("lacking", Task::shell("true").with(hcl)).to_string();
-    let docker = "job \"lacking\" {\ngroup \"g\" {\ntask \"t\" {\ndriver = \"docker\"\n\
-                  config { image = \"redis\" }\n}\n}\n}\n";
+    let qemu = "job \"lacking\" {\ngroup \"g\" {\ntask \"t\" {\ndriver = \"qemu\"\n\
+                  config { image_path = \"disk\" }\n}\n}\n}\n";
     for (feature, job) in [
-        ("docker", docker.to_owned()),
+        ("qemu", qemu.to_owned()),
         ("template", with("template {\ndata = \"x\"\ndestination = \"local/x\"\n}")),
         ("artifact", with("artifact {\nsource = \"local/x\"\n}")),
     ] {
@@ -95,12 +95,12 @@ fn a_feature_we_lack_is_refused_by_run_and_a_warning_in_validate_with_its_name_a
 #[test]
 fn settings_that_are_not_enforced_are_accepted_with_a_warning() {
     let node = need!(Node::start(""));
-    let job = Job::service("web", Task::workload(&["hold"]).with("resources { memory = 64 }"))
+    let job = Job::service("web", Task::workload(&["hold"]).with("resources { iops = 64 }"))
         .with("ephemeral_disk { size = 500 }");
 
     let outcome = node.cli(&["run", "--detach", &node.job_file(job)]);
 
-    assert_mentions!(outcome.text(), "resources", "ephemeral_disk");
+    assert_mentions!(outcome.text(), "`iops`", "ephemeral_disk");
     outcome.success();
     node.await_status("web", "running");
 }

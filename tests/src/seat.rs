@@ -40,10 +40,12 @@ impl Seat {
 
     #[track_caller]
     pub fn sees(&mut self, text: &str) {
-        wait_until(text, || {
-            let _ = self.keyboard.read_to_end(&mut self.screen);
-            String::from_utf8_lossy(&self.screen).contains(text)
-        });
+        wait_until(text, || self.has_seen(text));
+    }
+
+    pub fn has_seen(&mut self, text: &str) -> bool {
+        let _ = self.keyboard.read_to_end(&mut self.screen);
+        String::from_utf8_lossy(&self.screen).contains(text)
     }
 
     pub fn resize(&self, rows: u16, columns: u16) {

@@ -306,14 +306,14 @@ fn http_follows_the_addresses_and_can_be_turned_off() {
 fn what_we_lack_is_named_in_order_without_its_value() {
     let loaded = files(&[
         "vault { token = \"secret\" }\nclient {\n  network_speed = 5\n  node_clas = \"a\"\n}\nzzz = 1",
-        "plugin \"docker\" {}\nconsul { token = \"secret\" }\ntls { http = false\n rpc = true }",
+        "plugin \"qemu\" {}\nconsul { token = \"secret\" }\ntls { http = false\n rpc = true }",
     ]);
     let expected = [
         "a.hcl:1: `vault` is not supported and has no effect",
         "a.hcl:3: `client.network_speed` is not supported and has no effect",
         "a.hcl:4: `client.node_clas` is not a known setting and has no effect; did you mean `node_class`?",
         "a.hcl:6: `zzz` is not a known setting and has no effect",
-        "b.hcl:1: `plugin.docker` is not supported and has no effect; the only driver is `raw_exec`",
+        "b.hcl:1: `plugin.qemu` is not supported and has no effect; the drivers are `raw_exec`, `exec` and `docker`",
         "b.hcl:2: `consul.token` is not supported and has no effect",
         "b.hcl:4: `tls.rpc` is not supported and has no effect",
     ];

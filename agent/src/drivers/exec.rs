@@ -74,7 +74,13 @@ pub fn launch(
 
 /// Writes the task's `hosts` and `resolv.conf`, where it has its own.
 pub fn name_files(site: &Site, address: Option<IpAddr>) -> Result<Vec<Bind>> {
-    let files = staging::name_files(site, &staging::Names::of_group(site, address))?;
+    let mut names = staging::Names::of_group(site, address);
+    // It shares the host's name, and many programs look their own name up.
+    if let Some(hosts) = &mut names.hosts {
+        let own = address.map_or("127.0.0.1".into(), |address| address.to_string());
+        hosts.push((own, rustix::system::uname().nodename().to_string_lossy().into_owned()));
+    }
+    let files = staging::name_files(site, &names)?;
     Ok(files.into_iter().map(|(source, target)| bind(source, target, true)).collect())
 }
 

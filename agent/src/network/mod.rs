@@ -17,7 +17,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use rustix::thread::UnshareFlags;
 use taskward_model::ids::AllocId;
 use taskward_model::job::NetworkMode;
@@ -80,6 +80,13 @@ pub async fn ensure(host: &Host, alloc: &Alloc) -> Result<Option<IpAddr>> {
         return Ok(None);
     }
     let plugins = host.plugins.as_ref().map_err(|missing| anyhow::anyhow!("{missing}"))?;
+    if let Some((request, port)) = alloc.ports().find(|(_, port)| port.address.is_ipv6()) {
+        bail!(
+            "the port {:?} is on {}, and only IPv4 is forwarded to a bridge",
+            request.label,
+            port.address.ip()
+        );
+    }
     let wanted = Attachment::new(plugins, &host.config.client.bridge, &host.layout, alloc, mode);
     let (layout, directory) = (host.layout.clone(), directory(&host.layout, id));
     let build = move || {

@@ -3,7 +3,7 @@
 use std::io::Write;
 use std::process::Stdio;
 
-use taskward_tests::{Engine, Node, Signal, assert_mentions, need, wait_until};
+use taskward_tests::{Engine, Node, Seat, Signal, assert_mentions, need, wait_until};
 
 use super::service;
 
@@ -28,4 +28,27 @@ fn a_command_runs_in_the_container_with_its_streams_and_ends_with_its_client() {
     client.process().signal(Signal::SIGKILL);
     wait_until("them to be killed", || node.tasks_cgroup().pids() == [pid]);
     assert_eq!(node.alloc("web").main().restarts, 0);
+}
+
+#[test]
+fn a_command_in_a_container_gets_a_terminal_that_follows_the_clients() {
+    let node = need!(Node::start(""));
+    let _engine = need!(Engine::start(&node));
+    service(&node, "web");
+
+    let script = "echo ready; while read name; do echo hello $name $(stty size); done";
+    let mut seat = Seat::new(node.exec_command(&["web", "sh", "-c", script]));
+    seat.sees("ready\r\n");
+    for (rows, columns) in [(30, 100), (41, 132)] {
+        seat.resize(rows, columns);
+        // The Engine passes a size on in its own time.
+        wait_until("the size to arrive", || {
+            seat.keyboard.write_all(b"you\r").unwrap();
+            seat.has_seen(&format!("hello you {rows} {columns}\r\n"))
+        });
+    }
+    seat.keyboard.write_all(b"\x04").unwrap();
+    wait_until("the client to end", || {
+        seat.client.try_wait().unwrap().is_some_and(|status| status.success())
+    });
 }

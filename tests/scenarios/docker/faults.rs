@@ -1,5 +1,7 @@
 //! An Engine that is frozen, restarted or absent holds up only what needs it.
 
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
 use std::time::{Duration, Instant};
 
 use serde_json::json;
@@ -97,4 +99,38 @@ fn an_engine_that_stops_its_containers_as_it_ends_costs_each_one_restart() {
     node.await_output("web", "up\nup\n");
     let alloc = node.await_status("web", "running");
     assert_eq!((alloc.main().exit(), alloc.main().restarts), ((7, 0), 1));
+}
+
+#[test]
+fn a_start_that_hangs_in_the_engine_is_neither_doubled_by_our_death_nor_holds_up_a_stop() {
+    let node = need!(Node::start(""));
+    let (runtime, gate, waiting) = (node.path("runtime"), node.path("gate"), node.path("waiting"));
+    let wrapper = format!(
+        "#!/bin/sh\ncase \" $* \" in *' create '*) echo >>{}; until [ -e {} ]; do sleep 0.05; done;; esac\nexec runc \"$@\"\n",
+        waiting.display(),
+        gate.display()
+    );
+    fs::write(&runtime, wrapper).unwrap();
+    fs::set_permissions(&runtime, PermissionsExt::from_mode(0o755)).unwrap();
+    let settings = json!({"runtimes": {"gated": {"path": runtime}}, "default-runtime": "gated"});
+    let engine = need!(Engine::start_with(&node, settings));
+    let ran = node.path("shared/ran");
+    for name in ["kept", "called-off"] {
+        let task = Task::shell(&format!("echo {name} >> {}; exec sleep 1000", ran.display()));
+        node.submit(Job::service(name, task.on(Driver::Docker, &node).with("kill_timeout = \"1s\"")));
+    }
+    wait_until("both starts to hang", || read(&waiting).len() == 2);
+
+    node.kill_both();
+    node.start_agent();
+    node.cli(&["stop", "called-off"]).success();
+    assert_eq!(node.alloc("called-off").client_status, "complete");
+    fs::write(&gate, "").unwrap();
+
+    let kept = node.await_status("kept", "running");
+    wait_until("the late container to go", || engine.containers() == [format!("main-{}", kept.id)]);
+    wait_until("only one task to be left", || node.tasks_cgroup().pids().len() == 1);
+    wait_until("its line", || read(&ran).contains("kept"));
+    assert_eq!((read(&ran).matches("kept").count(), node.alloc("kept").main().restarts), (1, 0));
+    wait_until("the other's cgroup to go", || node.tasks_cgroup().children().len() == 1);
 }

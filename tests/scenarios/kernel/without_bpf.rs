@@ -1,6 +1,6 @@
 //! With BPF off, pidfds and socket diagnostics do what they can, and the rest is called unknown.
 
-use taskward_tests::{Node, assert_mentions, names, need};
+use taskward_tests::{Node, assert_mentions, names, need, wait_until};
 
 const OFF: &str = r#"taskward { bpf = "off" }"#;
 
@@ -23,7 +23,9 @@ fn a_witnessed_exit_is_exact_and_an_unwitnessed_one_is_unknown_with_the_reason()
     assert_eq!(node.await_status("seen", "failed").main().exit(), (42, 0));
 
     node.kill_both();
+    let process = unseen.process();
     unseen.ends("exit 0");
+    wait_until("its zombie to go, which would tell its exit", || process.status("State").is_empty());
     node.start_agent();
 
     let alloc = node.await_status("unseen", "failed");

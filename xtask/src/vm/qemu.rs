@@ -16,9 +16,10 @@ use super::kernel::Kernel;
 use super::verdict::{self, Transcript};
 
 /// An oops becomes a panic, and a panic a reboot, on which QEMU exits. With random addresses the emulator
-/// would translate a program anew at each start. The last word lets the whole-machine scenarios run.
+/// would translate a program anew at each start. The Engine would want AppArmor's tools, which the guest lacks.
+/// The last word lets the whole-machine scenarios run.
 const KERNEL_ARGS: &str = "console=ttyS0 loglevel=5 oops=panic panic=-1 mitigations=off no_timer_check \
-    norandmaps taskward.disposable_guest";
+    norandmaps apparmor=0 taskward.disposable_guest";
 
 #[derive(Clone, Copy, PartialEq)]
 enum Accelerator {

@@ -68,7 +68,7 @@ pub enum EventKind {
         exit: Exit,
         likely_cause: Option<Box<Collision>>,
         /// The OOM killer ended some process of the run, which need not be the main one.
-        #[serde(default)]
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
         oom_killed: bool,
     },
     Restarting {

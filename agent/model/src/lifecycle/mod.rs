@@ -121,7 +121,7 @@ pub struct Finish {
     /// Nobody held the log pipes when it ended.
     pub log_gap: bool,
     /// The OOM killer ended some process of the run, which need not be the main one.
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub oom_killed: bool,
 }
 

@@ -197,7 +197,7 @@ impl Keeper {
         }
     }
 
-    /// Returns when nothing is left to keep. What it fails to remove, the next sweep finds.
+    /// Returns when nothing is left to keep. What it fails to remove, it leaves to a sweep.
     async fn remove(&self) {
         let (engine, mut seen) = (&self.host.docker.engine, Progress::default());
         loop {
@@ -205,7 +205,9 @@ impl Keeper {
             for container in self.containers().await {
                 let last = if container.is_anchor { seen.begun } else { seen.released.min(seen.copied) };
                 if container.run.number <= last {
-                    super::sweep::remove(&self.host, &container).await;
+                    if !super::sweep::remove(&self.host, &container).await {
+                        self.host.docker.untidy.notify_one();
+                    }
                 } else if container.run.number <= seen.released && container.is_running {
                     // The Engine started it after we had given up on it.
                     engine.kill(&container.id).await;

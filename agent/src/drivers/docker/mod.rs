@@ -34,6 +34,7 @@ use taskward_config::Config;
 use taskward_model::job::docker::{self, Image, Settings};
 use taskward_model::lifecycle::{Awaited, Wait};
 use taskward_supervisor::layout::Layout;
+use tokio::sync::Notify;
 use tokio::time::{Instant, sleep};
 
 pub use self::boot::boot;
@@ -84,12 +85,19 @@ pub struct Docker {
     pub engine: Engine,
     pub images: images::Images,
     keepers: keeper::Keepers,
+    /// Asks for the next sweep to come early.
+    untidy: Notify,
 }
 
 impl Docker {
     pub fn new(config: &Config, layout: &Layout, boot_id: &str) -> Self {
         let engine = Engine::new(engine::socket(&config.docker), layout.instance(), boot_id.into());
-        Self { engine, images: images::Images::load(layout), keepers: Default::default() }
+        Self {
+            engine,
+            images: images::Images::load(layout),
+            keepers: Default::default(),
+            untidy: Notify::new(),
+        }
     }
 }
 

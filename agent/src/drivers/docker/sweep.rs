@@ -16,6 +16,8 @@ use crate::metrics::METRICS;
 use crate::reconciler::Handle;
 
 const INTERVAL: Duration = Duration::from_mins(1);
+/// The Engine can fail a removal by writing to the container's directory meanwhile.
+const SOON: Duration = Duration::from_secs(2);
 const TEARDOWN_PATIENCE: Duration = Duration::from_secs(20);
 
 /// For as long as the agent runs.
@@ -74,6 +76,7 @@ async fn sweep(host: &Arc<Host>, reconciler: &Handle) {
         tokio::select! {
             () = sleep_until(due.map_or(sweep_at, |due| due.min(sweep_at))) => {}
             () = docker.images.released.notified() => {}
+            () = docker.untidy.notified() => sweep_at = sweep_at.min(Instant::now() + SOON),
             _ = changes.changed() => sweep_at = Instant::now(),
         }
     }
@@ -99,13 +102,18 @@ async fn leftovers(host: &Arc<Host>, reconciler: &Handle) -> anyhow::Result<()> 
     Ok(())
 }
 
-pub(super) async fn remove(host: &Host, container: &Container) {
+/// Returns whether it is gone, or going.
+pub(super) async fn remove(host: &Host, container: &Container) -> bool {
     match host.docker.engine.remove(&container.id).await {
         Ok(()) => _ = std::fs::remove_file(mark_path(&host.layout, &container.id)),
         // Another of us is removing it.
         Err(error) if error.is(409) => {}
-        Err(error) => tracing::warn!(run = container.run.cgroup(), "{error}; it will be tried again"),
+        Err(error) => {
+            tracing::warn!(run = container.run.cgroup(), "{error}; it will be tried again");
+            return false;
+        }
     }
+    true
 }
 
 /// So that `teardown`, which has no configuration, finds the Engine that we are about to use.
@@ -115,7 +123,12 @@ pub(super) async fn note_engine(host: &Host) -> crate::drivers::Result<()> {
     static ONE_AT_A_TIME: tokio::sync::Mutex<bool> = tokio::sync::Mutex::const_new(false);
     let mut is_noted = ONE_AT_A_TIME.lock().await;
     if !*is_noted {
-        spawn_blocking(move || write_record(&path, &socket)).await??;
+        // A full disk must not stop a restart for the sake of what is there already.
+        let note = move || match std::fs::read_to_string(&path) {
+            Ok(noted) if noted == socket => Ok(()),
+            _ => write_record(&path, &socket),
+        };
+        spawn_blocking(note).await??;
         *is_noted = true;
     }
     Ok(())

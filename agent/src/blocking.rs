@@ -25,14 +25,32 @@ pub async fn aside<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static)
     Ok(result.await?)
 }
 
+/// Work on the runtime that ends when this is dropped.
+pub struct Errand(tokio::task::AbortHandle);
+
+impl Errand {
+    pub fn spawn(work: impl Future<Output = ()> + Send + 'static) -> Self {
+        Self(tokio::spawn(work).abort_handle())
+    }
+}
+
+impl Drop for Errand {
+    fn drop(&mut self) {
+        self.0.abort();
+    }
+}
+
+/// For a child's input or output. Unlike a pipe it makes neither side wait for the other.
+pub fn memory_file(contents: &[u8]) -> std::io::Result<std::fs::File> {
+    let mut file = std::fs::File::from(rustix::fs::memfd_create(c"taskward", MemfdFlags::CLOEXEC)?);
+    file.write_all(contents)?;
+    file.rewind().map(|()| file)
+}
+
 /// Runs a program to its end, and returns its status and output. It blocks.
 pub fn run(command: &mut Command, input: &[u8], patience: Duration) -> Result<(ExitStatus, Vec<u8>)> {
     let name = command.get_program().to_string_lossy().into_owned();
-    // Files, which unlike pipes make neither side wait for the other.
-    let file = || rustix::fs::memfd_create(c"taskward", MemfdFlags::CLOEXEC).map(std::fs::File::from);
-    let (mut stdin, mut stdout) = (file()?, file()?);
-    stdin.write_all(input)?;
-    stdin.rewind()?;
+    let (stdin, mut stdout) = (memory_file(input)?, memory_file(b"")?);
     command.stdin(Stdio::from(stdin)).stdout(stdout.try_clone()?);
 
     let (child, claim) = children::spawn(command).with_context(|| format!("start {name}"))?;

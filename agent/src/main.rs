@@ -2,6 +2,7 @@
 
 mod allocdir;
 mod api;
+mod artifacts;
 mod blocking;
 mod cli;
 mod clock;
@@ -9,17 +10,23 @@ mod cluster;
 mod daemon;
 mod drivers;
 mod exec;
+mod helper;
 mod link;
 mod log_queue;
 mod log_reader;
+mod lookups;
 mod metrics;
 mod naming;
 mod network;
 mod ports;
 mod reconciler;
+mod services;
 mod store;
+mod supplies;
 mod teardown;
 mod usage;
+mod variables;
+mod web;
 
 fn main() -> std::process::ExitCode {
     cli::main()

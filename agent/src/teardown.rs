@@ -46,6 +46,9 @@ pub fn run(layout: &Layout) -> Result<bool> {
         }
         remove_tree(&tree)?;
     }
+    if let Err(error) = crate::services::consul::remove_all(layout) {
+        eprintln!("warning: services may remain in Consul until an agent runs here again: {error:#}");
+    }
     network::remove_all(layout)?;
     mount::detach_beneath(&layout.runtime())?;
     mount::detach_beneath(&layout.allocs())?;

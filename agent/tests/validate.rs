@@ -41,12 +41,9 @@ fn a_byte_order_mark_and_windows_line_ends_change_nothing() {
 
 #[test]
 fn what_we_lack_is_a_warning_with_its_name_and_line() {
-    let job = HELLO.replace("restart {", "service {\nname = \"x\"\n}\nrestart {");
+    let job = HELLO.replace("restart {", "service { kind = \"x\" }\nrestart {");
     let (valid, _, warnings) = validate(&job, &[]);
-    assert!(
-        valid && warnings.contains("does not support `service`") && warnings.contains(":17:"),
-        "{warnings}"
-    );
+    assert!(valid && warnings.contains("does not support `kind`") && warnings.contains(":17:"), "{warnings}");
 }
 
 #[test]

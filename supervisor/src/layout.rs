@@ -55,6 +55,17 @@ paths! {
     /// Names the Engine that has, or had, containers of ours.
     engine_record = "records/docker_socket";
     pulled_images = "records/images.v1.json";
+    /// What tasks have been given, tokens included, for as long as their allocations live.
+    supplies = "run/supplies-v1";
+    variables = "records/variables.v1.json";
+    /// Names the Consul that has, or had, services of ours.
+    consul_record = "records/consul_address";
+    /// The services that the servers may have of ours.
+    nomad_services = "records/services.v1.json";
+    /// Downloads, each named by its checksum.
+    artifact_cache = "records/artifacts";
+    /// Where artifacts are unpacked, by a user that is not root.
+    fetches = "fetch";
 }
 
 impl Layout {

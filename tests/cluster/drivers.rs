@@ -1,4 +1,4 @@
-//! The servers place containers, sandboxes, volumes, bridges and cores by what the node tells them.
+//! The servers place containers, sandboxes, bridges and cores by what the node tells them.
 
 use serde_json::Value;
 use taskward_tests::{

@@ -123,14 +123,13 @@ fn what_we_lack_goes_elsewhere_or_fails_by_name() {
         plan(Job::service("a", idle()).to_string().replace("raw_exec", "docker")),
         "missing drivers"
     );
-    let service = "service {\nname = \"b\"\nprovider = \"nomad\"\n}";
-    assert_mentions!(plan(Job::service("b", idle()).with(service).to_string()), "service_discovery");
+    let service = "service {\nname = \"b\"\n}";
+    assert_mentions!(plan(Job::service("b", idle()).with(service).to_string()), "consul.version");
 
-    cluster
-        .register(Job::service("c", idle().with("template {\ndata = \"x\"\ndestination = \"local/x\"\n}")));
+    cluster.register(Job::service("c", idle().with("artifact { source = \"s3::x\" }")));
 
     let failed = cluster.await_one("c", "failed");
-    assert_mentions!(failed.main().only("Setup Failure").display_message, "`template`");
+    assert_mentions!(failed.main().only("Setup Failure").display_message, "`s3`");
 
     let action = idle().with("action \"greet\" { command = \"true\" }");
     cluster.register(

@@ -9,6 +9,7 @@ mod parity;
 mod ports;
 mod predecessors;
 mod security;
+mod side;
 
 use taskward_tests::{Job, Task};
 

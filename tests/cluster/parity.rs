@@ -24,8 +24,15 @@ const ONLY_NOMAD: [&str; 7] = [
     "main/executor.out",
 ];
 
+/// One file, for Nomad's client and for us.
+pub fn configure_either(cluster: &Cluster, more: &str) {
+    let advertise = "advertise { http = \"127.0.0.1\" rpc = \"127.0.0.1\" serf = \"127.0.0.1\" }";
+    let (client, data_dir) = (Cluster::client_config(Cluster::rpc_port(0)), cluster.data_dir());
+    cluster.configure(&format!("{client}data_dir = {data_dir:?}\n{advertise}\n{more}"));
+}
+
 /// It sees no cgroups, so it makes none on the machine, and its mounts go with it.
-fn start_nomads_client(cluster: &Cluster) -> Running {
+pub fn start_nomads_client(cluster: &Cluster) -> Running {
     let mut command = cluster.program();
     command.args(["agent", "-config"]).arg(cluster.path("config/test.hcl"));
     let confine = || {
@@ -41,7 +48,7 @@ fn start_nomads_client(cluster: &Cluster) -> Running {
     client
 }
 
-fn drain(cluster: &Cluster) {
+pub fn drain(cluster: &Cluster) {
     cluster.drain(cluster, &["-force"]);
     cluster.await_drained(cluster);
 }
@@ -137,11 +144,7 @@ fn observe(cluster: &Cluster) -> Vec<String> {
 fn a_node_moves_from_nomads_client_to_taskward_and_back_and_jobs_see_the_same() {
     let cluster = need!(Cluster::new(Release::Current));
     cluster.start_servers(1, "");
-    let own = format!(
-        "data_dir = {:?}\nadvertise {{ http = \"127.0.0.1\" rpc = \"127.0.0.1\" serf = \"127.0.0.1\" }}\n",
-        cluster.data_dir()
-    );
-    cluster.configure(&(Cluster::client_config(Cluster::rpc_port(0)) + &own));
+    configure_either(&cluster, "");
     let client = start_nomads_client(&cluster);
     let (id, mut theirs) = (Cluster::node_id(&cluster), observe(&cluster));
 

@@ -151,9 +151,20 @@ fn a_dead_allocations_rules_never_catch_its_successors_traffic() {
     // The same source port as before, which the kernel had been sending to the old address.
     assert_eq!([await_answer(&address), await_datagram(&client, &address)], ["new", "new"]);
 
+    // One on the host's own network calls no plugin, which would have forgotten that flow.
+    node.cli(&["stop", "new"]).success();
+    node.submit(
+        Job::service("host", Task::workload(&[&format!("answer host udp {address}"), "hold"]))
+            .port_with("udp", "static = 8080\nhost_network = \"lan\""),
+    );
+    assert_eq!(await_datagram(&client, &address), "host");
+    node.cli(&["stop", "host"]).success();
+    node.submit(web(&node, "last"));
+    assert_eq!(await_answer(&address), "last");
+
     node.cli(&["teardown"]).success();
     assert_eq!(call(&address), None);
-    assert!(!rules(&node).contains("172.26.64.3"), "{}", rules(&node));
+    assert!(!rules(&node).contains("172.26.64.4"), "{}", rules(&node));
 }
 
 #[test]

@@ -78,8 +78,8 @@ fn a_feature_we_lack_is_refused_by_run_and_a_warning_in_validate_with_its_name_a
                   config { image_path = \"disk\" }\n}\n}\n}\n";
     for (feature, job) in [
         ("qemu", qemu.to_owned()),
-        ("template", with("template {\ndata = \"x\"\ndestination = \"local/x\"\n}")),
-        ("artifact", with("artifact {\nsource = \"local/x\"\n}")),
+        ("action", with("action \"greet\" {\ncommand = \"true\"\n}")),
+        ("s3", with("artifact {\nsource = \"s3::x\"\n}")),
     ] {
         let file = node.job_file(job);
 

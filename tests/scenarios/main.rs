@@ -31,6 +31,7 @@ mod rescheduling;
 mod restart_and_signal;
 mod restarts;
 mod shutdown_delay;
+mod side;
 mod starting_but_running;
 mod sticky_disk;
 mod stopping;

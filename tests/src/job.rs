@@ -203,6 +203,13 @@ impl Task {
     }
 
     /// Makes it a `prestart`, `poststart` or `poststop` task that runs to its end.
+    /// A change in it is acted on at once.
+    pub fn template(self, destination: &str, data: &str, hcl: &str) -> Self {
+        self.with(&format!(
+            "template {{\ndestination = {destination:?}\ndata = {data:?}\nsplay = \"0s\"\n{hcl}\n}}"
+        ))
+    }
+
     pub fn hook(self, hook: &str) -> Self {
         self.with(&format!("lifecycle {{ hook = {hook:?} }}"))
     }

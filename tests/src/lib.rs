@@ -26,6 +26,7 @@ mod queries;
 mod registry;
 mod reports;
 mod seat;
+mod servers;
 mod traffic;
 mod wait;
 
@@ -43,9 +44,11 @@ pub use node::{Node, mounts_under};
 pub use process::{Outcome, Process, Running};
 pub use proxy::Proxy;
 pub use puppet::Puppet;
+pub use queries::request;
 pub use registry::Registry;
 pub use reports::{Alloc, Bind, Event, Holder, Lease, Ports, TaskState};
 pub use seat::Seat;
+pub use servers::{Consul, Vault, installed};
 pub use traffic::{await_answer, await_datagram, call};
 pub use wait::{now, patient, wait_for, wait_for_within, wait_until};
 

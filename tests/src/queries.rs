@@ -253,11 +253,21 @@ impl Node {
 }
 
 /// The status and body, or `None` if nothing answers at the port.
-pub(crate) fn request(port: u16, method: &str, path: &str, token: &str) -> Option<(u16, String)> {
+pub fn request(port: u16, method: &str, path: &str, token: &str) -> Option<(u16, String)> {
+    request_with(port, method, path, &format!("X-Nomad-Token: {token}"), "")
+}
+
+pub(crate) fn request_with(
+    port: u16,
+    method: &str,
+    path: &str,
+    header: &str,
+    body: &str,
+) -> Option<(u16, String)> {
     let mut stream = TcpStream::connect(("127.0.0.1", port)).ok()?;
     stream.set_read_timeout(Some(patient(DEADLINE))).expect("set a timeout");
-    let headers = format!("Host: localhost\r\nContent-Length: 0\r\nX-Nomad-Token: {token}");
-    stream.write_all(format!("{method} {path} HTTP/1.0\r\n{headers}\r\n\r\n").as_bytes()).ok()?;
+    let headers = format!("Host: localhost\r\nContent-Length: {}\r\n{header}", body.len());
+    stream.write_all(format!("{method} {path} HTTP/1.0\r\n{headers}\r\n\r\n{body}").as_bytes()).ok()?;
     let mut response = String::new();
     stream.read_to_string(&mut response).ok()?;
     let (head, body) = response.split_once("\r\n\r\n")?;

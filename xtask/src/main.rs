@@ -2,6 +2,7 @@
 
 mod chaos;
 mod compare;
+mod conda;
 mod demo;
 mod docker;
 mod ebpf;

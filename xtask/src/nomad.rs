@@ -3,9 +3,9 @@
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::Result;
 
-use crate::host;
+use crate::{conda, host};
 
 pub const VERSION: &str = "1.11.3";
 /// The oldest servers that are tested.
@@ -16,26 +16,7 @@ pub fn ensure(version: &str) -> Result<PathBuf> {
     if let Some(found) = host::which("nomad").filter(|found| is_wanted(found, version)) {
         return Ok(std::path::absolute(found)?);
     }
-    let prefix = host::cache()?.join(format!("nomad-{version}"));
-    let cached = prefix.join("bin/nomad");
-    if is_wanted(&cached, version) {
-        return Ok(cached);
-    }
-    let Some(micromamba) = host::which("micromamba") else {
-        bail!(
-            "Nomad {version} is needed. Put HashiCorp's `nomad` binary of that version on the PATH, or put \
-             `micromamba` there (see the Mamba project's installation guide) and this will install it"
-        );
-    };
-    eprintln!("Installing Nomad {version} in {}", prefix.display());
-    host::run(
-        Command::new(micromamba)
-            .args(["create", "--yes", "--quiet", "--channel", "conda-forge", "--prefix"])
-            .arg(&prefix)
-            .arg(format!("nomad={version}")),
-    )?;
-    ensure!(is_wanted(&cached, version), "{} is not Nomad {version}", cached.display());
-    Ok(cached)
+    conda::ensure("nomad", version)
 }
 
 /// Nomad, with its check for updates turned off.

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use crate::{compare, demo, docker, ebpf, host, nomad, vm};
+use crate::{compare, conda, demo, docker, ebpf, host, nomad, vm};
 
 pub fn run() -> Result<()> {
     host::require_root("the tests make cgroups, mounts and network namespaces, and load BPF programs")?;
@@ -10,10 +10,14 @@ pub fn run() -> Result<()> {
     eprintln!("==> The committed BPF object is what its source builds");
     ebpf::run(&ebpf::Args { check: true })?;
 
-    eprintln!("==> Unit tests and scenarios, on this kernel, against Docker and against Nomad's servers");
+    eprintln!("==> Unit tests and scenarios, on this kernel, against Docker, Nomad, Consul and Vault");
     let mut tests = host::cargo();
     tests.env("TASKWARD_NOMAD", nomad::ensure(nomad::VERSION)?);
     tests.env("TASKWARD_NOMAD_OLD", nomad::ensure(nomad::OLD_VERSION)?);
+    for (name, version) in [("consul", "1.7.3"), ("vault", "2.0.1"), ("nginx", "1.31.1")] {
+        tests.env(format!("TASKWARD_{}", name.to_uppercase()), conda::ensure(name, version)?);
+    }
+    host::apt_install(&["git", "xz-utils"])?;
     docker::ensure_engine()?;
     tests.env("TASKWARD_REGISTRY", docker::ensure_registry()?);
     // With `CI` set, a test that cannot run fails instead of being skipped.

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use taskward_model::job::DriverName;
 
-use crate::{Docker, Exec, Ranges, RawExec};
+use crate::{ArtifactLimits, Consul, Docker, Exec, Ranges, RawExec, Vault};
 
 pub(crate) const DEFAULT_HTTP: SocketAddr = SocketAddr::V4(SocketAddrV4::new(Ipv4Addr::LOCALHOST, 4646));
 
@@ -52,6 +52,10 @@ pub struct Config {
     pub raw_exec: RawExec,
     pub exec: Exec,
     pub docker: Docker,
+    pub consul: Consul,
+    /// Only if it is enabled.
+    pub vault: Option<Vault>,
+    pub artifacts: ArtifactLimits,
     pub taskward: Taskward,
 }
 
@@ -63,7 +67,7 @@ pub enum Mode {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Cluster {
-    /// Each with its port. Never empty.
+    /// Each with its port. With none, they are found through Consul.
     pub servers: Vec<String>,
     /// Where Nomad's client keeps the node's id and secret, if not in `<data_dir>/client`.
     pub state_dir: Option<PathBuf>,
@@ -179,6 +183,10 @@ pub struct Taskward {
     pub offline_start: bool,
     /// The most processes and threads that a task of any driver may have.
     pub pids_limit: Option<u32>,
+    /// How often a Vault secret that has no lease is read again. Never zero.
+    pub secret_poll: Duration,
+    /// What the servers are told in place of Consul's own version.
+    pub consul_version: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -226,6 +234,9 @@ impl Default for Config {
             raw_exec: RawExec::default(),
             exec: Exec::default(),
             docker: Docker::default(),
+            consul: Consul::default(),
+            vault: None,
+            artifacts: ArtifactLimits::default(),
             taskward: Taskward::default(),
         }
     }
@@ -288,6 +299,8 @@ impl Default for Taskward {
             api_group: None,
             offline_start: false,
             pids_limit: None,
+            secret_poll: Duration::from_mins(5),
+            consul_version: None,
         }
     }
 }

@@ -10,6 +10,7 @@ mod error;
 mod files;
 pub mod policy;
 mod ranges;
+mod services;
 mod settings;
 mod syntax;
 
@@ -21,6 +22,7 @@ pub use config::{
 pub use drivers::{Accounts, Docker, Exec, RawExec};
 pub use error::{Error, Place};
 pub use ranges::{Ranges, RangesError};
+pub use services::{ArtifactLimits, Consul, Endpoint, Vault};
 
 #[derive(Clone, Debug)]
 pub struct Loaded {

@@ -125,6 +125,8 @@ fn every_honoured_setting_is_read() {
     assert_eq!(config.raw_exec.accounts.denied_host_uids.to_string(), "0-99");
     assert_eq!(config.raw_exec.accounts.denied_host_gids.to_string(), "0");
     let taskward = Taskward {
+        secret_poll: Duration::from_mins(5),
+        consul_version: None,
         gc_timeout: Duration::from_secs(30),
         history: Duration::from_hours(4),
         cgroup_parent: "/a/b".into(),
@@ -212,12 +214,13 @@ fn servers_make_a_cluster_and_get_the_default_port() {
         assert_eq!(config.cluster().map(|cluster| cluster.servers.join(" ")).unwrap_or_default(), servers);
         assert_eq!(config.raw_exec.enabled, servers.is_empty(), "{text}");
     }
+    for text in [
+        "client { enabled = true }",
+        r#"client { enabled = true } consul { name = "other" client_auto_join = false }"#,
+    ] {
+        assert!(config(text).cluster().is_some_and(|cluster| cluster.servers.is_empty()), "{text}");
+    }
     assert_errors(&[
-        ("client { enabled = true }", "a.hcl:1: `client.enabled` is refused: no server is named"),
-        (
-            r#"client { enabled = true } consul { name = "other" client_auto_join = false }"#,
-            "a.hcl:1: `client.enabled`",
-        ),
         ("client { server_join { retry_max = 1 } }", "a.hcl:1: `client.server_join` names no server"),
         (
             r#"client { servers = ["provider=aws tag_key=a"] }"#,
@@ -305,16 +308,16 @@ fn http_follows_the_addresses_and_can_be_turned_off() {
 #[test]
 fn what_we_lack_is_named_in_order_without_its_value() {
     let loaded = files(&[
-        "vault { token = \"secret\" }\nclient {\n  network_speed = 5\n  node_clas = \"a\"\n}\nzzz = 1",
-        "plugin \"qemu\" {}\nconsul { token = \"secret\" }\ntls { http = false\n rpc = true }",
+        "telemetry { circonus_api_token = \"secret\" }\nclient {\n  network_speed = 5\n  node_clas = \"a\"\n}\nzzz = 1",
+        "plugin \"qemu\" {}\nconsul { auth = \"secret\" }\ntls { http = false\n rpc = true }",
     ]);
     let expected = [
-        "a.hcl:1: `vault` is not supported and has no effect",
+        "a.hcl:1: `telemetry` is not supported and has no effect",
         "a.hcl:3: `client.network_speed` is not supported and has no effect",
         "a.hcl:4: `client.node_clas` is not a known setting and has no effect; did you mean `node_class`?",
         "a.hcl:6: `zzz` is not a known setting and has no effect",
         "b.hcl:1: `plugin.qemu` is not supported and has no effect; the drivers are `raw_exec`, `exec` and `docker`",
-        "b.hcl:2: `consul.token` is not supported and has no effect",
+        "b.hcl:2: `consul.auth` is not supported and has no effect",
         "b.hcl:4: `tls.rpc` is not supported and has no effect",
     ];
     assert_eq!(loaded.warnings, expected);

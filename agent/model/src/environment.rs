@@ -40,6 +40,8 @@ pub struct Surroundings {
     pub base: Variables,
     /// Its group's on the bridge.
     pub address: Option<IpAddr>,
+    /// Its tokens and what its templates set, which override all else.
+    pub supplied: Variables,
 }
 
 /// In a group's own network namespace.
@@ -101,6 +103,7 @@ impl<'a> Environment<'a> {
         let job_variables: Vec<_> =
             task.env.iter().map(|(name, value)| (name.clone(), this.expand(value))).collect();
         this.variables.extend(job_variables);
+        this.variables.extend(around.supplied);
         this
     }
 
@@ -145,7 +148,7 @@ impl<'a> Environment<'a> {
     }
 
     /// For `env` and `meta`, where a reference to nothing stays as it is.
-    fn expand(&self, text: &str) -> String {
+    pub fn expand(&self, text: &str) -> String {
         self.substitute(text, false, &mut None)
     }
 

@@ -64,6 +64,22 @@ pub fn check(host: &Host, job: &Job, source: &Value) -> Vec<Finding> {
                     "change the task, or the agent's configuration",
                 ),
             }
+            if task.vault.is_some()
+                && config.vault.as_ref().is_none_or(|vault| vault.endpoint.token.is_none())
+            {
+                refuse(
+                    format!("{place}/Vault"),
+                    "this node has no Vault token to make the task's from".into(),
+                    "set `enabled`, `address` and `token` in the agent's `vault` block",
+                );
+            }
+            if !task.identities.is_empty() {
+                refuse(
+                    place.clone(),
+                    "only Nomad's servers can sign an `identity`".into(),
+                    "remove its `env` and `file`",
+                );
+            }
             let asked = task.resources.declared;
             let needs = [
                 (Controller::Memory, asked.memory_mb),

@@ -7,6 +7,7 @@ pub mod job_report;
 mod logs;
 mod routes;
 pub mod types;
+mod variables;
 pub mod views;
 
 use std::os::unix::fs::PermissionsExt;

@@ -16,7 +16,7 @@ use taskward_nomad::messages::calls::AllocUsage;
 use tokio::task::spawn_blocking;
 
 use super::types::{Accepted, AgentInfo, Failure, JobStub, Ports, Why};
-use super::{admission, control, exec, logs, views};
+use super::{admission, control, exec, logs, variables, views};
 use crate::daemon::Host;
 use crate::metrics::METRICS;
 use crate::ports::Scanner;
@@ -96,6 +96,12 @@ pub fn full(api: Api) -> Router {
         .route("/v1/client/allocation/{id}/restart", post(control::restart).put(control::restart))
         .route("/v1/client/allocation/{id}/signal", post(control::signal).put(control::signal))
         .route("/v1/client/allocation/{id}/stats", get(stats))
+        .route("/v1/client/allocation/{id}/checks", get(checks))
+        .route("/v1/vars", get(variables::list))
+        .route(
+            "/v1/var/{*path}",
+            get(variables::get).put(variables::put).post(variables::put).delete(variables::delete),
+        )
         .route("/v1/system/gc", post(control::collect).put(control::collect))
         .route("/v1/taskward/job/{id}", get(job_report))
         .route("/v1/taskward/why/{id}", get(why))
@@ -230,6 +236,14 @@ async fn stats(State(api): State<Api>, Path(id): Path<AllocId>) -> Result<Json<A
     let alloc =
         alloc.ok_or_else(|| Error::new(StatusCode::NOT_FOUND, format!("there is no allocation {id}")))?;
     Ok(Json(crate::usage::of(&api.host, &alloc, None).await.map_err(Error::internal)?))
+}
+
+async fn checks(State(api): State<Api>, Path(id): Path<AllocId>) -> Result<Response> {
+    let results =
+        api.ask(move |reconciler| reconciler.alloc(id).map(|_| reconciler.check_results(id))).await?;
+    let results =
+        results.ok_or_else(|| Error::new(StatusCode::NOT_FOUND, format!("there is no allocation {id}")))?;
+    Ok(Json(results).into_response())
 }
 
 async fn agent(State(api): State<Api>) -> Json<AgentInfo> {

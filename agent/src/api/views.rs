@@ -106,6 +106,7 @@ pub fn event(event: &lifecycle::Event) -> Event {
         | EventKind::MainTasksDead
         | EventKind::Unhealthy
         | EventKind::Rejoined
+        | EventKind::Notice(_)
         | EventKind::RestartSignaled => {}
         EventKind::ShutdownDelay(delay) => add("shutdown_delay", &Span(*delay)),
         EventKind::Signaling(signal) => add("task_signal", &Signal(*signal)),

@@ -27,7 +27,7 @@ pub struct Client {
 #[error("{}", .0.error)]
 pub struct Refused(pub Failure);
 
-fn encoded(text: &str) -> impl std::fmt::Display {
+pub fn encoded(text: &str) -> impl std::fmt::Display {
     utf8_percent_encode(text, NON_ALPHANUMERIC)
 }
 
@@ -44,6 +44,10 @@ impl Client {
         json(self.request(Method::POST, path, serde_json::to_vec(body)?).await?).await
     }
 
+    pub async fn delete<T: DeserializeOwned>(&self, path: &str) -> Result<T> {
+        json(self.request(Method::DELETE, path, Vec::new()).await?).await
+    }
+
     pub async fn submit(&self, job: &serde_json::Value) -> Result<Accepted> {
         self.post("/v1/jobs", &serde_json::json!({ "Job": job })).await
     }
@@ -55,7 +59,7 @@ impl Client {
     }
 
     pub async fn stop(&self, job: &JobKey) -> Result<Accepted> {
-        json(self.request(Method::DELETE, &job_path(job, ""), Vec::new()).await?).await
+        self.delete(&job_path(job, "")).await
     }
 
     /// Takes `ID`, or `NAMESPACE/ID` where the ID alone is ambiguous.

@@ -28,6 +28,7 @@ mod progress;
 mod serve;
 mod stats;
 mod target;
+mod var;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -159,6 +160,16 @@ enum Command {
         #[arg(long)]
         json: bool,
     },
+    /// Keep the variables that templates read with `nomadVar`
+    Var(var::Args),
+    /// Show what the checks of services have last found
+    Checks {
+        #[arg(value_name = "JOB|ALLOC")]
+        target: String,
+        /// Print Nomad's JSON for each allocation, by its id
+        #[arg(long)]
+        json: bool,
+    },
     /// Check a job file. Needs no agent
     Validate {
         #[command(flatten)]
@@ -174,6 +185,12 @@ enum Command {
     },
     /// Kill everything of this data directory, and remove its cgroups, mounts and pins
     Teardown,
+    /// Renders one template. The agent starts it
+    #[command(hide = true)]
+    Render,
+    /// Gets one artifact. The agent starts it
+    #[command(hide = true)]
+    Fetch,
     /// The process that owns tasks. The agent starts it
     #[command(hide = true)]
     Supervisor {
@@ -206,6 +223,10 @@ fn dispatch(Cli { data_dir: given, command }: Cli) -> Result<()> {
         Command::Doctor { config } => doctor::run(given, &config.paths),
         Command::Exec(args) => std::process::exit(block_on(exec::run(&client, args))?),
         Command::Stats { target, json } => block_on(stats::run(&client, &target, json)),
+        Command::Var(args) => block_on(var::run(&client, args)),
+        Command::Checks { target, json } => block_on(stats::checks(&client, &target, json)),
+        Command::Render => crate::supplies::templates::serve(),
+        Command::Fetch => crate::artifacts::child::serve(),
         Command::Teardown => teardown(&data_dir),
         Command::Run { file, detach } => block_on(progress::run(&client, &JobFile::read(&file)?, detach)),
         Command::Stop { job, detach } => block_on(progress::stop(&client, &job, detach)),

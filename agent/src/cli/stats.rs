@@ -1,4 +1,4 @@
-//! `stats`: what running tasks use.
+//! `stats` and `checks`: what is read of running allocations.
 
 use std::collections::BTreeMap;
 
@@ -9,24 +9,49 @@ use serde_json::Value;
 use super::client::Client;
 use super::format::table;
 use super::target;
+use crate::api::types::Allocation;
 
 /// Each reading takes a moment, so several are taken together.
 const AT_ONCE: usize = 16;
 
-pub async fn run(client: &Client, target: &str, json: bool) -> Result<()> {
+/// Each live allocation with its reading. As JSON they are printed, and none is returned.
+async fn read(
+    client: &Client,
+    target: &str,
+    route: &str,
+    json: bool,
+) -> Result<Option<Vec<(Allocation, Value)>>> {
     let mut allocs = target::resolve(client, target).await?;
     allocs.retain(|alloc| !alloc.has_ended());
     ensure!(!allocs.is_empty(), "nothing of {target} is running");
     let paths: Vec<String> =
-        allocs.iter().map(|alloc| format!("/v1/client/allocation/{}/stats", alloc.id)).collect();
+        allocs.iter().map(|alloc| format!("/v1/client/allocation/{}/{route}", alloc.id)).collect();
     let readings: Vec<Value> =
         stream::iter(&paths).map(|path| client.get(path)).buffered(AT_ONCE).try_collect().await?;
     if json {
         let by_id: BTreeMap<_, _> = allocs.iter().map(|alloc| alloc.id).zip(readings).collect();
         say!("{}", serde_json::to_string_pretty(&by_id)?);
-        return Ok(());
+        return Ok(None);
     }
-    let rows = allocs.iter().zip(&readings).flat_map(|(alloc, reading)| {
+    Ok(Some(allocs.into_iter().zip(readings).collect()))
+}
+
+pub async fn checks(client: &Client, target: &str, json: bool) -> Result<()> {
+    let Some(readings) = read(client, target, "checks", json).await? else { return Ok(()) };
+    let rows = readings.iter().flat_map(|(alloc, checks)| {
+        checks.as_object().into_iter().flatten().map(|(_, check)| {
+            let cells = ["Service", "Check", "Status", "Output"]
+                .map(|key| check[key].as_str().unwrap_or_default().trim().into());
+            [alloc.id.short()].into_iter().chain(cells).collect()
+        })
+    });
+    table("ALLOC|SERVICE|CHECK|STATUS|OUTPUT", rows);
+    Ok(())
+}
+
+pub async fn run(client: &Client, target: &str, json: bool) -> Result<()> {
+    let Some(readings) = read(client, target, "stats", json).await? else { return Ok(()) };
+    let rows = readings.iter().flat_map(|(alloc, reading)| {
         reading["Tasks"].as_object().into_iter().flatten().map(|(task, usage)| {
             let number = |group, name| usage["ResourceUsage"][group][name].as_f64().unwrap_or(0.0);
             let mebibytes = |name| format!("{:.1} MiB", number("MemoryStats", name) / f64::from(1 << 20));

@@ -23,14 +23,14 @@ impl Member {
         let attempts = async {
             let mut is_requested = false;
             loop {
-                let session = self.session.borrow().clone();
+                let session = self.host.session.borrow().clone();
                 match session {
                     Some(session) => match advance(&session, drain, &mut is_requested).await {
                         Ok(true) => return,
                         Ok(false) => {}
                         Err(error) => tracing::warn!("drain the node: {error:#}"),
                     },
-                    None => _ = self.session.subscribe().wait_for(Option::is_some).await,
+                    None => _ = self.host.session.subscribe().wait_for(Option::is_some).await,
                 }
                 sleep(POLL).await;
             }

@@ -42,7 +42,7 @@ use self::follow::Follower;
 use self::identity::Identity;
 use self::meta::Meta;
 use self::servers::Servers;
-use self::session::Session;
+pub use self::session::Session;
 use crate::blocking::aside;
 use crate::daemon::Host;
 use crate::metrics::METRICS;
@@ -68,8 +68,6 @@ pub struct Member {
     tls: watch::Sender<Option<Tls>>,
     /// When a server last took a heartbeat, or else when we started.
     contact: watch::Sender<Instant>,
-    /// While one is established.
-    session: watch::Sender<Option<Session>>,
     /// The servers' index up to which the reconciler has their allocations.
     followed: watch::Sender<u64>,
 }
@@ -79,10 +77,6 @@ impl Membership {
     pub fn load(config: &Config, paths: &[PathBuf], layout: &Layout) -> Result<Option<Self>> {
         if config.cluster().is_none() {
             return Ok(None);
-        } else if !config.raw_exec.enabled {
-            tracing::warn!(
-                "raw_exec is not enabled, and there is no other driver, so this node will get no work"
-            );
         }
         Ok(Some(Self {
             tls: load_tls(config)?,
@@ -121,7 +115,6 @@ impl Member {
             config_paths,
             tls: watch::Sender::new(tls),
             contact: watch::Sender::new(Instant::now()),
-            session: watch::Sender::new(None),
             followed: watch::Sender::new(0),
         })
     }
@@ -134,10 +127,19 @@ impl Member {
         let mut servers = Servers::new(self.host.config.cluster().map_or(&[], |cluster| &cluster.servers));
         let mut follower = Follower::default();
         loop {
-            let (address, began) = (servers.next(), Instant::now());
+            if servers.are_unnamed()
+                && let Err(error) = servers.discover(&self.host).await
+            {
+                tracing::warn!("find the servers through Consul: {error:#}");
+            }
+            let Some(address) = servers.next() else {
+                sleep(servers.pause_after(Duration::ZERO)).await;
+                continue;
+            };
+            let began = Instant::now();
             let Err(error) = session::run(self, &address, &mut servers, &mut follower).await;
             METRICS.servers_connected.set(0);
-            self.session.send_replace(None);
+            self.host.session.send_replace(None);
             let pause = servers.pause_after(began.elapsed());
             tracing::warn!(
                 server = address,
@@ -150,7 +152,7 @@ impl Member {
     /// For `disconnect.stop_on_client_after`.
     async fn stop_when_cut_off(&self) {
         loop {
-            let _ = self.session.subscribe().wait_for(Option::is_none).await;
+            let _ = self.host.session.subscribe().wait_for(Option::is_none).await;
             let silence = self.contact.borrow().elapsed();
             self.ask(move |reconciler| reconciler.stop_disconnected(silence)).await;
             sleep(Duration::from_secs(1)).await;

@@ -3,6 +3,11 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
+use anyhow::{Result, ensure};
+use serde_json::Value;
+
+use crate::daemon::Host;
+
 const FIRST_PAUSE: Duration = Duration::from_millis(200);
 /// Below the grace that servers give a heartbeat by default.
 const LONGEST_PAUSE: Duration = Duration::from_secs(8);
@@ -38,10 +43,38 @@ impl Servers {
         }
     }
 
-    pub fn next(&mut self) -> String {
-        let address = self.queue.pop_front().unwrap_or_default();
+    pub fn are_unnamed(&self) -> bool {
+        self.configured.is_empty()
+    }
+
+    /// Takes the servers that advertise themselves in Consul's own datacenter.
+    pub async fn discover(&mut self, host: &Host) -> Result<()> {
+        let name = &host.config.consul.server_service;
+        let found = host.consul.get(format!("catalog/service/{name}")).await?;
+        let is_rpc = |server: &&Value| {
+            server["ServiceTags"].as_array().is_some_and(|tags| tags.contains(&"rpc".into()))
+        };
+        let address = |server: &Value| {
+            let host = ["ServiceAddress", "Address"]
+                .iter()
+                .find_map(|key| server[key].as_str().filter(|text| !text.is_empty()))?;
+            Some(if host.contains(':') {
+                format!("[{host}]:{}", server["ServicePort"])
+            } else {
+                format!("{host}:{}", server["ServicePort"])
+            })
+        };
+        let addresses: Vec<_> =
+            found.as_array().into_iter().flatten().filter(is_rpc).filter_map(address).collect();
+        ensure!(!addresses.is_empty(), "it has no service {name:?} with the tag \"rpc\"");
+        self.learn(addresses);
+        Ok(())
+    }
+
+    pub fn next(&mut self) -> Option<String> {
+        let address = self.queue.pop_front()?;
         self.queue.push_back(address.clone());
-        address
+        Some(address)
     }
 
     /// It doubles each time that every server has failed, and is anywhere from half of that to all of it.
@@ -60,9 +93,9 @@ mod tests {
     fn every_server_is_tried_before_any_again_and_configured_ones_stay() {
         let mut servers = Servers::new(&["a".into()]);
         servers.learn(vec!["b".into(), "gone".into()]);
-        let first = servers.next();
+        let first = servers.next().unwrap();
         servers.learn(vec!["b".into(), "c".into()]);
-        let mut round = [servers.next(), servers.next(), servers.next()];
+        let mut round = [(); 3].map(|()| servers.next().unwrap());
         assert!(first == "gone" || round[2] == first, "{first} came again too soon: {round:?}");
         round.sort();
         assert_eq!(round, ["a", "b", "c"]);

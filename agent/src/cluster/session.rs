@@ -114,7 +114,7 @@ impl Session {
 
             tracing::info!(server = address, node = self.member.identity.node_id, "joined the cluster");
             METRICS.servers_connected.set(1);
-            self.member.session.send_replace(Some(self.clone()));
+            self.member.host.session.send_replace(Some(self.clone()));
             tokio::select! {
                 ended = follower.follow(self) => ended,
                 ended = follow::watch_other_nodes(self) => ended,

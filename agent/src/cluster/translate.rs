@@ -27,8 +27,11 @@ const NOT_FOR_THE_TASKS: &[&str] = &[
 ];
 
 /// Nomad's, for a group with no `migrate` block.
-const DEFAULT_HEALTH: HealthRule =
-    HealthRule { min_healthy_time: Duration::from_secs(10), healthy_deadline: Duration::from_mins(5) };
+const DEFAULT_HEALTH: HealthRule = HealthRule {
+    min_healthy_time: Duration::from_secs(10),
+    healthy_deadline: Duration::from_mins(5),
+    ignores_checks: false,
+};
 
 pub fn belief(alloc: &Allocation) -> Belief {
     match &*alloc.client_status {
@@ -70,6 +73,7 @@ pub fn assigned(alloc: Allocation) -> Option<Assigned> {
             deployment,
             ports: ports.unwrap_or_default(),
             preempted: alloc.preempted_allocations.iter().flat_map(|id| id.parse()).collect(),
+            is_canary: alloc.deployment_status.canary,
             no_shutdown_delay: alloc.desired_transition.no_shutdown_delay,
             stop_after_disconnect: duration(&group["Disconnect"]["StopOnClientAfter"])
                 .or(duration(&group["StopAfterClientDisconnect"]))
@@ -87,6 +91,7 @@ pub fn assigned(alloc: Allocation) -> Option<Assigned> {
             .and_then(|(_, rest)| rest.strip_suffix(']')?.parse().ok())
             .unwrap_or_default(),
         cores: cores(&alloc),
+        identities: alloc.signed_identities,
         previous: alloc.previous_allocation.parse().ok(),
         group: GroupName(alloc.task_group.clone()),
         source: Arc::new(source),
@@ -174,6 +179,7 @@ fn health(kind: Kind, group: &Value, is_deployed: bool) -> Option<HealthRule> {
     let is_off =
         is_deployed && (block["MaxParallel"].as_u64().unwrap_or(0) == 0 || block["HealthCheck"] == "manual");
     (!kind.runs_to_completion() && !is_off).then(|| HealthRule {
+        ignores_checks: block["HealthCheck"] == "task_states",
         min_healthy_time: duration(&block["MinHealthyTime"]).unwrap_or(DEFAULT_HEALTH.min_healthy_time),
         healthy_deadline: duration(&block["HealthyDeadline"]).unwrap_or(DEFAULT_HEALTH.healthy_deadline),
     })

@@ -141,3 +141,26 @@ pub fn install_bpf(pins: &Path, runs: &Cgroup, host: &Cgroup, enforce_host: bool
     };
     Ok(installed?)
 }
+
+/// Runs this program again from a read-only mount, unless it is on one.
+///
+/// Every sandbox begins as a fork of it, and through `/proc/self/exe` could otherwise change its file.
+pub fn shield_program() -> Result<()> {
+    use std::os::fd::AsRawFd;
+    use std::os::unix::process::CommandExt;
+
+    use rustix::mount::{MountAttrFlags, MountPropagationFlags};
+    let program = std::fs::File::open("/proc/self/exe")?;
+    if rustix::fs::fstatvfs(&program)?.f_flag.contains(rustix::fs::StatVfsMountFlags::RDONLY) {
+        // It may be named after a descriptor by now.
+        return Ok(rustix::thread::set_name(c"taskward")?);
+    }
+    let shielded = taskward_sys::mount::copy_tree(
+        program,
+        MountAttrFlags::MOUNT_ATTR_RDONLY,
+        MountPropagationFlags::PRIVATE,
+    )?;
+    let (mut again, mut arguments) =
+        (std::process::Command::new(format!("/proc/self/fd/{}", shielded.as_raw_fd())), std::env::args_os());
+    Err(again.arg0(arguments.next().unwrap_or_default()).args(arguments).exec().into())
+}

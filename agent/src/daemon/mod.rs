@@ -25,12 +25,17 @@ use taskward_sys::{On, limits, mount};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
 
-use crate::cluster::{self, Member, Membership};
+use crate::cluster::{self, Member, Membership, Session};
 use crate::drivers::docker::{self, Docker};
+use crate::lookups::Watches;
 use crate::network::{Plugins, Turns};
 use crate::reconciler::Reconciler;
+use crate::services::consul::Verdicts;
+use crate::services::{self, Catalog};
 use crate::store::{Contents, Origin, Store};
-use crate::{api, link, naming};
+use crate::variables::Variables;
+use crate::web::Api;
+use crate::{api, artifacts, link, naming};
 
 /// What is fixed for as long as the agent runs.
 pub struct Host {
@@ -55,11 +60,33 @@ pub struct Host {
     pub plugins: Result<Plugins, String>,
     pub network_turns: Turns,
     pub docker: Docker,
+    pub consul: Api,
+    pub vault: Option<Api>,
+    pub variables: Variables,
+    pub watches: Watches,
+    /// The reconciler alone writes it.
+    pub catalog: watch::Sender<Catalog>,
+    pub consul_verdicts: watch::Sender<Verdicts>,
+    /// With a cluster's servers, while there is one.
+    pub session: watch::Sender<Option<Session>>,
+    /// Each task's default one. They come with their allocations, so a new agent gets them again.
+    pub identities: watch::Sender<BTreeMap<(AllocId, TaskName), String>>,
 }
 
 impl Host {
     pub fn node(&self) -> Arc<Node> {
         Arc::clone(&self.node.borrow())
+    }
+
+    /// Waits until there is one.
+    pub async fn session(&self) -> Session {
+        let mut sessions = self.session.subscribe();
+        loop {
+            if let Some(session) = sessions.borrow_and_update().clone() {
+                return session;
+            }
+            let _ = sessions.changed().await;
+        }
     }
 
     pub fn cgroup(&self, alloc: AllocId, task: &TaskName, run: u32) -> Cgroup {
@@ -72,6 +99,9 @@ pub fn run(config: Config, paths: &[PathBuf], data_dir: &Path) -> Result<()> {
     let own_pid =
         fs::read_link("/proc/self").is_ok_and(|pid| pid == Path::new(&std::process::id().to_string()));
     ensure!(own_pid, "/proc is not this pid namespace's; mount its own, as `unshare --mount-proc` does");
+    if let Err(error) = kernel::shield_program() {
+        tracing::warn!("an `exec` task could change this program's file: {error:#}");
+    }
     limits::raise_open_files();
 
     cluster::takeover::check(&config, data_dir)?;
@@ -102,10 +132,25 @@ pub fn run(config: Config, paths: &[PathBuf], data_dir: &Path) -> Result<()> {
         .chain([layout.root().to_owned()])
         .chain(key)
         .chain(state_dir)
+        .chain(
+            [&config.consul.endpoint]
+                .into_iter()
+                .chain(config.vault.as_ref().map(|vault| &vault.endpoint))
+                .filter_map(|api| Some(api.identity.clone()?.1)),
+        )
         .chain(config.docker.auth_config.clone())
         .collect();
     let (docker, network_turns) = (Docker::new(&config, &layout, &boot_id), Turns::default());
+    artifacts::clear(&layout);
     let host = Arc::new(Host {
+        consul: Api::consul(config.consul.endpoint.clone()),
+        vault: config.vault.as_ref().map(|vault| Api::vault(vault.endpoint.clone())),
+        variables: Variables::load(layout.variables())?,
+        watches: Watches::default(),
+        catalog: Default::default(),
+        consul_verdicts: Default::default(),
+        session: Default::default(),
+        identities: Default::default(),
         config,
         layout,
         tree,
@@ -195,6 +240,14 @@ fn claim(data_dir: &Path) -> Result<(Layout, Lock)> {
     Ok((layout, lock))
 }
 
+/// A file that is not there is the default.
+pub fn read_record<T: serde::de::DeserializeOwned + Default>(path: &Path) -> Result<T> {
+    match fs::read(path) {
+        Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(T::default()),
+        other => Ok(serde_json::from_slice(&other.on("read", path)?).on("decode", path)?),
+    }
+}
+
 /// Replaces a small file so that a power cut leaves the old contents or the new.
 pub fn write_record(path: &Path, text: &str) -> taskward_sys::Result<()> {
     let write = || {
@@ -237,7 +290,13 @@ async fn serve(
         reconciler.catch_up().await?;
         listeners.serve(&host, handle);
         tracing::info!(data_dir = %host.layout.root().display(), "ready");
-        member.iter().for_each(|member| _ = tokio::spawn(Arc::clone(member).run()));
+        // Only now is the catalog whole, and what is not in it fit to remove.
+        tokio::spawn(services::consul::tend(Arc::clone(&host)));
+        if let Some(member) = &member {
+            tokio::spawn(Arc::clone(member).run());
+            tokio::spawn(services::nomad::tend(Arc::clone(&host)));
+            tokio::spawn(services::consul::fingerprint(Arc::clone(&host)));
+        }
         reconciler.run().await
     };
     let reloads = async {

@@ -53,6 +53,7 @@ pub fn describe(id: String, config: &Config, pool: &Pool, total: Share, plugins:
         ),
         ("attr.taskward.version", Some(env!("CARGO_PKG_VERSION").to_owned())),
         ("attr.nomad.version", config.cluster().map(|_| crate::cluster::NOMAD_VERSION.to_owned())),
+        ("attr.nomad.service_discovery", Some("true".to_owned())),
         ("attr.driver.raw_exec", config.raw_exec.enabled.then(|| "1".to_owned())),
         ("attr.driver.exec", config.exec.enabled.then(|| "1".to_owned())),
         ("attr.nomad.bridge.hairpin_mode", plugins.map(|_| config.client.bridge.hairpin.to_string())),

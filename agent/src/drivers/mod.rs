@@ -26,7 +26,7 @@ use std::sync::Arc;
 use taskward_model::environment::{self, Environment, Node, Surroundings, Variables};
 use taskward_model::ids::{AllocId, TaskName};
 use taskward_model::job::{Capabilities, Driver, DriverName, Group, NetworkMode, Task, VolumeMount};
-use taskward_model::lifecycle::{Alloc, Wait};
+use taskward_model::lifecycle::{Alloc, Input, Wait};
 use taskward_supervisor::protocol::{Launch, Limits, LogSpec, Request, RunId};
 use taskward_sys::On;
 use tokio::task::spawn_blocking;
@@ -34,7 +34,8 @@ use tokio::task::spawn_blocking;
 pub use self::process::{DEFAULT_PATH, path};
 use crate::daemon::Host;
 use crate::reconciler::Handle;
-use crate::{allocdir, naming, network};
+use crate::supplies::{self, Shelf};
+use crate::{allocdir, artifacts, naming, network};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -60,6 +61,10 @@ pub enum Error {
     UnknownVolume(String),
     #[error("the host volume {0:?} is read-only, and the job's `volume` block does not say so")]
     ReadOnlyVolume(String),
+    #[error("{0}")]
+    Supply(String),
+    #[error("{0}")]
+    BadArtifact(String),
     #[error("set up the group's network: {0:#}")]
     Network(anyhow::Error),
     #[error(transparent)]
@@ -76,7 +81,9 @@ impl Error {
     /// Whether a later start could succeed.
     pub fn may_pass(&self) -> bool {
         match self {
-            Self::UserLookup(..) | Self::Network(_) | Self::System(_) | Self::Thread(_) => true,
+            Self::UserLookup(..) | Self::Supply(_) | Self::Network(_) | Self::System(_) | Self::Thread(_) => {
+                true
+            }
             Self::Docker(error) => error.may_pass(),
             _ => false,
         }
@@ -96,6 +103,7 @@ pub struct Site {
     pub name: TaskName,
     pub task: Task,
     pub run: u32,
+    pub has_artifacts: bool,
 }
 
 impl Site {
@@ -104,9 +112,14 @@ impl Site {
     }
 
     /// Says what keeps the run from starting, or that nothing does any more.
-    async fn report(&self, wait: Option<Wait>) {
+    pub async fn report(&self, wait: Option<Wait>) {
         let (alloc, task, run) = (self.alloc.state.id, self.name.clone(), self.run);
         self.reconciler.call(move |reconciler| reconciler.waiting(alloc, task, run, wait)).await;
+    }
+
+    pub async fn tell(&self, input: Input) {
+        let alloc = self.alloc.state.id;
+        self.reconciler.call(move |reconciler| reconciler.step(alloc, input)).await;
     }
 
     fn network_mode(&self) -> NetworkMode {
@@ -115,6 +128,37 @@ impl Site {
 
     fn task_dir(&self) -> PathBuf {
         self.host.layout.allocs().join(allocdir::task(self.alloc.state.id, &self.name))
+    }
+
+    /// As the task sees it, but for what follows from its user or its image.
+    pub fn environment<'a>(&self, node: &'a Node) -> Environment<'a> {
+        let address = network::address(&self.host.layout, self.alloc.state.id);
+        match self.task.driver.name() {
+            DriverName::RawExec => self.outer_environment(node, node.inherited.clone()),
+            DriverName::Exec => self.inner_environment(node, node.inherited.clone(), address),
+            DriverName::Docker => self.inner_environment(node, Variables::new(), address),
+        }
+    }
+
+    /// What `env` gives a template. What templates set is left out, or one could feed on itself.
+    pub fn template_variables(&self) -> Variables {
+        let (node, mut site) = (self.host.node(), self.clone());
+        site.task.templates.clear();
+        node.facts.clone().into_iter().chain(site.environment(&node).variables).collect()
+    }
+
+    /// With the host's own paths to the task's directories.
+    pub fn outer_environment<'a>(&self, node: &'a Node, base: Variables) -> Environment<'a> {
+        let (text, id) = (|path: PathBuf| path.to_string_lossy().into_owned(), self.alloc.state.id);
+        let around = Surroundings {
+            shared: text(self.host.layout.allocs().join(allocdir::shared(id))),
+            local: text(self.task_dir().join("local")),
+            secrets: text(self.task_dir().join("secrets")),
+            base,
+            address: network::address(&self.host.layout, id),
+            supplied: Shelf::of(self).variables(self.task.supplies()),
+        };
+        Environment::new(&self.alloc, &self.name, &self.task, node, around)
     }
 
     /// For a task that has a root of its own.
@@ -130,6 +174,7 @@ impl Site {
             secrets: "/secrets".into(),
             base,
             address,
+            supplied: Shelf::of(self).variables(self.task.supplies()),
         };
         Environment::new(&self.alloc, &self.name, &self.task, node, around)
     }
@@ -205,7 +250,7 @@ pub fn host_volume<'a>(
 }
 
 /// Resolves `.` and `..` as text, from a directory.
-fn clean(base: &Path, path: &str) -> PathBuf {
+pub fn clean(base: &Path, path: &str) -> PathBuf {
     let mut cleaned = PathBuf::new();
     for part in base.join(path).components() {
         match part {
@@ -233,6 +278,8 @@ pub fn admit(host: &Host, task: &Task) -> Result<()> {
 pub async fn prepare(site: Site) -> Result<Request> {
     admit(&site.host, &site.task)?;
     let address = network::ensure(&site.host, &site.alloc).await.map_err(Error::Network)?;
+    artifacts::fetch(&site).await?;
+    supplies::ready(&site).await?;
     if let Driver::Docker(config) = &site.task.driver {
         docker::prepare(&site, config, address).await?;
         // The Engine sets the rest on the container's own cgroup.
@@ -255,7 +302,7 @@ pub async fn prepare(site: Site) -> Result<Request> {
 pub fn beside(site: &Site) -> Result<Launch> {
     let address = network::address(&site.host.layout, site.alloc.state.id);
     match &site.task.driver {
-        Driver::RawExec(command) => raw_exec::launch(site, command, address),
+        Driver::RawExec(command) => raw_exec::launch(site, command),
         Driver::Exec(command, change) => exec::launch(site, command, *change, address),
         Driver::Docker(_) => Err(Error::NoCommand),
     }
@@ -264,12 +311,15 @@ pub fn beside(site: &Site) -> Result<Launch> {
 /// Whether [`release`] has anything to do for the group.
 pub fn leaves_traces(group: &Group) -> bool {
     group.network.mode != NetworkMode::Host
-        || group.tasks.values().any(|task| task.driver.name() != DriverName::RawExec)
+        || group
+            .tasks
+            .values()
+            .any(|task| task.driver.name() != DriverName::RawExec || task.supplies().next().is_some())
 }
 
 /// The allocations that [`release`] has yet to be called for, live ones included.
 pub fn traces(host: &Host) -> BTreeSet<AllocId> {
-    let entries = [host.layout.staging(), host.layout.networks()]
+    let entries = [host.layout.staging(), host.layout.networks(), host.layout.supplies()]
         .into_iter()
         .flat_map(std::fs::read_dir)
         .flatten()
@@ -280,6 +330,7 @@ pub fn traces(host: &Host) -> BTreeSet<AllocId> {
 /// Returns once no traffic is forwarded to an allocation that has ended.
 pub async fn release(host: Arc<Host>, alloc: AllocId) {
     host.docker.images.release(alloc);
+    Shelf::clear(&host.layout, alloc);
     let layout = host.layout.clone();
     spawn_blocking(move || staging::clear(&layout, alloc).unwrap_or_else(|error| tracing::warn!("{error}")));
     network::dismantle(&host, alloc).await;

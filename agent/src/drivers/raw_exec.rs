@@ -2,29 +2,19 @@
 //!
 //! It blocks, on the user database and on whatever filesystems the path names.
 
-use std::net::IpAddr;
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 
-use taskward_model::environment::{Environment, Surroundings};
 use taskward_model::job::Command;
 use taskward_supervisor::protocol::Launch;
 
 use super::{Error, Result, Site, account, process};
-use crate::allocdir;
 
-pub fn launch(site: &Site, config: &Command, address: Option<IpAddr>) -> Result<Launch> {
+pub fn launch(site: &Site, config: &Command) -> Result<Launch> {
     let (host, node, task_dir) = (&site.host, site.host.node(), site.task_dir());
     let (user, account) = account::resolve(host, &site.task, &host.config.raw_exec.accounts)?;
-    let text = |path: PathBuf| path.to_string_lossy().into_owned();
-    let around = Surroundings {
-        shared: text(host.layout.allocs().join(allocdir::shared(site.alloc.state.id))),
-        local: text(task_dir.join("local")),
-        secrets: text(task_dir.join("secrets")),
-        base: node.inherited.clone().into_iter().chain(account).collect(),
-        address,
-    };
-    let environment = Environment::new(&site.alloc, &site.name, &site.task, &node, around);
+    let environment =
+        site.outer_environment(&node, node.inherited.clone().into_iter().chain(account).collect());
     process::launch(site, config, environment, user, task_dir, &host.config.raw_exec.denied_envvars)
 }
 

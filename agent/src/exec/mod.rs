@@ -1,6 +1,7 @@
 //! Runs a command beside a task.
 
 pub mod relay;
+pub mod script;
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::PermissionsExt;
@@ -171,7 +172,7 @@ async fn pass(gate: Gate) -> Result<(), Error> {
     }
 }
 
-fn register(fd: OwnedFd, interest: Interest) -> std::io::Result<AsyncFd<OwnedFd>> {
+pub fn register(fd: OwnedFd, interest: Interest) -> std::io::Result<AsyncFd<OwnedFd>> {
     // SAFETY: an `OwnedFd` stays open until it is dropped, and we never replace it.
     Ok(unsafe { AsyncFd::register_with_interest(fd, interest) }?)
 }

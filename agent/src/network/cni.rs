@@ -168,7 +168,14 @@ impl Attachment {
 
     /// The mappings go first. Each plugin takes in its stride what was never made.
     pub fn undo(&self, directory: &Path, lock: &File) -> Result<()> {
-        self.chain.iter().skip(1).rev().try_for_each(|plugin| self.call("DEL", plugin, lock).map(drop))?;
+        for plugin in self.chain.iter().skip(1).rev() {
+            // No new flow comes by now, and the address is not yet another's.
+            if let (true, Some(IpAddr::V4(address))) = (plugin["type"] == "bridge", self.address()) {
+                super::flows::forget(address)
+                    .unwrap_or_else(|error| tracing::warn!("forget the flows to {address}: {error}"));
+            }
+            self.call("DEL", plugin, lock)?;
+        }
         Ok(fs::remove_file(directory.join("record")).on("remove the record in", directory)?)
     }
 

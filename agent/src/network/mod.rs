@@ -9,6 +9,7 @@
 //! All of it lives exactly as long as the kernel's rules do: past our restarts, and not past a reboot.
 
 mod cni;
+mod flows;
 
 use std::collections::HashMap;
 use std::fs::{self, File};

@@ -28,6 +28,8 @@ pub struct Assigned {
     pub previous: Option<AllocId>,
     pub assignment: Assignment,
     pub cores: Cores,
+    /// Each task's default one, by its name.
+    pub identities: std::collections::BTreeMap<String, String>,
     /// Why it is not wanted.
     pub stop: Option<String>,
     pub belief: Belief,
@@ -113,8 +115,20 @@ impl Reconciler {
     }
 
     pub fn assign(&mut self, assigned: Assigned) {
-        let Assigned { id, job, source, origin, group, index, previous, assignment, cores, stop, belief } =
-            assigned;
+        let Assigned {
+            id,
+            job,
+            source,
+            origin,
+            group,
+            index,
+            previous,
+            assignment,
+            cores,
+            identities,
+            stop,
+            belief,
+        } = assigned;
         let (is_known, now) = (self.allocs.contains_key(&id), clock::now());
         if is_known {
             // A stop may come with a newer job than the one that it runs.
@@ -132,6 +146,12 @@ impl Reconciler {
             return;
         }
 
+        if !self.has_ended(id) {
+            let identities = identities
+                .into_iter()
+                .map(|(task, token)| ((id, taskward_model::ids::TaskName(task)), token));
+            self.host.identities.send_modify(|all| all.extend(identities));
+        }
         // A power cut may have made us forget an end that they were told of.
         let has_failed = self.alloc(id).is_some_and(|alloc| alloc.client_status() == ClientStatus::Failed);
         match belief {

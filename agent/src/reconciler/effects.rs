@@ -35,6 +35,7 @@ impl Reconciler {
                     timeout,
                 });
             }
+            Effect::Script { task, script } => self.run_script(id, task, script),
             Effect::Kill { task, run } => {
                 let cgroup = self.host.cgroup(id, &task, run);
                 self.work.spawn_blocking(move || {
@@ -194,6 +195,7 @@ impl Reconciler {
     fn release_drivers(&mut self, id: AllocId) {
         let Some(entry) = self.allocs.get_mut(&id) else { return };
         entry.starts.clear();
+        self.host.identities.send_modify(|all| all.retain(|(alloc, _), _| *alloc != id));
         self.fence.note(&entry.alloc);
         let group = entry.alloc.group();
         let forwards =

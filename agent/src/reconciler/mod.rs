@@ -14,6 +14,7 @@
 //! | `starts` | getting a run from its driver |
 //! | `containers` | what a container needs beyond other runs |
 //! | `cores` | processors that tasks have to themselves |
+//! | `side` | supplies, services, checks and scripts |
 //! | `runs` | what the supervisor reports |
 //! | `ports` | leases, binds and scans |
 //! | `persist` | the store, and what must wait for it |
@@ -31,6 +32,7 @@ mod planning;
 mod ports;
 mod queries;
 mod runs;
+mod side;
 mod starts;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
@@ -103,6 +105,7 @@ struct Entry {
     pipes: HashMap<TaskName, [OwnedFd; 2]>,
     /// The run that each task's driver is preparing. Dropping the sender calls it off.
     starts: HashMap<TaskName, (u32, oneshot::Sender<()>)>,
+    side: side::SideWork,
 }
 
 /// The result of work that blocks.
@@ -246,6 +249,7 @@ impl Reconciler {
                 preparing: false,
                 pipes: HashMap::new(),
                 starts: HashMap::new(),
+                side: Default::default(),
             },
         );
     }
@@ -327,7 +331,7 @@ impl Reconciler {
     }
 
     /// The only way in which an allocation's lifecycle moves.
-    fn step(&mut self, id: AllocId, input: Input) {
+    pub fn step(&mut self, id: AllocId, input: Input) {
         let Some(world) = self.allocs.get(&id).map(|entry| self.world(&entry.alloc)) else { return };
         let Some(entry) = self.allocs.get_mut(&id) else { return };
         let health = entry.alloc.state.health;
@@ -351,6 +355,7 @@ impl Reconciler {
             self.touch(id);
         }
         judged.iter().for_each(|job| self.plan_soon(job));
+        self.tend_side_work(id);
     }
 
     /// Notes that an allocation has changed.

@@ -28,6 +28,7 @@ impl Reconciler {
             reconciler,
             task: alloc.task(name)?.clone(),
             alloc: alloc.without_tasks(),
+            has_artifacts: alloc.state.tasks.get(name)?.supplied.has_artifacts,
             name: name.clone(),
             run,
         })

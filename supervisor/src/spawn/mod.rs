@@ -9,6 +9,7 @@
 //! | `sandbox` | the child's own root |
 //! | `privileges` | the child's user and capabilities |
 
+mod filter;
 mod gate;
 mod plan;
 mod privileges;

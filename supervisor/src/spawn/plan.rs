@@ -149,6 +149,11 @@ impl<'a> Plan<'a> {
         await_gate();
         self.settle()?;
         root.enter()?;
+        // With the host's own, it could change that device's owner and mode.
+        let null = rustix::fs::open(c"/dev/null", OFlags::RDWR | OFlags::CLOEXEC, Mode::empty())
+            .during(Step::Descriptors)?;
+        // SAFETY: it takes numbers, and no Rust value owns descriptor 0.
+        checked(unsafe { libc::dup2(null.as_raw_fd(), 0) }).during(Step::Descriptors)?;
         // Until its exec the init holds a copy of the supervisor's memory.
         match rustix::io::read(&init, &mut [0][..]) {
             Ok(0) => self.exec(),

@@ -44,5 +44,7 @@ pub fn confine(account: Option<&Account>, capabilities: u64) -> Result<()> {
     for capability in each().filter(|&capability| kept.contains(capability)) {
         thread::configure_capability_in_ambient_set(capability, true)?;
     }
-    thread::set_no_new_privs(true)
+    thread::set_no_new_privs(true)?;
+    // With this one it has all that a user namespace would give it.
+    if kept.contains(CapabilitySet::SYS_ADMIN) { Ok(()) } else { super::filter::install() }
 }

@@ -66,6 +66,42 @@ impl Dir {
         Ok(dir)
     }
 
+    /// The directory at a path with no link in it. With an owner, what is missing is made.
+    pub fn descend(&self, relative: &Path, owner: Option<(u32, u32)>) -> Result<Self> {
+        relative.iter().map(OsStr::to_string_lossy).try_fold(self.dir(".")?, |parent, name| {
+            match (parent.dir_or_mount(&name), owner) {
+                (Err(error), Some(owner)) if error.is(Errno::NOENT) => parent.ensure_dir(&name, 0o755, owner),
+                (found, _) => found,
+            }
+        })
+    }
+
+    /// Puts a whole new file in place of whatever has the name, which is not followed.
+    pub fn replace_file(
+        &self,
+        name: &str,
+        mut contents: impl io::Read,
+        mode: u32,
+        (uid, gid): (u32, u32),
+    ) -> Result<()> {
+        let partial = format!(".{}.new", name.chars().take(60).collect::<String>());
+        let _ = self.remove_file(&partial);
+        let mut file = self.create_file(&partial, 0o600)?;
+        let replaced = io::copy(&mut contents, &mut file)
+            .and_then(|_| std::os::unix::fs::fchown(&file, Some(uid), Some(gid)))
+            .and_then(|()| Ok(rustix::fs::fchmod(&file, Mode::from_raw_mode(mode))?))
+            .and_then(|()| Ok(rustix::fs::renameat(&self.fd, &partial, &self.fd, name)?));
+        replaced.inspect_err(|_| _ = self.remove_file(&partial)).on("write", self.path.join(name))
+    }
+
+    /// Puts a copy of a link in place of whatever has the name.
+    pub fn copy_link(&self, name: &str, to: &Self) -> Result<()> {
+        let _ = to.remove_file(name);
+        rustix::fs::readlinkat(&self.fd, name, Vec::new())
+            .and_then(|target| rustix::fs::symlinkat(target, &to.fd, name))
+            .on("link", to.path.join(name))
+    }
+
     /// A handle on whatever is there, opening nothing. Links are followed while they stay beneath.
     pub fn locate(&self, relative: &Path) -> Result<OwnedFd> {
         let resolve = ResolveFlags::BENEATH | ResolveFlags::NO_MAGICLINKS;

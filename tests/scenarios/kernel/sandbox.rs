@@ -159,3 +159,19 @@ fn no_init_is_left_unreaped() {
         read(format!("/proc/{0}/task/{0}/children", node.supervisor().pid)).is_empty()
     });
 }
+
+#[test]
+fn a_task_has_no_hold_on_the_hosts_null_device_our_program_or_its_cgroup() {
+    let node = need!(Node::start(""));
+    // None would change anything if it worked.
+    let commands = ["chmod 666 /dev/stdin", "unshare -U true", "sleep 0 & wait"];
+    assert_eq!(succeeding(&node, "tries", &commands), "sleep 0 & wait");
+    for process in [node.agent(), node.supervisor()] {
+        let program = format!("/proc/{}/exe", process.pid);
+        let mode = fs::metadata(&program).unwrap().permissions();
+        assert_eq!(
+            fs::set_permissions(&program, mode).unwrap_err().kind(),
+            std::io::ErrorKind::ReadOnlyFilesystem
+        );
+    }
+}

@@ -10,15 +10,12 @@ use crate::{Cluster, Drain, Error, Mode};
 
 const RPC_PORT: u16 = 4647;
 
-pub fn read(root: &mut Block, client: &mut Block, warnings: &mut Warnings) -> Result<Mode, Error> {
-    let mut auto_join = true;
-    for Setting { value: mut consul, .. } in root.blocks("consul")? {
-        // Only the default Consul cluster is asked for servers.
-        if consul.string("name")?.is_none_or(|name| name == "default") {
-            auto_join = consul.boolean("client_auto_join")?.unwrap_or(auto_join);
-        }
-        consul.finish_lacking(warnings);
-    }
+pub fn read(
+    root: &mut Block,
+    client: &mut Block,
+    auto_join: bool,
+    warnings: &mut Warnings,
+) -> Result<Mode, Error> {
     let mut lists = client.lists("servers")?;
     let mut joins = client.blocks("server_join")?;
     for join in &mut joins {
@@ -32,15 +29,12 @@ pub fn read(root: &mut Block, client: &mut Block, warnings: &mut Warnings) -> Re
     }
 
     let enabled = client.switched_on("enabled")?;
-    if servers.is_empty() {
-        return match (joins.first(), enabled) {
-            (Some(join), _) => Err(join.invalid("names no server; list them in `retry_join`")),
-            (_, Some(enabled)) if auto_join => Err(enabled.refused(
-                "no server is named, and Taskward cannot find them through Consul; set `client.servers`, \
-                 or `consul.client_auto_join = false` to run standalone",
-            )),
-            _ => Ok(Mode::Standalone),
-        };
+    match joins.first() {
+        Some(join) if servers.is_empty() => {
+            return Err(join.invalid("names no server; list them in `retry_join`"));
+        }
+        None if servers.is_empty() && !(auto_join && enabled.is_some()) => return Ok(Mode::Standalone),
+        _ => {}
     }
     joins
         .into_iter()

@@ -26,13 +26,11 @@ pub const TOP_LEVEL: &[&str] = &[
     "syslog_facility",
     "telemetry",
     "ui",
-    "vault",
 ];
 
 pub const CLIENT: &[&str] = &[
     "alloc_dir",
     "alloc_mounts_dir",
-    "artifact",
     "bind_wildcard_default_host_network",
     "bridge_network_subnet_ipv6",
     "client_max_port",

@@ -7,6 +7,7 @@ mod http;
 mod lacking;
 mod plugins;
 mod security;
+mod services;
 mod taskward;
 
 use std::path::PathBuf;
@@ -23,7 +24,9 @@ pub fn read(mut root: Block, warnings: &mut Warnings) -> Result<Config, Error> {
     let taskward = taskward::read(ours, warnings)?;
 
     let mut client = root.block("client")?;
-    let mut mode = cluster::read(&mut root, &mut client, warnings)?;
+    let (consul, vault) = (services::consul(&mut root, warnings)?, services::vault(&mut root, warnings)?);
+    let artifacts = services::artifacts(&mut client, warnings)?;
+    let mut mode = cluster::read(&mut root, &mut client, consul.auto_join, warnings)?;
     security::read(&mut root, &mut serve_http, &mut mode, warnings)?;
     let (http, http_configured) = http::read(&mut root, serve_http, warnings)?;
 
@@ -45,6 +48,9 @@ pub fn read(mut root: Block, warnings: &mut Warnings) -> Result<Config, Error> {
         raw_exec,
         exec,
         docker,
+        consul,
+        vault,
+        artifacts,
         taskward,
     };
     root.finish(lacking::TOP_LEVEL, warnings);

@@ -20,6 +20,8 @@ pub fn read(mut block: Block, warnings: &mut Warnings) -> Result<Taskward, Error
         api_group: block.string("api_group")?,
         offline_start: block.boolean("offline_start")?.unwrap_or(defaults.offline_start),
         pids_limit: block.count("pids_limit")?,
+        secret_poll: block.period("secret_poll")?.unwrap_or(defaults.secret_poll),
+        consul_version: block.string("consul_version")?,
     };
     block.finish_strictly(&[], warnings)?;
     match enforce {

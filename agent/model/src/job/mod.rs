@@ -1,5 +1,6 @@
 //! A job as Taskward runs it: typed, and with Nomad's defaults filled in.
 
+mod artifact;
 mod capabilities;
 pub mod child;
 mod constraint;
@@ -10,13 +11,16 @@ mod network;
 mod policy;
 mod read;
 mod schedule;
+pub mod service;
 mod signal;
+mod supply;
 mod support;
 mod volume;
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+pub use artifact::Artifact;
 pub use capabilities::{Capabilities, CapabilityChange};
 pub use constraint::Constraint;
 pub use driver::{Command, Driver, DriverName};
@@ -24,6 +28,7 @@ pub use network::{Dns, Network, NetworkMode, PortRequest};
 pub use policy::{Growth, Parameters, Periodic, Reschedule, Update};
 pub use schedule::Schedule;
 pub use signal::Signal;
+pub use supply::{Identity, OnChange, Script, Source, Supply, Template, Vault};
 pub use volume::{Propagation, Volume, VolumeMount};
 
 use crate::ids::{GroupName, JobKey, TaskName};
@@ -67,6 +72,8 @@ pub struct Group {
     /// Its own, and then its tasks'.
     pub ports: Vec<PortRequest>,
     pub volumes: BTreeMap<String, Volume>,
+    /// Its own, and then its tasks'.
+    pub services: Vec<service::Service>,
     pub tasks: BTreeMap<TaskName, Task>,
 }
 
@@ -74,6 +81,10 @@ pub struct Group {
 pub struct Task {
     pub driver: Driver,
     pub mounts: Vec<VolumeMount>,
+    pub artifacts: Vec<Artifact>,
+    pub templates: Vec<Template>,
+    pub vault: Option<Vault>,
+    pub identities: Vec<Identity>,
     pub hook: Hook,
     /// Runs beside the main tasks for as long as they do.
     pub sidecar: bool,

@@ -16,6 +16,8 @@ pub struct Update {
     /// Zero fails the deployment at its first unhealthy allocation.
     pub progress_deadline: Duration,
     pub auto_revert: bool,
+    /// Tasks that run are healthy, whatever their checks say.
+    pub ignores_checks: bool,
 }
 
 /// How a failed allocation is replaced.
@@ -80,7 +82,6 @@ pub(super) fn update(blocks: [Cursor<'_>; 2], kind: Kind) -> Option<Update> {
         ]);
     }
     match field("HealthCheck").text().as_deref() {
-        // With no checks to wait for, the two mean the same.
         None | Some("checks" | "task_states") => {}
         Some("manual") => refuse(&field("HealthCheck"), "`health_check = \"manual\"`"),
         Some(other) => {
@@ -90,6 +91,7 @@ pub(super) fn update(blocks: [Cursor<'_>; 2], kind: Kind) -> Option<Update> {
 
     let update = Update {
         max_parallel: max_parallel.unwrap_or(1),
+        ignores_checks: field("HealthCheck").value == "task_states",
         min_healthy_time: field("MinHealthyTime")
             .duration("min_healthy_time")
             .unwrap_or(Duration::from_secs(10)),

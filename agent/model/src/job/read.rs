@@ -5,12 +5,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use super::cursor::Cursor;
-use super::support::{check_rest, refuse};
+use super::support::{check_consul, check_rest, refuse};
 use super::{
     Driver, DriverName, Finding, Group, Hook, Job, Kind, Logs, Resources, RestartMode, RestartPolicy,
     Severity, Share, Signal, Task, Volume,
 };
-use super::{network, policy, volume};
+use super::{artifact, network, policy, service, supply, volume};
 use crate::ids::{GroupName, JobId, JobKey, Namespace, TaskName};
 use crate::time::Span;
 
@@ -112,8 +112,9 @@ fn group(name: String, group: &Cursor<'_>, job: &Cursor<'_>, kind: Kind) -> Grou
     #[rustfmt::skip]
     check_rest(group, &[
         "Name", "Count", "Meta", "Networks", "RestartPolicy", "Tasks", "Constraints", "Update",
-        "ReschedulePolicy", "ShutdownDelay", "EphemeralDisk", "Volumes",
+        "ReschedulePolicy", "ShutdownDelay", "EphemeralDisk", "Volumes", "Services", "Consul",
     ]);
+    check_consul(group);
     let most = if matches!(kind, Kind::System | Kind::Sysbatch) { 1 } else { u32::MAX };
     let count = group.at("Count").number(&format!("the count of a {} job's group", kind.as_str()), 0..=most);
 
@@ -154,6 +155,11 @@ fn group(name: String, group: &Cursor<'_>, job: &Cursor<'_>, kind: Kind) -> Grou
         shutdown_delay: group.at("ShutdownDelay").duration("shutdown_delay").unwrap_or_default(),
         sticky: disk.at("Sticky").is_set() || disk.at("Migrate").is_set(),
         is_stand_in: false,
+        services: service::read(
+            group,
+            &job.at("Name").text().or_else(|| job.at("ID").text()).unwrap_or_default(),
+            &ports,
+        ),
         network,
         ports,
         volumes,
@@ -214,12 +220,9 @@ fn task(task: &Cursor<'_>, restart: RestartPolicy, meta: &Meta, volumes: &BTreeM
     check_rest(task, &[
         "Name", "Driver", "Config", "User", "Env", "Meta", "Resources", "RestartPolicy", "KillSignal",
         "KillTimeout", "LogConfig", "Identity", "Constraints", "Lifecycle", "Leader", "ShutdownDelay",
-        "DispatchPayload", "VolumeMounts",
+        "DispatchPayload", "VolumeMounts", "Artifacts", "Templates", "Vault", "Identities", "Services", "Consul",
     ]);
-    // Exported jobs name the default identity, which the task sees only if it asks to.
-    if ["Env", "File"].iter().any(|key| task.at("Identity").at(key).is_set()) {
-        refuse(&task.at("Identity"), "`identity`");
-    }
+    check_consul(task);
 
     let driver = Driver::read(task);
     let kill_signal = task.at("KillSignal").text().and_then(|name| {
@@ -242,6 +245,10 @@ fn task(task: &Cursor<'_>, restart: RestartPolicy, meta: &Meta, volumes: &BTreeM
     let default_signal = if driver.name() == DriverName::Docker { Signal::TERM } else { Signal::INT };
     Task {
         mounts: volume::mounts(&task.at("VolumeMounts"), driver.name(), volumes),
+        artifacts: task.at("Artifacts").items().iter().map(artifact::read).collect(),
+        templates: supply::templates(&task.at("Templates")),
+        vault: supply::vault(&task.at("Vault")),
+        identities: supply::identities(task),
         driver,
         hook,
         sidecar,

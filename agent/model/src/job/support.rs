@@ -29,7 +29,6 @@ const ONE_MACHINE: &str = "has no effect on a single machine";
 /// The job runs, with a warning: field, name in a job file, and what to say.
 const TOLERATED: &[(&str, &str, &str)] = &[
     ("Affinities", "affinity", ONE_MACHINE),
-    ("Consul", "consul", "has no effect without services or templates"),
     ("Disconnect", "disconnect", ONE_MACHINE),
     ("DiskMB", "disk", "has no effect, as in Nomad"),
     ("IOPS", "iops", "has no effect, as in Nomad"),
@@ -44,14 +43,10 @@ const TOLERATED: &[(&str, &str, &str)] = &[
 /// Names in a job file that are not the field's own in snake case.
 const FILE_NAMES: &[(&str, &str)] = &[
     ("Actions", "action"),
-    ("Artifacts", "artifact"),
     ("CSIPluginConfig", "csi_plugin"),
     ("Devices", "device"),
-    ("Identities", "identity"),
     ("ScalingPolicies", "scaling"),
     ("Secrets", "secret"),
-    ("Services", "service"),
-    ("Templates", "template"),
 ];
 
 /// Reports every field of the object that is set and is not among those `used`.
@@ -71,6 +66,23 @@ pub fn check_rest(object: &Cursor<'_>, used: &[&str]) {
 pub fn refuse(field: &Cursor<'_>, feature: &str) {
     let place = field.items().into_iter().next().unwrap_or_else(|| field.clone());
     place.report(Severity::Unsupported, format!("Taskward does not support {feature}"), None);
+}
+
+pub fn only_default(field: &Cursor<'_>, feature: &str) {
+    if field.text().is_some_and(|name| name != "default") {
+        refuse(field, feature);
+    }
+}
+
+/// A group's or a task's `consul` block.
+pub fn check_consul(owner: &Cursor<'_>) {
+    for (key, feature) in [
+        ("Cluster", "a second Consul cluster"),
+        ("Namespace", "Consul namespaces"),
+        ("Partition", "Consul partitions"),
+    ] {
+        only_default(&owner.at("Consul").at(key), feature);
+    }
 }
 
 fn file_name(key: &str) -> String {

@@ -93,6 +93,9 @@ pub struct AllocState {
     /// When its tasks were first told to end. The group's `shutdown_delay` runs from here.
     pub halted: Option<Instant>,
     pub health: Health,
+    /// Since when all its checks have passed. A new agent sees for itself.
+    #[serde(skip)]
+    pub passing: Option<Instant>,
     pub failures: Vec<Instant>,
     pub collection: Option<Collection>,
     pub stage: Stage,
@@ -135,6 +138,7 @@ impl Alloc {
             stop: None,
             halted: None,
             health: Health::Undecided(now.instant),
+            passing: None,
             failures,
             collection: None,
             stage: Stage::AwaitingPredecessor,

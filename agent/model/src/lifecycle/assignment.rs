@@ -16,6 +16,8 @@ pub struct Assignment {
     /// Those that were stopped to make room for it.
     pub preempted: Vec<AllocId>,
     pub no_shutdown_delay: bool,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_canary: bool,
     /// How long it may outlive our last contact with the servers.
     pub stop_after_disconnect: Option<Duration>,
     /// Why this node cannot run it.

@@ -94,6 +94,7 @@ pub enum EventKind {
     LogGap(String),
     Unhealthy,
     Rejoined,
+    Notice(String),
 }
 
 impl EventKind {
@@ -122,6 +123,7 @@ impl EventKind {
             Self::LogGap(_) => "Log Gap",
             Self::Unhealthy => "Alloc Unhealthy",
             Self::Rejoined => "Reconnected",
+            Self::Notice(_) => "Task hook message",
         }
     }
 
@@ -139,6 +141,7 @@ impl fmt::Display for EventKind {
             | Self::Driver(text)
             | Self::DriverFailure(text)
             | Self::NotRestarting(text)
+            | Self::Notice(text)
             | Self::LogGap(text) => f.write_str(text),
             Self::Started { pid: 0 } => f.write_str("Task started"),
             Self::Started { pid } => write!(f, "Task started as pid {pid}"),
@@ -156,7 +159,7 @@ impl fmt::Display for EventKind {
             }
             Self::Killed => f.write_str("Task stopped"),
             Self::Unhealthy => {
-                f.write_str("A task failed, or they did not all stay up before the healthy_deadline")
+                f.write_str("A task failed, or they did not all stay up and pass their checks before the healthy_deadline")
             }
             Self::Rejoined => f.write_str("The node is in touch with the servers again"),
             Self::LeaderDead => f.write_str("The group's leader has ended"),

@@ -110,6 +110,8 @@ impl Alloc {
             },
             (Phase::Starting, ..) if let Some(wait) = &task.wait => {
                 let (label, remedy) = match wait.subject {
+                    Awaited::Artifact => ("artifact", "If this is slow, check its server"),
+                    Awaited::Supply => ("supply", "Create what it waits for, or check the service that has it"),
                     Awaited::Engine => ("engine", "Check the Engine with `docker info`"),
                     Awaited::Image => ("image", "If this is slow, check the registry, or raise `image_pull_timeout`"),
                 };

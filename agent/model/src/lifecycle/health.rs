@@ -21,6 +21,8 @@ pub enum Health {
 pub struct HealthRule {
     pub min_healthy_time: Duration,
     pub healthy_deadline: Duration,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub ignores_checks: bool,
 }
 
 impl HealthRule {
@@ -28,6 +30,7 @@ impl HealthRule {
         let own = group.update.map(|update| Self {
             min_healthy_time: update.min_healthy_time,
             healthy_deadline: update.healthy_deadline,
+            ignores_checks: update.ignores_checks,
         });
         state.assignment.as_ref().map_or(own, |assignment| assignment.health)
     }
@@ -54,7 +57,11 @@ impl Health {
             return (state.health, None);
         }
         let (now, deadline) = (world.now.instant, since.max(world.able_since) + rule.healthy_deadline);
-        let healthy_at = steady_since(state, group).map(|steady| steady.max(since) + rule.min_healthy_time);
+        let has_checks =
+            !rule.ignores_checks && group.lasting_services().any(|service| !service.checks.is_empty());
+        let passing = if has_checks { state.passing } else { Some(since) };
+        let healthy_at = (steady_since(state, group).zip(passing))
+            .map(|(steady, passing)| steady.max(passing).max(since) + rule.min_healthy_time);
         if healthy_at.is_some_and(|at| at <= now) {
             (Self::Healthy(now), None)
         } else if deadline <= now || state.tasks.values().any(|task| task.has_failed()) {

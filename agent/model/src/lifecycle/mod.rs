@@ -15,6 +15,7 @@
 
 mod alloc;
 mod assignment;
+mod changes;
 mod event;
 mod explain;
 mod health;
@@ -29,6 +30,7 @@ use std::time::Duration;
 
 pub use alloc::{Alloc, AllocState, ClientStatus, Collection, JobVersion, Placement, Stage};
 pub use assignment::Assignment;
+pub use changes::{Ailment, Supplied};
 pub use event::{Event, EventKind, Exit, Witness};
 pub use explain::Explanation;
 pub use health::{Health, HealthRule};
@@ -36,7 +38,7 @@ use serde::{Deserialize, Serialize};
 pub use task::{Awaited, Bound, Phase, TaskState, Wait};
 
 use crate::ids::{AllocId, TaskName};
-use crate::job::Signal;
+use crate::job::{Script, Signal, Supply};
 use crate::ports::{Collision, Port};
 use crate::time::{Instant, Moment, Wall};
 
@@ -94,6 +96,17 @@ pub enum Input {
     Waiting(TaskName, u32, Option<Wait>),
     Run(TaskName, u32, RunStatus),
     LogTrouble(TaskName, String),
+    /// The task's artifacts are in place.
+    Fetched(TaskName),
+    /// With a digest of what it now is.
+    Supplied(TaskName, Supply, u64),
+    /// This run is about to be launched, with all that has been supplied.
+    UpToDate(TaskName, u32),
+    /// Whether all the group's checks pass.
+    Checked(bool),
+    Ailing(TaskName, u32, Ailment, String),
+    /// Side work has something to say, which changes nothing.
+    Notice(TaskName, String),
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -173,6 +186,11 @@ pub enum Effect {
         task: TaskName,
         run: u32,
         signal: Signal,
+    },
+    /// Run it beside the task.
+    Script {
+        task: TaskName,
+        script: Script,
     },
     /// Kill the run's cgroup, without the supervisor's help.
     Kill {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::restart::{Attempts, Decision};
 use super::task::{Ending, Stepper};
-use super::{Effect, EventKind, Exit, Finish, Outcome, Phase, Process, RunStatus};
+use super::{Ailment, Effect, EventKind, Exit, Finish, Outcome, Phase, Process, RunStatus};
 use crate::ids::TaskName;
 use crate::job::{Hook, Signal};
 use crate::time::Wall;
@@ -180,6 +180,12 @@ impl Stepper<'_> {
 
         match finish.outcome {
             _ if superseded => self.restart(Duration::ZERO, "an earlier agent decided so".into()),
+            _ if stopped && let Some(ailment) = self.state.ailment.filter(|_| self.halt.is_none()) => {
+                match ailment {
+                    Ailment::FailingCheck => self.apply_restart_policy(finish.time),
+                    Ailment::FailedScript => self.give_up("Its change script failed".into(), finish.time),
+                }
+            }
             _ if stopped && self.state.restart_requested => {
                 self.restart(Duration::ZERO, "it was asked for".into())
             }
@@ -223,6 +229,8 @@ impl Stepper<'_> {
         self.save();
         self.state.attempts = Attempts::new(self.world.now.instant);
         self.state.collisions.clear();
+        // They may not have reached the disk.
+        self.state.supplied.has_artifacts = false;
         let exit = Exit::Unknown("the machine was restarted".into());
         match self.state.phase {
             Phase::Dead { .. } => {}

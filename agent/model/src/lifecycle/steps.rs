@@ -103,6 +103,25 @@ impl Alloc {
             Input::LogTrouble(task, cause) => {
                 self.each_task(Some(&task), world, effects, |task| task.lost_output(&cause))
             }
+            Input::Fetched(task) => self.each_task(Some(&task), world, effects, |task| {
+                task.state.supplied.has_artifacts = true;
+                task.save();
+            }),
+            Input::Supplied(task, supply, digest) => {
+                self.each_task(Some(&task), world, effects, |task| task.supplied(supply, digest))
+            }
+            Input::UpToDate(task, run) => {
+                self.each_task(Some(&task), world, effects, |task| task.up_to_date(run))
+            }
+            Input::Checked(pass) => {
+                self.state.passing = pass.then(|| self.state.passing.unwrap_or(world.now.instant))
+            }
+            Input::Ailing(task, run, ailment, reason) => {
+                self.each_task(Some(&task), world, effects, |task| task.ail(run, ailment, &reason))
+            }
+            Input::Notice(task, text) => {
+                self.each_task(Some(&task), world, effects, |task| task.notice(&text))
+            }
             Input::Stop(_)
             | Input::Restart(_)
             | Input::Collected(_)

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::order::Halt;
 use super::restart::Attempts;
-use super::{Effect, Event, EventKind, Finish, Process, World};
+use super::{Ailment, Effect, Event, EventKind, Finish, Process, Supplied, World};
 use crate::ids::TaskName;
 use crate::job::{Kind, Signal, Task};
 use crate::ports::{Collision, Endpoint, Protocol};
@@ -69,6 +69,9 @@ pub struct Wait {
 pub enum Awaited {
     Engine,
     Image,
+    Artifact,
+    /// A template, a Vault token or an identity.
+    Supply,
 }
 
 /// A port that the current run bound.
@@ -96,6 +99,10 @@ pub struct TaskState {
     /// Only while it is starting.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub wait: Option<Box<Wait>>,
+    #[serde(default, skip_serializing_if = "Supplied::is_empty")]
+    pub supplied: Supplied,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) ailment: Option<Ailment>,
     /// It is being stopped only to be started again.
     pub(super) restart_requested: bool,
     pub(super) attempts: Attempts,
@@ -130,6 +137,8 @@ impl TaskState {
             events: [Event { time: now.wall, kind: EventKind::Received }].into(),
             binds: Vec::new(),
             wait: None,
+            supplied: Supplied::default(),
+            ailment: None,
             restart_requested: false,
             attempts: Attempts::new(now.instant),
             collisions: Vec::new(),
@@ -176,7 +185,8 @@ impl TaskState {
             | Phase::Backoff { until: at } => Some(*at),
             Phase::Ending(ending) if ending.emptied => Some(self.since.instant + INSPECTION_PATIENCE),
             // The supervisor repeats the kill for as long as a process outlives it.
-            Phase::Ending(_) | Phase::Queued | Phase::Running | Phase::Dead { .. } => None,
+            Phase::Ending(_) | Phase::Queued | Phase::Dead { .. } => None,
+            Phase::Running => self.supplied.changed.as_ref().map(|(due, _)| *due),
         }
     }
 }
@@ -235,6 +245,8 @@ impl Stepper<'_> {
         self.state.binds.clear();
         self.state.wait = None;
         self.state.restart_requested = false;
+        self.state.ailment = None;
+        self.state.supplied.changed = None;
         self.enter(Phase::Starting);
     }
 
@@ -257,7 +269,8 @@ impl Stepper<'_> {
         }
         self.state.wait = wait.cloned().map(Box::new);
         if let Some(wait) = wait {
-            self.record(EventKind::Driver(wait.text.clone()));
+            let is_drivers = matches!(wait.subject, Awaited::Engine | Awaited::Image);
+            self.record(if is_drivers { EventKind::Driver } else { EventKind::Notice }(wait.text.clone()));
         }
     }
 
@@ -289,6 +302,7 @@ impl Stepper<'_> {
                 let reason = self.announce_halt(halt);
                 self.begin_stop(reason);
             }
+            (Phase::Running, None) if due => self.act_on_changes(),
             (Phase::Delaying { .. }, _) if due => self.enter_stopping(None),
             (Phase::Starting, None) if due && self.world.hindered => self.enter(Phase::Starting),
             (Phase::Starting, None) if due => {
@@ -332,7 +346,7 @@ impl Stepper<'_> {
         reason
     }
 
-    fn begin_stop(&mut self, reason: String) {
+    pub fn begin_stop(&mut self, reason: String) {
         let delay = self.shutdown_delay;
         let delayed = self.state.phase == Phase::Running && !delay.is_zero();
         if delayed {

@@ -291,7 +291,7 @@ impl Sim {
     fn carry_out(&mut self, alloc: AllocId, effect: Effect) {
         let ports_are_stored = self.agent.allocs[&alloc].ports_batch <= self.agent.store.last_written;
         match effect {
-            Effect::Announce(..) | Effect::Save | Effect::Signal { .. } => {}
+            Effect::Announce(..) | Effect::Save | Effect::Signal { .. } | Effect::Script { .. } => {}
             Effect::ClaimPorts { movable } => self.choose_ports(alloc, movable, &BTreeSet::new()),
             Effect::Inspect => _ = self.agent.ports.waiting.inspections.insert(alloc),
             Effect::Stop { task, run, timeout, .. } => {

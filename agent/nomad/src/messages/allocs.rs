@@ -118,6 +118,13 @@ incoming! {
         pub desired_transition: Transition,
         pub client_status: String,
         pub allocated_resources: Resources,
+        pub deployment_status: Standing,
+        /// Each task's default one.
+        pub signed_identities: BTreeMap<String, String>,
+    }
+
+    pub struct Standing {
+        pub canary: bool,
     }
 
     pub struct Transition {

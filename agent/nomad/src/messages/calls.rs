@@ -50,7 +50,24 @@ incoming! {
 
 outgoing! {
     /// A variant's name is the one field of its answer, unless it is untagged.
+    /// Nomad's HTTP API has the same shape.
+    #[derive(serde::Deserialize)]
+    pub struct CheckResult {
+        #[serde(rename = "ID")]
+        pub id: String,
+        pub mode: String,
+        pub status: String,
+        pub output: String,
+        /// In seconds.
+        pub timestamp: i64,
+        pub group: String,
+        pub task: String,
+        pub service: String,
+        pub check: String,
+    }
+
     pub enum Answer {
+        Results(BTreeMap<String, CheckResult>),
         Stats(AllocUsage),
         HostStats(HostStats),
         Info(FileInfo),

@@ -106,8 +106,10 @@ impl Call {
                 let alloc = self.alloc(&[ReadJob]).await?;
                 return Ok(Answer::Stats(crate::usage::of(&member.host, &alloc, self.task(&alloc)?).await?));
             }
-            // No allocation here has any, since one with a service is refused.
-            "Allocations.Checks" => _ = self.alloc(&[ReadJob]).await?,
+            "Allocations.Checks" => {
+                let id = self.alloc(&[ReadJob]).await?.state.id;
+                return Ok(Answer::Results(member.ask(move |reconciler| reconciler.check_results(id)).await));
+            }
             "Allocations.GarbageCollect" => {
                 let id = self.alloc(&[SubmitJob, CollectAlloc]).await?.state.id;
                 if member.ask(move |reconciler| reconciler.collect_now(|other| other == id)).await.is_empty()

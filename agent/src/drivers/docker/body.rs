@@ -154,7 +154,8 @@ fn resources(site: &Site, settings: &Settings) -> Result<Value> {
                 return Err(Error::Unfit("`memory_hard_limit` is below the task's `memory`".into()).into());
             }
             (Some(most), Some(hard)) => (Some(most.max(hard)), Some(asked)),
-            (most, _) => (most, limits.memory_reserved),
+            (None, Some(hard)) => (Some(hard.max(asked)), Some(asked)),
+            (most, None) => (most, limits.memory_reserved),
         };
     // The kernel takes no less than a millisecond.
     let quota = |period: u32| {
@@ -216,7 +217,7 @@ fn log_config(site: &Site, settings: &Settings) -> Value {
 fn security_option(option: &str) -> Result<String> {
     match option.split_once(['=', ':']) {
         Some(("seccomp", path)) if path != "unconfined" => {
-            let profile = std::fs::File::open(path).and_then(|file| {
+            let profile = regular_file(path).and_then(|file| {
                 serde_json::from_reader::<_, Value>(std::io::Read::take(file, 1 << 20))
                     .map_err(|_| std::io::Error::other("it is not JSON"))
             });
@@ -224,4 +225,16 @@ fn security_option(option: &str) -> Result<String> {
         }
         _ => Ok(option.into()),
     }
+}
+
+/// Opening a pipe would wait for ever, and opening a device may do anything.
+fn regular_file(path: &str) -> std::io::Result<std::fs::File> {
+    use std::os::fd::AsRawFd;
+    use std::os::unix::fs::OpenOptionsExt;
+    let open = |path: &str, flags| std::fs::File::options().read(true).custom_flags(flags).open(path);
+    let handle = open(path, libc::O_PATH)?;
+    if !handle.metadata()?.is_file() {
+        return Err(std::io::Error::other("it is not a regular file"));
+    }
+    open(&format!("/proc/self/fd/{}", handle.as_raw_fd()), libc::O_NONBLOCK)
 }

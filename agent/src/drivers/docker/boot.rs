@@ -16,7 +16,8 @@ use tokio::time::{sleep, timeout};
 use super::engine::{Container, Engine, absent_is_none};
 use super::{Error, anchor, body, noting, settings};
 use crate::drivers::{self, Site};
-use crate::network;
+use crate::supplies::Shelf;
+use crate::{network, services};
 
 /// How long the Engine may take to notice that a container which we cannot find has ended.
 const NOTICE_PATIENCE: Duration = Duration::from_secs(10);
@@ -156,6 +157,13 @@ async fn describe(
     found: ContainerInspectResponse,
     started: i64,
 ) -> Result<Guest, Error> {
+    let networks = found.network_settings.and_then(|settings| settings.networks).into_iter().flatten();
+    let address =
+        networks.filter_map(|(_, network)| network.ip_address?.parse::<std::net::IpAddr>().ok()).min();
+    if site.alloc.group().is_some_and(|group| !group.services.is_empty()) {
+        // Without it, a service that needs it says so.
+        let _ = Shelf::of(site).put(services::CONTAINER_ADDRESS, &address);
+    }
     let pid = found.state.and_then(|state| state.pid?.try_into().ok()).unwrap_or(0);
     let is_in_sight = cgroup::of_process(pid).is_some_and(|path| path.contains(&container.id));
     if container.is_running

@@ -195,6 +195,13 @@ impl Settings {
                 help,
             );
         }
+        let of_own_network = ["port_map", "mac_address", "ipv4_address", "ipv6_address", "network_aliases"];
+        for key in of_own_network.into_iter().filter(|key| self.joins(group) && config.at(key).is_set()) {
+            refuse(&config.at(key), &format!("`{key}` for a container in its group's network"));
+        }
+        if self.joins(group) && self.extra_hosts.iter().any(|entry| entry.ends_with(":host-gateway")) {
+            refuse(&config.at("extra_hosts"), "`host-gateway` for a container in its group's network");
+        }
         if group == NetworkMode::Bridge && ports.iter().any(|port| self.publishes(group, port, task)) {
             refuse(
                 &config.at("network_mode"),

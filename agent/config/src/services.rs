@@ -1,0 +1,71 @@
+//! Consul, Vault, and the limits on artifacts.
+
+use std::fmt;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+/// An HTTP API.
+#[derive(Clone, Default, PartialEq)]
+pub struct Endpoint {
+    /// With its scheme, and no `/` at its end.
+    pub url: String,
+    pub token: Option<String>,
+    pub ca_file: Option<PathBuf>,
+    /// A certificate and its key.
+    pub identity: Option<(PathBuf, PathBuf)>,
+    pub skips_tls_check: bool,
+}
+
+/// Without the token.
+impl fmt::Debug for Endpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.url)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Consul {
+    pub endpoint: Endpoint,
+    /// Find the servers through it if none is named.
+    pub auto_join: bool,
+    pub server_service: String,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Vault {
+    pub endpoint: Endpoint,
+    pub namespace: Option<String>,
+    pub login_path: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ArtifactLimits {
+    pub http_timeout: Duration,
+    pub git_timeout: Duration,
+    pub download_bytes: u64,
+    pub unpacked_bytes: u64,
+    pub files: u64,
+}
+
+impl Default for Consul {
+    fn default() -> Self {
+        let endpoint = Endpoint { url: "http://127.0.0.1:8500".into(), ..Endpoint::default() };
+        Self { endpoint, auto_join: true, server_service: "nomad".into() }
+    }
+}
+
+/// Nomad's.
+impl Default for ArtifactLimits {
+    fn default() -> Self {
+        let (timeout, bytes) = (Duration::from_mins(30), 100_000_000_000);
+        Self {
+            http_timeout: timeout,
+            git_timeout: timeout,
+            download_bytes: bytes,
+            unpacked_bytes: bytes,
+            files: 4096,
+        }
+    }
+}

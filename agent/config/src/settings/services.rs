@@ -1,0 +1,95 @@
+//! The `consul`, `vault` and `client.artifact` blocks.
+
+use super::{absolute, literal};
+use crate::block::{Block, Setting};
+use crate::error::Warnings;
+use crate::{ArtifactLimits, Consul, Endpoint, Error, Vault};
+
+/// The blocks for the default cluster, in order. We use no other.
+fn defaults(root: &mut Block, key: &'static str, warnings: &mut Warnings) -> Result<Vec<Block>, Error> {
+    let mut blocks = Vec::new();
+    for Setting { value: mut block, .. } in root.blocks(key)? {
+        match block.string("name")?.is_none_or(|name| name == "default") {
+            true => blocks.push(block),
+            false => block.finish_lacking(warnings),
+        }
+    }
+    Ok(blocks)
+}
+
+fn endpoint(block: &mut Block, endpoint: &mut Endpoint) -> Result<(), Error> {
+    if let Some(address) = block.text("address")?.map(literal).transpose()? {
+        if address.value.starts_with("unix:") {
+            return Err(address.refused("a Unix socket is not supported here; give a host and port"));
+        }
+        endpoint.url = address.value.trim_end_matches('/').into();
+    }
+    endpoint.token = block.string("token")?.or(endpoint.token.take());
+    let mut path = |key| block.text(key)?.map(absolute).transpose();
+    endpoint.ca_file = path("ca_file")?.or(endpoint.ca_file.take());
+    endpoint.identity = path("cert_file")?.zip(path("key_file")?).or(endpoint.identity.take());
+    Ok(())
+}
+
+pub fn consul(root: &mut Block, warnings: &mut Warnings) -> Result<Consul, Error> {
+    let (mut consul, mut is_tls) = (Consul::default(), false);
+    consul.endpoint.url = "127.0.0.1:8500".into();
+    for mut block in defaults(root, "consul", warnings)? {
+        endpoint(&mut block, &mut consul.endpoint)?;
+        is_tls = block.boolean("ssl")?.unwrap_or(is_tls);
+        consul.endpoint.skips_tls_check =
+            block.boolean("verify_ssl")?.map_or(consul.endpoint.skips_tls_check, |verifies| !verifies);
+        consul.auto_join = block.boolean("client_auto_join")?.unwrap_or(consul.auto_join);
+        consul.server_service = block.string("server_service_name")?.unwrap_or(consul.server_service);
+        block.finish_lacking(warnings);
+    }
+    if !consul.endpoint.url.contains("://") {
+        consul.endpoint.url.insert_str(0, if is_tls { "https://" } else { "http://" });
+    }
+    Ok(consul)
+}
+
+pub fn vault(root: &mut Block, warnings: &mut Warnings) -> Result<Option<Vault>, Error> {
+    let address = Endpoint { url: "https://vault.service.consul:8200".into(), ..Endpoint::default() };
+    let (mut vault, mut enabled) =
+        (Vault { endpoint: address, namespace: None, login_path: "jwt-nomad".into() }, false);
+    for mut block in defaults(root, "vault", warnings)? {
+        enabled = block.boolean("enabled")?.unwrap_or(enabled);
+        endpoint(&mut block, &mut vault.endpoint)?;
+        vault.endpoint.skips_tls_check =
+            block.boolean("tls_skip_verify")?.unwrap_or(vault.endpoint.skips_tls_check);
+        vault.namespace = block.string("namespace")?.or(vault.namespace);
+        vault.login_path = block.string("jwt_auth_backend_path")?.unwrap_or(vault.login_path);
+        block.finish_lacking(warnings);
+    }
+    Ok(enabled.then_some(vault))
+}
+
+pub fn artifacts(client: &mut Block, warnings: &mut Warnings) -> Result<ArtifactLimits, Error> {
+    let (mut block, usual) = (client.block("artifact")?, ArtifactLimits::default());
+    // Zero is no limit.
+    let limit = |amount: u64| if amount == 0 { u64::MAX } else { amount };
+    let limits = ArtifactLimits {
+        http_timeout: block.period("http_read_timeout")?.unwrap_or(usual.http_timeout),
+        git_timeout: block.period("git_timeout")?.unwrap_or(usual.git_timeout),
+        download_bytes: block
+            .text("http_max_size")?
+            .map(size)
+            .transpose()?
+            .map_or(usual.download_bytes, limit),
+        unpacked_bytes: block
+            .text("decompression_size_limit")?
+            .map(size)
+            .transpose()?
+            .map_or(usual.unpacked_bytes, limit),
+        files: block
+            .count("decompression_file_count_limit")?
+            .map_or(usual.files, |count| limit(count.into())),
+    };
+    block.finish_lacking(warnings);
+    Ok(limits)
+}
+
+fn size(setting: Setting<String>) -> Result<u64, Error> {
+    parse_size::parse_size(&setting.value).map_err(|_| setting.invalid("must be a size, like \"100MB\""))
+}

@@ -1,0 +1,229 @@
+//! What a task is given and that can change while it runs: templates, a Vault token and identities.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::cursor::Cursor;
+use super::support::{check_rest, only_default, refuse};
+use super::{Signal, Task};
+
+/// One such thing, by its place in the task.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Supply {
+    Identity(usize),
+    VaultToken,
+    Template(usize),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum OnChange {
+    Nothing,
+    Restart,
+    Signal(Signal),
+    Script(Script),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Script {
+    /// From `argv[0]` on.
+    pub command: Vec<String>,
+    pub timeout: Duration,
+    pub fail_on_error: bool,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Template {
+    pub source: Source,
+    pub destination: String,
+    pub on_change: OnChange,
+    pub splay: Duration,
+    pub once: bool,
+    pub mode: u32,
+    pub uid: Option<u32>,
+    pub gid: Option<u32>,
+    pub delimiters: (String, String),
+    pub is_env: bool,
+    pub error_on_missing_key: bool,
+    /// How long its inputs must be quiet before it is rendered again, and the longest that this is waited for.
+    pub wait: (Duration, Duration),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Source {
+    Text(String),
+    File(String),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Vault {
+    pub role: Option<String>,
+    pub policies: Vec<String>,
+    pub namespace: Option<String>,
+    pub in_env: bool,
+    pub in_file: bool,
+    pub renews: bool,
+    pub on_change: OnChange,
+}
+
+/// Only those that the task is to see.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Identity {
+    /// `None` is the default one.
+    pub name: Option<String>,
+    pub in_env: bool,
+    /// From the task's directory.
+    pub file: Option<String>,
+    pub on_change: OnChange,
+}
+
+impl Task {
+    pub fn supplies(&self) -> impl Iterator<Item = Supply> + use<> {
+        let identities = (0..self.identities.len()).map(Supply::Identity);
+        let token = self.vault.as_ref().map(|_| Supply::VaultToken);
+        identities.chain(token).chain((0..self.templates.len()).map(Supply::Template))
+    }
+
+    /// What a change of it calls for, and within how long.
+    pub fn on_change(&self, supply: Supply) -> Option<(&OnChange, Duration)> {
+        match supply {
+            Supply::Identity(index) => Some((&self.identities.get(index)?.on_change, Duration::ZERO)),
+            Supply::VaultToken => Some((&self.vault.as_ref()?.on_change, Duration::ZERO)),
+            Supply::Template(index) => {
+                self.templates.get(index).map(|template| (&template.on_change, template.splay))
+            }
+        }
+    }
+
+    pub fn describe(&self, supply: Supply) -> String {
+        match supply {
+            Supply::Template(index) if let Some(template) = self.templates.get(index) => {
+                format!("the template {:?}", template.destination)
+            }
+            Supply::Template(_) => "a template".into(),
+            Supply::VaultToken => "the Vault token".into(),
+            Supply::Identity(_) => "the identity token".into(),
+        }
+    }
+}
+
+fn on_change(block: &Cursor<'_>, default: &str) -> OnChange {
+    let (mode, script) = (block.at("ChangeMode"), block.at("ChangeScript"));
+    let read = match mode.text().as_deref().unwrap_or(default) {
+        "noop" => Some(OnChange::Nothing),
+        "restart" => Some(OnChange::Restart),
+        "signal" => (block.at("ChangeSignal").text())
+            .and_then(|name| Signal::named(&name.to_uppercase()).map(OnChange::Signal))
+            .or_else(|| mode.invalid("this needs a `change_signal` like \"SIGHUP\"")),
+        "script" => script
+            .at("Command")
+            .text()
+            .or_else(|| mode.invalid("this needs a `change_script` with a command"))
+            .map(|command| {
+                OnChange::Script(Script {
+                    command: [vec![command], script.at("Args").texts()].concat(),
+                    timeout: script
+                        .at("Timeout")
+                        .duration("timeout")
+                        .filter(|time| !time.is_zero())
+                        .unwrap_or(Duration::from_secs(5)),
+                    fail_on_error: script.at("FailOnError").is_set(),
+                })
+            }),
+        other => mode.invalid(format!(
+            "{other:?} is not a `change_mode`; use \"noop\", \"restart\", \"signal\" or \"script\""
+        )),
+    };
+    read.unwrap_or(OnChange::Nothing)
+}
+
+pub(super) fn templates(list: &Cursor<'_>) -> Vec<Template> {
+    let templates: Vec<_> = list.items().iter().map(template).collect();
+    for (index, (block, template)) in list.items().iter().zip(&templates).enumerate() {
+        if templates[..index].iter().any(|earlier| earlier.destination == template.destination) {
+            block.invalid::<()>(format!("another template has the destination {:?}", template.destination));
+        }
+    }
+    templates
+}
+
+fn template(block: &Cursor<'_>) -> Template {
+    #[rustfmt::skip]
+    check_rest(block, &[
+        "SourcePath", "DestPath", "EmbeddedTmpl", "ChangeMode", "ChangeSignal", "ChangeScript", "Once", "Splay",
+        "Perms", "Uid", "Gid", "LeftDelim", "RightDelim", "Envvars", "Wait", "ErrMissingKey",
+        // Nomad stopped reading it.
+        "VaultGrace",
+    ]);
+    let source = (block.at("EmbeddedTmpl").text().map(Source::Text))
+        .or_else(|| block.at("SourcePath").text().map(Source::File))
+        .or_else(|| block.invalid("a template needs `data` or a `source`"));
+    let mode = block.at("Perms").text().and_then(|text| match u32::from_str_radix(&text, 8) {
+        Ok(mode @ ..=0o777) => Some(mode),
+        Ok(_) => {
+            refuse(&block.at("Perms"), "`perms` with a set-id or sticky bit");
+            None
+        }
+        Err(_) => block.at("Perms").invalid(format!("`perms` must be octal, like \"644\", not {text:?}")),
+    });
+    // -1 leaves it as it is.
+    let id = |key, name| u32::try_from(block.at(key).number(name, -1..=i64::from(i32::MAX))?).ok();
+    let delimiter = |key, default: &str| block.at(key).text().unwrap_or_else(|| default.into());
+    let quiet = block.at("Wait").at("Min").duration("min").unwrap_or_default();
+    let template = Template {
+        source: source.unwrap_or(Source::Text(String::new())),
+        destination: (block.at("DestPath").text())
+            .or_else(|| block.invalid("a template needs a `destination`"))
+            .unwrap_or_default(),
+        on_change: on_change(block, "restart"),
+        splay: block.at("Splay").duration("splay").unwrap_or(Duration::from_secs(5)),
+        once: block.at("Once").is_set(),
+        mode: mode.unwrap_or(0o644),
+        uid: id("Uid", "uid"),
+        gid: id("Gid", "gid"),
+        delimiters: (delimiter("LeftDelim", "{{"), delimiter("RightDelim", "}}")),
+        is_env: block.at("Envvars").is_set(),
+        error_on_missing_key: block.at("ErrMissingKey").is_set(),
+        wait: (quiet, block.at("Wait").at("Max").duration("max").unwrap_or(quiet.saturating_mul(4))),
+    };
+    if template.is_env && matches!(template.on_change, OnChange::Signal(_)) {
+        block.invalid::<()>("a signal cannot change a task's environment; use `change_mode = \"restart\"`");
+    }
+    template
+}
+
+pub(super) fn vault(block: &Cursor<'_>) -> Option<Vault> {
+    #[rustfmt::skip]
+    check_rest(block, &[
+        "Role", "Policies", "Namespace", "Cluster", "Env", "DisableFile", "ChangeMode", "ChangeSignal",
+        "AllowTokenExpiration",
+    ]);
+    only_default(&block.at("Cluster"), "a second Vault cluster");
+    block.is_set().then(|| Vault {
+        role: block.at("Role").text(),
+        policies: block.at("Policies").texts(),
+        namespace: block.at("Namespace").text(),
+        in_env: block.at("Env").value != false,
+        in_file: !block.at("DisableFile").is_set(),
+        renews: !block.at("AllowTokenExpiration").is_set(),
+        on_change: on_change(block, "restart"),
+    })
+}
+
+/// Their audiences and lifetimes are for the servers, which sign them.
+pub(super) fn identities(task: &Cursor<'_>) -> Vec<Identity> {
+    let read = |block: Cursor<'_>| {
+        let name = block.at("Name").text().filter(|name| name != "default");
+        let usual =
+            name.as_ref().map_or("secrets/nomad_token".into(), |name| format!("secrets/nomad_{name}.jwt"));
+        let file = block.at("File").is_set().then(|| block.at("Filepath").text().unwrap_or(usual));
+        let in_env = block.at("Env").is_set();
+        (in_env || file.is_some()).then(|| Identity {
+            name,
+            in_env,
+            file,
+            on_change: on_change(&block, "noop"),
+        })
+    };
+    [task.at("Identity")].into_iter().chain(task.at("Identities").items()).filter_map(read).collect()
+}

@@ -1,0 +1,111 @@
+//! What a running task does about a change in its supplies, and about failing checks.
+//!
+//! What it was last given is stored with the task, as digests. So a change is acted on once,
+//! whichever agent sees it, and what has not changed never is.
+
+use std::collections::BTreeSet;
+
+use serde::{Deserialize, Serialize};
+
+use super::task::Stepper;
+use super::{Effect, EventKind, Phase};
+use crate::job::{OnChange, Supply};
+use crate::time::Instant;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Supplied {
+    digests: Vec<(Supply, u64)>,
+    /// What has changed under the current run, and when to act on it.
+    pub(super) changed: Option<(Instant, BTreeSet<Supply>)>,
+    pub has_artifacts: bool,
+}
+
+/// Why we are stopping a run that would have gone on.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Ailment {
+    /// It costs an attempt.
+    FailingCheck,
+    /// It fails the task.
+    FailedScript,
+}
+
+impl Supplied {
+    pub fn has(&self, supply: Supply) -> bool {
+        self.digests.iter().any(|(known, _)| *known == supply)
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        *self == Self::default()
+    }
+}
+
+impl Stepper<'_> {
+    pub fn supplied(&mut self, supply: Supply, digest: u64) {
+        let digests = &mut self.state.supplied.digests;
+        let before = digests.iter().position(|(known, _)| *known == supply).map(|at| digests.remove(at).1);
+        digests.push((supply, digest));
+        digests.sort();
+        if before == Some(digest) {
+            return;
+        }
+        self.save();
+        // A run that has yet to begin will get what is there by then.
+        let is_under_run = before.is_some() && matches!(self.state.phase, Phase::Starting | Phase::Running);
+        if let Some((_, splay)) =
+            self.spec.on_change(supply).filter(|(mode, _)| is_under_run && **mode != OnChange::Nothing)
+        {
+            let due =
+                self.world.now.instant + splay.mul_f64(fastrand::Rng::with_seed(self.seed ^ digest).f64());
+            self.state.supplied.changed.get_or_insert((due, BTreeSet::new())).1.insert(supply);
+        }
+    }
+
+    /// The run has not been launched, and will have all that has been supplied so far.
+    pub fn up_to_date(&mut self, run: u32) {
+        if (self.state.run, &self.state.phase) == (run, &Phase::Starting)
+            && self.state.supplied.changed.take().is_some()
+        {
+            self.save();
+        }
+    }
+
+    /// A restart stands for all else, and each signal is sent once.
+    pub fn act_on_changes(&mut self) {
+        let Some((_, changed)) = self.state.supplied.changed.take() else { return };
+        let (spec, mut signals) = (self.spec, Vec::new());
+        let modes = || changed.iter().filter_map(|&supply| Some((supply, spec.on_change(supply)?.0)));
+        if let Some((supply, _)) = modes().find(|(_, mode)| **mode == OnChange::Restart) {
+            self.state.restart_requested = true;
+            self.record(EventKind::RestartSignaled);
+            return self.begin_stop(format!("{} has changed", spec.describe(supply)));
+        }
+        for (supply, mode) in modes() {
+            self.record(EventKind::Notice(format!("There is a change in {}", spec.describe(supply))));
+            match mode {
+                OnChange::Signal(signal) if !signals.contains(signal) => {
+                    signals.push(*signal);
+                    self.signal(*signal);
+                }
+                OnChange::Script(script) => {
+                    self.effects.push(Effect::Script { task: self.name.clone(), script: script.clone() })
+                }
+                _ => {}
+            }
+        }
+    }
+
+    pub fn ail(&mut self, run: u32, ailment: Ailment, reason: &str) {
+        if (self.state.run, &self.state.phase) == (run, &Phase::Running) {
+            self.state.ailment = Some(ailment);
+            self.begin_stop(reason.to_owned());
+        }
+    }
+
+    /// A repeat would only push other events out.
+    pub fn notice(&mut self, text: &str) {
+        let event = EventKind::Notice(text.to_owned());
+        if !self.state.is_dead() && self.state.events.back().is_none_or(|last| last.kind != event) {
+            self.record(event);
+        }
+    }
+}

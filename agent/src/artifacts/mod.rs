@@ -1,0 +1,172 @@
+//! Gets a task's artifacts.
+//!
+//! A [`child`] without privileges downloads and unpacks each into a directory of its own. Only when
+//! it has ended do we copy what is there into the task's, following no link on either side.
+
+pub mod child;
+mod source;
+mod unpack;
+
+use std::fs;
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::path::Path;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Context, Result, anyhow, bail};
+use rustix::fs::FileType;
+use taskward_model::job::Artifact;
+use taskward_model::lifecycle::{Awaited, Input, Wait};
+use taskward_supervisor::layout::Layout;
+use taskward_sys::confined::Dir;
+
+use self::child::Order;
+use self::source::{Protocol, Source};
+use crate::blocking::aside;
+use crate::drivers::{self, Site};
+use crate::helper;
+use crate::supplies::Place;
+
+const CACHE_BYTES: u64 = 2 << 30;
+/// For the copy, beyond the child's own time.
+const SLACK: Duration = Duration::from_mins(10);
+const MAX_DEPTH: u32 = 64;
+
+/// Does nothing if the task has them. Dropping the future abandons it.
+pub async fn fetch(site: &Site) -> drivers::Result<()> {
+    if site.has_artifacts || site.task.artifacts.is_empty() {
+        return Ok(());
+    }
+    let node = site.host.node();
+    let environment = site.environment(&node);
+    for written in &site.task.artifacts {
+        let mut artifact = written.clone();
+        let texts =
+            artifact.options.values_mut().chain(artifact.headers.values_mut()).chain([&mut artifact.source]);
+        texts.for_each(|text| *text = environment.expand(text));
+        let source =
+            Source::read(&artifact).map_err(|error| drivers::Error::BadArtifact(error.to_string()))?;
+        let place = Place::new(site, &artifact.destination)
+            .map_err(|error| drivers::Error::BadArtifact(error.to_string()))?;
+        let name = source.to_string();
+        one(site, artifact, source, place)
+            .await
+            .map_err(|error| drivers::Error::Supply(format!("fetch {name}: {error:#}")))?;
+    }
+    site.tell(Input::Fetched(site.name.clone())).await;
+    site.report(None).await;
+    Ok(())
+}
+
+/// Removed on a thread of its own when dropped.
+struct Workspace(std::path::PathBuf);
+
+impl Drop for Workspace {
+    fn drop(&mut self) {
+        let path = std::mem::take(&mut self.0);
+        let _ = std::thread::Builder::new().spawn(move || remove(&path));
+    }
+}
+
+fn remove(path: &Path) -> Option<()> {
+    Dir::trusted(path.parent()?).ok()?.remove_tree(path.file_name()?.as_ref()).ok()
+}
+
+async fn one(site: &Site, artifact: Artifact, source: Source, place: Place) -> Result<()> {
+    let (layout, limits) = (site.host.layout.clone(), site.host.config.artifacts);
+    let patience = if source.protocol == Protocol::Git { limits.git_timeout } else { limits.http_timeout };
+    // Each has its own time.
+    site.report(None).await;
+    site.report(Some(Wait {
+        subject: Awaited::Artifact,
+        text: format!("Downloading {source}"),
+        patience: patience.saturating_add(SLACK),
+    }))
+    .await;
+
+    let workspace = Arc::new(Workspace(layout.fetches().join(uuid::Uuid::new_v4().to_string())));
+    let cached = source.checksum.as_ref().map(|checksum| layout.artifact_cache().join(checksum.to_string()));
+    let own = Arc::clone(&workspace);
+    aside(move || {
+        fs::DirBuilder::new().recursive(true).mode(0o711).create(&own.0)?;
+        Ok::<_, anyhow::Error>(
+            Dir::trusted(&own.0)?.ensure_dir(child::OUTPUT, 0o700, (helper::USER, helper::USER)).map(drop)?,
+        )
+    })
+    .await??;
+    let (within, is_file) = (source.within.clone(), artifact.is_file);
+    let order = Order { artifact, limits, workspace: workspace.0.clone(), cached: cached.clone() };
+    helper::call::<Result<(), String>>("fetch", &order, patience).await?.map_err(|cause| anyhow!(cause))?;
+
+    let install = move || {
+        let fetched = Dir::trusted(&workspace.0)?.dir(child::OUTPUT)?;
+        let fetched =
+            fetched.descend(&within, None).with_context(|| format!("it has no directory {within:?}"))?;
+        let owner = place.owner();
+        if is_file {
+            let [only] = &entries(&fetched)?[..] else { bail!("`mode` is \"file\", and it is not one file") };
+            let (parent, name) = place.parent(Some(owner))?;
+            copy_file(&fetched, only, &parent, name, owner)?;
+        } else {
+            copy(&fetched, &place.directory()?, owner, 0)?;
+        }
+        if let Some(Err(error)) =
+            cached.map(|cached| keep(&layout, &workspace.0.join(child::DOWNLOAD), &cached))
+        {
+            tracing::warn!("keep an artifact in the cache: {error:#}");
+        }
+        Ok(())
+    };
+    aside(install).await?
+}
+
+fn entries(directory: &Dir) -> Result<Vec<String>> {
+    Ok(directory.names()?.filter(|name| name != "." && name != "..").collect())
+}
+
+fn copy(from: &Dir, to: &Dir, owner: (u32, u32), depth: u32) -> Result<()> {
+    for name in entries(from)? {
+        match FileType::from_raw_mode(from.status(&name)?.st_mode) {
+            FileType::Directory if depth == MAX_DEPTH => {
+                bail!("it is more than {MAX_DEPTH} directories deep")
+            }
+            FileType::Directory => {
+                copy(&from.dir(&name)?, &to.descend(name.as_ref(), Some(owner))?, owner, depth + 1)?
+            }
+            FileType::Symlink => from.copy_link(&name, to)?,
+            _ => copy_file(from, &name, to, &name, owner)?,
+        }
+    }
+    Ok(())
+}
+
+fn copy_file(from: &Dir, name: &str, to: &Dir, new_name: &str, owner: (u32, u32)) -> Result<()> {
+    let file = from.read_file(name)?;
+    Ok(to.replace_file(new_name, &file, file.metadata()?.permissions().mode() & 0o777, owner)?)
+}
+
+/// Adds a download if there was one, and drops the least recently used beyond the cache's size.
+fn keep(layout: &Layout, download: &Path, cached: &Path) -> Result<()> {
+    fs::create_dir_all(layout.artifact_cache())?;
+    if download.exists() {
+        fs::rename(download, cached)?;
+    }
+    fs::File::open(cached)?.set_modified(SystemTime::now())?;
+    let entries = fs::read_dir(layout.artifact_cache())?.flatten();
+    let mut files: Vec<_> =
+        entries.filter_map(|entry| Some((entry.metadata().ok()?, entry.path()))).collect();
+    files.sort_by_key(|(meta, _)| std::cmp::Reverse(meta.modified().ok()));
+    let mut total = 0;
+    for (meta, path) in files {
+        total += meta.len();
+        if total > CACHE_BYTES {
+            fs::remove_file(path)?;
+        }
+    }
+    Ok(())
+}
+
+/// What an earlier agent was fetching. It blocks.
+pub fn clear(layout: &Layout) {
+    remove(&layout.fetches());
+}

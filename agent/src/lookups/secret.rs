@@ -1,0 +1,102 @@
+//! Vault's secrets, as templates see them.
+//!
+//! Asking again for a leased secret makes a new one. So it is kept on the task's shelf, where the
+//! next agent finds it and goes on renewing it.
+
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use reqwest::Method;
+use serde_json::{Value, json};
+use taskward_template::Query;
+use tokio::time::sleep;
+
+use crate::daemon::Host;
+use crate::supplies::Shelf;
+use crate::supplies::vault::{Lease, Pass, is_denial};
+
+pub async fn fetch(
+    host: &Host,
+    query: &Query,
+    pass: &Pass,
+    shelf: &Shelf,
+    index: u64,
+) -> Result<(Value, u64)> {
+    let Query::Secret { path, input } = query else { bail!("that is not Vault's") };
+    // A lease ends with the token that took it.
+    let name = format!("lease-{:x}", crate::supplies::digest(&[&pass.token, &json!(query).to_string()]));
+    match shelf.get::<Option<(Value, Lease)>>(&name) {
+        Some((secret, lease)) if index == 0 && !lease.is_due() => return Ok((secret, 1)),
+        Some((secret, mut lease)) => {
+            lease.due().await;
+            let renewal = pass
+                .call(host, Method::PUT, "sys/leases/renew")?
+                .with(json!({"lease_id": secret["LeaseID"]}));
+            let is_renewed = lease.is_renewable
+                && match renewal.send().await {
+                    Ok(reply) => lease.extend(&reply.json),
+                    Err(error) if is_denial(&error) => false,
+                    Err(error) => return Err(error),
+                };
+            if is_renewed {
+                shelf.put(&name, &(&secret, lease))?;
+                return Ok((secret, 1));
+            }
+        }
+        // Index 1 is for what was there, and 2 for what was not.
+        None if index == 1 => sleep(host.config.taskward.secret_poll).await,
+        None if index == 2 => sleep(host.config.taskward.secret_poll.min(Duration::from_secs(2))).await,
+        None => {}
+    }
+
+    let reply = request(host, pass, path, input).await?;
+    if reply["data"].is_null() || (reply["data"]["data"].is_null() && reply["data"]["metadata"].is_object()) {
+        return Ok((Value::Null, 2));
+    }
+    let secret = json!({
+        "Data": reply["data"], "LeaseID": reply["lease_id"], "LeaseDuration": reply["lease_duration"],
+        "Renewable": reply["renewable"], "Warnings": reply["warnings"],
+    });
+    if reply["lease_id"] != "" {
+        shelf.put(&name, &(&secret, Lease::of(&reply)))?;
+    } else if !input.is_empty() {
+        // Such as a certificate, which is good until it says.
+        let left = reply["data"]["expiration"]
+            .as_i64()
+            .map(|end| end.saturating_sub(jiff::Timestamp::now().as_second()));
+        let seconds =
+            left.map_or(host.config.taskward.secret_poll.as_secs(), |left| left.max(1).cast_unsigned());
+        shelf.put(&name, &(&secret, Lease::new(seconds, false)))?;
+    }
+    Ok((secret, 1))
+}
+
+async fn request(host: &Host, pass: &Pass, path: &str, input: &[(String, String)]) -> Result<Value> {
+    let (path, parameters) = path.split_once('?').unwrap_or((path, ""));
+    // Version 2 of the key-value store has `data` in its routes, which a template may leave out.
+    let mount = match pass.call(host, Method::GET, &format!("sys/internal/ui/mounts/{path}"))?.send().await {
+        Err(error) if is_denial(&error) => Value::Null,
+        other => other?.json["data"].take(),
+    };
+    let within = mount["path"]
+        .as_str()
+        .filter(|_| mount["options"]["version"] == "2")
+        .and_then(|root| Some((root, path.strip_prefix(root)?)));
+    let route = match within {
+        Some((root, rest))
+            if !["data/", "metadata/", "subkeys/"].iter().any(|kind| rest.starts_with(kind)) =>
+        {
+            format!("{root}data/{rest}")
+        }
+        _ => path.into(),
+    };
+    let mut call = pass.call(host, if input.is_empty() { Method::GET } else { Method::PUT }, &route)?;
+    call.query = parameters
+        .split('&')
+        .filter_map(|pair| pair.split_once('='))
+        .map(|(key, value)| (key.into(), value.into()))
+        .collect();
+    let input: Option<Value> = (!input.is_empty()).then(|| input.iter().cloned().collect());
+    call.body = input.map(|input| if within.is_some() { json!({"data": input}) } else { input });
+    Ok(call.send().await?.json)
+}

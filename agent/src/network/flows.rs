@@ -1,0 +1,67 @@
+//! Makes the kernel forget the flows that it forwards to an address.
+//!
+//! Removing a rule does not. A UDP client that keeps its port would go on being sent to the old
+//! address for as long as it keeps talking.
+
+use std::net::Ipv4Addr;
+
+use rustix::io::Result;
+use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, netlink};
+
+const HEADER: usize = 16;
+/// Connection tracking's subsystem, and its verbs.
+const GET: u16 = 0x101;
+const DELETE: u16 = 0x102;
+/// Where in a flow the source of its replies is: the reply's tuple, its addresses, the IPv4 source.
+const REPLY_SOURCE: [u16; 3] = [2, 1, 1];
+/// The family, a version and an id.
+const PREAMBLE: [u8; 4] = [libc::AF_INET as u8, 0, 0, 0];
+
+/// It blocks.
+pub fn forget(address: Ipv4Addr) -> Result<()> {
+    let open = || {
+        rustix::net::socket_with(
+            AddressFamily::NETLINK,
+            SocketType::RAW,
+            SocketFlags::CLOEXEC,
+            Some(netlink::NETFILTER),
+        )
+    };
+    let (list, delete, mut buffer) = (open()?, open()?, vec![0; 1 << 16]);
+    rustix::net::send(&list, &message(GET, libc::NLM_F_DUMP, &PREAMBLE), SendFlags::empty())?;
+    loop {
+        let (length, _) = rustix::net::recv(&list, &mut buffer[..], RecvFlags::empty())?;
+        let mut rest = &buffer[..length];
+        while let Some((&[a, b, c, d, e, f, ..], _)) = rest.split_first_chunk::<HEADER>() {
+            let (length, kind) = (u32::from_ne_bytes([a, b, c, d]) as usize, u16::from_ne_bytes([e, f]));
+            // The list's end, or an error from a kernel that tracks nothing.
+            let Some(flow) = rest.get(HEADER..length).filter(|_| i32::from(kind) >= libc::NLMSG_MIN_TYPE)
+            else {
+                return Ok(());
+            };
+            let source =
+                flow.get(PREAMBLE.len()..).and_then(|all| REPLY_SOURCE.into_iter().try_fold(all, attribute));
+            if source == Some(&address.octets()) {
+                rustix::net::send(&delete, &message(DELETE, 0, flow), SendFlags::empty())?;
+            }
+            rest = rest.get(length.next_multiple_of(4)..).unwrap_or_default();
+        }
+    }
+}
+
+fn message(kind: u16, flags: i32, body: &[u8]) -> Vec<u8> {
+    let (length, flags) = ((HEADER + body.len()) as u32, (libc::NLM_F_REQUEST | flags) as u16);
+    [&length.to_ne_bytes()[..], &kind.to_ne_bytes(), &flags.to_ne_bytes(), &[0; 8], body].concat()
+}
+
+fn attribute(mut all: &[u8], wanted: u16) -> Option<&[u8]> {
+    loop {
+        let &[a, b, c, d] = all.first_chunk()?;
+        let (length, kind) = (usize::from(u16::from_ne_bytes([a, b])), u16::from_ne_bytes([c, d]));
+        let value = all.get(4..length)?;
+        if kind & libc::NLA_TYPE_MASK as u16 == wanted {
+            return Some(value);
+        }
+        all = all.get(length.next_multiple_of(4)..)?;
+    }
+}

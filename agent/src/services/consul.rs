@@ -1,0 +1,206 @@
+//! Keeps the local Consul agent's services equal to the catalog, and reads what its checks find.
+//!
+//! Ours are known by a mark in their meta, which also tells whether one is as it should be.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use reqwest::Method;
+use serde_json::{Value, json};
+use taskward_config::Endpoint;
+use taskward_model::job::service::{Probe, Provider, Status};
+use taskward_supervisor::layout::Layout;
+use tokio::time::{sleep, timeout};
+
+use super::checks::Verdict;
+use super::{Registration, Target};
+use crate::blocking::aside;
+use crate::daemon::{Host, write_record};
+use crate::supplies::digest;
+use crate::web::{Api, Backoff};
+
+const MARK: &str = "taskward";
+const POLL: Duration = Duration::from_secs(1);
+/// How long past its interval a script check may go without a word from us. It covers our restart.
+const SCRIPT_SLACK: Duration = Duration::from_secs(30);
+
+/// By the check's id. It is empty while Consul cannot be asked.
+pub type Verdicts = HashMap<String, Verdict>;
+
+/// For as long as the agent runs. Consul is left alone until a job names it.
+pub async fn tend(host: Arc<Host>) {
+    let (mut catalog, record) = (host.catalog.subscribe(), host.layout.consul_record());
+    let path = record.clone();
+    let mut is_noted = aside(move || path.exists()).await.unwrap_or(true);
+    let (mut may_have_ours, mut backoff, mut trouble) = (is_noted, Backoff::default(), None);
+    loop {
+        let instance = host.layout.instance();
+        let wanted: BTreeMap<_, _> = (catalog.borrow_and_update().values().flatten())
+            .filter(|registration| registration.service.provider == Provider::Consul)
+            .map(|registration| (registration.id.clone(), definition(registration, &instance)))
+            .collect();
+        may_have_ours |= !wanted.is_empty();
+        if !may_have_ours {
+            let _ = catalog.changed().await;
+            continue;
+        }
+        if !is_noted {
+            let (path, url) = (record.clone(), host.consul.endpoint.url.clone());
+            is_noted = aside(move || write_record(&path, &url)).await.is_ok_and(|written| written.is_ok());
+        }
+        match reconcile(&host.consul, &instance, &wanted).await {
+            Ok((verdicts, refusal)) => {
+                host.consul_verdicts.send_replace(verdicts);
+                (may_have_ours, backoff) = (!wanted.is_empty(), Backoff::default());
+                warn_once(&mut trouble, refusal);
+                let _ = timeout(POLL, catalog.changed()).await;
+            }
+            Err(error) => {
+                host.consul_verdicts.send_replace(Verdicts::new());
+                warn_once(&mut trouble, Some(error));
+                backoff.pause().await;
+            }
+        }
+    }
+}
+
+fn warn_once(last: &mut Option<String>, error: Option<anyhow::Error>) {
+    let text = error.map(|error| format!("{error:#}"));
+    if let Some(text) = text.as_ref().filter(|_| text != *last) {
+        tracing::warn!("services in Consul may be out of date: {text}");
+    }
+    *last = text;
+}
+
+/// With the last registration that Consul refused, which holds up no other.
+async fn reconcile(
+    consul: &Api,
+    instance: &str,
+    wanted: &BTreeMap<String, Value>,
+) -> Result<(Verdicts, Option<anyhow::Error>)> {
+    let (services, checks) = (consul.get("agent/services").await?, consul.get("agent/checks").await?);
+    for (id, service) in services.as_object().context("that is not Consul's answer")? {
+        if service["Meta"][MARK].as_str().is_some_and(|mark| mark.starts_with(instance))
+            && !wanted.contains_key(id)
+        {
+            consul.call(Method::PUT, format!("agent/service/deregister/{id}")).send().await?;
+        }
+    }
+    let mut refusal = None;
+    for (id, definition) in wanted {
+        let has_check = |check: &Value| check["CheckID"].as_str().is_some_and(|id| checks[id].is_object());
+        if services[id]["Meta"][MARK] != definition["Meta"][MARK]
+            || !definition["Checks"].as_array().into_iter().flatten().all(has_check)
+        {
+            let mut call = consul.call(Method::PUT, "agent/service/register").with(definition.clone());
+            call.query.push(("replace-existing-checks".into(), "true".into()));
+            match call.send().await {
+                Err(error) if error.is::<crate::web::Refusal>() => {
+                    refusal = Some(error.context(format!("register {}", definition["Name"])))
+                }
+                other => _ = other?,
+            }
+        }
+    }
+    let verdict = |(id, check): (&String, &Value)| {
+        let status = match check["Status"].as_str() {
+            Some("passing") => Status::Passing,
+            Some("warning") => Status::Warning,
+            _ => Status::Critical,
+        };
+        (id.clone(), Verdict::new(status, check["Output"].as_str().unwrap_or_default()))
+    };
+    Ok((checks.as_object().into_iter().flatten().map(verdict).collect(), refusal))
+}
+
+fn definition(
+    Registration { id, service, address, port, checks, .. }: &Registration,
+    instance: &str,
+) -> Value {
+    let tagged = service.tagged_addresses.iter().map(|(name, text)| {
+        let parsed = text.parse::<std::net::SocketAddr>().map(|at| (at.ip().to_string(), at.port()));
+        let (address, port) = parsed.unwrap_or((text.clone(), *port));
+        (name.clone(), json!({"Address": address, "Port": port}))
+    });
+    let mut definition = json!({
+        "ID": id, "Name": service.name, "Tags": service.tags, "Address": address, "Port": port, "Meta": service.meta,
+        "TaggedAddresses": tagged.collect::<Value>(), "EnableTagOverride": service.enable_tag_override,
+        "Weights": service.weights.map(|(passing, warning)| json!({"Passing": passing, "Warning": warning})),
+        "Checks": checks.iter().map(check_definition).collect::<Value>(),
+    });
+    definition["Meta"]["external-source"] = "nomad".into();
+    definition["Meta"][MARK] = format!("{instance}-{:x}", digest(&[&definition.to_string()])).into();
+    definition
+}
+
+fn check_definition(Target { id, name, address, check }: &Target) -> Value {
+    let span = |duration: Duration| format!("{}ms", duration.as_millis());
+    let timing = json!({"Interval": span(check.interval), "Timeout": span(check.timeout), "TLSSkipVerify": check.skips_tls_check});
+    let parts = match &check.probe {
+        Probe::Tcp => [json!({"TCP": address}), timing],
+        Probe::Http { is_tls, method, path, headers, body } => {
+            let body = Some(body).filter(|body| !body.is_empty());
+            [
+                json!({"HTTP": super::checks::url(*is_tls, address, path), "Method": method, "Header": headers, "Body": body}),
+                timing,
+            ]
+        }
+        Probe::Grpc { is_tls, service } => {
+            [json!({"GRPC": format!("{address}/{service}"), "GRPCUseTLS": is_tls}), timing]
+        }
+        Probe::Script(_) => [json!({"TTL": span(check.interval.saturating_add(SCRIPT_SLACK))}), json!({})],
+    };
+    let parts = [json!({"CheckID": id, "Name": name}), json!(check.for_consul)].into_iter().chain(parts);
+    parts.flat_map(|part| part.as_object().cloned()).flatten().filter(|(_, value)| !value.is_null()).collect()
+}
+
+/// Tells Consul what a script found.
+pub async fn report(host: &Host, id: &str, verdict: &Verdict) -> Result<()> {
+    let body = json!({"Status": verdict.word(), "Output": verdict.output});
+    host.consul.call(Method::PUT, format!("agent/check/update/{id}")).with(body).send().await.map(drop)
+}
+
+/// Gives the servers the facts by which they place jobs that need Consul or Vault.
+pub async fn fingerprint(host: Arc<Host>) {
+    let watch = async |api: Option<&Api>, path: &str, pointer: &str, fact: &str, instead: Option<&String>| {
+        let Some(api) = api else { return };
+        loop {
+            let version = api
+                .get(path)
+                .await
+                .ok()
+                .and_then(|answer| Some(answer.pointer(pointer)?.as_str()?.to_owned()));
+            // It is never withdrawn, or a restart of theirs would have the servers stop system jobs.
+            if let Some(version) = version
+                .as_ref()
+                .map(|version| instead.unwrap_or(version))
+                .filter(|version| host.node().fact(fact) != **version)
+            {
+                host.node
+                    .send_modify(|node| _ = Arc::make_mut(node).facts.insert(fact.into(), version.clone()));
+            }
+            sleep(Duration::from_secs(if version.is_some() { 60 } else { 5 })).await;
+        }
+    };
+    tokio::join!(
+        watch(
+            Some(&host.consul),
+            "agent/self",
+            "/Config/Version",
+            "attr.consul.version",
+            host.config.taskward.consul_version.as_ref()
+        ),
+        watch(host.vault.as_ref(), "sys/seal-status", "/version", "attr.vault.version", None),
+    );
+}
+
+/// For a data directory that has no agent, and so no configuration. It blocks.
+pub fn remove_all(layout: &Layout) -> Result<()> {
+    let Ok(url) = std::fs::read_to_string(layout.consul_record()) else { return Ok(()) };
+    let consul =
+        Api::consul(Endpoint { url, token: std::env::var("CONSUL_HTTP_TOKEN").ok(), ..Endpoint::default() });
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    runtime.block_on(reconcile(&consul, &layout.instance(), &BTreeMap::new())).map(drop)
+}

@@ -1,0 +1,98 @@
+//! The files that a job names among its task's own. No link is followed on the way to one.
+
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use taskward_model::job::DriverName;
+use taskward_sys::confined::Dir;
+use taskward_template::MAX_OUTPUT;
+
+use crate::allocdir;
+use crate::blocking::aside;
+use crate::drivers::{Site, account, clean};
+
+#[derive(Clone)]
+pub struct Place {
+    site: Site,
+    /// From the directory of allocations.
+    path: PathBuf,
+}
+
+impl Place {
+    /// As in Nomad, a path that is not already within the allocation starts from the task's directory.
+    pub fn new(site: &Site, written: &str) -> Result<Self> {
+        let (allocs, id) = (site.host.layout.allocs(), site.alloc.state.id);
+        let (own, shared) = (allocs.join(allocdir::task(id, &site.name)), allocs.join(allocdir::shared(id)));
+        let expanded = site.outer_environment(&site.host.node(), Default::default()).expand(written);
+        let is_whole = Path::new(&expanded).starts_with(allocs.join(id.to_string()));
+        let mut path = clean(&own, if is_whole { &expanded } else { expanded.trim_start_matches('/') });
+        if let (DriverName::Exec, Ok(rest)) = (site.task.driver.name(), path.strip_prefix(own.join("alloc")))
+        {
+            path = shared.join(rest);
+        }
+        ensure!(
+            path.starts_with(&own) || path.starts_with(&shared),
+            "{written:?} is outside the task's directories"
+        );
+        Ok(Self { site: site.clone(), path: path.strip_prefix(allocs)?.into() })
+    }
+
+    /// It blocks, as do the next two.
+    pub fn owner(&self) -> (u32, u32) {
+        account::owner(&self.site.task).unwrap_or_default()
+    }
+
+    pub fn directory(&self) -> Result<Dir> {
+        self.descend(&self.path, Some(self.owner()))
+    }
+
+    /// Its directory, which with an owner is made if need be, and its name in that.
+    pub fn parent(&self, owner: Option<(u32, u32)>) -> Result<(Dir, &str)> {
+        let name =
+            self.path.file_name().and_then(|name| name.to_str()).filter(|_| self.path.iter().count() > 2);
+        let (parent, name) = self.path.parent().zip(name).context("the path names no file")?;
+        Ok((self.descend(parent, owner)?, name))
+    }
+
+    fn descend(&self, path: &Path, owner: Option<(u32, u32)>) -> Result<Dir> {
+        // The allocation's directory is never made here, or one that was collected could come back.
+        let mut steps = path.iter();
+        let alloc = Dir::trusted(&self.site.host.layout.allocs())?.dir(steps.next().unwrap_or_default())?;
+        Ok(alloc.descend(steps.as_path(), owner)?)
+    }
+
+    pub async fn read(self) -> Result<String> {
+        aside(move || self.contents()).await?
+    }
+
+    fn contents(&self) -> Result<String> {
+        let (parent, name) = self.parent(None)?;
+        let text = std::io::read_to_string(parent.read_file(name)?.take(MAX_OUTPUT as u64 + 1))?;
+        ensure!(text.len() <= MAX_OUTPUT, "{name} is larger than {} MiB", MAX_OUTPUT >> 20);
+        Ok(text)
+    }
+
+    /// One that has these contents is left as it is, since programs watch their files.
+    pub async fn write(self, text: String, mode: u32, (uid, gid): (Option<u32>, Option<u32>)) -> Result<()> {
+        let write = move || {
+            if self.contents().is_ok_and(|found| found == text) {
+                return Ok(());
+            }
+            let owner = self.owner();
+            let (parent, name) = self.parent(Some(owner))?;
+            // Once it is unmounted, what was written there would be on the disk.
+            let secrets = allocdir::task(self.site.alloc.state.id, &self.site.name).join("secrets");
+            let is_in_memory =
+                || rustix::fs::statfs(parent.handle_path()).is_ok_and(|fs| fs.f_type == libc::TMPFS_MAGIC);
+            ensure!(!self.path.starts_with(secrets) || is_in_memory(), "`secrets` is not mounted");
+            Ok(parent.replace_file(
+                name,
+                text.as_bytes(),
+                mode,
+                (uid.unwrap_or(owner.0), gid.unwrap_or(owner.1)),
+            )?)
+        };
+        aside(write).await?
+    }
+}

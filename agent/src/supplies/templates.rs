@@ -1,0 +1,170 @@
+//! Renders one template whenever what it uses has changed.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use anyhow::{Result, anyhow, bail};
+use futures_util::future::select_all;
+use taskward_model::job::{Source, Supply, Template};
+use taskward_model::lifecycle::Input;
+use taskward_template::{Outcome, Query, Rendering, Request, read_env};
+use tokio::sync::{Semaphore, watch};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
+
+use super::{Desk, Place, Shelf, State, identity};
+use crate::drivers::Site;
+use crate::helper;
+use crate::lookups::{self, Answer, Asker};
+
+const PATIENCE: Duration = Duration::from_secs(10);
+const MEMORY_BYTES: u64 = 256 << 20;
+static RENDERING: Semaphore = Semaphore::const_new(4);
+/// Answers that come together are rendered together.
+const GATHER: Duration = Duration::from_millis(10);
+/// A failure may be the disk's, which tells nobody when it has room again.
+const RETRY: Duration = Duration::from_secs(30);
+
+type Watches = BTreeMap<Query, (Asker, watch::Receiver<Answer>)>;
+
+pub(super) async fn keep(desk: &Desk, index: usize) {
+    let (mut sites, mut passes, mut watches) = (desk.site.clone(), desk.pass.subscribe(), Watches::new());
+    let first = desk.site();
+    let Some(template) = first.task.templates.get(index) else { return };
+    let (shelf, mark) = (Shelf::of(&first), format!("rendered-{index}"));
+    if template.once && shelf.get(&mark) {
+        return desk.set(State::Ready(u32::MAX));
+    }
+    // It may use their tokens.
+    let tokens = |states: &super::States| {
+        states.range(..Supply::Template(0)).all(|(_, state)| matches!(state, State::Ready(_)))
+    };
+    let _ = desk.states.subscribe().wait_for(tokens).await;
+    let mut has_rendered = false;
+    loop {
+        let site = sites.borrow_and_update().clone();
+        passes.mark_unchanged();
+        let mut has_failed = false;
+        match round(desk, &site, template, &mut watches).await {
+            Ok(None) if template.once => {
+                let _ = shelf.put(&mark, &true);
+                return desk.set(State::Ready(u32::MAX));
+            }
+            Ok(None) => has_rendered = true,
+            // A restart is better off with the last rendering than with none.
+            Ok(Some(_)) if has_rendered => desk.set(State::Ready(site.run)),
+            Ok(Some(lack)) => desk
+                .set(State::Waiting(format!("{lack}, which the template {:?} uses", template.destination))),
+            Err(error) => {
+                let cause = format!("render the template {:?}: {error:#}", template.destination);
+                has_failed = true;
+                desk.set(if has_rendered { State::Ready(site.run) } else { State::Failed(cause.clone()) });
+                if has_rendered {
+                    site.tell(Input::Notice(
+                        site.name.clone(),
+                        format!("It keeps what it had, since we could not {cause}"),
+                    ))
+                    .await;
+                }
+            }
+        }
+        let wait = if has_rendered { template.wait } else { Default::default() };
+        tokio::select! {
+            () = settled_change(&mut watches, wait) => {}
+            Ok(()) = sites.changed() => {}
+            Ok(()) = passes.changed() => {}
+            () = sleep(RETRY), if has_failed => {}
+        }
+    }
+}
+
+async fn change(watches: &mut Watches) {
+    if watches.is_empty() {
+        return std::future::pending().await;
+    }
+    let _ = select_all(watches.values_mut().map(|(_, answers)| Box::pin(answers.changed()))).await;
+}
+
+async fn settled_change(watches: &mut Watches, (quiet, most): (Duration, Duration)) {
+    change(watches).await;
+    let settle = async { while timeout(quiet.max(GATHER), change(watches)).await.is_ok() {} };
+    let _ = timeout_at(Instant::now() + most.max(GATHER), settle).await;
+}
+
+/// Renders with the answers that there are, and watches what that used. Returns what it still lacks.
+async fn round(
+    desk: &Desk,
+    site: &Site,
+    template: &Template,
+    watches: &mut Watches,
+) -> Result<Option<String>> {
+    let text = match &template.source {
+        Source::Text(text) => text.clone(),
+        Source::File(path) => Place::new(site, path)?.read().await?,
+    };
+    let destination = Place::new(site, &template.destination)?;
+    let mut request = Request {
+        text,
+        delimiters: Some(template.delimiters.clone()),
+        error_on_missing_key: template.error_on_missing_key,
+        environment: site.template_variables(),
+        answers: Vec::new(),
+    };
+    // A new Vault token needs new leases.
+    let pass = desk.pass.borrow().clone();
+    watches.retain(|_, (asker, _)| !matches!(asker, Asker::Holder(held, _) if Some(&*held) != pass.as_ref()));
+    let outcome = loop {
+        let known = |(query, (_, answers)): (&Query, &mut (Asker, watch::Receiver<Answer>))| {
+            Some((query.clone(), (**answers.borrow_and_update().value.as_ref()?).clone()))
+        };
+        request.answers = watches.iter_mut().filter_map(known).collect();
+        let Rendering { outcome, used } = {
+            let _place = RENDERING.acquire().await?;
+            helper::call("render", &request, PATIENCE).await?
+        };
+        // Until it is whole, what it has not come to yet may still be needed.
+        if !matches!(outcome, Outcome::Unanswered(_)) {
+            watches.retain(|query, _| used.contains(query));
+        }
+        let mut has_news = false;
+        for query in used.into_iter().filter(|query| !watches.contains_key(query)).collect::<Vec<_>>() {
+            let asker = match query {
+                Query::Key { .. } | Query::Tree { .. } | Query::Service { .. } | Query::Services { .. } => {
+                    Asker::Node
+                }
+                Query::Secret { .. } => Asker::Holder(
+                    pass.clone().ok_or(anyhow!("`secret` needs a `vault` block in the task"))?,
+                    Shelf::of(site),
+                ),
+                _ => Asker::Workload(site.alloc.state.job.namespace.clone(), identity::default(site).await),
+            };
+            let answers = lookups::watch(&site.host, query.clone(), asker.clone());
+            // Another task may have had it for long.
+            has_news |= answers.borrow().value.is_some();
+            watches.insert(query, (asker, answers));
+        }
+        if !has_news {
+            break outcome;
+        }
+    };
+    match outcome {
+        Outcome::Failed(cause) => bail!(cause),
+        Outcome::Absent(query) => Ok(Some(format!("{query} to exist"))),
+        Outcome::Unanswered(query) => {
+            let trouble = watches.get(&query).and_then(|(_, answers)| answers.borrow().trouble.clone());
+            Ok(Some(trouble.map_or(query.to_string(), |trouble| format!("{query} ({trouble})"))))
+        }
+        Outcome::Text(text) => {
+            let variables =
+                template.is_env.then(|| read_env(&text)).transpose().map_err(|problem| anyhow!(problem))?;
+            destination.write(text.clone(), template.mode, (template.uid, template.gid)).await?;
+            variables.map_or(Ok(()), |variables| Shelf::of(site).export(desk.supply, &variables))?;
+            desk.deliver(&text, site.run).await;
+            Ok(None)
+        }
+    }
+}
+
+/// The child's side.
+pub fn serve() -> Result<()> {
+    helper::serve(|request| helper::confine(MEMORY_BYTES).map(|()| taskward_template::render(request)))
+}

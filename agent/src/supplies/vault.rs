@@ -1,0 +1,166 @@
+//! A task's Vault token: got by its identity in a cluster, and made from the agent's own standalone.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use reqwest::Method;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+use taskward_model::job::Vault;
+use taskward_model::lifecycle::Input;
+use taskward_model::time::Instant;
+
+use super::{Desk, Place, Shelf, State, identity};
+use crate::clock;
+use crate::daemon::Host;
+use crate::drivers::Site;
+use crate::web::{Backoff, Call, Refusal};
+
+/// Of a token that we make. It is renewed, so this is how long it outlasts its task or the agent.
+const LIFETIME: &str = "24h";
+const KEPT: &str = "vault-token";
+
+/// A task's authority in Vault.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Pass {
+    pub token: String,
+    namespace: Option<String>,
+}
+
+impl Pass {
+    pub fn call<'a>(&self, host: &'a Host, method: Method, path: &str) -> Result<Call<'a>> {
+        let mut call =
+            host.vault.as_ref().context("this node has no `vault` block that is enabled")?.call(method, path);
+        call.token = Some(self.token.clone()).filter(|token| !token.is_empty());
+        call.headers.extend(self.namespace.clone().map(|name| ("X-Vault-Namespace", name)));
+        Ok(call)
+    }
+}
+
+/// The life of a token or a secret.
+#[derive(Serialize, Deserialize)]
+pub struct Lease {
+    pub is_renewable: bool,
+    /// When to renew or replace it.
+    due: Option<Instant>,
+    seconds: u64,
+}
+
+impl Lease {
+    /// Zero seconds is for ever.
+    pub fn new(seconds: u64, is_renewable: bool) -> Self {
+        let life = Duration::from_secs(seconds.min(u32::MAX.into()));
+        let due =
+            (seconds > 0).then(|| clock::now().instant + life.mul_f64(if is_renewable { 0.5 } else { 0.8 }));
+        Self { is_renewable, due, seconds }
+    }
+
+    pub fn of(granted: &Value) -> Self {
+        Self::new(granted["lease_duration"].as_u64().unwrap_or_default(), granted["renewable"] == true)
+    }
+
+    /// Returns whether it goes on. One that was given less than before is near its end, and is not renewed again.
+    pub fn extend(&mut self, granted: &Value) -> bool {
+        let seconds = granted["lease_duration"].as_u64().unwrap_or_default();
+        *self = Self::new(seconds, seconds >= self.seconds);
+        seconds > 0
+    }
+
+    pub fn is_due(&self) -> bool {
+        self.due.is_some_and(|due| due <= clock::now().instant)
+    }
+
+    pub async fn due(&self) {
+        clock::sleep_until(self.due).await;
+    }
+}
+
+/// Vault has understood, and asking again would not help.
+pub fn is_denial(error: &anyhow::Error) -> bool {
+    error.downcast_ref::<Refusal>().is_some_and(|refusal| matches!(refusal.status.as_u16(), 400 | 403))
+}
+
+pub(super) async fn keep(desk: &Desk) {
+    let (site, mut backoff) = (desk.site(), Backoff::default());
+    let Some(wanted) = &site.task.vault else { return };
+    loop {
+        let Err(error) = round(desk, &site, wanted).await else {
+            backoff = Backoff::default();
+            continue;
+        };
+        if desk.pass.borrow().is_some() {
+            site.tell(Input::Notice(
+                site.name.clone(),
+                format!("Its Vault token could not be renewed: {error:#}"),
+            ))
+            .await;
+        } else if is_denial(&error) {
+            desk.set(State::Failed(format!("get a Vault token: {error:#}")));
+        } else {
+            desk.wait(format!("a Vault token: {error:#}"));
+        }
+        backoff.pause().await;
+    }
+}
+
+/// Hands over the token that there is, and then renews or replaces it when that is due.
+async fn round(desk: &Desk, site: &Site, wanted: &Vault) -> Result<()> {
+    let (host, shelf) = (&site.host, Shelf::of(site));
+    let namespace = wanted.namespace.clone().or_else(|| host.config.vault.as_ref()?.namespace.clone());
+    if let Some((token, mut lease)) = shelf.get::<Option<(String, Lease)>>(KEPT) {
+        let pass = Pass { token, namespace: namespace.clone() };
+        hand_over(desk, site, wanted, &pass).await?;
+        if !wanted.renews {
+            return std::future::pending().await;
+        }
+        lease.due().await;
+        match pass.call(host, Method::PUT, "auth/token/renew-self")?.with(json!({})) {
+            _ if !lease.is_renewable => {}
+            renewal => match renewal.send().await {
+                Ok(reply) if lease.extend(&reply.json["auth"]) => {
+                    return shelf.put(KEPT, &(pass.token, lease));
+                }
+                Err(error) if !is_denial(&error) => return Err(error),
+                _ => {}
+            },
+        }
+    }
+    let granted = log_in(site, wanted, namespace).await?;
+    let token =
+        granted["client_token"].as_str().context("Vault gave no token; is its auth method mounted?")?;
+    shelf.put(KEPT, &(token, Lease::of(&granted)))
+}
+
+async fn log_in(site: &Site, wanted: &Vault, namespace: Option<String>) -> Result<Value> {
+    let config = site.host.config.vault.as_ref().context("this node has no `vault` block that is enabled")?;
+    let (token, path, body) = if site.host.config.cluster().is_some() {
+        let jwt = identity::sign(site, "vault_default").await?;
+        (String::new(), format!("auth/{}/login", config.login_path), json!({"jwt": jwt, "role": wanted.role}))
+    } else {
+        let path = wanted
+            .role
+            .as_ref()
+            .map_or("auth/token/create".into(), |role| format!("auth/token/create/{role}"));
+        let body = json!({"policies": wanted.policies, "ttl": LIFETIME, "display_name": site.alloc.name()});
+        (config.endpoint.token.clone().unwrap_or_default(), path, body)
+    };
+    Ok(Pass { token, namespace }.call(&site.host, Method::POST, &path)?.with(body).send().await?.json["auth"]
+        .take())
+}
+
+async fn hand_over(desk: &Desk, site: &Site, wanted: &Vault, pass: &Pass) -> Result<()> {
+    if desk.pass.borrow().as_ref() == Some(pass) {
+        return Ok(());
+    }
+    if wanted.in_file {
+        Place::new(site, "secrets/vault_token")?.write(pass.token.clone(), 0o644, (None, None)).await?;
+    }
+    let variables =
+        [("VAULT_TOKEN", Some(&pass.token)), ("VAULT_NAMESPACE", pass.namespace.as_ref())].into_iter();
+    let variables =
+        variables.filter(|_| wanted.in_env).filter_map(|(name, value)| Some((name.into(), value?.clone())));
+    Shelf::of(site).export(desk.supply, &variables.collect())?;
+    desk.pass.send_replace(Some(pass.clone()));
+    desk.deliver(&pass.token, u32::MAX).await;
+    Ok(())
+}

@@ -1,0 +1,174 @@
+//! The HTTP APIs of Consul and Vault.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use reqwest::{Certificate, Client, Identity, Method, RequestBuilder, StatusCode, Url};
+use serde_json::Value;
+use taskward_config::Endpoint;
+use taskward_sys::On;
+use tokio::sync::OnceCell;
+
+use crate::blocking::aside;
+
+pub const PATIENCE: Duration = Duration::from_secs(10);
+const MAX_BODY: usize = 16 << 20;
+
+pub struct Api {
+    name: &'static str,
+    token_header: &'static str,
+    pub endpoint: Endpoint,
+    /// Made at first need, since most nodes have none.
+    client: OnceCell<Client>,
+}
+
+pub struct Call<'a> {
+    api: &'a Api,
+    method: Method,
+    path: String,
+    pub query: Vec<(String, String)>,
+    pub token: Option<String>,
+    pub headers: Vec<(&'static str, String)>,
+    pub body: Option<Value>,
+    pub patience: Duration,
+}
+
+pub struct Reply {
+    /// Null if there is no such thing.
+    pub json: Value,
+    /// Consul's, for a blocking query.
+    pub index: u64,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("{api} answers {status}: {text}")]
+pub struct Refusal {
+    api: &'static str,
+    pub status: StatusCode,
+    text: String,
+}
+
+impl Api {
+    pub fn consul(endpoint: Endpoint) -> Self {
+        Self { name: "Consul", token_header: "X-Consul-Token", endpoint, client: OnceCell::new() }
+    }
+
+    pub fn vault(endpoint: Endpoint) -> Self {
+        Self { name: "Vault", token_header: "X-Vault-Token", endpoint, client: OnceCell::new() }
+    }
+
+    /// `path` is beneath `/v1/`, and not escaped.
+    pub fn call(&self, method: Method, path: impl Into<String>) -> Call<'_> {
+        let (path, token) = (path.into(), self.endpoint.token.clone());
+        Call {
+            api: self,
+            method,
+            path,
+            query: Vec::new(),
+            token,
+            headers: Vec::new(),
+            body: None,
+            patience: PATIENCE,
+        }
+    }
+
+    pub async fn get(&self, path: impl Into<String>) -> Result<Value> {
+        Ok(self.call(Method::GET, path).send().await?.json)
+    }
+}
+
+impl Call<'_> {
+    pub fn with(self, body: Value) -> Self {
+        Self { body: Some(body), ..self }
+    }
+
+    pub async fn send(self) -> Result<Reply> {
+        let (name, url) = (self.api.name, self.api.endpoint.url.clone());
+        let exchange = async {
+            let mut response = self.request().await?.send().await.map_err(root_cause)?;
+            let index =
+                response.headers().get("X-Consul-Index").and_then(|index| index.to_str().ok()?.parse().ok());
+            let mut body = Vec::new();
+            while let Some(chunk) = response.chunk().await.map_err(root_cause)? {
+                body.extend(chunk);
+                ensure!(body.len() <= MAX_BODY, "its answer is larger than {} MiB", MAX_BODY >> 20);
+            }
+            Ok((response.status(), index.unwrap_or_default(), body))
+        };
+        let (status, index, body) = exchange.await.with_context(|| format!("ask {name} at {url}"))?;
+        let json = match status {
+            StatusCode::NOT_FOUND => Value::Null,
+            _ if !status.is_success() => {
+                bail!(Refusal {
+                    api: name,
+                    status,
+                    text: String::from_utf8_lossy(&body).trim().chars().take(300).collect()
+                })
+            }
+            _ if body.is_empty() => Value::Bool(true),
+            // The parser's own message could quote it.
+            _ => {
+                serde_json::from_slice(&body).ok().with_context(|| format!("{name}'s answer is not JSON"))?
+            }
+        };
+        Ok(Reply { json, index })
+    }
+
+    async fn request(self) -> Result<RequestBuilder> {
+        let endpoint = self.api.endpoint.clone();
+        let mut url = Url::parse(&endpoint.url)?;
+        // A job writes parts of the path, and must not steer our token to another route.
+        ensure!(!self.path.split('/').any(|part| part == ".."), "a path cannot hold `..`");
+        url.path_segments_mut()
+            .ok()
+            .context("that is no HTTP address")?
+            .pop_if_empty()
+            .push("v1")
+            .extend(self.path.split('/'));
+        let client =
+            self.api.client.get_or_try_init(async || aside(move || client(&endpoint)).await?).await?;
+        let mut request = client.request(self.method, url).query(&self.query).timeout(self.patience);
+        for (name, value) in
+            self.token.map(|token| (self.api.token_header, token)).into_iter().chain(self.headers)
+        {
+            request = request.header(name, value);
+        }
+        Ok(match &self.body {
+            Some(body) => request.json(body),
+            None => request,
+        })
+    }
+}
+
+/// It blocks, on the files of certificates.
+pub fn client(endpoint: &Endpoint) -> Result<Client> {
+    let read = |path| std::fs::read(path).on("read", path);
+    // A redirect would take the token with it.
+    let mut builder = Client::builder().no_proxy().redirect(reqwest::redirect::Policy::none());
+    if let Some(path) = &endpoint.ca_file {
+        builder = builder.tls_certs_only(Certificate::from_pem_bundle(&read(path)?)?);
+    } else if !endpoint.url.starts_with("https") {
+        builder = builder.tls_certs_only([]);
+    }
+    if let Some((certificate, key)) = &endpoint.identity {
+        builder = builder.identity(Identity::from_pem(&[read(certificate)?, read(key)?].join(&b'\n'))?);
+    }
+    Ok(builder.tls_danger_accept_invalid_certs(endpoint.skips_tls_check).build()?)
+}
+
+/// The layers above it add only the URL, which may hold a password.
+pub fn root_cause(error: reqwest::Error) -> anyhow::Error {
+    anyhow::anyhow!("{}", anyhow::Error::from(error.without_url()).root_cause())
+}
+
+/// Between attempts at what keeps failing.
+#[derive(Default)]
+pub struct Backoff(u32);
+
+impl Backoff {
+    pub async fn pause(&mut self) {
+        self.0 = (self.0 + 1).min(5);
+        tokio::time::sleep((Duration::from_millis(250) * (1 << self.0)).mul_f64(0.5 + fastrand::f64() / 2.0))
+            .await;
+    }
+}

@@ -1,0 +1,120 @@
+//! Downloads, from a real web server.
+
+use std::net::{TcpListener, TcpStream};
+use std::process::Command;
+
+use taskward_tests::{
+    Driver, Job, Missing, Node, Process, Running, Task, assert_mentions, names, need, program, wait_for,
+    wait_until,
+};
+
+const SITE: &str = "http://127.0.0.1:8080";
+
+/// Serves what the script makes, and returns what that prints.
+fn serve(node: &Node, script: &str) -> Result<(Running, String), Missing> {
+    let (site, busybox) = (node.path("site"), program("busybox")?);
+    std::fs::create_dir(&site).unwrap();
+    let made = node.spawn(Command::new("sh").args(["-ec", script]).current_dir(&site)).finish().success();
+    let server =
+        node.spawn(node.outsider(&busybox).args(["httpd", "-f", "-p", "127.0.0.1:8080", "-h"]).arg(site));
+    wait_until("the server", || TcpStream::connect("127.0.0.1:8080").is_ok());
+    Ok((server, made.trim().into()))
+}
+
+fn artifact(source: &str, hcl: &str) -> String {
+    format!("artifact {{\nsource = {source:?}\n{hcl}\n}}")
+}
+
+#[test]
+fn files_archives_and_repositories_arrive_and_a_checksum_serves_from_the_cache() {
+    let node = need!(Node::start(""));
+    need!(program("git"));
+    let (server, checksum) = need!(serve(
+        &node,
+        "mkdir -p app/bin; printf '#!/bin/sh\necho ran\n' > app/bin/run; chmod +x app/bin/run; ln -s bin/run app/link
+         tar czf app.tgz app; tar cJf app.tar.xz app; echo '{{ 1 | add 1 }}' | gzip > sum.gz
+         cd app; export HOME=$PWD/.. ; git init -q; git config user.name a; git config user.email a@example.com
+         git add .; git commit -qm one; git tag v1; git archive -o ../app.zip HEAD; git rm -q link; git commit -qm two
+         git clone -q --bare . ../app.git; cd ../app.git; git update-server-info; sha256sum < ../app.tgz | cut -c-64"
+    ));
+    let summed =
+        artifact(&format!("{SITE}/app.tgz"), &format!("options {{ checksum = \"sha256:{checksum}\" }}"));
+    let task = Task::shell(
+        "cd local; app/link; xz/link; zip/link; git/link; cat two; stat -c %U app/bin kept/app.tgz",
+    )
+    .by(Driver::Exec);
+    let task = [
+        summed.clone(),
+        artifact(&format!("{SITE}/app.tar.xz//app"), "destination = \"local/xz\""),
+        artifact(&format!("{SITE}/app.zip"), "destination = \"$${NOMAD_TASK_DIR}/zip\""),
+        artifact(&format!("git::{SITE}/app.git?ref=v1"), "destination = \"local/git\""),
+        artifact(&format!("{SITE}/app.tgz?archive=false"), "destination = \"local/kept\""),
+        artifact(&format!("{SITE}/sum.gz"), "mode = \"file\"\ndestination = \"local/one\""),
+        "template {\nsource = \"local/one\"\ndestination = \"local/two\"\n}".into(),
+    ]
+    .iter()
+    .fold(task, |task, block| task.with(block));
+    assert_eq!(node.output_of(Job::batch("all", task)), "ran\nran\nran\nran\n2\nnobody\nnobody\n");
+
+    let restarted = Task::shell("[ -e local/app ] && rm -r local/app && exit 1; echo once").with(&summed);
+    drop(server);
+    assert_eq!(node.output_of(Job::batch("cached", restarted).restart(1, "10ms", "10m", "fail")), "once\n");
+    wait_until("the workspaces to go", || names(node.data_dir().join("fetch")).is_empty());
+}
+
+#[test]
+fn a_bad_artifact_fails_its_task_by_name_and_writes_nothing_outside() {
+    let limits =
+        "http_max_size = \"100KB\"\ndecompression_size_limit = \"1MB\"\ndecompression_file_count_limit = 20";
+    let node = need!(Node::start(&format!("client {{\nartifact {{\n{limits}\n}}\n}}")));
+    let _server = need!(serve(
+        &node,
+        "head -c 2000000 /dev/zero > large; gzip -k large; mkdir many; (cd many; touch $(seq 30)); tar cf many.tar many
+         echo x > x; tar cPf up.tar --transform 's,^,../../../,' x; ln -s /etc out; tar cf link.tar out
+         ln -s many in; tar cf through.tar in; tar rf through.tar --transform 's,^,in/,' x; mkfifo pipe; tar cf pipe.tar pipe"
+    ));
+    for (index, (path, hcl, cause)) in [
+        ("missing?token=hunter2", "", "404"),
+        ("x?checksum=md5:00000000000000000000000000000000", "", "its checksum is 401b30e3"),
+        ("x", "destination = \"../..\"", "outside the task's directories"),
+        ("large", "", "`http_max_size`"),
+        ("large.gz", "", "`decompression_size_limit`"),
+        ("many.tar", "", "`decompression_file_count_limit`"),
+        ("up.tar", "", "leads outside"),
+        ("link.tar", "", "leads outside"),
+        ("through.tar", "", "beneath a link"),
+        ("pipe.tar", "", "not a file"),
+    ]
+    .into_iter()
+    .enumerate()
+    {
+        let name = format!("bad-{index}");
+        node.submit(Job::batch(&name, Task::shell("true").with(&artifact(&format!("{SITE}/{path}"), hcl))));
+        let alloc = node.await_status(&name, "failed");
+        assert_mentions!(alloc.main().only("Driver Failure").display_message, cause);
+        assert_eq!(names(node.alloc_dir(&alloc).join("main/local")), [""; 0]);
+    }
+    assert!(!node.agent_log().contains("hunter2"));
+}
+
+#[test]
+fn a_stalled_download_holds_up_only_its_task_and_ends_with_a_stop_or_the_agent() {
+    let node = need!(Node::start(""));
+    let _silent = TcpListener::bind("127.0.0.1:8080").unwrap();
+    node.submit(Job::service("web", Task::shell("true").with(&artifact(&format!("{SITE}/app"), ""))));
+    let child = || {
+        let processes = || node.pids().into_iter().filter_map(Process::open);
+        wait_for("a child that is not root", move || {
+            processes().find(|process| process.status("Uid").starts_with("65533\t"))
+        })
+    };
+    node.await_why("web", &["downloading", SITE]);
+    node.run_errand("other");
+    let first = child();
+    node.kill_both();
+    first.await_death();
+    node.start_agent();
+    let second = child();
+    node.cli(&["stop", "web"]).success();
+    second.await_death();
+}

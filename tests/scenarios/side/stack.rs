@@ -1,0 +1,37 @@
+//! The stack in `examples/`.
+
+use serde_json::json;
+use taskward_tests::{Consul, Node, Vault, installed, need, request, wait_until};
+
+#[test]
+fn a_rolling_update_of_the_example_drops_no_request() {
+    let node = need!(Node::start(Vault::CONFIG));
+    let (_consul, vault) = (need!(Consul::start(&node)), need!(Vault::start(&node, &[])));
+    vault.put("secret/data/stack", json!({"data": {"greeting": "hello"}}));
+    // Where `nobody` can reach it.
+    let nginx = node.path("nginx");
+    let prefix = need!(installed("TASKWARD_NGINX")).ancestors().nth(2).unwrap().to_owned();
+    std::fs::create_dir(&nginx).unwrap();
+    need!(taskward_tests::bind_mount(&prefix, &nginx));
+    let file = node.job_file(include_str!("../../../examples/stack.nomad.hcl"));
+    let run = |release: u8| {
+        let (release, program) =
+            (format!("release={release}"), format!("nginx={}/sbin/nginx", nginx.display()));
+        node.spawn(&mut node.command(&["run", "--var", &release, "--var", &program, &file]))
+    };
+    let get = || request(8080, "GET", "/", "");
+    run(1).finish().success();
+    wait_until("the proxy to serve", || get() == Some((200, "hello from release 1\n".into())));
+
+    let (mut update, mut answers) = (run(2), std::collections::BTreeMap::<_, u32>::new());
+    while !update.has_ended() {
+        *answers.entry(get()).or_default() += 1;
+        // The pace of the load, which must leave the machine to the servers.
+        std::thread::sleep(std::time::Duration::from_millis(2));
+    }
+    update.finish().success();
+    let expected = [1, 2].map(|release| Some((200, format!("hello from release {release}\n"))));
+    assert!(answers.keys().eq(&expected), "{answers:?}");
+    eprintln!("{answers:?}");
+    assert_eq!(get(), expected[1]);
+}

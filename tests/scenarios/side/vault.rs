@@ -1,0 +1,104 @@
+//! Tokens, secrets and leases.
+
+use serde_json::json;
+use taskward_tests::{Job, Node, Signal, Task, Vault, assert_mentions, need, read, wait_until};
+
+use super::{await_file, listener};
+
+fn node() -> Result<Node, taskward_tests::Missing> {
+    Node::start(&format!("{}taskward {{ secret_poll = \"200ms\" }}", Vault::CONFIG))
+}
+
+fn count(vault: &Vault, path: &str) -> usize {
+    vault.requests().iter().filter(|asked| *asked == path).count()
+}
+
+#[test]
+fn both_versions_of_the_store_are_read_with_the_tasks_own_token_and_no_secret_is_kept_or_shown() {
+    let node = need!(node());
+    let vault = need!(Vault::start(&node, &[]));
+    vault.put("sys/mounts/old", json!({"type": "kv", "options": {"version": "1"}}));
+    vault.put("old/app", json!({"word": "hunter1"}));
+    let data =
+        r#"{{ (secret "old/app").Data.word }} {{ with secret "secret/app" }}{{ .Data.data.word }}{{ end }}"#;
+    let task = Task::shell("echo $VAULT_TOKEN | grep -cxf secrets/vault_token; exec sleep 1000")
+        .with("vault { policies = [\"reader\"] }");
+    node.submit(Job::service("web", task.template("secrets/words", data, "change_mode = \"noop\"")));
+    node.await_why("web", &["the Vault secret \"secret/app\" to exist"]);
+    for word in ["hunter2", "hunter3"] {
+        vault.put("secret/data/app", json!({"data": {"word": word}}));
+        await_file(&node, "web", "secrets/words", &format!("hunter1 {word}"));
+    }
+    node.await_output("web", "1\n");
+    let token = read(node.alloc_dir(&node.alloc("web")).join("main/secrets/vault_token"));
+    assert!(token.starts_with("hvs."), "it was not given a token of its own");
+
+    node.submit(Job::batch("denied", Task::shell("true").with("vault { role = \"none\" }")));
+    assert_mentions!(
+        node.await_status("denied", "failed").main().only("Driver Failure").display_message,
+        "Vault answers 400",
+        "none"
+    );
+    node.cli(&["stop", "web"]).success();
+    let shown = [node.agent_log(), node.http("GET", "/metrics").1, node.cli(&["status", "--json"]).success()]
+        .concat();
+    assert!(!shown.contains("hunter") && !shown.contains(&token));
+    let grep = || {
+        std::process::Command::new("grep")
+            .args(["-rqs", "-D", "skip", "--exclude-dir=bpf", "-e", "hunter", "-e", &token])
+            .arg(node.data_dir())
+            .status()
+    };
+    wait_until("no file to have them", || !grep().unwrap().success());
+}
+
+#[test]
+fn leases_are_renewed_through_our_restart_and_a_freeze_and_never_after_the_task() {
+    let node = need!(node());
+    let vault = need!(Vault::start(&node, &["-dev-leased-kv"]));
+    vault.put("auth/token/roles/brief", json!({"allowed_policies": "reader", "token_period": "8s"}));
+    vault.put("sys/mounts/leased", json!({"type": "kv"}));
+    let job = |name: &str, hcl| {
+        vault.put(&format!("leased/{name}"), json!({"word": name, "ttl": "6s"}));
+        let data = format!("{{{{ (secret \"leased/{name}\").LeaseID }}}}");
+        Job::service(name, listener().with(hcl).template("secrets/lease", &data, ""))
+    };
+    node.submit(job("web", "vault { role = \"brief\" }"));
+    node.await_output("web", "up\n");
+    node.kill_both();
+    node.start_agent();
+    wait_until("renewals", || {
+        count(&vault, "sys/leases/renew") >= 2 && count(&vault, "auth/token/renew-self") >= 1
+    });
+    assert_eq!(
+        (count(&vault, "leased/web"), count(&vault, "auth/token/create/brief")),
+        (2, 1),
+        "our write and one read"
+    );
+
+    vault.process().signal(Signal::SIGSTOP);
+    assert_eq!((&*node.alloc("web").client_status, node.alloc("web").main().restarts), ("running", 0));
+    node.cli(&["stop", "web"]).success();
+    vault.process().signal(Signal::SIGCONT);
+
+    // Another task's token, which is replaced as it runs out, measures the time in which the first would have renewed.
+    vault.put(
+        "auth/token/roles/final",
+        json!({"allowed_policies": "reader", "token_explicit_max_ttl": "6s", "renewable": false}),
+    );
+    node.submit(Job::service("next", listener().with("vault { role = \"final\" }")));
+    node.await_output("next", "up\n");
+    let before = vault.requests().len();
+    node.await_output("next", "up\nup\n");
+    assert_eq!(vault.requests()[before..], ["auth/token/create/final"]);
+}
+
+#[test]
+fn a_node_without_vault_or_servers_refuses_what_needs_them() {
+    let node = need!(Node::start(""));
+    assert_mentions!(node.refusal(Job::batch("a", Task::shell("true").with("vault {}"))), "no Vault token");
+    assert_mentions!(
+        node.refusal(Job::batch("b", Task::shell("true").with("identity { env = true }"))),
+        "`identity`"
+    );
+}

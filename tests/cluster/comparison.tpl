@@ -16,4 +16,4 @@
 {{ with key "app/json" | parseJSON }}{{ .a }} {{ .list }} {{ .none }} {{ index .list 1 }} {{ toJSON . }} {{ toUnescapedJSON . }} {{ toJSONPretty . }}{{ end }}
 {{ define "greet" }}hello {{ . }}{{ end }}{{ template "greet" "a" }} {{ executeTemplate "greet" "b" | toUpper }}
 {{- /* trimmed */ -}}
-{{ if and (ne 1 2) (not (eq "a" "b" "c")) }} yes{{ else if true }}no{{ end }} {{ or "" "b" }} {{ in (split "," "a,b") "a" }} {{ containsAll (split "," "a,c") (split "," "a,b") }} {{ containsAny (split "," "a,c") (split "," "a,b") }}
+{{ if and (ne 1 2) (not (eq "a" "b" "c")) }} yes{{ else if true }}no{{ end }} {{ or "" "b" }} {{ in (split "," "a,b") "a" }} {{ containsAll (parseJSON `["a", "c"]`) (split "," "a,b") }} {{ containsAny (parseJSON `["a", "c"]`) (split "," "a,b") }}

@@ -57,10 +57,17 @@ fn a_template_renders_byte_for_byte_as_on_nomads_client() {
         let task = task.template("local/env", "A=\"a\\tb\" # c\nexport B = 'x y'\nC=1\"2\"", "env = true");
         let task = task.template("local/out", include_str!("comparison.tpl"), "");
         cluster.register(Job::batch("render", task.with(&format!("meta {{ round = {round} }}"))));
-        cluster.await_placed("render", round, "complete");
+        wait_until("it to render", || {
+            let placed = cluster.placed("render");
+            assert!(placed.iter().all(|alloc| alloc.client_status != "failed"), "{placed:#?}");
+            placed.iter().filter(|alloc| alloc.client_status == "complete").count() == round
+        });
         read(file)
     };
-    configure_either(&cluster, VAULT);
+    configure_either(
+        &cluster,
+        &format!("{VAULT}client {{\ntemplate {{ function_denylist = [\"plugin\"] }}\n}}"),
+    );
     let client = start_nomads_client(&cluster);
     let theirs = render(1);
     drain(&cluster);

@@ -36,11 +36,11 @@ fn web(node: &Node, name: &str) -> Job {
 }
 
 fn rules(node: &Node) -> String {
-    node.spawn(&mut node.outsider(&program("iptables-save").unwrap())).finish().success()
+    node.spawn(&mut node.outsider(&program("iptables-save").expect("list the rules"))).finish().success()
 }
 
 fn namespace(pid: u32) -> std::path::PathBuf {
-    fs::read_link(format!("/proc/{pid}/ns/net")).unwrap()
+    fs::read_link(format!("/proc/{pid}/ns/net")).expect("a live process")
 }
 
 fn await_no_trace(node: &Node) {

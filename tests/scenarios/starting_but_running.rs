@@ -37,8 +37,8 @@ fn a_hundred_show_as_running(driver: Driver) {
 
     node.kill_both();
     for directory in &logs[1..30] {
-        fs::remove_dir_all(directory).unwrap();
-        fs::write(directory, "not a directory").unwrap();
+        fs::remove_dir_all(directory).expect("prepare its files");
+        fs::write(directory, "not a directory").expect("prepare its files");
     }
     let blocker = need!(Blocker::on_open(&logs[0].join("main.stdout.0")));
     for member in &members {

@@ -6,8 +6,8 @@ use taskward_tests::{Driver, Engine, Job, Node, Task, assert_mentions, bind_moun
 
 fn configure(node: &Node) {
     let volumes = [("open", false), ("closed", true), ("each[0]", false)].map(|(name, read_only)| {
-        fs::create_dir_all(node.path(name).join("inner")).unwrap();
-        fs::write(node.path(name).join("name"), name).unwrap();
+        fs::create_dir_all(node.path(name).join("inner")).expect("prepare the volume");
+        fs::write(node.path(name).join("name"), name).expect("prepare the volume");
         format!("host_volume {name:?} {{\npath = {:?}\nread_only = {read_only}\n}}\n", node.path(name))
     });
     node.configure(&format!("client {{\n{}}}", volumes.concat()));

@@ -48,7 +48,10 @@ pub fn memory_is_limited(node: &Node, driver: Driver) {
         } else {
             puppet.does("occupy 60");
             let memory = &node.usage(&name)["MemoryStats"];
-            assert!((60 * MIB..80 * MIB).contains(&memory["RSS"].as_u64().unwrap()), "{name}: {memory}");
+            assert!(
+                (60 * MIB..80 * MIB).contains(&memory["RSS"].as_u64().expect("a number")),
+                "{name}: {memory}"
+            );
             node.cli(&["stop", &name]).success();
         }
     }

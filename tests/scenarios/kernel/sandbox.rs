@@ -18,7 +18,11 @@ fn succeeding(node: &Node, name: &str, commands: &[&str]) -> String {
         .map(|(index, it)| format!("({it}) >/dev/null 2>&1 && echo {index}; "))
         .collect();
     let output = node.output_of(script(name, &format!("{each}true")));
-    output.lines().map(|index| commands[index.parse::<usize>().unwrap()]).collect::<Vec<_>>().join("\n")
+    output
+        .lines()
+        .map(|index| commands[index.parse::<usize>().expect("an index")])
+        .collect::<Vec<_>>()
+        .join("\n")
 }
 
 #[test]

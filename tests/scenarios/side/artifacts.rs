@@ -13,7 +13,7 @@ const SITE: &str = "http://127.0.0.1:8080";
 /// Serves what the script makes, and returns what that prints.
 fn serve(node: &Node, script: &str) -> Result<(Running, String), Missing> {
     let (site, busybox) = (node.path("site"), program("busybox")?);
-    std::fs::create_dir(&site).unwrap();
+    std::fs::create_dir(&site).expect("create a directory");
     let made = node.spawn(Command::new("sh").args(["-ec", script]).current_dir(&site)).finish().success();
     let server =
         node.spawn(node.outsider(&busybox).args(["httpd", "-f", "-p", "127.0.0.1:8080", "-h"]).arg(site));

@@ -12,7 +12,8 @@ use crate::value::{from_json, list, map, text, to_json};
 pub(super) fn add(table: &mut Table) {
     table.values("contains", |[item, within]| Ok(Value::Bool(contains(within, item))));
     table.values("in", |[within, item]| Ok(Value::Bool(contains(within, item))));
-    let quantifiers: [(&str, fn(usize, usize) -> bool); 4] = [
+    type Holds = fn(usize, usize) -> bool;
+    let quantifiers: [(&str, Holds); 4] = [
         ("containsAll", |found, all| found == all),
         ("containsAny", |found, _| found > 0),
         ("containsNone", |found, _| found == 0),

@@ -18,12 +18,10 @@ pub(super) fn add(table: &mut Table) {
     table.texts("trimPrefix", |[prefix, s]| Ok(text(s.strip_prefix(prefix).unwrap_or(s))));
     table.texts("trimSuffix", |[suffix, s]| Ok(text(s.strip_suffix(suffix).unwrap_or(s))));
     table.texts("replaceAll", |[from, to, s]| Ok(text(s.replace(from, to))));
-    table.texts("split", |[separator, s]| {
-        let parts = s
-            .trim()
-            .split(separator)
-            .filter(|part| !s.trim().is_empty() && !(separator.is_empty() && part.is_empty()));
-        Ok(list(parts.map(text)))
+    table.texts("split", |[separator, s]| match (separator, s.trim()) {
+        (_, "") => Ok(list([])),
+        ("", s) => Ok(list(s.chars().map(|letter| text(letter.to_string())))),
+        (_, s) => Ok(list(s.split(separator).map(text))),
     });
     table.texts("splitToMap", |[between, within, s]| {
         let pairs = s.trim().split(between).filter(|part| !part.is_empty());

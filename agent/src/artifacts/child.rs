@@ -88,7 +88,7 @@ fn clone(source: &Source, insecure: bool, limits: &ArtifactLimits) -> Result<()>
         git.args(["-c", &format!("http.sslVerify={}", !insecure)]).args(arguments).stdin(Stdio::null());
         git.envs([
             ("PATH", DEFAULT_PATH),
-            ("GIT_ALLOW_PROTOCOL", "http:https:git:ssh"),
+            ("GIT_ALLOW_PROTOCOL", "http:https:git"),
             ("GIT_TERMINAL_PROMPT", "0"),
         ]);
         git.env("GIT_HTTP_LOW_SPEED_LIMIT", "1")

@@ -8,9 +8,10 @@ mod source;
 mod unpack;
 
 use std::fs;
+use std::io::{self, Read};
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, anyhow, bail};
@@ -85,7 +86,11 @@ async fn one(site: &Site, artifact: Artifact, source: Source, place: Place) -> R
     .await;
 
     let workspace = Arc::new(Workspace(layout.fetches().join(uuid::Uuid::new_v4().to_string())));
-    let cached = source.checksum.as_ref().map(|checksum| layout.artifact_cache().join(checksum.to_string()));
+    let cached = source
+        .checksum
+        .as_ref()
+        .filter(|_| !place.is_secret())
+        .map(|checksum| layout.artifact_cache().join(checksum.to_string()));
     let own = Arc::clone(&workspace);
     aside(move || {
         fs::DirBuilder::new().recursive(true).mode(0o711).create(&own.0)?;
@@ -98,17 +103,19 @@ async fn one(site: &Site, artifact: Artifact, source: Source, place: Place) -> R
     let order = Order { artifact, limits, workspace: workspace.0.clone(), cached: cached.clone() };
     helper::call::<Result<(), String>>("fetch", &order, patience).await?.map_err(|cause| anyhow!(cause))?;
 
+    let waiting = Arc::new(());
+    let wanted = Arc::downgrade(&waiting);
     let install = move || {
         let fetched = Dir::trusted(&workspace.0)?.dir(child::OUTPUT)?;
         let fetched =
             fetched.descend(&within, None).with_context(|| format!("it has no directory {within:?}"))?;
-        let owner = place.owner();
+        let copier = Copier { owner: place.owner(), wanted };
         if is_file {
             let [only] = &entries(&fetched)?[..] else { bail!("`mode` is \"file\", and it is not one file") };
-            let (parent, name) = place.parent(Some(owner))?;
-            copy_file(&fetched, only, &parent, name, owner)?;
+            let (parent, name) = place.parent(Some(copier.owner))?;
+            copier.file(&fetched, only, &parent, name)?;
         } else {
-            copy(&fetched, &place.directory()?, owner, 0)?;
+            copier.tree(&fetched, &place.directory()?, 0)?;
         }
         if let Some(Err(error)) =
             cached.map(|cached| keep(&layout, &workspace.0.join(child::DOWNLOAD), &cached))
@@ -124,25 +131,47 @@ fn entries(directory: &Dir) -> Result<Vec<String>> {
     Ok(directory.names()?.filter(|name| name != "." && name != "..").collect())
 }
 
-fn copy(from: &Dir, to: &Dir, owner: (u32, u32), depth: u32) -> Result<()> {
-    for name in entries(from)? {
-        match FileType::from_raw_mode(from.status(&name)?.st_mode) {
-            FileType::Directory if depth == MAX_DEPTH => {
-                bail!("it is more than {MAX_DEPTH} directories deep")
-            }
-            FileType::Directory => {
-                copy(&from.dir(&name)?, &to.descend(name.as_ref(), Some(owner))?, owner, depth + 1)?
-            }
-            FileType::Symlink => from.copy_link(&name, to)?,
-            _ => copy_file(from, &name, to, &name, owner)?,
-        }
-    }
-    Ok(())
+struct Copier {
+    owner: (u32, u32),
+    /// Gone once nobody waits for the copy, which then stops.
+    wanted: Weak<()>,
 }
 
-fn copy_file(from: &Dir, name: &str, to: &Dir, new_name: &str, owner: (u32, u32)) -> Result<()> {
-    let file = from.read_file(name)?;
-    Ok(to.replace_file(new_name, &file, file.metadata()?.permissions().mode() & 0o777, owner)?)
+impl Copier {
+    fn check(&self) -> io::Result<()> {
+        self.wanted.upgrade().map(drop).ok_or_else(|| io::Error::other("the task was stopped"))
+    }
+
+    fn tree(&self, from: &Dir, to: &Dir, depth: u32) -> Result<()> {
+        for name in entries(from)? {
+            self.check()?;
+            match FileType::from_raw_mode(from.status(&name)?.st_mode) {
+                FileType::Directory if depth == MAX_DEPTH => {
+                    bail!("it is more than {MAX_DEPTH} directories deep")
+                }
+                FileType::Directory => {
+                    self.tree(&from.dir(&name)?, &to.descend(name.as_ref(), Some(self.owner))?, depth + 1)?
+                }
+                FileType::Symlink => from.copy_link(&name, to)?,
+                _ => self.file(from, &name, to, &name)?,
+            }
+        }
+        Ok(())
+    }
+
+    fn file(&self, from: &Dir, name: &str, to: &Dir, new_name: &str) -> Result<()> {
+        let file = from.read_file(name)?;
+        let mode = file.metadata()?.permissions().mode() & 0o777;
+        Ok(to.replace_file(new_name, WhileWanted(self, file), mode, self.owner)?)
+    }
+}
+
+struct WhileWanted<'a>(&'a Copier, fs::File);
+
+impl Read for WhileWanted<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.0.check().and_then(|()| self.1.read(buffer))
+    }
 }
 
 /// Adds a download if there was one, and drops the least recently used beyond the cache's size.

@@ -59,7 +59,7 @@ impl Source {
         };
         let mut url = Url::parse(&whole).context("an artifact's source is not a URL")?;
         let schemes =
-            if protocol == Protocol::Git { &["http", "https", "git", "ssh"][..] } else { &["http", "https"] };
+            if protocol == Protocol::Git { &["http", "https", "git"][..] } else { &["http", "https"] };
         ensure!(schemes.contains(&url.scheme()), "Taskward does not support `{}` artifacts", url.scheme());
 
         let path = url.path().to_owned();

@@ -141,6 +141,11 @@ pub fn run(config: Config, paths: &[PathBuf], data_dir: &Path) -> Result<()> {
         .chain(config.docker.auth_config.clone())
         .collect();
     let (docker, network_turns) = (Docker::new(&config, &layout, &boot_id), Turns::default());
+    for name in
+        ["CONSUL_HTTP_ADDR", "CONSUL_HTTP_TOKEN"].into_iter().filter(|name| std::env::var_os(name).is_some())
+    {
+        tracing::warn!("{name} is not read; set `address` and `token` in the `consul` block");
+    }
     artifacts::clear(&layout);
     let host = Arc::new(Host {
         consul: Api::consul(config.consul.endpoint.clone()),

@@ -50,14 +50,23 @@ pub async fn fetch(
     }
 
     let reply = request(host, pass, path, input).await?;
-    if reply["data"].is_null() || (reply["data"]["data"].is_null() && reply["data"]["metadata"].is_object()) {
+    let is_deleted = reply["data"]["data"].is_null() && reply["data"]["metadata"].is_object();
+    // A write that worked must not be repeated for want of data.
+    if reply.is_null() || (input.is_empty() && is_deleted) {
         return Ok((Value::Null, 2));
     }
+    let auth = &reply["auth"];
     let secret = json!({
         "Data": reply["data"], "LeaseID": reply["lease_id"], "LeaseDuration": reply["lease_duration"],
         "Renewable": reply["renewable"], "Warnings": reply["warnings"],
+        "Auth": auth.is_object().then(|| json!({
+            "ClientToken": auth["client_token"], "Accessor": auth["accessor"], "Policies": auth["policies"],
+            "Metadata": auth["metadata"], "LeaseDuration": auth["lease_duration"], "Renewable": auth["renewable"],
+        })),
     });
-    if reply["lease_id"] != "" {
+    if let Some(seconds) = auth["lease_duration"].as_u64() {
+        shelf.put(&name, &(&secret, Lease::new(seconds, false)))?;
+    } else if reply["lease_id"].as_str().is_some_and(|id| !id.is_empty()) {
         shelf.put(&name, &(&secret, Lease::of(&reply)))?;
     } else if !input.is_empty() {
         // Such as a certificate, which is good until it says.

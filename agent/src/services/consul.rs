@@ -19,7 +19,7 @@ use super::{Registration, Target};
 use crate::blocking::aside;
 use crate::daemon::{Host, write_record};
 use crate::supplies::digest;
-use crate::web::{Api, Backoff};
+use crate::web::{Api, Backoff, Refusal};
 
 const MARK: &str = "taskward";
 const POLL: Duration = Duration::from_secs(1);
@@ -53,7 +53,7 @@ pub async fn tend(host: Arc<Host>) {
         match reconcile(&host.consul, &instance, &wanted).await {
             Ok((verdicts, refusal)) => {
                 host.consul_verdicts.send_replace(verdicts);
-                (may_have_ours, backoff) = (!wanted.is_empty(), Backoff::default());
+                (may_have_ours, backoff) = (!wanted.is_empty() || refusal.is_some(), Backoff::default());
                 warn_once(&mut trouble, refusal);
                 let _ = timeout(POLL, catalog.changed()).await;
             }
@@ -74,21 +74,28 @@ fn warn_once(last: &mut Option<String>, error: Option<anyhow::Error>) {
     *last = text;
 }
 
-/// With the last registration that Consul refused, which holds up no other.
+/// With the last change that Consul refused, which holds up no other.
 async fn reconcile(
     consul: &Api,
     instance: &str,
     wanted: &BTreeMap<String, Value>,
 ) -> Result<(Verdicts, Option<anyhow::Error>)> {
     let (services, checks) = (consul.get("agent/services").await?, consul.get("agent/checks").await?);
+    let mut refusal = None;
+    let mut tolerate = |sent: Result<_>, id: &str| match sent {
+        Err(error) if error.is::<Refusal>() => {
+            refusal = Some(error.context(format!("update {id}")));
+            Ok(())
+        }
+        other => other.map(drop),
+    };
     for (id, service) in services.as_object().context("that is not Consul's answer")? {
         if service["Meta"][MARK].as_str().is_some_and(|mark| mark.starts_with(instance))
             && !wanted.contains_key(id)
         {
-            consul.call(Method::PUT, format!("agent/service/deregister/{id}")).send().await?;
+            tolerate(consul.call(Method::PUT, format!("agent/service/deregister/{id}")).send().await, id)?;
         }
     }
-    let mut refusal = None;
     for (id, definition) in wanted {
         let has_check = |check: &Value| check["CheckID"].as_str().is_some_and(|id| checks[id].is_object());
         if services[id]["Meta"][MARK] != definition["Meta"][MARK]
@@ -96,12 +103,7 @@ async fn reconcile(
         {
             let mut call = consul.call(Method::PUT, "agent/service/register").with(definition.clone());
             call.query.push(("replace-existing-checks".into(), "true".into()));
-            match call.send().await {
-                Err(error) if error.is::<crate::web::Refusal>() => {
-                    refusal = Some(error.context(format!("register {}", definition["Name"])))
-                }
-                other => _ = other?,
-            }
+            tolerate(call.send().await, id)?;
         }
     }
     let verdict = |(id, check): (&String, &Value)| {
@@ -202,5 +204,5 @@ pub fn remove_all(layout: &Layout) -> Result<()> {
     let consul =
         Api::consul(Endpoint { url, token: std::env::var("CONSUL_HTTP_TOKEN").ok(), ..Endpoint::default() });
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    runtime.block_on(reconcile(&consul, &layout.instance(), &BTreeMap::new())).map(drop)
+    runtime.block_on(reconcile(&consul, &layout.instance(), &BTreeMap::new()))?.1.map_or(Ok(()), Err)
 }

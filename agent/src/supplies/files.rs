@@ -38,6 +38,10 @@ impl Place {
         Ok(Self { site: site.clone(), path: path.strip_prefix(allocs)?.into() })
     }
 
+    pub fn is_secret(&self) -> bool {
+        self.path.starts_with(allocdir::task(self.site.alloc.state.id, &self.site.name).join("secrets"))
+    }
+
     /// It blocks, as do the next two.
     pub fn owner(&self) -> (u32, u32) {
         account::owner(&self.site.task).unwrap_or_default()
@@ -59,7 +63,12 @@ impl Place {
         // The allocation's directory is never made here, or one that was collected could come back.
         let mut steps = path.iter();
         let alloc = Dir::trusted(&self.site.host.layout.allocs())?.dir(steps.next().unwrap_or_default())?;
-        Ok(alloc.descend(steps.as_path(), owner)?)
+        let found = alloc.descend(steps.as_path(), owner)?;
+        // Once it is unmounted, what was written there would be on the disk.
+        let is_in_memory =
+            || rustix::fs::statfs(found.handle_path()).is_ok_and(|fs| fs.f_type == libc::TMPFS_MAGIC);
+        ensure!(!self.is_secret() || is_in_memory(), "`secrets` is not mounted");
+        Ok(found)
     }
 
     pub async fn read(self) -> Result<String> {
@@ -81,11 +90,6 @@ impl Place {
             }
             let owner = self.owner();
             let (parent, name) = self.parent(Some(owner))?;
-            // Once it is unmounted, what was written there would be on the disk.
-            let secrets = allocdir::task(self.site.alloc.state.id, &self.site.name).join("secrets");
-            let is_in_memory =
-                || rustix::fs::statfs(parent.handle_path()).is_ok_and(|fs| fs.f_type == libc::TMPFS_MAGIC);
-            ensure!(!self.path.starts_with(secrets) || is_in_memory(), "`secrets` is not mounted");
             Ok(parent.replace_file(
                 name,
                 text.as_bytes(),

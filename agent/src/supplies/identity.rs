@@ -38,6 +38,9 @@ pub async fn sign(site: &Site, identity_name: &str) -> Result<String> {
 pub(super) async fn keep(desk: &Desk, index: usize) {
     let (site, mut backoff) = (desk.site(), Backoff::default());
     let Some(identity) = site.task.identities.get(index) else { return };
+    if let Some(Err(error)) = identity.file.as_ref().map(|file| Place::new(&site, file)) {
+        return desk.set(State::Failed(format!("write the identity token: {error}")));
+    }
     loop {
         match provide(desk, &site, identity, &format!("identity-{index}")).await {
             Ok(token) => {
@@ -64,8 +67,7 @@ async fn provide(desk: &Desk, site: &Site, identity: &Identity, name: &str) -> R
     };
     shelf.put(name, &token)?;
     if let Some(file) = &identity.file {
-        let place = Place::new(site, file).inspect_err(|error| desk.set(State::Failed(error.to_string())))?;
-        place.write(token.clone(), 0o644, (None, None)).await?;
+        Place::new(site, file)?.write(token.clone(), 0o644, (None, None)).await?;
     }
     let variable = identity
         .name

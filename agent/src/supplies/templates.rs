@@ -31,7 +31,8 @@ pub(super) async fn keep(desk: &Desk, index: usize) {
     let first = desk.site();
     let Some(template) = first.task.templates.get(index) else { return };
     let (shelf, mark) = (Shelf::of(&first), format!("rendered-{index}"));
-    if template.once && shelf.get(&mark) {
+    let mut has_rendered: bool = shelf.get(&mark);
+    if template.once && has_rendered {
         return desk.set(State::Ready(u32::MAX));
     }
     // It may use their tokens.
@@ -39,17 +40,19 @@ pub(super) async fn keep(desk: &Desk, index: usize) {
         states.range(..Supply::Template(0)).all(|(_, state)| matches!(state, State::Ready(_)))
     };
     let _ = desk.states.subscribe().wait_for(tokens).await;
-    let mut has_rendered = false;
     loop {
         let site = sites.borrow_and_update().clone();
         passes.mark_unchanged();
         let mut has_failed = false;
         match round(desk, &site, template, &mut watches).await {
-            Ok(None) if template.once => {
+            Ok(None) => {
+                has_rendered = true;
+                // Without the mark, the next agent only renders it again before a start.
                 let _ = shelf.put(&mark, &true);
-                return desk.set(State::Ready(u32::MAX));
+                if template.once {
+                    return desk.set(State::Ready(u32::MAX));
+                }
             }
-            Ok(None) => has_rendered = true,
             // A restart is better off with the last rendering than with none.
             Ok(Some(_)) if has_rendered => desk.set(State::Ready(site.run)),
             Ok(Some(lack)) => desk

@@ -115,6 +115,8 @@ fn tasks_share_a_watch_and_neither_a_frozen_consul_nor_a_change_in_a_delay_fails
         node.alloc("web").main().events.iter().any(|event| event.display_message.contains("`parseInt`"))
     });
     consul.process().signal(Signal::SIGSTOP);
+    node.kill_both();
+    node.start_agent();
     node.cli(&["restart", "web"]).success();
     node.await_alloc("web", "a second start", |alloc| alloc.main().all("Started").len() == 2);
     node.cli(&["stop", "many"]).success();

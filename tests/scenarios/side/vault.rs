@@ -33,6 +33,11 @@ fn both_versions_of_the_store_are_read_with_the_tasks_own_token_and_no_secret_is
     let token = read(node.alloc_dir(&node.alloc("web")).join("main/secrets/vault_token"));
     assert!(token.starts_with("hvs."), "it was not given a token of its own");
 
+    let data = r#"{{ (secret "auth/token/create" "ttl=1h").Auth.ClientToken }}"#;
+    let writer = Task::shell("cut -c-4 secrets/made").with("vault {}").template("secrets/made", data, "");
+    assert_eq!(node.output_of(Job::batch("writes", writer)), "hvs.\n");
+    assert_eq!(count(&vault, "auth/token/create"), 3, "one for each task, and the template's");
+
     node.submit(Job::batch("denied", Task::shell("true").with("vault { role = \"none\" }")));
     assert_mentions!(
         node.await_status("denied", "failed").main().only("Driver Failure").display_message,
@@ -77,6 +82,7 @@ fn leases_are_renewed_through_our_restart_and_a_freeze_and_never_after_the_task(
     );
 
     vault.process().signal(Signal::SIGSTOP);
+    wait_until("a renewal to time out", || node.agent_log().contains("look up the Vault secret"));
     assert_eq!((&*node.alloc("web").client_status, node.alloc("web").main().restarts), ("running", 0));
     node.cli(&["stop", "web"]).success();
     vault.process().signal(Signal::SIGCONT);

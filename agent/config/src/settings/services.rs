@@ -25,9 +25,14 @@ fn endpoint(block: &mut Block, endpoint: &mut Endpoint) -> Result<(), Error> {
         endpoint.url = address.value.trim_end_matches('/').into();
     }
     endpoint.token = block.string("token")?.or(endpoint.token.take());
-    let mut path = |key| block.text(key)?.map(absolute).transpose();
-    endpoint.ca_file = path("ca_file")?.or(endpoint.ca_file.take());
-    endpoint.identity = path("cert_file")?.zip(path("key_file")?).or(endpoint.identity.take());
+    endpoint.ca_file = block.text("ca_file")?.map(absolute).transpose()?.or(endpoint.ca_file.take());
+    match (block.text("cert_file")?, block.text("key_file")?) {
+        (Some(certificate), Some(key)) => endpoint.identity = Some((absolute(certificate)?, absolute(key)?)),
+        (Some(lone), None) | (None, Some(lone)) => {
+            return Err(lone.invalid("needs both `cert_file` and `key_file` in its block"));
+        }
+        (None, None) => {}
+    }
     Ok(())
 }
 

@@ -31,6 +31,9 @@ pub(super) fn read(block: &Cursor<'_>) -> Artifact {
             refuse(&block.at("GetterSource"), &format!("`{kind}` artifacts"));
         }
     }
+    if ["git@", "ssh:"].iter().any(|start| source.trim_start_matches("git::").starts_with(start)) {
+        refuse(&block.at("GetterSource"), "git over SSH");
+    }
     let options = block.at("GetterOptions");
     for key in options.keys().filter(|key| *key == "sshkey" || key.starts_with("aws_")) {
         refuse(&options.at(key), &format!("the artifact option `{key}`"));

@@ -11,7 +11,7 @@ use taskward_supervisor::protocol::{Guest, Outcome, Request, Started};
 use taskward_sys::{cgroup, clock};
 use tokio::sync::watch;
 use tokio::task::spawn_blocking;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::engine::{Container, Engine, absent_is_none};
 use super::{Error, anchor, body, noting, settings};
@@ -21,6 +21,8 @@ use crate::{network, services};
 
 /// How long the Engine may take to notice that a container which we cannot find has ended.
 const NOTICE_PATIENCE: Duration = Duration::from_secs(10);
+/// How long a start waits for the last run's container to be removed, before it renames that instead.
+const REMOVAL_PATIENCE: Duration = Duration::from_secs(5);
 
 /// Returns what to tell the supervisor. While `wanted` is false, no container is started.
 pub async fn boot(site: &Site, wanted: watch::Receiver<bool>) -> Request {
@@ -48,6 +50,7 @@ fn name(site: &Site) -> String {
 
 async fn guest(site: &Site, wanted: watch::Receiver<bool>) -> drivers::Result<Option<Guest>> {
     let (engine, name) = (&site.host.docker.engine, name(site));
+    let patient_until = Instant::now() + REMOVAL_PATIENCE;
     loop {
         let Some(found) = engine.inspect(&name).await? else {
             if !*wanted.borrow() {
@@ -63,7 +66,7 @@ async fn guest(site: &Site, wanted: watch::Receiver<bool>) -> drivers::Result<Op
             container.ok_or_else(|| Error::Unfit(format!("a container that is not ours is named {name}")))?;
         match (started_at(&found), state.error.filter(|error| !error.is_empty())) {
             _ if container.run != site.id() || !container.is_of_this_boot => {
-                displace(engine, &container, &found, &name).await?
+                displace(engine, &container, &found, &name, Instant::now() < patient_until).await?
             }
             (Some(unix_nanos), _) => return Ok(Some(describe(site, container, found, unix_nanos).await?)),
             (None, Some(error)) => return Err(Error::Passing(format!("start the container: {error}")).into()),
@@ -123,10 +126,20 @@ async fn displace(
     earlier: &Container,
     found: &ContainerInspectResponse,
     name: &str,
+    is_patient: bool,
 ) -> Result<(), Error> {
     let id = &earlier.id;
+    let turn = engine.turn(id).try_lock_owned().ok();
+    // An earlier agent's request may be removing it.
+    let is_going = turn.is_none()
+        || found.state.as_ref().is_some_and(|state| state.status == Some(ContainerStateStatusEnum::REMOVING));
+    if is_going && is_patient {
+        sleep(Duration::from_millis(20)).await;
+        return Ok(());
+    }
     let displaced = if started_at(found).is_none() || !earlier.is_of_this_boot {
         // A request to start it may still be on its way.
+        drop(turn);
         engine.remove(id).await
     } else if earlier.is_running {
         engine.kill(id).await;
@@ -143,7 +156,7 @@ async fn displace(
         )
         .map(drop)
     };
-    // Its keeper may be removing it just now. If it does stay, the start runs out of time.
+    // If it does stay, the start runs out of time.
     if let Err(error) = displaced {
         tracing::debug!("{error}");
         sleep(Duration::from_millis(50)).await;

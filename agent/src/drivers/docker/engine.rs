@@ -6,7 +6,7 @@
 use std::collections::HashMap;
 use std::error::Error as _;
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError, Weak};
 use std::time::Duration;
 
 use bollard::errors::Error as CallError;
@@ -54,6 +54,7 @@ pub struct Engine {
     /// Each clone is someone who depends on the Engine now.
     interested: Arc<()>,
     interest_began: Notify,
+    turns: Mutex<HashMap<String, Weak<tokio::sync::Mutex<()>>>>,
 }
 
 /// One of ours.
@@ -101,6 +102,7 @@ impl Engine {
             health: watch::Sender::new(Health::Unknown),
             interested: Arc::default(),
             interest_began: Notify::new(),
+            turns: Mutex::default(),
         }
     }
 
@@ -283,8 +285,19 @@ impl Engine {
         self.try_once("create the container", create).await
     }
 
+    /// Held to remove or rename a container. If the two overlap, Engine 20.10 fails the removal, or
+    /// lists a nameless container that cannot be removed until it restarts.
+    pub fn turn(&self, id: &str) -> Arc<tokio::sync::Mutex<()>> {
+        let mut turns = self.turns.lock().unwrap_or_else(PoisonError::into_inner);
+        turns.retain(|_, turn| turn.strong_count() > 0);
+        let turn = turns.get(id).and_then(Weak::upgrade).unwrap_or_default();
+        turns.insert(id.to_owned(), Arc::downgrade(&turn));
+        turn
+    }
+
     /// With its anonymous volumes, and running or not.
     pub async fn remove(&self, id: &str) -> Result<(), Error> {
+        let _turn = self.turn(id).lock_owned().await;
         let options = &RemoveContainerOptions { force: true, v: true, link: false };
         absent_is_none(
             self.call("remove the container", async |docker| {

@@ -88,6 +88,7 @@ pub async fn conclude(
 ) -> Finish {
     let is_unknown = matches!(finish.outcome, Outcome::Exited(Exit::Unknown(_)));
     let copied = host.docker.keepers.all().get(&run.task).map(watch::Sender::subscribe);
+    let is_stopped = !*wanted.borrow();
     let patience = async {
         if is_unknown {
             let _ = timeout(UNKNOWN_PATIENCE, wanted.wait_for(|wanted| !wanted)).await;
@@ -95,7 +96,7 @@ pub async fn conclude(
         sleep(PATIENCE).await;
     };
     let ask = async {
-        if let Err(error) = amend(host, run, &mut finish).await {
+        if let Err(error) = amend(host, run, &mut finish, is_stopped).await {
             tracing::warn!(run = run.cgroup(), "{error}");
         }
         if let Some(mut progress) = copied {
@@ -109,11 +110,18 @@ pub async fn conclude(
     finish
 }
 
-async fn amend(host: &Host, run: &RunId, finish: &mut Finish) -> Result<(), Error> {
+async fn amend(host: &Host, run: &RunId, finish: &mut Finish, is_stopped: bool) -> Result<(), Error> {
     let engine = &host.docker.engine;
     let Some(container) =
         engine.container_of(run).await?.filter(|_| matches!(finish.outcome, Outcome::Exited(_)))
     else {
+        // The stop came before its container was made.
+        if is_stopped
+            && finish.process.is_none()
+            && matches!(finish.outcome, Outcome::Exited(Exit::Unknown(_)))
+        {
+            finish.outcome = Outcome::NeverRan;
+        }
         return Ok(());
     };
     // By then the Engine has also let go of the container's ports.

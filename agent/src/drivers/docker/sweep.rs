@@ -16,7 +16,8 @@ use crate::metrics::METRICS;
 use crate::reconciler::Handle;
 
 const INTERVAL: Duration = Duration::from_mins(1);
-/// The Engine can fail a removal by writing to the container's directory meanwhile.
+/// The Engine can fail a removal by writing to the container's directory meanwhile, and may still be
+/// carrying out a dead agent's requests. After either, the pause between sweeps doubles from this.
 const SOON: Duration = Duration::from_secs(2);
 const TEARDOWN_PATIENCE: Duration = Duration::from_secs(20);
 
@@ -63,10 +64,10 @@ async fn publish(host: &Host) {
 /// Whenever the Engine comes back, and now and then.
 async fn sweep(host: &Arc<Host>, reconciler: &Handle) {
     let (docker, mut changes) = (&host.docker, host.docker.engine.changes());
-    let mut sweep_at = Instant::now();
+    let (mut sweep_at, mut pause) = (Instant::now(), SOON);
     while changes.wait_for(|health| matches!(health, Health::Up(_))).await.is_ok() {
         if sweep_at <= Instant::now() {
-            sweep_at = Instant::now() + INTERVAL;
+            (sweep_at, pause) = (Instant::now() + pause, INTERVAL.min(2 * pause));
             leftovers(host, reconciler).await.unwrap_or_else(|error| tracing::warn!("{error:#}"));
         }
         let due = match host.config.docker.image_delay {
@@ -76,8 +77,8 @@ async fn sweep(host: &Arc<Host>, reconciler: &Handle) {
         tokio::select! {
             () = sleep_until(due.map_or(sweep_at, |due| due.min(sweep_at))) => {}
             () = docker.images.released.notified() => {}
-            () = docker.untidy.notified() => sweep_at = sweep_at.min(Instant::now() + SOON),
-            _ = changes.changed() => sweep_at = Instant::now(),
+            () = docker.untidy.notified() => (sweep_at, pause) = (sweep_at.min(Instant::now() + SOON), SOON),
+            _ = changes.changed() => (sweep_at, pause) = (Instant::now(), SOON),
         }
     }
 }
@@ -102,12 +103,12 @@ async fn leftovers(host: &Arc<Host>, reconciler: &Handle) -> anyhow::Result<()> 
     Ok(())
 }
 
-/// Returns whether it is gone, or going.
+/// Returns whether it is gone.
 pub(super) async fn remove(host: &Host, container: &Container) -> bool {
     match host.docker.engine.remove(&container.id).await {
         Ok(()) => _ = std::fs::remove_file(mark_path(&host.layout, &container.id)),
-        // Another of us is removing it.
-        Err(error) if error.is(409) => {}
+        // Another removal is under way, which may yet fail.
+        Err(error) if error.is(409) => return false,
         Err(error) => {
             tracing::warn!(run = container.run.cgroup(), "{error}; it will be tried again");
             return false;

@@ -1,4 +1,4 @@
-//! The servers place containers, sandboxes, bridges and cores by what the node tells them.
+//! The servers place containers, sandboxes, volumes, bridges and cores by what the node tells them.
 
 use serde_json::Value;
 use taskward_tests::{
@@ -95,4 +95,20 @@ fn a_tasks_own_network_block_gets_the_servers_ports_and_a_denied_task_says_why()
         cluster.await_one("greedy", "failed").main().only("Driver Failure").display_message,
         "allow_caps"
     );
+}
+
+#[test]
+fn a_job_is_placed_by_the_nodes_host_volume_and_mounts_it() {
+    let cluster = need!(Cluster::new(Release::Current));
+    let path = cluster.path("volume");
+    std::fs::create_dir(&path).unwrap();
+    cluster.start_servers(1, "");
+    cluster.join(&cluster, &format!("client {{\nhost_volume \"data\" {{ path = {path:?} }}\n}}"));
+    let task = Task::shell("echo kept > /data/file")
+        .by(Driver::Exec)
+        .with("volume_mount {\nvolume = \"v\"\ndestination = \"/data\"\n}");
+    cluster
+        .register(Job::batch("writer", task).with("volume \"v\" {\ntype = \"host\"\nsource = \"data\"\n}"));
+    cluster.await_one("writer", "complete");
+    assert_eq!(read(path.join("file")), "kept\n");
 }

@@ -98,7 +98,7 @@ fn a_bad_artifact_fails_its_task_by_name_and_writes_nothing_outside() {
 }
 
 #[test]
-fn a_stalled_download_holds_up_only_its_task_and_ends_with_a_stop_or_the_agent() {
+fn a_stalled_download_holds_up_only_its_task_and_ends_with_a_stop_the_agent_or_its_time() {
     let node = need!(Node::start(""));
     let _silent = TcpListener::bind("127.0.0.1:8080").unwrap();
     node.submit(Job::service("web", Task::shell("true").with(&artifact(&format!("{SITE}/app"), ""))));
@@ -117,4 +117,13 @@ fn a_stalled_download_holds_up_only_its_task_and_ends_with_a_stop_or_the_agent()
     let second = child();
     node.cli(&["stop", "web"]).success();
     second.await_death();
+
+    node.kill_both();
+    node.configure("client {\nartifact { http_read_timeout = \"200ms\" }\n}");
+    node.start_agent();
+    node.submit(Job::batch("late", Task::shell("true").with(&artifact(&format!("{SITE}/app"), ""))));
+    assert_mentions!(
+        node.await_status("late", "failed").main().only("Driver Failure").display_message,
+        "longer than 200ms"
+    );
 }

@@ -1,6 +1,6 @@
 //! Rendering, waiting, and what follows a change.
 
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 
 use taskward_tests::{
     Consul, Driver, Engine, Job, Node, Signal, Task, assert_mentions, need, read, wait_until,
@@ -193,4 +193,38 @@ fn a_failing_change_script_fails_the_task_only_if_the_job_says_so() {
         alloc.main().events.iter().any(|event| event.display_message.contains("exited with 1"))
     });
     assert_eq!(told.client_status, "running");
+}
+
+#[test]
+fn wait_and_splay_put_a_change_off_and_a_file_has_the_owner_that_is_named() {
+    let node = need!(Node::start(""));
+    let data = r#"{{ (nomadVar "v").k }}"#;
+    node.cli(&["var", "put", "v", "k=1"]).success();
+    let task = listener()
+        .template("local/prompt", data, "change_mode = \"noop\"\nuid = 7\ngid = 8")
+        .template("local/waits", data, "wait {\nmin = \"1h\"\nmax = \"2h\"\n}")
+        .with(&format!(
+            "template {{\ndestination = \"local/splayed\"\ndata = {data:?}\nsplay = \"1000000h\"\n}}"
+        ));
+    node.submit(Job::service("web", task));
+    node.await_output("web", "up\n");
+    for value in ["2", "3"] {
+        node.cli(&["var", "put", "v", &format!("k={value}")]).success();
+        ["local/prompt", "local/splayed"].iter().for_each(|file| await_file(&node, "web", file, value));
+    }
+    let local = node.alloc_dir(&node.alloc("web")).join("main/local");
+    let owner = local.join("prompt").metadata().map(|meta| (meta.uid(), meta.gid())).unwrap();
+    assert_eq!((&*read(local.join("waits")), owner), ("1", (7, 8)));
+    assert!(node.alloc("web").main().all("Restart Signaled").is_empty());
+
+    let strict = Task::shell("true").template(
+        "local/x",
+        r#"{{ (nomadVar "v").typo }}"#,
+        "error_on_missing_key = true",
+    );
+    node.submit(Job::batch("strict", strict));
+    assert_mentions!(
+        node.await_status("strict", "failed").main().only("Driver Failure").display_message,
+        "typo"
+    );
 }

@@ -4,11 +4,13 @@
 //! needlessly costs nothing but time, since its successor adopts every run.
 
 use std::convert::Infallible;
+use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
+use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow, bail};
 use taskward_supervisor::layout::{Layout, with_socket_path};
 use taskward_supervisor::protocol::{self, Name, Notice, Request, RunId, RunState, VERSION};
 use taskward_sys::lock::{self, Holder};
@@ -21,9 +23,22 @@ use tokio::sync::mpsc;
 use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
+use crate::daemon::{Bpf, Host};
+
 const PATIENCE: Duration = Duration::from_secs(3);
 /// Room for a few requests about every run that the kernel's slots allow.
 const MAX_QUEUED: usize = 65_536;
+
+/// A new agent works with the supervisor that it finds for this long. One that crashes as it starts
+/// thus leaves the old supervisor in place.
+const HANDOVER: Duration = Duration::from_secs(5);
+
+/// Who starts supervisors. Either way it is the agent that kills them.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Starter {
+    Agent,
+    Systemd,
+}
 
 pub enum LinkEvent {
     /// With every run and unreleased group that the supervisor has.
@@ -38,31 +53,44 @@ pub type Requests = mpsc::Sender<Request>;
 struct Connection {
     notices: Lines<BufReader<OwnedReadHalf>>,
     writer: OwnedWriteHalf,
+    /// It runs another file than we do, as after an upgrade.
+    is_other_build: bool,
 }
 
-pub fn start(layout: Layout) -> mpsc::Receiver<LinkEvent> {
+pub fn start(host: Arc<Host>) -> mpsc::Receiver<LinkEvent> {
     let (events, receiver) = mpsc::channel(256);
     tokio::spawn(async move {
-        let mut patience = PATIENCE;
+        let (mut patience, mut is_first) = (PATIENCE, true);
         while !events.is_closed() {
-            let outcome =
-                match timeout(patience, connect(&layout)).await.context("it did not answer").flatten() {
-                    Ok((connection, runs, groups)) => {
-                        patience = PATIENCE;
-                        let (requests, queue) = mpsc::channel(MAX_QUEUED);
-                        let _ = events.send(LinkEvent::Connected(requests, runs, groups)).await;
-                        let Err(error) = connection.pump(queue, &events).await;
-                        let _ = events.send(LinkEvent::Disconnected).await;
-                        error
+            let outcome = match timeout(patience, connect(&host)).await.context("it did not answer").flatten()
+            {
+                Ok((connection, runs, groups)) => {
+                    patience = PATIENCE;
+                    let (requests, queue) = mpsc::channel(MAX_QUEUED);
+                    // Only once, since the file that systemd starts may be newer than ours.
+                    let is_outdated = std::mem::take(&mut is_first) && connection.is_other_build;
+                    let hand_over = is_outdated && (host.bpf == Bpf::Active || runs.is_empty());
+                    if is_outdated && !hand_over {
+                        tracing::warn!(
+                            "keeping an earlier build's supervisor: without BPF its successor could miss exits"
+                        );
                     }
-                    Err(error) => {
-                        // Adopting very many runs on a slow machine must not be cut short for ever.
-                        patience = (patience * 2).min(Duration::from_secs(60));
-                        error
-                    }
-                };
+                    let _ = events.send(LinkEvent::Connected(requests, runs, groups)).await;
+                    let error = tokio::select! {
+                        Err(error) = connection.pump(queue, &events) => error,
+                        () = sleep(HANDOVER), if hand_over => anyhow!("it is of another build"),
+                    };
+                    let _ = events.send(LinkEvent::Disconnected).await;
+                    error
+                }
+                Err(error) => {
+                    // Adopting very many runs on a slow machine must not be cut short for ever.
+                    patience = (patience * 2).min(Duration::from_secs(60));
+                    error
+                }
+            };
             tracing::warn!("replacing the supervisor: {outcome:#}");
-            let path = layout.supervisor_lock();
+            let path = host.layout.supervisor_lock();
             if let Ok(Err(error)) = spawn_blocking(move || lock::kill_holder(&path, PATIENCE)).await {
                 tracing::error!("{error}");
             }
@@ -72,20 +100,23 @@ pub fn start(layout: Layout) -> mpsc::Receiver<LinkEvent> {
     receiver
 }
 
-async fn connect(layout: &Layout) -> Result<(Connection, Vec<(RunId, RunState)>, Vec<Name>)> {
+async fn connect(host: &Host) -> Result<(Connection, Vec<(RunId, RunState)>, Vec<Name>)> {
     let mut child = None;
     let stream = loop {
-        let layout = layout.clone();
+        let (layout, starter) = (host.layout.clone(), host.starter);
         let stream;
-        (stream, child) = spawn_blocking(move || dial(&layout, child)).await??;
+        (stream, child) = spawn_blocking(move || dial(&layout, starter, child)).await??;
         match stream {
             Some(stream) => break stream,
-            None => sleep(Duration::from_millis(2)).await,
+            None => sleep(Duration::from_millis(if starter == Starter::Agent { 2 } else { 25 })).await,
         }
     };
     stream.set_nonblocking(true)?;
-    let (reader, writer) = UnixStream::from_std(stream)?.into_split();
-    let mut connection = Connection { notices: BufReader::new(reader).lines(), writer };
+    let stream = UnixStream::from_std(stream)?;
+    let peer = stream.peer_cred()?.pid();
+    let is_other_build = spawn_blocking(move || is_other_build(peer)).await?;
+    let (reader, writer) = stream.into_split();
+    let mut connection = Connection { notices: BufReader::new(reader).lines(), writer, is_other_build };
 
     let mut runs = Vec::new();
     loop {
@@ -99,9 +130,16 @@ async fn connect(layout: &Layout) -> Result<(Connection, Vec<(RunId, RunState)>,
     }
 }
 
-/// One try. Starts a supervisor if none is running or on its way.
+fn is_other_build(pid: Option<i32>) -> bool {
+    let program =
+        |process: &str| std::fs::metadata(format!("/proc/{process}/exe")).map(|it| (it.dev(), it.ino())).ok();
+    pid.and_then(|pid| program(&pid.to_string())).zip(program("self")).is_some_and(|(its, ours)| its != ours)
+}
+
+/// One try. Starts a supervisor if that is for us to do, and none is running or on its way.
 fn dial(
     layout: &Layout,
+    starter: Starter,
     child: Option<Pidfd>,
 ) -> Result<(Option<std::os::unix::net::UnixStream>, Option<Pidfd>)> {
     let socket = layout.supervisor_socket();
@@ -112,6 +150,7 @@ fn dial(
     }
     let failure = || std::fs::read_to_string(layout.supervisor_errors()).unwrap_or_default();
     match child {
+        _ if starter == Starter::Systemd => Ok((None, None)),
         _ if lock::holder(&layout.supervisor_lock())? != Holder::Nobody => Ok((None, child)),
         Some(child) if !child.wait_for_exit(Duration::ZERO) => Ok((None, Some(child))),
         Some(_) => bail!("it exited: {}", failure().trim()),

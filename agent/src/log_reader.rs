@@ -4,6 +4,8 @@ use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};
 use std::path::PathBuf;
 
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde_json::json;
 use taskward_model::ids::{AllocId, TaskName};
 use taskward_supervisor::logs::{self, Stream};
 use taskward_supervisor::protocol::Name;
@@ -13,6 +15,13 @@ use taskward_sys::{On, Result};
 use crate::allocdir;
 
 const CHUNK: usize = 64 * 1024;
+
+/// A line of Nomad's framed streams. `offset` is just past the data.
+pub fn frame(file: &str, offset: u64, data: &[u8], event: Option<&str>) -> Vec<u8> {
+    let frame =
+        json!({"File": file, "Offset": offset, "Data": BASE64_STANDARD.encode(data), "FileEvent": event});
+    format!("{frame}\n").into()
+}
 
 pub struct Reader {
     allocs: PathBuf,

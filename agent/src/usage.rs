@@ -71,7 +71,7 @@ fn measure(host: &Host, runs: Vec<Cgroup>) -> Vec<Reading> {
 }
 
 /// Summed over its processes, where there is no memory controller.
-fn resident(cgroup: &Cgroup) -> Memory {
+pub fn resident(cgroup: &Cgroup) -> Memory {
     let pages =
         |pid: u32| Some(procfs::process::Process::new(pid.cast_signed()).ok()?.statm().ok()?.resident);
     let bytes =

@@ -13,6 +13,7 @@ use rustix::io::Errno;
 use taskward_ebpf::Slots;
 use taskward_sys::cgroup::Cgroup;
 use taskward_sys::controllers::Controllers;
+use taskward_sys::notify::Notifier;
 use taskward_sys::{On, Result, clock, process};
 
 use crate::adopt;
@@ -82,8 +83,16 @@ impl Control {
     /// Returns only if epoll itself fails. Exiting is then the safe thing: a successor adopts.
     pub fn run(mut self) -> Result<Infallible> {
         let mut events = Vec::with_capacity(128);
+        let notifier = Notifier::from_environment();
+        let mut notify_at = Some(Duration::ZERO);
         loop {
-            let wait = self.deadlines.first().map(|(at, _)| at.saturating_sub(clock::monotonic()));
+            let now = clock::monotonic();
+            if let (Some(notifier), Some(_)) = (&notifier, notify_at.take_if(|at| *at <= now)) {
+                notifier.alive();
+                notify_at = notifier.interval().map(|interval| now + interval);
+            }
+            let next = self.deadlines.first().map(|&(at, _)| at).into_iter().chain(notify_at).min();
+            let wait = next.map(|at| at.saturating_sub(now));
             // Longer timeouts need `epoll_pwait2`. Waking early is harmless.
             let wait = wait.and_then(|wait| Timespec::try_from(wait.min(Duration::from_secs(86_400))).ok());
             match epoll::wait(&self.epoll, spare_capacity(&mut events), wait.as_ref()) {

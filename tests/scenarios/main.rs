@@ -23,6 +23,7 @@ mod load;
 mod logs;
 mod noisy_restarts;
 mod one_copy;
+mod operator;
 mod out_of_memory;
 mod periodic;
 mod placement;

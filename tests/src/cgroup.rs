@@ -21,7 +21,7 @@ impl Cgroup {
         Self(self.0.join(name))
     }
 
-    pub(crate) fn create(&self) {
+    pub fn create(&self) {
         fs::create_dir_all(&self.0).unwrap_or_else(|error| panic!("create {self:?}: {error}"));
     }
 
@@ -53,7 +53,7 @@ impl Cgroup {
     }
 
     /// Makes the command start in this cgroup.
-    pub(crate) fn adopt(&self, command: &mut Command) {
+    pub fn adopt(&self, command: &mut Command) {
         let procs = File::options().write(true).open(self.0.join("cgroup.procs")).expect("open cgroup.procs");
         // SAFETY: between fork and exec this makes one system call, and neither allocates nor locks.
         unsafe { command.pre_exec(move || (&procs).write_all(b"0")) };

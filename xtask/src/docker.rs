@@ -1,6 +1,4 @@
-//! What the tests of containers and bridges run: each starts its own Engine and registry from these.
-
-use std::path::PathBuf;
+//! What the tests of containers and bridges run: each starts its own Engine from these.
 
 use anyhow::Result;
 
@@ -11,14 +9,4 @@ pub fn ensure_engine() -> Result<()> {
         host::apt_install(&["docker.io"])?;
     }
     host::apt_install(&["busybox-static", "containernetworking-plugins", "iptables"])
-}
-
-/// Only unpacked, since installing the package would leave a registry running on this machine.
-pub fn ensure_registry() -> Result<PathBuf> {
-    let directory = host::cache()?.join("docker-registry");
-    if !directory.is_dir() {
-        host::apt_update()?;
-        host::unpack("docker-registry", &directory)?;
-    }
-    Ok(directory.join("usr/bin/docker-registry"))
 }

@@ -32,8 +32,17 @@ pub fn cargo() -> Command {
 
 /// Builds the binary, and returns its path.
 pub fn build_taskward() -> Result<PathBuf> {
+    build(&["--workspace", "--bins"])
+}
+
+/// The same, as it is shipped.
+pub fn build_release() -> Result<PathBuf> {
+    build(&["--release", "--locked", "--package=taskward"])
+}
+
+fn build(arguments: &[&str]) -> Result<PathBuf> {
     let messages =
-        output(cargo().args(["build", "--workspace", "--bins", "--message-format=json-render-diagnostics"]))?;
+        output(cargo().args(["build", "--message-format=json-render-diagnostics"]).args(arguments))?;
     let artifacts = messages.lines().filter_map(|line| serde_json::from_str::<serde_json::Value>(line).ok());
     artifacts
         .filter(|artifact| artifact["target"]["name"] == "taskward")
@@ -131,4 +140,14 @@ pub fn unpack(package: &str, dir: &Path) -> Result<()> {
         Err(_) if dir.is_dir() => Ok(()),
         result => result.with_context(|| format!("move {package} to {}", dir.display())),
     }
+}
+
+/// The files of a Debian package, which is only unpacked: installing it would start a service on this machine.
+pub fn unpacked(package: &str) -> Result<PathBuf> {
+    let directory = cache()?.join(package);
+    if !directory.is_dir() {
+        apt_update()?;
+        unpack(package, &directory)?;
+    }
+    Ok(directory)
 }

@@ -9,6 +9,7 @@ mod ebpf;
 mod executables;
 mod host;
 mod nomad;
+mod package;
 mod test;
 mod vm;
 
@@ -27,6 +28,10 @@ enum Chore {
     Compare(compare::Args),
     /// Take a narrated tour
     Demo(demo::Args),
+    /// Build a .deb and a tarball
+    Package(package::Args),
+    /// Install, upgrade and remove the packages under real systemd, on Debian in QEMU
+    Systemd,
     /// Run every test, installing what it needs
     Test,
     /// Run the kernel-facing and whole-machine scenarios on Debian's kernels in QEMU
@@ -39,6 +44,8 @@ fn main() -> ExitCode {
         Chore::Chaos(args) => chaos::run(&args),
         Chore::Compare(args) => compare::run(&args),
         Chore::Demo(args) => demo::run(&args),
+        Chore::Package(args) => package::run(&args),
+        Chore::Systemd => vm::systemd::run(),
         Chore::Test => test::run(),
         Chore::Vm(args) => vm::run(&args),
     };

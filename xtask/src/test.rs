@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use crate::{compare, conda, demo, docker, ebpf, host, nomad, vm};
+use crate::{compare, conda, demo, docker, ebpf, host, nomad, package, vm};
 
 pub fn run() -> Result<()> {
     host::require_root("the tests make cgroups, mounts and network namespaces, and load BPF programs")?;
@@ -10,16 +10,24 @@ pub fn run() -> Result<()> {
     eprintln!("==> The committed BPF object is what its source builds");
     ebpf::run(&ebpf::Args { check: true })?;
 
-    eprintln!("==> Unit tests and scenarios, on this kernel, against Docker, Nomad, Consul and Vault");
+    eprintln!(
+        "==> Unit tests and scenarios, on this kernel, against Docker, Nomad, Consul, Vault and Prometheus"
+    );
     let mut tests = host::cargo();
     tests.env("TASKWARD_NOMAD", nomad::ensure(nomad::VERSION)?);
     tests.env("TASKWARD_NOMAD_OLD", nomad::ensure(nomad::OLD_VERSION)?);
     for (name, version) in [("consul", "1.7.3"), ("vault", "2.0.1"), ("nginx", "1.31.1")] {
         tests.env(format!("TASKWARD_{}", name.to_uppercase()), conda::ensure(name, version)?);
     }
-    host::apt_install(&["git", "xz-utils"])?;
+    host::apt_install(&["chromium", "curl", "git", "xz-utils"])?;
     docker::ensure_engine()?;
-    tests.env("TASKWARD_REGISTRY", docker::ensure_registry()?);
+    tests.env("TASKWARD_REGISTRY", host::unpacked("docker-registry")?.join("usr/bin/docker-registry"));
+    for name in ["prometheus", "promtool"] {
+        tests.env(
+            format!("TASKWARD_{}", name.to_uppercase()),
+            host::unpacked("prometheus")?.join("usr/bin").join(name),
+        );
+    }
     // With `CI` set, a test that cannot run fails instead of being skipped.
     host::run(tests.args(["test", "--workspace", "--locked", "--no-fail-fast"]).env("CI", "true"))?;
 
@@ -27,6 +35,9 @@ pub fn run() -> Result<()> {
     for folder in ["agent/jobspec/tests/jobs", "examples"] {
         compare::folder(&host::workspace().join(folder))?;
     }
+
+    eprintln!("==> The packages");
+    package::check(&host::build_taskward()?)?;
 
     eprintln!("==> The demo");
     demo::run(&demo::Args { quick: true })?;

@@ -43,6 +43,7 @@ pub struct Config {
     pub datacenter: String,
     /// `trace`, `debug`, `info`, `warn`, `error` or `off`.
     pub log_level: Option<String>,
+    pub log_json: bool,
     /// Where metrics and health are served, if anywhere.
     pub http: Option<SocketAddr>,
     /// The operator named the port or the address, so a failure to bind it is fatal.
@@ -187,6 +188,8 @@ pub struct Taskward {
     pub secret_poll: Duration,
     /// What the servers are told in place of Consul's own version.
     pub consul_version: Option<String>,
+    /// Names by which the status page may be reached, beyond addresses and the machine's own.
+    pub http_hosts: Vec<String>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -227,6 +230,7 @@ impl Default for Config {
             region: "global".into(),
             datacenter: "dc1".into(),
             log_level: None,
+            log_json: false,
             http: Some(DEFAULT_HTTP),
             http_configured: false,
             mode: Mode::Standalone,
@@ -301,6 +305,7 @@ impl Default for Taskward {
             pids_limit: None,
             secret_poll: Duration::from_mins(5),
             consul_version: None,
+            http_hosts: Vec::new(),
         }
     }
 }

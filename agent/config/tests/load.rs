@@ -127,6 +127,7 @@ fn every_honoured_setting_is_read() {
     let taskward = Taskward {
         secret_poll: Duration::from_mins(5),
         consul_version: None,
+        http_hosts: Vec::new(),
         gc_timeout: Duration::from_secs(30),
         history: Duration::from_hours(4),
         cgroup_parent: "/a/b".into(),

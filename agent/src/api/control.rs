@@ -3,16 +3,18 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use axum::Json;
-use axum::extract::{Path, Query, State};
+use axum::extract::{Path, State};
 use axum::http::StatusCode;
+use axum::{Extension, Json};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::Deserialize;
 use taskward_model::ids::{AllocId, TaskName};
 use taskward_model::job::Signal;
 use taskward_model::lifecycle::Collection;
 
-use super::routes::{Api, Error, Parameters, Result};
+use super::error::{Error, Result};
+use super::query::{Body, Scope};
+use super::routes::Api;
 use super::types::{Collected, Dispatched};
 
 #[derive(Deserialize)]
@@ -20,6 +22,8 @@ use super::types::{Collected, Dispatched};
 pub struct Restart {
     #[serde(default)]
     task_name: String,
+    #[serde(default)]
+    all_tasks: bool,
 }
 
 #[derive(Deserialize)]
@@ -46,15 +50,20 @@ fn task(name: String) -> Option<TaskName> {
 pub async fn restart(
     State(api): State<Api>,
     Path(id): Path<AllocId>,
-    Json(request): Json<Restart>,
+    Body(request): Body<Restart>,
 ) -> Result<Json<()>> {
+    if request.all_tasks {
+        return Err(Error::invalid(
+            "Taskward does not support AllTasks; without it every running task restarts",
+        ));
+    }
     Ok(Json(api.ask(move |reconciler| reconciler.restart(id, task(request.task_name))).await??))
 }
 
 pub async fn signal(
     State(api): State<Api>,
     Path(id): Path<AllocId>,
-    Json(request): Json<SignalRequest>,
+    Body(request): Body<SignalRequest>,
 ) -> Result<Json<()>> {
     let unknown = || {
         Error::new(StatusCode::BAD_REQUEST, format!("{:?} is not a signal like \"SIGHUP\"", request.signal))
@@ -66,14 +75,14 @@ pub async fn signal(
 pub async fn dispatch(
     State(api): State<Api>,
     Path(id): Path<String>,
-    Query(parameters): Query<Parameters>,
-    Json(request): Json<Dispatch>,
+    Extension(scope): Extension<Scope>,
+    Body(request): Body<Dispatch>,
 ) -> Result<Json<Dispatched>> {
     let payload = BASE64_STANDARD.decode(request.payload.unwrap_or_default());
     let payload = payload.map_err(|error| {
         Error::new(StatusCode::BAD_REQUEST, format!("the payload is not base64: {error}"))
     })?;
-    let (key, meta) = (parameters.key(id), request.meta.unwrap_or_default());
+    let (key, meta) = (scope.key(id), request.meta.unwrap_or_default());
     if meta.values().any(|value| value.contains('\0')) {
         return Err(Error::new(StatusCode::BAD_REQUEST, "a meta value holds a NUL character"));
     }

@@ -9,7 +9,8 @@ use hyper_util::rt::TokioIo;
 use taskward_model::ids::AllocId;
 use taskward_supervisor::exec::wire::PROTOCOL;
 
-use super::routes::{Api, Error, Result};
+use super::error::{Error, Result};
+use super::routes::Api;
 use crate::exec;
 
 impl From<exec::Error> for Error {

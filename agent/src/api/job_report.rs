@@ -5,11 +5,11 @@ use taskward_model::planner::{Deployment, Hold};
 use taskward_model::time::{Moment, Span};
 
 use super::types::{Allocation, DeploymentStatus, JobReport, Note, NoteKind};
-use crate::reconciler::JobEntry;
+use crate::reconciler::JobState;
 use crate::store::Origin;
 
-pub fn report(job: &JobEntry, allocations: Vec<Allocation>, index: u64, now: Moment) -> JobReport {
-    let record = &job.record;
+pub fn report(state: &JobState<'_>, allocations: Vec<Allocation>, index: u64, now: Moment) -> JobReport {
+    let (job, record) = (state.entry, &state.entry.record);
     let mut notes = Vec::new();
     let mut note = |kind, text: String, advice: &str| {
         notes.push(Note { kind, text, advice: Some(advice.to_owned()).filter(|advice| !advice.is_empty()) })
@@ -70,6 +70,7 @@ pub fn report(job: &JobEntry, allocations: Vec<Allocation>, index: u64, now: Mom
         template: job.current.job.is_template(),
         submit_time: record.submitted,
         deployment,
+        groups: super::rollouts::progress(state),
         notes,
         allocations,
         index,

@@ -1,10 +1,22 @@
-//! HTTP: the whole API on `api.sock`, and only metrics and health on the TCP port.
+//! HTTP: the whole API on `api.sock`, and only metrics, health and the status page on the TCP port.
+//!
+//! `routes` has the table. Handlers hold no state of their own: they ask the reconciler.
 
 mod admission;
+mod allocations;
+mod connection;
 mod control;
+mod error;
+mod events;
 mod exec;
 pub mod job_report;
+mod job_views;
+mod jobs;
 mod logs;
+mod node;
+mod page;
+mod query;
+mod rollouts;
 mod routes;
 pub mod types;
 mod variables;
@@ -12,25 +24,18 @@ pub mod views;
 
 use std::os::unix::fs::PermissionsExt;
 use std::sync::Arc;
-use std::time::Duration;
 
 use anyhow::{Context, Result};
-use axum::Router;
-use hyper_util::rt::{TokioIo, TokioTimer};
-use hyper_util::service::TowerToHyperService;
 use taskward_supervisor::layout::with_socket_path;
 use taskward_sys::On;
-use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, UnixListener};
-use tokio::sync::Semaphore;
 
+use self::connection::{Bounds, serve};
 use crate::daemon::Host;
 use crate::reconciler::Handle;
 
-/// Clients beyond these wait in the listen queue, so that they cannot use up our descriptors.
-const MAX_API_CLIENTS: usize = 256;
-const MAX_PUBLIC_CLIENTS: usize = 128;
-const IDLE_CLIENT: Duration = Duration::from_secs(5);
+const API: Bounds = Bounds { clients: 256, body_bytes: taskward_jobspec::MAX_BYTES };
+const PUBLIC: Bounds = Bounds { clients: 128, body_bytes: 1024 };
 
 pub struct Listeners {
     api: UnixListener,
@@ -63,14 +68,14 @@ impl Listeners {
                 let listener = Arc::clone(&listener);
                 async move { Ok(listener.accept().await?.0) }
             };
-            tokio::spawn(serve(accept, routes::public(state.clone()), MAX_PUBLIC_CLIENTS));
+            tokio::spawn(serve(accept, routes::public(state.clone()), PUBLIC));
         }
         let listener = Arc::new(self.api);
         let accept = move || {
             let listener = Arc::clone(&listener);
             async move { Ok(listener.accept().await?.0) }
         };
-        tokio::spawn(serve(accept, routes::full(state), MAX_API_CLIENTS));
+        tokio::spawn(serve(accept, routes::full(state), API));
     }
 }
 
@@ -98,27 +103,4 @@ fn bind_api(host: &Host) -> Result<std::os::unix::net::UnixListener> {
         .and_then(|()| std::fs::rename(&hidden, host.layout.api_socket()))
         .on("create", host.layout.api_socket())?;
     Ok(listener)
-}
-
-async fn serve<S, F>(accept: impl Fn() -> F, router: Router, limit: usize)
-where
-    F: Future<Output = std::io::Result<S>>,
-    S: AsyncRead + AsyncWrite + Unpin + Send + 'static,
-{
-    let places = Arc::new(Semaphore::new(limit));
-    while let Ok(place) = Arc::clone(&places).acquire_owned().await {
-        let Ok(stream) = accept().await else {
-            // Out of descriptors, most likely, and the client is still in the queue.
-            tokio::time::sleep(Duration::from_millis(100)).await;
-            continue;
-        };
-        let service = TowerToHyperService::new(router.clone());
-        tokio::spawn(async move {
-            let mut http = hyper::server::conn::http1::Builder::new();
-            let connection = http.timer(TokioTimer::new()).header_read_timeout(IDLE_CLIENT);
-            // A client that goes away is its own concern.
-            let _ = connection.serve_connection(TokioIo::new(stream), service).with_upgrades().await;
-            drop(place);
-        });
-    }
 }

@@ -79,18 +79,75 @@ json_objects! {
     pub struct JobStub {
         #[serde(rename = "ID")]
         pub id: JobId,
+        #[serde(rename = "ParentID")]
+        pub parent_id: String,
         pub name: String,
         pub namespace: Namespace,
+        pub datacenters: Vec<String>,
         #[serde(rename = "Type")]
         pub kind: String,
+        pub priority: i64,
+        pub periodic: bool,
+        pub parameterized_job: bool,
+        pub job_summary: JobSummary,
         pub version: u64,
         pub stop: bool,
         pub status: State,
         pub submit_time: i64,
     }
 
+    pub struct JobSummary {
+        #[serde(rename = "JobID")]
+        pub job_id: JobId,
+        pub namespace: Namespace,
+        pub summary: BTreeMap<GroupName, GroupSummary>,
+        pub children: ChildrenSummary,
+    }
+
+    #[derive(Default)]
+    pub struct GroupSummary {
+        pub queued: u32,
+        pub starting: u32,
+        pub running: u32,
+        pub complete: u32,
+        pub failed: u32,
+        /// Always 0, like the next: a node never loses touch with itself.
+        pub lost: u32,
+        pub unknown: u32,
+    }
+
+    pub struct ChildrenSummary {
+        pub pending: usize,
+        pub running: usize,
+        pub dead: usize,
+    }
+
+    /// Of a deployment.
+    pub struct GroupProgress {
+        pub auto_revert: bool,
+        pub desired_total: u32,
+        pub placed_allocs: usize,
+        pub healthy_allocs: usize,
+        pub unhealthy_allocs: usize,
+    }
+
+    /// A line of the event stream.
+    pub struct NodeEvent {
+        pub index: u64,
+        pub namespace: Namespace,
+        #[serde(rename = "JobID")]
+        pub job_id: JobId,
+        #[serde(rename = "AllocID")]
+        pub alloc_id: AllocId,
+        pub alloc_name: String,
+        pub task: TaskName,
+        pub event: Event,
+    }
+
     /// The answer to a submission or a stop.
     pub struct Accepted {
+        #[serde(rename = "EvalID")]
+        pub eval_id: String,
         pub version: u64,
         pub warnings: String,
     }
@@ -172,6 +229,7 @@ json_objects! {
         pub template: bool,
         pub submit_time: i64,
         pub deployment: Option<DeploymentStatus>,
+        pub groups: BTreeMap<GroupName, GroupProgress>,
         pub notes: Vec<Note>,
         /// With those of its children.
         pub allocations: Vec<Allocation>,

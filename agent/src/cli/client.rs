@@ -15,7 +15,7 @@ use taskward_model::ids::{AllocId, JobKey, TaskName};
 use taskward_supervisor::layout::with_socket_path;
 use taskward_supervisor::logs::Stream;
 
-use crate::api::types::{Accepted, Failure, JobReport, JobStub};
+use crate::api::types::{Accepted, Failure, JobReport};
 
 #[derive(Clone)]
 pub struct Client {
@@ -62,28 +62,6 @@ impl Client {
         self.delete(&job_path(job, "")).await
     }
 
-    /// Takes `ID`, or `NAMESPACE/ID` where the ID alone is ambiguous.
-    pub async fn find_job(&self, name: &str) -> Result<Option<JobKey>> {
-        let jobs: Vec<JobStub> = self.get("/v1/jobs").await?;
-        let mut matches: Vec<_> = jobs.iter().filter(|job| job.id.0 == name).collect();
-        if matches.is_empty() {
-            matches.extend(jobs.iter().filter(|job| format!("{}/{}", job.namespace, job.id) == name));
-        }
-        match matches[..] {
-            [] => Ok(None),
-            [job] => Ok(Some(JobKey { namespace: job.namespace.clone(), id: job.id.clone() })),
-            [job, ..] => {
-                bail!("several namespaces have a job {name:?}; name one as {}/{name}", job.namespace)
-            }
-        }
-    }
-
-    pub async fn job(&self, name: &str) -> Result<JobKey> {
-        self.find_job(name)
-            .await?
-            .with_context(|| format!("there is no job {name:?}; `taskward status` lists them"))
-    }
-
     /// Calls `take` with each piece of output, until it ends or `take` returns `false`.
     pub async fn logs(
         &self,
@@ -91,16 +69,21 @@ impl Client {
         task: &TaskName,
         stream: Stream,
         follow: bool,
-        mut take: impl FnMut(&[u8]) -> bool,
+        take: impl FnMut(&[u8]) -> bool,
     ) -> Result<()> {
         let path = format!(
             "/v1/client/fs/logs/{alloc}?task={}&type={stream}&follow={follow}&plain=true",
             encoded(&task.0)
         );
-        let mut body = self.request(Method::GET, &path, Vec::new()).await?.into_body();
+        self.stream(&path, take).await
+    }
+
+    /// The same, for any body.
+    pub async fn stream(&self, path: &str, mut take: impl FnMut(&[u8]) -> bool) -> Result<()> {
+        let mut body = self.request(Method::GET, path, Vec::new()).await?.into_body();
         while let Some(frame) = body.frame().await {
             if frame
-                .context("the agent went away in the middle of the log")?
+                .context("the agent went away in the middle of its answer")?
                 .data_ref()
                 .is_some_and(|data| !take(data))
             {
@@ -147,7 +130,7 @@ impl Client {
         let socket = self.data_dir.join("api.sock");
         match with_socket_path("connect to", &socket, |path| std::os::unix::net::UnixStream::connect(path)) {
             Err(error) if error.is(Errno::NOENT) || error.is(Errno::CONNREFUSED) => bail!(
-                "no agent is running in {}; start one with `taskward agent`, or name its --data-dir",
+                "no agent is running in {}; start one with `systemctl start taskward` or `taskward agent`, or name its --data-dir",
                 self.data_dir.display()
             ),
             Err(error) if error.is(Errno::ACCESS) => {

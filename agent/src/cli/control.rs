@@ -23,7 +23,7 @@ async fn for_each_alloc(
     verb: &str,
     body: serde_json::Value,
 ) -> Result<()> {
-    let mut allocs = target::resolve(client, target).await?;
+    let mut allocs = target::resolve_to_change(client, target).await?;
     allocs.retain(|alloc| !alloc.has_ended());
     ensure!(!allocs.is_empty(), "nothing of {target} is running");
     allocs.retain(|alloc| task.is_none_or(|task| alloc.task_states.contains_key(&TaskName(task.to_owned()))));
@@ -78,7 +78,7 @@ pub async fn dispatch(
         let read = file.and_then(|file| file.take(MAX_PAYLOAD as u64 + 1).read_to_end(&mut bytes));
         read.with_context(|| format!("read {}", path.display()))?;
     }
-    let parent = client.job(job).await?;
+    let parent = target::whole_job(client, job).await?;
     let meta: std::collections::BTreeMap<_, _> = meta.into_iter().collect();
     let body = json!({"Meta": meta, "Payload": BASE64_STANDARD.encode(bytes)});
     let child: Dispatched = client.post(&job_path(&parent, "/dispatch"), &body).await?;

@@ -16,13 +16,11 @@ use tokio::task::JoinSet;
 
 use super::client::Client;
 use super::job_file::{self, JobFile};
+use super::logs::Lines;
 use super::progress::{Watch, check_outcome};
 use super::{block_on, require_root};
 use crate::api::types::{AgentInfo, Allocation, JobReport};
 use crate::daemon::Bpf;
-
-/// Output with no line break is shown in pieces of this size.
-const MAX_LINE: usize = 64 * 1024;
 
 pub fn run(args: &job_file::Args, config: &[PathBuf], data_dir: Option<PathBuf>) -> Result<()> {
     let file = JobFile::read(args)?;
@@ -188,19 +186,12 @@ async fn print_output(
 ) -> Result<()> {
     let mark = if stream == Stream::Stderr { '!' } else { '|' };
     let print = |line: &[u8]| say!("{label} {mark} {}", String::from_utf8_lossy(line));
-    let mut line = Vec::new();
+    let mut lines = Lines::default();
     let take = |bytes: &[u8]| {
-        for piece in bytes.split_inclusive(|&byte| byte == b'\n') {
-            line.extend(piece.strip_suffix(b"\n").unwrap_or(piece));
-            if piece.ends_with(b"\n") || line.len() > MAX_LINE {
-                print(&std::mem::take(&mut line));
-            }
-        }
+        lines.feed(bytes, print);
         true
     };
     client.logs(alloc, task, stream, true, take).await?;
-    if !line.is_empty() {
-        print(&line);
-    }
+    lines.finish(print);
     Ok(())
 }

@@ -4,7 +4,8 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use taskward_config::{BpfMode, Config};
+use serde::Serialize;
+use taskward_config::{BpfMode, Config, Loaded};
 use taskward_sys::cgroup::{self, Cgroup};
 use taskward_sys::confined::Dir;
 use taskward_sys::controllers::{Controller, Controllers};
@@ -12,7 +13,7 @@ use taskward_sys::process::Pidfd;
 use taskward_sys::{limits, mount};
 
 use super::client::Client;
-use super::{DEFAULT_DATA_DIR, as_root, block_on};
+use super::{as_root, block_on, format, usual_data_dir};
 use crate::api::types::AgentInfo;
 use crate::daemon::{Bpf, ephemeral_overlap, install_bpf};
 use crate::drivers::docker::{self, Engine, Health};
@@ -20,38 +21,66 @@ use crate::network::Plugins;
 
 const NEWER_KERNEL: &str = "run Linux 6.1 or later; in a container, run it privileged";
 
-#[derive(Default)]
-struct Report {
-    failures: u32,
+#[derive(Serialize)]
+#[serde(rename_all = "PascalCase")]
+struct Check {
+    name: &'static str,
+    status: Status,
+    detail: String,
+    fix: Option<String>,
 }
+
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Status {
+    Ok,
+    Warn,
+    Fail,
+}
+
+#[derive(Default)]
+struct Report(Vec<Check>);
 
 impl Report {
     /// Taskward cannot run without it.
-    fn need(&mut self, name: &str, result: Result<String>, fix: &str) {
-        self.failures += u32::from(result.is_err());
-        print("FAIL", name, result, fix);
+    fn need(&mut self, name: &'static str, result: Result<String>, fix: &str) {
+        self.add(Status::Fail, name, result, fix);
     }
 
-    fn want(&self, name: &str, result: Result<String>, fix: &str) {
-        print("warn", name, result, fix);
+    fn want(&mut self, name: &'static str, result: Result<String>, fix: &str) {
+        self.add(Status::Warn, name, result, fix);
+    }
+
+    fn add(&mut self, severity: Status, name: &'static str, result: Result<String>, fix: &str) {
+        self.0.push(match result {
+            Ok(detail) => Check { name, status: Status::Ok, detail, fix: None },
+            Err(error) => {
+                Check { name, status: severity, detail: format!("{error:#}"), fix: Some(fix.into()) }
+            }
+        });
+    }
+
+    fn print(&self) {
+        for Check { name, status, detail, fix } in &self.0 {
+            let (word, gap) = match status {
+                Status::Ok => ("ok", "    "),
+                Status::Warn => ("warn", "  "),
+                Status::Fail => ("FAIL", "  "),
+            };
+            say!("{}{gap}{name:20}{detail}", format::state(word));
+            fix.iter().for_each(|fix| say!("{:26}fix: {fix}", ""));
+        }
     }
 }
 
-fn print(severity: &str, name: &str, result: Result<String>, fix: &str) {
-    match result {
-        Ok(detail) => say!("ok    {name:20}{detail}"),
-        Err(error) => say!("{severity}  {name:20}{error:#}\n      {:20}fix: {fix}", ""),
-    }
-}
-
-pub fn run(data_dir: Option<PathBuf>, paths: &[PathBuf]) -> Result<()> {
-    let config = taskward_config::load(paths)?.config;
-    let data_dir = data_dir.or(config.data_dir.clone()).unwrap_or_else(|| DEFAULT_DATA_DIR.into());
+pub fn run(data_dir: Option<PathBuf>, paths: &[PathBuf], json: bool) -> Result<()> {
+    let Loaded { config, warnings } = taskward_config::load(paths)?;
+    let data_dir = data_dir.or(config.data_dir.clone()).unwrap_or_else(usual_data_dir);
     let agent = block_on(Client::new(&data_dir).get::<AgentInfo>("/v1/taskward/agent")).ok();
     let is_root = rustix::process::geteuid().is_root();
 
     let mut report = Report::default();
-    say!("Linux {}", rustix::system::uname().release().to_string_lossy());
+    report.want("kernel", Ok(format!("Linux {}", rustix::system::uname().release().to_string_lossy())), "");
     let root = is_root.then(|| "yes".to_owned()).context("no, so cgroups and BPF were not tried");
     report.need("root", root, &as_root());
     report.need("cgroup v2", hierarchy(), "boot with systemd.unified_cgroup_hierarchy=1, or mount cgroup2");
@@ -114,14 +143,19 @@ pub fn run(data_dir: Option<PathBuf>, paths: &[PathBuf]) -> Result<()> {
         reachable(&data_dir),
         "run `chmod o+x` on it, or tasks with a `user` cannot reach their files",
     );
-    say!(
-        "{}",
-        agent.map_or("No agent is running there.".into(), |agent| format!(
-            "An agent of version {} is running there.",
-            agent.version
-        ))
-    );
-    ensure!(report.failures == 0, "Taskward cannot run until what is marked FAIL is fixed");
+    for warning in warnings {
+        report.want("configuration", Err(anyhow::anyhow!("{warning}")), "change or remove the setting");
+    }
+    let agent =
+        agent.map_or("none is running there".into(), |it| format!("version {} is running there", it.version));
+    report.want("agent", Ok(agent), "");
+    if json {
+        format::json(&report.0)?
+    } else {
+        report.print()
+    }
+    let can_run = report.0.iter().all(|check| check.status != Status::Fail);
+    ensure!(can_run, "Taskward cannot run until what is marked FAIL is fixed");
     Ok(())
 }
 

@@ -46,7 +46,8 @@ pub struct Args {
 /// Gives the code to exit with.
 pub async fn run(client: &Client, args: Args) -> Result<i32> {
     let tty = args.tty || (!args.no_tty && io::stdin().is_terminal() && io::stdout().is_terminal());
-    let (alloc, task) = target::task(client, &args.target, args.task).await?;
+    let allocs = target::resolve_to_change(client, &args.target).await?;
+    let (alloc, task) = target::task(&allocs, &args.target, args.task)?;
     // Before the size is read, so that no change is missed.
     let resizes = signal(SignalKind::window_change())?;
     let terminal = tty.then(|| Terminal { name: std::env::var("TERM").ok(), size: size() });

@@ -3,24 +3,68 @@
 use std::ffi::OsStr;
 use std::time::Duration;
 
+use clap::builder::styling::{AnsiColor, Style};
+use taskward_model::ids::{AllocId, TaskName};
 use taskward_model::time::{Span, Wall};
+use unicode_width::UnicodeWidthStr;
+
+use super::output;
+use crate::api::types::Event;
+
+/// The columns whose words are coloured.
+const STATES: [&str; 3] = ["STATUS", "STATE", "EVENT"];
 
 /// Prints aligned columns under a heading whose names are separated by `|`.
 pub fn table(heading: &str, rows: impl IntoIterator<Item = Vec<String>>) {
-    let heading = heading.split('|').map(str::to_owned).collect();
-    let rows: Vec<Vec<String>> = [heading]
+    let heading: Vec<String> = heading.split('|').map(str::to_owned).collect();
+    let rows: Vec<Vec<String>> = [heading.clone()]
         .into_iter()
         .chain(rows)
         .map(|row| row.iter().map(|cell| printable(cell)).collect())
         .collect();
-    let width =
-        |column: usize| rows.iter().filter_map(|row| row.get(column)).map(|cell| cell.chars().count()).max();
+    let width = |column: usize| rows.iter().filter_map(|row| row.get(column)).map(|cell| cell.width()).max();
     let widths: Vec<usize> = (0..).map_while(width).collect();
-    for row in &rows {
-        let cells: Vec<String> =
-            row.iter().zip(&widths).map(|(cell, width)| format!("{cell:width$}")).collect();
-        say!("{}", cells.join("  ").trim_end());
+    let mut text = String::new();
+    for (number, row) in rows.iter().enumerate() {
+        let mut line = String::new();
+        for ((cell, width), name) in row.iter().zip(&widths).zip(&heading) {
+            line += &match () {
+                () if number == 0 => styled(cell, Style::new().bold()),
+                () if STATES.contains(&&**name) => state(cell),
+                () => cell.clone(),
+            };
+            line += &" ".repeat(width - cell.width() + 2);
+        }
+        text.extend([line.trim_end(), "\n"]);
     }
+    output::write(text.as_bytes());
+}
+
+/// A status or a type of event, in the colour that it deserves.
+pub fn state(word: &str) -> String {
+    let colour = match word {
+        "running" | "bound" | "forwarded" | "success" | "ok" | "Started" => AnsiColor::Green,
+        "pending" | "never-bound" | "warn" | "Restarting" | "Log Gap" | "Events Dropped" => AnsiColor::Yellow,
+        "failed" | "failure" | "conflict" | "FAIL" | "Port Collision" | "Not Restarting" => AnsiColor::Red,
+        _ if word.ends_with(" Failure") => AnsiColor::Red,
+        _ => return word.to_owned(),
+    };
+    styled(word, colour.on_default())
+}
+
+fn styled(text: &str, style: Style) -> String {
+    if output::has_colour() { format!("{style}{text}{style:#}") } else { text.to_owned() }
+}
+
+pub fn event_line(alloc: AllocId, name: &str, task: &TaskName, event: &Event) -> String {
+    let Event { time, kind, display_message, .. } = event;
+    let [name, task, kind, message] = [name, &task.0, kind, display_message].map(printable);
+    format!("{}  {} {name} {task}  {}: {message}", clock_time(*time), alloc.short(), state(&kind))
+}
+
+pub fn json(value: &impl serde::Serialize) -> anyhow::Result<()> {
+    say!("{}", serde_json::to_string_pretty(value)?);
+    Ok(())
 }
 
 /// Names come from jobs and from any process on the host, and must not steer the terminal.

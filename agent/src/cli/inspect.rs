@@ -1,54 +1,52 @@
-//! The commands that only read: `status`, `logs`, `why` and `ports`.
+//! The commands that only read: `status`, `why` and `ports`.
 
-use std::io::Write;
 use std::net::SocketAddr;
 
 use anyhow::Result;
-use taskward_model::lifecycle::ClientStatus;
-use taskward_supervisor::logs::Stream;
 
 use super::client::Client;
-use super::format::{clock_time, moment, printable, table};
-use super::target::{self, current, resolve};
-use crate::api::types::{Allocation, Holder, JobReport, JobStub, Ports, Why, word};
+use super::format::{self, clock_time, moment, printable, state, table};
+use super::target::{self, Target, current};
+use crate::api::types::{Allocation, GroupSummary, Holder, JobReport, JobStub, Ports, Why, word};
 
-/// With more allocations than this, `status` leaves their events to `--json`.
+/// With more allocations than this, `status` leaves their events to `events`.
 const MAX_WITH_EVENTS: usize = 5;
 
-pub async fn status(client: &Client, job: Option<&str>, json: bool) -> Result<()> {
-    let report = match job {
-        Some(name) => Some(client.report(&client.job(name).await?, 0).await?),
-        None => None,
+pub async fn status(client: &Client, target: Option<&str>, json: bool) -> Result<()> {
+    let Some(name) = target else {
+        if json {
+            return format::json(&client.get::<Vec<Allocation>>("/v1/allocations").await?);
+        }
+        show_jobs(&client.get::<Vec<_>>("/v1/jobs").await?);
+        return Ok(());
     };
-    match report {
-        Some(report) if json => say!("{}", serde_json::to_string_pretty(&report.allocations)?),
-        Some(report) => {
-            say!("Job {:?} is at version {}", job.unwrap_or_default(), report.version);
-            show_notes(&report);
-            say!();
-            show_allocations(report.allocations);
-        }
-        None => {
-            let allocs: Vec<Allocation> = client.get("/v1/allocations").await?;
-            if json {
-                say!("{}", serde_json::to_string_pretty(&allocs)?);
-            } else {
-                show_jobs(&client.get::<Vec<_>>("/v1/jobs").await?, &allocs);
+    let allocs = match target::find(client, name).await? {
+        Target::Alloc(alloc) => vec![*alloc],
+        Target::Job(job) => {
+            let report = client.report(&job, 0).await?;
+            if !json {
+                say!("Job {:?} is at version {}", job.id.0, report.version);
+                show_notes(&report);
+                say!();
             }
+            report.allocations
         }
+    };
+    if json {
+        return format::json(&allocs);
     }
+    show_allocations(allocs);
     Ok(())
 }
 
-fn show_jobs(jobs: &[JobStub], allocs: &[Allocation]) {
+fn show_jobs(jobs: &[JobStub]) {
     if jobs.is_empty() {
         return say!("There are no jobs. Submit one with `taskward run FILE`.");
     }
     let row = |job: &JobStub| {
-        let own =
-            || allocs.iter().filter(|alloc| (&alloc.namespace, &alloc.job_id) == (&job.namespace, &job.id));
-        let counts = ClientStatus::ALL
-            .map(|status| own().filter(|alloc| alloc.client_status == status).count().to_string());
+        let counts: [fn(&GroupSummary) -> u32; 4] =
+            [|it| it.starting, |it| it.running, |it| it.complete, |it| it.failed];
+        let counts = counts.map(|count| job.job_summary.summary.values().map(count).sum::<u32>().to_string());
         let status = word(job.status) + if job.stop { " (stopped)" } else { "" };
         [job.id.0.clone(), job.namespace.0.clone(), job.kind.clone(), status, job.version.to_string()]
             .into_iter()
@@ -82,7 +80,7 @@ fn show_allocations(allocs: Vec<Allocation>) {
     let current = current(allocs);
     for alloc in current.iter().filter(|_| current.len() <= MAX_WITH_EVENTS) {
         for (name, task) in &alloc.task_states {
-            say!("\nTask {:?} of {} is {}", name.0, alloc.id.short(), word(task.state));
+            say!("\nTask {:?} of {} is {}", name.0, alloc.id.short(), state(&word(task.state)));
             let events = task
                 .events
                 .iter()
@@ -92,25 +90,26 @@ fn show_allocations(allocs: Vec<Allocation>) {
     }
 }
 
-pub async fn logs(
-    client: &Client,
-    target: &str,
-    task: Option<String>,
-    follow: bool,
-    stderr: bool,
-) -> Result<()> {
-    let (alloc, task) = target::task(client, target, task).await?;
-    let mut out = std::io::stdout();
-    let stream = if stderr { Stream::Stderr } else { Stream::Stdout };
-    client
-        .logs(alloc, &task, stream, follow, |bytes| out.write_all(bytes).and_then(|()| out.flush()).is_ok())
-        .await
-}
-
-pub async fn why(client: &Client, target: &str) -> Result<()> {
-    let allocs = resolve(client, target).await?;
-    if let Some(job) = client.find_job(target).await? {
-        let report = client.report(&job, 0).await?;
+pub async fn why(client: &Client, name: &str, json: bool) -> Result<()> {
+    let explain =
+        async |alloc: &Allocation| client.get::<Vec<Why>>(&format!("/v1/taskward/why/{}", alloc.id)).await;
+    let (job, allocs) = match target::find(client, name).await? {
+        Target::Alloc(alloc) => (None, vec![*alloc]),
+        Target::Job(job) => {
+            let mut report = client.report(&job, 0).await?;
+            let allocs = current(std::mem::take(&mut report.allocations));
+            (Some((job, report)), allocs)
+        }
+    };
+    if json {
+        let mut tasks = Vec::new();
+        for alloc in &allocs {
+            tasks.extend(explain(alloc).await?);
+        }
+        let notes = job.map(|(_, report)| report.notes).unwrap_or_default();
+        return format::json(&serde_json::json!({"Notes": notes, "Tasks": tasks}));
+    }
+    if let Some((job, report)) = job {
         say!("Job {:?} is at version {}, submitted {}", job.id.0, report.version, moment(report.submit_time));
         show_notes(&report);
         if allocs.is_empty() && report.notes.is_empty() {
@@ -118,8 +117,8 @@ pub async fn why(client: &Client, target: &str) -> Result<()> {
         }
     }
     for alloc in allocs {
-        say!("{} {} is {}", alloc.id.short(), printable(&alloc.name), word(alloc.client_status));
-        for why in client.get::<Vec<Why>>(&format!("/v1/taskward/why/{}", alloc.id)).await? {
+        say!("{} {} is {}", alloc.id.short(), printable(&alloc.name), state(&word(alloc.client_status)));
+        for why in explain(&alloc).await? {
             say!("  task {:?}: {}", why.task.0, printable(&why.text));
             say!("    since {}", moment(why.since));
             why.advice.iter().for_each(|advice| say!("    {}", printable(advice)));
@@ -138,8 +137,7 @@ pub fn show_notes(report: &JobReport) {
 pub async fn ports(client: &Client, json: bool) -> Result<()> {
     let report: Ports = client.get("/v1/taskward/ports").await?;
     if json {
-        say!("{}", serde_json::to_string_pretty(&report)?);
-        return Ok(());
+        return format::json(&report);
     }
     let describe = |holders: &[Holder]| {
         let one = |holder: &Holder| {

@@ -1,14 +1,14 @@
 //! The command line.
 
-/// Like `println!`, but a reader that has gone away is no error.
+/// Like `println!`, but a failure to write is left to [`output`].
 macro_rules! say {
-    ($($argument:tt)*) => {{
-        use std::io::Write;
-        let _ = writeln!(std::io::stdout(), $($argument)*);
-    }};
+    () => { say!("") };
+    ($($argument:tt)*) => {
+        crate::cli::output::write(format!("{}\n", format_args!($($argument)*)).as_bytes())
+    };
 }
 
-/// The same for standard error.
+/// Like `eprintln!`, but a reader that has gone away is no error.
 macro_rules! remark {
     ($($argument:tt)*) => {{
         use std::io::Write;
@@ -20,10 +20,14 @@ mod client;
 mod control;
 mod dev;
 mod doctor;
+mod events;
 mod exec;
 mod format;
 mod inspect;
 mod job_file;
+mod logs;
+mod manual;
+mod output;
 mod progress;
 mod serve;
 mod stats;
@@ -39,14 +43,27 @@ use taskward_supervisor::layout::Layout;
 
 use self::client::Client;
 use self::job_file::JobFile;
+use crate::daemon::systemd::DATA_LINK;
 
 const DEFAULT_DATA_DIR: &str = "/var/lib/taskward";
 
+const EXIT_STATUS: &str = "\
+Exit status:
+  0  Success, also when the reader of the output has gone away
+  1  A failure: of the job, of the request, or to reach an agent
+  2  Bad usage
+`exec` exits with its command's status.";
+
+/// A failure that has been shown already.
+#[derive(Debug, thiserror::Error)]
+#[error("see above")]
+struct Reported;
+
 /// Runs Nomad jobs on this machine, and always knows whether they live, how they died and who holds their ports
 #[derive(Parser)]
-#[command(name = "taskward", version)]
+#[command(name = "taskward", version, after_help = EXIT_STATUS)]
 struct Cli {
-    /// The agent's data directory [default: /var/lib/taskward]
+    /// The agent's data directory [default: that of taskward.service, or /var/lib/taskward]
     #[arg(long, global = true, env = "TASKWARD_DATA_DIR", value_name = "PATH")]
     data_dir: Option<PathBuf>,
     #[command(subcommand)]
@@ -66,9 +83,8 @@ enum Command {
     Agent {
         #[command(flatten)]
         config: Configuration,
-        /// For `dev`: serve no HTTP port unless one is configured
-        #[arg(long, hide = true)]
-        throwaway: bool,
+        #[command(flatten)]
+        role: serve::Role,
     },
     /// Run one job on a throwaway agent, show its events and output, and remove everything
     Dev {
@@ -92,25 +108,18 @@ enum Command {
         #[arg(long)]
         detach: bool,
     },
-    /// Show all jobs, or one job's allocations and events
+    /// Show all jobs, or the allocations and events of one
     Status {
-        job: Option<String>,
+        #[arg(value_name = "JOB|ALLOC")]
+        target: Option<String>,
         /// Print the allocations as Nomad's JSON
         #[arg(long)]
         json: bool,
     },
     /// Print a task's output
-    Logs {
-        #[arg(value_name = "JOB|ALLOC")]
-        target: String,
-        task: Option<String>,
-        /// Go on printing until the task has ended
-        #[arg(short, long)]
-        follow: bool,
-        /// Its standard error, and not its standard output
-        #[arg(long)]
-        stderr: bool,
-    },
+    Logs(logs::Args),
+    /// Print what has happened to tasks, oldest first
+    Events(events::Args),
     /// Run a command beside a running task, in its cgroup and with its user and environment
     Exec(exec::Args),
     /// Restart a task, or all that are running, at no cost in restart attempts
@@ -146,9 +155,13 @@ enum Command {
     Why {
         #[arg(value_name = "JOB|ALLOC")]
         target: String,
+        /// Print the job's notes and an object for each task
+        #[arg(long)]
+        json: bool,
     },
     /// Show leases, who really holds each port, and conflicts
     Ports {
+        /// Print the leases and the binds as JSON
         #[arg(long)]
         json: bool,
     },
@@ -182,9 +195,17 @@ enum Command {
     Doctor {
         #[command(flatten)]
         config: Configuration,
+        /// Print an array with an object for each check
+        #[arg(long)]
+        json: bool,
     },
     /// Kill everything of this data directory, and remove its cgroups, mounts and pins
     Teardown,
+    /// Print the script that completes these commands in a shell
+    Completions { shell: clap_complete::Shell },
+    /// Writes the manual pages into a directory
+    #[command(hide = true)]
+    Man { directory: PathBuf },
     /// Renders one template. The agent starts it
     #[command(hide = true)]
     Render,
@@ -197,12 +218,16 @@ enum Command {
         /// The soft limit on open files that tasks get
         #[arg(long)]
         open_files: Option<u64>,
+        /// Wait for the agent's unit to name and prepare the data directory
+        #[arg(long)]
+        systemd: bool,
     },
 }
 
 pub fn main() -> ExitCode {
-    match dispatch(Cli::parse()) {
+    match dispatch(Cli::parse()).and_then(|()| output::outcome()) {
         Ok(()) => ExitCode::SUCCESS,
+        Err(error) if error.is::<Reported>() => ExitCode::FAILURE,
         Err(error) => {
             // Diagnostics about a file come with their own heading.
             let text = format!("{error:#}");
@@ -213,14 +238,16 @@ pub fn main() -> ExitCode {
 }
 
 fn dispatch(Cli { data_dir: given, command }: Cli) -> Result<()> {
-    let data_dir = given.clone().unwrap_or_else(|| DEFAULT_DATA_DIR.into());
+    let data_dir = given.clone().unwrap_or_else(usual_data_dir);
     let client = Client::new(&data_dir);
     match command {
-        Command::Agent { config, throwaway } => serve::agent(given, &config.paths, throwaway),
-        Command::Supervisor { open_files } => serve::supervisor(&data_dir, open_files),
+        Command::Agent { config, role } => serve::agent(given, &config.paths, role),
+        Command::Supervisor { open_files, systemd } => serve::supervisor(&data_dir, open_files, systemd),
+        Command::Completions { shell } => manual::completions(shell),
+        Command::Man { directory } => manual::pages(&directory),
         Command::Dev { file, config } => dev::run(&file, &config.paths, given),
         Command::Validate { file, json } => JobFile::read(&file)?.validate(json),
-        Command::Doctor { config } => doctor::run(given, &config.paths),
+        Command::Doctor { config, json } => doctor::run(given, &config.paths, json),
         Command::Exec(args) => std::process::exit(block_on(exec::run(&client, args))?),
         Command::Stats { target, json } => block_on(stats::run(&client, &target, json)),
         Command::Var(args) => block_on(var::run(&client, args)),
@@ -230,10 +257,9 @@ fn dispatch(Cli { data_dir: given, command }: Cli) -> Result<()> {
         Command::Teardown => teardown(&data_dir),
         Command::Run { file, detach } => block_on(progress::run(&client, &JobFile::read(&file)?, detach)),
         Command::Stop { job, detach } => block_on(progress::stop(&client, &job, detach)),
-        Command::Status { job, json } => block_on(inspect::status(&client, job.as_deref(), json)),
-        Command::Logs { target, task, follow, stderr } => {
-            block_on(inspect::logs(&client, &target, task, follow, stderr))
-        }
+        Command::Status { target, json } => block_on(inspect::status(&client, target.as_deref(), json)),
+        Command::Logs(args) => block_on(logs::run(&client, args)),
+        Command::Events(args) => block_on(events::run(&client, args)),
         Command::Restart { target, task } => block_on(control::restart(&client, &target, task.as_deref())),
         Command::Signal { target, task, signal } => {
             block_on(control::signal(&client, &target, task.as_deref(), &signal))
@@ -242,9 +268,14 @@ fn dispatch(Cli { data_dir: given, command }: Cli) -> Result<()> {
             block_on(control::dispatch(&client, &job, meta, payload.as_deref(), detach))
         }
         Command::Gc => block_on(control::collect(&client)),
-        Command::Why { target } => block_on(inspect::why(&client, &target)),
+        Command::Why { target, json } => block_on(inspect::why(&client, &target, json)),
         Command::Ports { json } => block_on(inspect::ports(&client, json)),
     }
+}
+
+/// Where commands look for an agent.
+fn usual_data_dir() -> PathBuf {
+    std::fs::read_link(DATA_LINK).unwrap_or_else(|_| DEFAULT_DATA_DIR.into())
 }
 
 fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {

@@ -8,9 +8,11 @@ use taskward_model::ids::{AllocId, JobKey, TaskName};
 use taskward_model::lifecycle::ClientStatus;
 
 use super::client::Client;
-use super::format::{clock_time, printable};
+use super::format::{event_line, printable};
 use super::inspect::show_notes;
 use super::job_file::JobFile;
+use super::output::Ticker;
+use super::target;
 use crate::api::types::{
     Allocation, DeploymentStatus, DesiredStatus, Event, JobReport, NoteKind, State, TaskState,
 };
@@ -28,11 +30,12 @@ pub struct Watch<'a> {
     index: u64,
     /// The last event printed for each task.
     seen: HashMap<(AllocId, TaskName), Event>,
+    ticker: Ticker,
 }
 
 impl<'a> Watch<'a> {
     pub fn from_start(client: &'a Client, job: &JobKey) -> Self {
-        Self { client, job: job.clone(), index: 0, seen: HashMap::new() }
+        Self { client, job: job.clone(), index: 0, seen: HashMap::new(), ticker: Ticker::default() }
     }
 
     /// Events from before now are not printed.
@@ -51,7 +54,8 @@ impl<'a> Watch<'a> {
         tokio::time::sleep(Duration::from_micros(100) * self.seen.len() as u32).await;
         let report = self.client.report(&self.job, self.index).await?;
         self.index = report.index;
-        self.take_news(&report.allocations).iter().for_each(|(_, line)| say!("{}", printable(line)));
+        self.ticker.clear();
+        self.take_news(&report.allocations).iter().for_each(|(_, line)| say!("{line}"));
         Ok(report)
     }
 
@@ -65,19 +69,8 @@ impl<'a> Watch<'a> {
                     .and_then(|last| self.seen.insert((alloc.id, name.clone()), last.clone()));
                 let first_new =
                     task.events.iter().rposition(|event| Some(event) == last.as_ref()).map_or(0, |at| at + 1);
-                news.extend(task.events[first_new..].iter().map(
-                    |Event { time, kind, display_message, .. }| {
-                        (
-                            *time,
-                            format!(
-                                "{}  {} {} {name}  {kind}: {display_message}",
-                                clock_time(*time),
-                                alloc.id.short(),
-                                alloc.name
-                            ),
-                        )
-                    },
-                ));
+                let new = task.events[first_new..].iter();
+                news.extend(new.map(|event| (event.time, event_line(alloc.id, &alloc.name, name, event))));
             }
         }
         news.sort_by_key(|(time, _)| *time);
@@ -113,8 +106,9 @@ pub async fn run(client: &Client, file: &JobFile, detach: bool) -> Result<()> {
 pub async fn follow(mut watch: Watch<'_>, version: u64, goal: Goal) -> Result<()> {
     let id = watch.job.id.0.clone();
     let mut steady: Option<(Instant, u32)> = None;
-    let mut restarts_at_first = None;
+    let (mut restarts_at_first, mut standing) = (None, None);
     loop {
+        standing.take().into_iter().for_each(|text| watch.ticker.show(text));
         let report = watch.next().await?;
         if report.template {
             show_notes(&report);
@@ -162,7 +156,9 @@ pub async fn follow(mut watch: Watch<'_>, version: u64, goal: Goal) -> Result<()
             Some(status) => status == DeploymentStatus::Successful && !rolling,
             None => steady.is_some_and(|(since, _)| since.elapsed() >= STEADY),
         };
+        standing = deployment.map(|_| describe_deployment(&report));
         if done {
+            standing.iter().for_each(|text| say!("{text}"));
             say!(
                 "Job {id:?} is {}.",
                 if allocs.is_empty() { "accepted, and has no allocations" } else { "running" }
@@ -170,6 +166,15 @@ pub async fn follow(mut watch: Watch<'_>, version: u64, goal: Goal) -> Result<()
             return Ok(());
         }
     }
+}
+
+fn describe_deployment(report: &JobReport) -> String {
+    let groups = report.groups.iter().map(|(name, group)| {
+        let unhealthy = Some(group.unhealthy_allocs).filter(|&count| count > 0);
+        let unhealthy = unhealthy.map(|count| format!(", {count} unhealthy")).unwrap_or_default();
+        format!("{name} {}/{} healthy{unhealthy}", group.healthy_allocs, group.desired_total)
+    });
+    printable(&format!("Deployment of version {}: {}", report.version, groups.collect::<Vec<_>>().join("; ")))
 }
 
 fn is_long_delayed(task: &TaskState) -> bool {
@@ -211,7 +216,7 @@ pub fn check_outcome(id: &str, allocs: &[Allocation], report: &JobReport) -> Res
 }
 
 pub async fn stop(client: &Client, name: &str, detach: bool) -> Result<()> {
-    let job = client.job(name).await?;
+    let job = target::whole_job(client, name).await?;
     if detach {
         client.stop(&job).await?;
         say!("Job {:?} is stopping.", job.id.0);

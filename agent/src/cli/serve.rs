@@ -4,15 +4,30 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use rustix::process::{Resource, Rlimit};
-use taskward_config::Loaded;
+use taskward_config::{Loaded, Taskward};
 use taskward_supervisor::layout::Layout;
 use tracing::level_filters::LevelFilter;
-use tracing_subscriber::fmt::MakeWriter;
 
 use super::{DEFAULT_DATA_DIR, require_root};
+use crate::daemon::{self, systemd};
+use crate::link::Starter;
 use crate::log_queue::LogQueue;
 
-pub fn agent(data_dir: Option<PathBuf>, paths: &[PathBuf], throwaway: bool) -> Result<()> {
+const UNSHIELDED: &str = "an `exec` task could change this program's file";
+
+#[derive(clap::Args)]
+pub struct Role {
+    /// For the packaged unit: leave starting the supervisor to systemd, and run tasks in taskward-tasks.service
+    #[arg(long)]
+    systemd: bool,
+    /// For `dev`: serve no HTTP port unless one is configured
+    #[arg(long, hide = true)]
+    throwaway: bool,
+}
+
+pub fn agent(data_dir: Option<PathBuf>, paths: &[PathBuf], Role { systemd, throwaway }: Role) -> Result<()> {
+    // First, since all before it is done twice.
+    let shielded = daemon::shield_program();
     let Loaded { mut config, warnings } = taskward_config::load(paths)?;
     require_root("the agent makes cgroups and loads BPF programs")?;
     if throwaway && !config.http_configured {
@@ -23,27 +38,46 @@ pub fn agent(data_dir: Option<PathBuf>, paths: &[PathBuf], throwaway: bool) -> R
         config.client.gc_max_allocs = u32::MAX;
         (config.client.gc_disk_usage_threshold, config.client.gc_inode_usage_threshold) = (100.0, 100.0);
     }
+    if systemd && config.taskward.cgroup_parent == Taskward::default().cgroup_parent {
+        config.taskward.cgroup_parent = systemd::TASKS_CGROUP.into();
+    }
     let level = config.log_level.as_deref().and_then(|level| level.parse().ok());
     let level = level.unwrap_or(if throwaway { LevelFilter::ERROR } else { LevelFilter::INFO });
-    let queue = LogQueue::start()?;
-    start_logging(level, queue.clone());
+    let (queue, is_json) = (LogQueue::start()?, config.log_json);
+    let logger =
+        tracing_subscriber::fmt().with_max_level(level).with_target(false).with_writer(queue.clone());
+    match () {
+        () if is_json => logger.json().flatten_event(true).init(),
+        // The journal notes the time itself.
+        () if systemd => logger.without_time().init(),
+        () => logger.init(),
+    }
     warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+    shielded.unwrap_or_else(|error| tracing::warn!("{UNSHIELDED}: {error:#}"));
 
     let data_dir = data_dir.or(config.data_dir.clone()).unwrap_or_else(|| DEFAULT_DATA_DIR.into());
-    let result = crate::daemon::run(config, paths, &data_dir);
+    let result =
+        daemon::run(config, paths, &data_dir, if systemd { Starter::Systemd } else { Starter::Agent });
+    // Whatever reads the log must be able to read its most important line.
+    let result = result.map_err(|error| match is_json {
+        true => {
+            tracing::error!("{error:#}");
+            super::Reported.into()
+        }
+        false => error,
+    });
     queue.finish();
     result
 }
 
-fn start_logging(level: LevelFilter, writer: impl for<'a> MakeWriter<'a> + Send + Sync + 'static) {
-    tracing_subscriber::fmt().with_max_level(level).with_target(false).with_writer(writer).init();
-}
-
-pub fn supervisor(data_dir: &Path, open_files: Option<u64>) -> Result<()> {
+pub fn supervisor(data_dir: &Path, open_files: Option<u64>, systemd: bool) -> Result<()> {
     require_root("the supervisor starts tasks")?;
+    if systemd {
+        daemon::shield_program().unwrap_or_else(|error| remark!("warning: {UNSHIELDED}: {error:#}"));
+    }
     // It outlives the agent, so it keeps neither the agent's terminal nor anything left open in it.
     let _ = rustix::process::setsid();
-    // SAFETY: nothing of ours has opened a descriptor yet, so no value owns one of these.
+    // SAFETY: nothing of ours has a descriptor open, so no value owns one of these.
     unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, 0) };
     // It would otherwise be `exe`, from the path by which the agent starts it.
     rustix::thread::set_name(c"taskward")?;
@@ -51,6 +85,7 @@ pub fn supervisor(data_dir: &Path, open_files: Option<u64>) -> Result<()> {
         let limit = Rlimit { current: open_files, ..rustix::process::getrlimit(Resource::Nofile) };
         rustix::process::setrlimit(Resource::Nofile, limit)?;
     }
-    let Err(error) = taskward_supervisor::serve(Layout::open(data_dir)?);
+    let layout = if systemd { systemd::await_prepared() } else { Layout::open(data_dir)? };
+    let Err(error) = taskward_supervisor::serve(layout);
     Err(error.into())
 }

@@ -7,7 +7,7 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use serde_json::Value;
 
 use super::client::Client;
-use super::format::table;
+use super::format::{self, table};
 use super::target;
 use crate::api::types::Allocation;
 
@@ -30,8 +30,7 @@ async fn read(
         stream::iter(&paths).map(|path| client.get(path)).buffered(AT_ONCE).try_collect().await?;
     if json {
         let by_id: BTreeMap<_, _> = allocs.iter().map(|alloc| alloc.id).zip(readings).collect();
-        say!("{}", serde_json::to_string_pretty(&by_id)?);
-        return Ok(None);
+        return format::json(&by_id).map(|()| None);
     }
     Ok(Some(allocs.into_iter().zip(readings).collect()))
 }

@@ -3,11 +3,11 @@
 use std::collections::HashSet;
 
 use anyhow::{Context, Result, bail};
-use taskward_model::ids::{AllocId, TaskName};
+use taskward_model::ids::{AllocId, JobKey, TaskName};
 
-use super::client::Client;
+use super::client::{Client, encoded};
 use super::format::printable;
-use crate::api::types::{Allocation, DesiredStatus};
+use crate::api::types::{Allocation, DesiredStatus, JobStub};
 
 /// The latest in each place, and any others that have not ended. Of children, the latest few.
 pub fn current(mut allocs: Vec<Allocation>) -> Vec<Allocation> {
@@ -22,24 +22,94 @@ pub fn current(mut allocs: Vec<Allocation>) -> Vec<Allocation> {
     allocs
 }
 
-/// A job's current allocations, or the one whose id starts with `target`.
-pub async fn resolve(client: &Client, target: &str) -> Result<Vec<Allocation>> {
-    if let Some(job) = client.find_job(target).await? {
-        return Ok(current(client.report(&job, 0).await?.allocations));
+pub enum Target {
+    Job(JobKey),
+    Alloc(Box<Allocation>),
+}
+
+fn key(job: &JobStub) -> JobKey {
+    JobKey { namespace: job.namespace.clone(), id: job.id.clone() }
+}
+
+/// Takes `ID`, or `NAMESPACE/ID` where the ID alone is ambiguous.
+fn named(jobs: &[JobStub], name: &str) -> Result<Option<JobKey>> {
+    let mut matches: Vec<_> = jobs.iter().filter(|job| job.id.0 == name).collect();
+    if matches.is_empty() {
+        matches.extend(jobs.iter().filter(|job| format!("{}/{}", job.namespace, job.id) == name));
     }
-    let mut allocs: Vec<Allocation> = client.get("/v1/allocations").await?;
-    allocs.retain(|alloc| !target.is_empty() && alloc.id.to_string().starts_with(target));
-    match allocs.len() {
-        0 => bail!("there is no job or allocation {target:?}; `taskward status` lists the jobs"),
-        1 => Ok(allocs),
-        count => bail!("{count} allocations have an id that starts with {target:?}; give more of it"),
+    match matches[..] {
+        [] => Ok(None),
+        [job] => Ok(Some(key(job))),
+        [job, ..] => bail!("several namespaces have a job {name:?}; name one as {}/{name}", job.namespace),
     }
 }
 
+/// A parent stands for its children, whose ids start with its own.
+fn starting_with<'a>(jobs: &'a [JobStub], prefix: &str) -> Vec<&'a JobStub> {
+    let starts = |id: &str| !prefix.is_empty() && id.starts_with(prefix);
+    jobs.iter().filter(|job| starts(&job.id.0) && !starts(&job.parent_id)).collect()
+}
+
+/// For a change, where a guess could cost too much.
+pub async fn whole_job(client: &Client, name: &str) -> Result<JobKey> {
+    let jobs: Vec<JobStub> = client.get("/v1/jobs").await?;
+    named(&jobs, name)?.with_context(|| no_job(&jobs, name, "job"))
+}
+
+fn no_job(jobs: &[JobStub], name: &str, what: &str) -> String {
+    match starting_with(jobs, name)[..] {
+        [only] => format!("there is no {what} {name:?}; did you mean {:?}?", only.id.0),
+        _ => format!("there is no {what} {name:?}; `taskward status` lists the jobs"),
+    }
+}
+
+/// The job of this name, or else the one job or allocation whose id starts with it.
+pub async fn find(client: &Client, name: &str) -> Result<Target> {
+    find_among(client, name, true).await
+}
+
+async fn find_among(client: &Client, name: &str, job_prefixes: bool) -> Result<Target> {
+    let jobs: Vec<JobStub> = client.get("/v1/jobs").await?;
+    if let Some(job) = named(&jobs, name)? {
+        return Ok(Target::Job(job));
+    }
+    let mut allocs: Vec<Allocation> =
+        client.get(&format!("/v1/allocations?prefix={}", encoded(name))).await?;
+    allocs.retain(|alloc| !name.is_empty() && alloc.id.to_string().starts_with(name));
+    let alike = starting_with(&jobs, name).into_iter().filter(|_| job_prefixes);
+    let mut found: Vec<_> = alike.map(|job| (format!("job {:?}", job.id.0), Target::Job(key(job)))).collect();
+    found.extend(
+        allocs.into_iter().map(|it| (format!("allocation {}", it.id.short()), Target::Alloc(it.into()))),
+    );
+    if found.len() > 1 {
+        let some: Vec<_> = found.iter().take(5).map(|(name, _)| &**name).collect();
+        bail!("{} ids start with {name:?}, such as {}; give more of it", found.len(), some.join(", "));
+    }
+    found.pop().map(|(_, target)| target).with_context(|| no_job(&jobs, name, "job or allocation"))
+}
+
+impl Target {
+    /// A job's current allocations, or just the one.
+    pub async fn allocs(self, client: &Client) -> Result<Vec<Allocation>> {
+        Ok(match self {
+            Self::Job(job) => current(client.report(&job, 0).await?.allocations),
+            Self::Alloc(alloc) => vec![*alloc],
+        })
+    }
+}
+
+pub async fn resolve(client: &Client, name: &str) -> Result<Vec<Allocation>> {
+    find(client, name).await?.allocs(client).await
+}
+
+/// The same, but a job must be named in full.
+pub async fn resolve_to_change(client: &Client, name: &str) -> Result<Vec<Allocation>> {
+    find_among(client, name, false).await?.allocs(client).await
+}
+
 /// One task. Of a job's allocations it takes the first that is wanted and has not ended, and says so.
-pub async fn task(client: &Client, target: &str, task: Option<String>) -> Result<(AllocId, TaskName)> {
+pub fn task(allocs: &[Allocation], target: &str, task: Option<String>) -> Result<(AllocId, TaskName)> {
     let task = task.map(TaskName);
-    let allocs = resolve(client, target).await?;
     let names = || allocs.iter().flat_map(|alloc| alloc.task_states.keys()).map(|name| &*name.0);
     let names =
         || names().collect::<std::collections::BTreeSet<_>>().into_iter().collect::<Vec<_>>().join(", ");

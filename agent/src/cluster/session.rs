@@ -170,6 +170,7 @@ impl Session {
             let Pulse { heartbeat_ttl, servers: listed, signed_identity } =
                 self.call(&heartbeat, patience).await?;
             self.member.contact.send_replace(sent);
+            METRICS.note_heartbeat(sent.into_std());
             first.take().map(|first| first.send(()));
             signed_identity.into_iter().for_each(|token| identity.set_signed(Some(token)));
             servers.learn(listed.into_iter().map(|server| server.address).collect());

@@ -2,6 +2,7 @@
 
 mod kernel;
 mod node;
+pub mod systemd;
 
 use std::collections::BTreeMap;
 use std::fs::{self, DirBuilder};
@@ -10,7 +11,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
-pub use kernel::{Bpf, CREATED_MARK, install_bpf};
+pub use kernel::{Bpf, CREATED_MARK, install_bpf, shield_program};
 pub use node::{ephemeral_overlap, ephemeral_ports};
 use taskward_config::Config;
 use taskward_model::environment::Node;
@@ -27,6 +28,7 @@ use tokio::sync::watch;
 
 use crate::cluster::{self, Member, Membership, Session};
 use crate::drivers::docker::{self, Docker};
+use crate::link::Starter;
 use crate::lookups::Watches;
 use crate::network::{Plugins, Turns};
 use crate::reconciler::Reconciler;
@@ -40,6 +42,7 @@ use crate::{api, artifacts, link, naming};
 /// What is fixed for as long as the agent runs.
 pub struct Host {
     pub config: Config,
+    pub starter: Starter,
     pub layout: Layout,
     pub tree: Cgroup,
     pub controllers: Controllers,
@@ -95,13 +98,10 @@ impl Host {
 }
 
 /// `paths` are where the configuration came from.
-pub fn run(config: Config, paths: &[PathBuf], data_dir: &Path) -> Result<()> {
+pub fn run(config: Config, paths: &[PathBuf], data_dir: &Path, starter: Starter) -> Result<()> {
     let own_pid =
         fs::read_link("/proc/self").is_ok_and(|pid| pid == Path::new(&std::process::id().to_string()));
     ensure!(own_pid, "/proc is not this pid namespace's; mount its own, as `unshare --mount-proc` does");
-    if let Err(error) = kernel::shield_program() {
-        tracing::warn!("an `exec` task could change this program's file: {error:#}");
-    }
     limits::raise_open_files();
 
     cluster::takeover::check(&config, data_dir)?;
@@ -110,10 +110,16 @@ pub fn run(config: Config, paths: &[PathBuf], data_dir: &Path) -> Result<()> {
     check_mode(&config, &contents)?;
     let membership = Membership::load(&config, paths, &layout)?;
     mount::ensure("tmpfs", &layout.runtime(), "mode=700,size=256m,nr_inodes=200k")?;
+    if starter == Starter::Systemd {
+        systemd::clear_tasks_cgroup()?;
+    }
     let tree = kernel::prepare_cgroups(&layout, &config.taskward)?;
     let controllers = kernel::prepare_controllers(&tree)?;
     let cpus = controllers.cpus(&tree);
     let bpf = kernel::prepare_bpf(&layout, &tree, &config.taskward)?;
+    if starter == Starter::Systemd {
+        systemd::publish(&layout)?;
+    }
     let pool = node::pool(&config.client)?;
     let id =
         membership.as_ref().map_or_else(|| node::identity(&layout), |membership| Ok(membership.node_id()))?;
@@ -157,6 +163,7 @@ pub fn run(config: Config, paths: &[PathBuf], data_dir: &Path) -> Result<()> {
         session: Default::default(),
         identities: Default::default(),
         config,
+        starter,
         layout,
         tree,
         controllers,
@@ -287,13 +294,14 @@ async fn serve(
 
     let listeners = api::Listeners::bind(&host).await?;
     let (mut reconciler, handle) =
-        Reconciler::restore(Arc::clone(&host), store, contents, link::start(host.layout.clone()))?;
+        Reconciler::restore(Arc::clone(&host), store, contents, link::start(Arc::clone(&host)))?;
     let member = membership.map(|membership| Member::new(Arc::clone(&host), handle.clone(), membership));
     let work = async {
         tokio::spawn(docker::tend(Arc::clone(&host), handle.clone()));
         // Nobody is answered from the store alone: only the kernel knows what is alive.
         reconciler.catch_up().await?;
-        listeners.serve(&host, handle);
+        listeners.serve(&host, handle.clone());
+        tokio::spawn(systemd::keep_watchdog(handle));
         tracing::info!(data_dir = %host.layout.root().display(), "ready");
         // Only now is the catalog whole, and what is not in it fit to remove.
         tokio::spawn(services::consul::tend(Arc::clone(&host)));

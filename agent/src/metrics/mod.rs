@@ -1,10 +1,23 @@
 //! What `/metrics` shows. Counters count since the agent started; gauges are set at each scrape.
 
-use std::sync::LazyLock;
+mod tasks;
+
+use std::sync::{LazyLock, Mutex, PoisonError};
+use std::time::Instant;
 
 use prometheus::core::Collector;
-use prometheus::{GaugeVec, IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry, TextEncoder};
-use taskward_model::lifecycle::{EventKind, Exit, Witness};
+use prometheus::{
+    GaugeVec, Histogram, HistogramOpts, IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry,
+    TextEncoder,
+};
+use taskward_model::lifecycle::{Event, EventKind, Exit, Witness};
+use taskward_model::ports::CollisionKind;
+
+pub use self::tasks::Subject;
+use crate::daemon::Host;
+
+/// In seconds: from a restart with no delay to the pull of an image.
+const BUCKETS: [f64; 12] = [0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.25, 1.0, 2.5, 10.0, 60.0, 300.0];
 
 pub static METRICS: LazyLock<Metrics> =
     LazyLock::new(|| Metrics::new().expect("the names are valid and distinct"));
@@ -16,6 +29,11 @@ pub struct Metrics {
     pub bpf_active: IntGauge,
     pub docker_healthy: IntGauge,
     pub servers_connected: IntGauge,
+    pub supervisor_connected: IntGauge,
+    /// A vector with no labels, so that a standalone node has no such series.
+    heartbeat_age: GaugeVec,
+    /// Or when the agent started.
+    last_heartbeat: Mutex<Instant>,
     pub port_leases: IntGauge,
     pub collections_stuck: IntGauge,
     exits: IntCounterVec,
@@ -27,6 +45,11 @@ pub struct Metrics {
     pub supervisor_starts: IntCounter,
     pub store_failures: IntCounter,
     pub own_lines_dropped: IntCounter,
+    pub task_start: Histogram,
+    exit_notice: Histogram,
+    pub store_write: Histogram,
+    pub api_request: Histogram,
+    heartbeat: Histogram,
 }
 
 fn add<T: Collector + Clone + 'static>(
@@ -46,7 +69,21 @@ impl Metrics {
         let gauge = |name, help| add(&registry, IntGauge::new(name, help));
         let allocations = Opts::new("allocations", "Allocations, by client status.");
         let oldest_wait = Opts::new("oldest_wait_seconds", "Age of the oldest wait, by what it is for.");
-        Ok(Self {
+        let heartbeat_age = Opts::new("heartbeat_age_seconds", "Time since a server last took a heartbeat.");
+        let latency = |name, help| {
+            add(&registry, Histogram::with_opts(HistogramOpts::new(name, help).buckets(BUCKETS.into())))
+        };
+        let build = Opts::new("build_info", "Always 1.").const_label("version", env!("CARGO_PKG_VERSION"));
+        add(&registry, IntGauge::with_opts(build))?.set(1);
+        let metrics = Self {
+            heartbeat_age: add(&registry, GaugeVec::new(heartbeat_age, &[]))?,
+            last_heartbeat: Mutex::new(Instant::now()),
+            supervisor_connected: gauge("supervisor_connected", "1 if a supervisor answers the agent.")?,
+            task_start: latency("task_start_seconds", "From the decision to start a run until it runs.")?,
+            exit_notice: latency("exit_notice_seconds", "From a task's death until its status shows it.")?,
+            store_write: latency("store_write_seconds", "Writing one batch to the store.")?,
+            api_request: latency("api_request_seconds", "Answering on api.sock, less any wait asked for.")?,
+            heartbeat: latency("heartbeat_seconds", "From sending a heartbeat until its answer.")?,
             allocations: add(&registry, IntGaugeVec::new(allocations, &["status"]))?,
             oldest_wait: add(&registry, GaugeVec::new(oldest_wait, &["reason"]))?,
             bpf_active: gauge("bpf_active", "1 if BPF programs record exits and guard ports.")?,
@@ -89,12 +126,28 @@ impl Metrics {
                 "Lines of our own log that nobody read in time.",
             )?,
             registry,
-        })
+        };
+        // `increase` cannot see the first rise of a series that was not there before.
+        CollisionKind::ALL.iter().for_each(|kind| _ = metrics.collisions.with_label_values(&[kind.as_str()]));
+        metrics.exits.with_label_values(&["unknown", "none"]);
+        for cause in ["code", "signal", "oom"] {
+            Witness::ALL
+                .iter()
+                .for_each(|witness| _ = metrics.exits.with_label_values(&[cause, witness.as_str()]));
+        }
+        Ok(metrics)
     }
 
-    pub fn count(&self, event: &EventKind) {
-        match event {
+    /// A server has answered the heartbeat that was sent at this instant.
+    pub fn note_heartbeat(&self, sent: Instant) {
+        self.heartbeat.observe(sent.elapsed().as_secs_f64());
+        *self.last_heartbeat.lock().unwrap_or_else(PoisonError::into_inner) = sent;
+    }
+
+    pub fn count(&self, event: &Event) {
+        match &event.kind {
             EventKind::Terminated { exit, oom_killed, .. } => {
+                self.exit_notice.observe((crate::clock::now().wall - event.time).max(0) as f64 / 1e9);
                 let (cause, witness) = match exit {
                     Exit::Code(1.., witness) | Exit::Signal(_, witness) if *oom_killed => {
                         ("oom", Some(witness))
@@ -104,13 +157,7 @@ impl Metrics {
                     Exit::OutOfMemory(witness) => ("oom", Some(witness)),
                     Exit::Unknown(_) => ("unknown", None),
                 };
-                let witness = witness.map_or("none", |witness| match witness {
-                    Witness::Wait => "wait",
-                    Witness::Slot => "slot",
-                    Witness::Pidfd => "pidfd",
-                    Witness::Zombie => "zombie",
-                    Witness::Engine => "engine",
-                });
+                let witness = witness.map_or("none", |witness| witness.as_str());
                 self.exits.with_label_values(&[cause, witness]).inc();
             }
             EventKind::Restarting { .. } => self.restarts.inc(),
@@ -121,7 +168,14 @@ impl Metrics {
         }
     }
 
-    pub fn render(&self) -> prometheus::Result<String> {
-        TextEncoder::new().encode_to_string(&self.registry.gather())
+    /// It reads each task's cgroup, so it blocks.
+    pub fn render(&self, host: &Host, tasks: &[Subject]) -> prometheus::Result<String> {
+        if host.config.cluster().is_some() {
+            let age = self.last_heartbeat.lock().unwrap_or_else(PoisonError::into_inner).elapsed();
+            self.heartbeat_age.with_label_values::<&str>(&[]).set(age.as_secs_f64());
+        }
+        let mut text = TextEncoder::new().encode_to_string(&self.registry.gather())?;
+        tasks::render(host, tasks, &mut text);
+        Ok(text)
     }
 }

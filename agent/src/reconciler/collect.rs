@@ -295,7 +295,7 @@ impl Reconciler {
                 }
             }
         }
-        self.index.send_modify(|index| *index += 1);
+        self.raise_index();
         self.store.dirty.insert(id);
     }
 }

@@ -120,7 +120,7 @@ impl Reconciler {
     }
 
     fn announce(&self, id: AllocId, task: &TaskName, event: &Event) {
-        METRICS.count(&event.kind);
+        METRICS.count(event);
         let (alloc, name, kind) =
             (id.short(), self.alloc(id).map(|alloc| alloc.name()).unwrap_or_default(), &event.kind);
         match kind {

@@ -184,7 +184,7 @@ impl Reconciler {
             _ => self.insert_job(record, current),
         }
         tracing::info!(job = key.id.0, "job {}", if stopped { "stopped" } else { "accepted" });
-        self.index.send_modify(|index| *index += 1);
+        self.raise_index();
         self.plan(&key);
         if self.jobs.get(&key).is_some_and(|job| job.allocs.is_empty()) {
             self.collector.look_soon();

@@ -19,6 +19,7 @@
 //! | `ports` | leases, binds and scans |
 //! | `persist` | the store, and what must wait for it |
 //! | `queries` | what the API asks |
+//! | `gauges` | what a scrape asks |
 
 mod assigned;
 mod collect;
@@ -26,6 +27,7 @@ mod commands;
 mod containers;
 mod cores;
 mod effects;
+mod gauges;
 mod jobs;
 mod persist;
 mod planning;
@@ -43,6 +45,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 pub use assigned::{Assigned, Belief};
 pub use jobs::{Change, JobEntry, Refusal};
+pub use queries::JobState;
 use taskward_model::collection::Usage;
 use taskward_model::ids::{AllocId, JobKey, TaskName};
 use taskward_model::lifecycle::{Alloc, Effect, Finish, Input, Stage, World};
@@ -63,6 +66,8 @@ use crate::link::{LinkEvent, Requests};
 use crate::store::{Contents, RecordId, Store};
 use crate::{clock, drivers};
 
+/// The last agent may have shown indexes that it had not stored, and no client may see one twice.
+const UNSTORED_INDEXES: u64 = 100_000;
 const CONCLUSION_PATIENCE: Duration = Duration::from_millis(500);
 
 type Call = Box<dyn FnOnce(&mut Reconciler) + Send>;
@@ -173,7 +178,8 @@ impl Reconciler {
         link: mpsc::Receiver<LinkEvent>,
     ) -> Result<(Self, Handle)> {
         let (sender, calls) = mpsc::channel(64);
-        let index = watch::Sender::new(contents.index + 1);
+        let index =
+            watch::Sender::new(if contents.index == 0 { 1 } else { contents.index + UNSTORED_INDEXES });
         let handle = Handle { calls: sender, index: index.subscribe() };
         let mut this = Self {
             jobs: BTreeMap::new(),
@@ -358,10 +364,16 @@ impl Reconciler {
         self.tend_side_work(id);
     }
 
+    /// Wakes blocking queries.
+    pub fn raise_index(&self) {
+        self.index.send_modify(|index| *index += 1);
+    }
+
     /// Notes that an allocation has changed.
     fn touch(&mut self, id: AllocId) {
-        self.index.send_modify(|index| *index += 1);
+        self.raise_index();
         if let Some(entry) = self.allocs.get_mut(&id) {
+            self.index.send_modify(|index| entry.alloc.number_events(index));
             (entry.modified, entry.modify_index) = (clock::now().wall, *self.index.borrow());
         }
         self.store.dirty.insert(RecordId::Alloc(id));

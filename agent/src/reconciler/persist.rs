@@ -55,7 +55,8 @@ impl Persistence {
         let (sender, results) = mpsc::channel(1);
         let write = move || {
             while let Some((contents, removed, durable)) = batches.blocking_recv() {
-                let _ = sender.blocking_send(store.write(&contents, &removed, durable));
+                let write = || store.write(&contents, &removed, durable);
+                let _ = sender.blocking_send(METRICS.store_write.observe_closure_duration(write));
             }
         };
         std::thread::Builder::new().name("store".into()).spawn(write).context("start the store's thread")?;

@@ -1,58 +1,78 @@
 //! Answers for the API, each counted afresh from the allocations.
 
-use std::collections::BTreeMap;
-
 use taskward_model::ids::{AllocId, JobKey, TaskName};
-use taskward_model::lifecycle::{Alloc, ClientStatus, Collection, Explanation};
+use taskward_model::lifecycle::{Alloc, ClientStatus, Explanation};
 use taskward_supervisor::protocol::Request;
 
-use super::{JobEntry, Reconciler, Refusal};
-use crate::api::types::{Allocation, JobReport, JobStub, State, Why};
+use super::{Entry, JobEntry, Reconciler, Refusal};
+use crate::api::types::{Allocation, JobReport, State, Why};
 use crate::api::{job_report, views};
 use crate::drivers::Site;
-use crate::metrics::METRICS;
 use crate::ports::Scope;
 
+/// A job with all that is derived from its allocations.
+pub struct JobState<'a> {
+    pub entry: &'a JobEntry,
+    pub status: State,
+    /// Oldest first.
+    pub allocs: Vec<&'a Alloc>,
+    /// The status of each job that it has given rise to.
+    pub children: Vec<State>,
+}
+
 impl Reconciler {
-    pub fn job_stubs(&self) -> Vec<JobStub> {
-        let stubs = self.jobs.values().map(|entry| {
-            let (job, record) = (&entry.current.job, &entry.record);
-            let is_running = |id: &AllocId| {
-                self.alloc(*id).is_some_and(|alloc| alloc.client_status() == ClientStatus::Running)
-            };
-            let status = match self.is_alive(entry) {
-                true if job.is_template() || entry.allocs.iter().any(is_running) => State::Running,
-                true => State::Pending,
-                false => State::Dead,
-            };
-            JobStub {
-                id: job.key.id.clone(),
-                name: job.name.clone(),
-                namespace: job.key.namespace.clone(),
-                kind: job.kind.as_str().into(),
-                version: record.shown_version(),
-                stop: record.stopped,
-                status,
-                submit_time: record.submitted,
-            }
-        });
-        stubs.collect()
+    /// A frozen supervisor reports no exits. Whoever looks at a status makes us find that out.
+    pub fn check_supervisor(&mut self) {
+        self.send(Request::Ping);
+    }
+
+    pub fn job_states(&self) -> impl Iterator<Item = JobState<'_>> {
+        self.jobs.values().map(|entry| self.state_of(entry))
+    }
+
+    pub fn job_state(&self, key: &JobKey) -> Result<JobState<'_>, Refusal> {
+        Ok(self.state_of(self.job(key)?))
+    }
+
+    fn state_of<'a>(&'a self, entry: &'a JobEntry) -> JobState<'a> {
+        JobState {
+            entry,
+            status: self.status_of(entry),
+            allocs: entry.allocs.iter().filter_map(|&id| self.alloc(id)).collect(),
+            children: self.children(&entry.record.key).map(|child| self.status_of(child)).collect(),
+        }
+    }
+
+    fn status_of(&self, job: &JobEntry) -> State {
+        let is_running = |id: &AllocId| {
+            self.alloc(*id).is_some_and(|alloc| alloc.client_status() == ClientStatus::Running)
+        };
+        match self.is_alive(job) {
+            true if job.current.job.is_template() || job.allocs.iter().any(is_running) => State::Running,
+            true => State::Pending,
+            false => State::Dead,
+        }
+    }
+
+    /// Those that have changed since this index, in no order.
+    pub fn changed_since(&self, index: u64) -> impl Iterator<Item = &Alloc> {
+        self.allocs.values().filter(move |entry| entry.modify_index > index).map(|entry| &entry.alloc)
+    }
+
+    pub fn allocation(&self, id: AllocId) -> Option<Allocation> {
+        let Entry { alloc, modify_index, modified, .. } = self.allocs.get(&id)?;
+        let version = self.jobs.get(&alloc.state.job)?.record_of(alloc.state.version)?.shown_version();
+        Some(views::allocation(&self.host, alloc, version, *modify_index, *modified))
     }
 
     /// Of one job with its children, or of all, oldest first within each.
     pub fn allocations(&mut self, job: Option<JobKey>) -> Result<Vec<Allocation>, Refusal> {
-        // A frozen supervisor reports no exits. Whoever looks makes us find that out.
-        self.send(Request::Ping);
+        self.check_supervisor();
         let jobs = match job {
             Some(ref key) => [self.job(key)?].into_iter().chain(self.children(key)).collect::<Vec<_>>(),
             None => self.jobs.values().collect(),
         };
-        let view = |job: &JobEntry, id| {
-            let entry = self.allocs.get(id)?;
-            let version = job.record_of(entry.alloc.state.version)?.shown_version();
-            Some(views::allocation(&self.host, &entry.alloc, version, entry.modify_index, entry.modified))
-        };
-        Ok(jobs.into_iter().flat_map(|job| job.allocs.iter().filter_map(|id| view(job, id))).collect())
+        Ok(jobs.into_iter().flat_map(|job| &job.allocs).filter_map(|&id| self.allocation(id)).collect())
     }
 
     fn job(&self, key: &JobKey) -> Result<&JobEntry, Refusal> {
@@ -65,7 +85,7 @@ impl Reconciler {
             self.plan(key);
         }
         let allocations = self.allocations(Some(key.clone()))?;
-        Ok(job_report::report(self.job(key)?, allocations, *self.index.borrow(), crate::clock::now()))
+        Ok(job_report::report(&self.job_state(key)?, allocations, *self.index.borrow(), crate::clock::now()))
     }
 
     pub fn why(&self, id: AllocId) -> Option<Vec<Why>> {
@@ -75,7 +95,7 @@ impl Reconciler {
             alloc_name: alloc.name(),
             client_status: alloc.client_status(),
             task: task.clone(),
-            waiting_for: wait.map(str::to_owned),
+            waiting_for: wait.map(|reason| reason.as_str().into()),
             since: since.wall,
             text,
             advice,
@@ -83,14 +103,12 @@ impl Reconciler {
         Some(self.explain(alloc).map(why).collect())
     }
 
-    fn explain<'a>(&self, alloc: &'a Alloc) -> impl Iterator<Item = (&'a TaskName, Explanation)> + use<'a> {
+    pub fn explain<'a>(
+        &self,
+        alloc: &'a Alloc,
+    ) -> impl Iterator<Item = (&'a TaskName, Explanation)> + use<'a> {
         let world = self.world(alloc);
         alloc.state.tasks.iter().map(move |(name, task)| (name, alloc.explain(name, task, &world)))
-    }
-
-    /// `None` if there is no such task.
-    pub fn is_task_dead(&self, id: AllocId, task: &TaskName) -> Option<bool> {
-        Some(self.alloc(id)?.state.tasks.get(task)?.is_dead())
     }
 
     pub fn running_task(&self, id: AllocId, task: &TaskName) -> Option<Site> {
@@ -112,31 +130,5 @@ impl Reconciler {
     pub fn problem(&self) -> Option<&'static str> {
         let store = self.store.retry_at.map(|_| "the store cannot be written");
         store.or(self.supervisor.is_none().then_some("the supervisor is being replaced"))
-    }
-
-    pub fn set_gauges(&self) {
-        let allocs = || self.allocs.values().map(|entry| &entry.alloc);
-        for status in ClientStatus::ALL {
-            let count = allocs().filter(|alloc| alloc.client_status() == status).count();
-            METRICS.allocations.with_label_values(&[status.as_str()]).set(count as i64);
-        }
-        let is_stuck = |alloc: &Alloc| matches!(alloc.state.collection, Some(Collection::Stuck(_)));
-        METRICS.collections_stuck.set(allocs().filter(|alloc| is_stuck(alloc)).count() as i64);
-        METRICS.port_leases.set(self.ports.leases.numbers().count() as i64);
-
-        let now = crate::clock::now().instant;
-        let mut oldest: BTreeMap<&str, f64> =
-            Explanation::WAITS.into_iter().map(|reason| (reason, 0.0)).collect();
-        for (_, explanation) in allocs()
-            .filter(|alloc| !alloc.has_ended() || is_stuck(alloc))
-            .flat_map(|alloc| self.explain(alloc))
-        {
-            if let Some(age) = explanation.wait.and_then(|reason| oldest.get_mut(reason)) {
-                *age = age.max(now.since(explanation.since.instant).as_secs_f64());
-            }
-        }
-        oldest
-            .into_iter()
-            .for_each(|(reason, age)| METRICS.oldest_wait.with_label_values(&[reason]).set(age));
     }
 }

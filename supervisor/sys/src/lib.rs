@@ -9,6 +9,7 @@ mod error;
 pub mod limits;
 pub mod lock;
 pub mod mount;
+pub mod notify;
 pub mod process;
 
 pub use error::{Error, On, Result};

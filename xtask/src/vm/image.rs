@@ -18,7 +18,7 @@ const MODULES: &[&str] = &["inet_diag", "tcp_diag", "udp_diag"];
 const BUSYBOX: &str = "/bin/busybox";
 
 /// Not on the `PATH` of users other than root.
-const MKE2FS: &str = "/sbin/mke2fs";
+pub const MKE2FS: &str = "/sbin/mke2fs";
 
 const SYSTEMD: &str = "/lib/systemd/systemd";
 
@@ -104,7 +104,7 @@ fn add_engine(root: &Path) -> Result<()> {
     write(&root.join("etc/systemd/system/tests.service"), UNIT, 0o644)
 }
 
-fn add_modules(root: &Path, kernel: &Kernel) -> Result<()> {
+pub fn add_modules(root: &Path, kernel: &Kernel) -> Result<()> {
     for (index, name) in MODULES.iter().enumerate() {
         let Some(file) = kernel.module(name)? else { continue };
         let target = root.join(format!("lib/modules/{index:02}-{name}.ko"));
@@ -157,7 +157,7 @@ fn create(path: &Path) -> Result<File> {
     File::create(path).with_context(|| format!("create {}", path.display()))
 }
 
-fn write(path: &Path, contents: impl AsRef<[u8]>, mode: u32) -> Result<()> {
+pub fn write(path: &Path, contents: impl AsRef<[u8]>, mode: u32) -> Result<()> {
     create_parent(path)?;
     fs::write(path, contents)
         .and_then(|()| fs::set_permissions(path, fs::Permissions::from_mode(mode)))
@@ -168,7 +168,7 @@ fn copy(from: &Path, to: &Path) -> Result<()> {
     write(to, fs::read(from).with_context(|| format!("read {}", from.display()))?, 0o755)
 }
 
-fn link(target: &str, path: &Path) -> Result<()> {
+pub fn link(target: &str, path: &Path) -> Result<()> {
     create_parent(path)?;
     symlink(target, path).with_context(|| format!("link {} to {target}", path.display()))
 }

@@ -3,6 +3,7 @@
 mod image;
 mod kernel;
 mod qemu;
+pub mod systemd;
 mod verdict;
 
 use std::path::Path;
@@ -112,7 +113,13 @@ impl Lab {
         let initramfs = &image::build(scratch.path(), kernel, &self.executables, command, has_engine)?;
         let label = release.split(['-', '+']).next().unwrap_or(release);
         let started = Instant::now();
-        let transcript = self.qemu.run(&Guest { kernel, label, initramfs, disk, timeout: self.timeout })?;
+        let transcript = self.qemu.run(&Guest {
+            kernel,
+            label,
+            initramfs: Some(initramfs),
+            disk,
+            timeout: self.timeout,
+        })?;
         let passed = verdict::judge(&transcript)
             .inspect_err(|_| {
                 eprintln!("\nThe console of {release} ends with:\n{}", transcript.console_tail())

@@ -49,7 +49,8 @@ pub struct Guest<'a> {
     pub kernel: &'a Kernel,
     /// Starts each line of its output.
     pub label: &'a str,
-    pub initramfs: &'a Path,
+    /// Without one, the disk is the root.
+    pub initramfs: Option<&'a Path>,
     pub disk: Option<&'a Path>,
     /// Counted from when it has booted.
     pub timeout: Duration,
@@ -131,7 +132,11 @@ fn start(accelerator: Accelerator, guest: &Guest, console: &Path, stderr: File) 
         // NVMe, whose driver these kernels have built in, as they have ext4.
         command.args(["-drive", &format!("file={},format=raw,if=none,id=disk", disk.display())]);
         command.args(["-device", "nvme,drive=disk,serial=disk"]);
-        kernel_args.push_str(" taskward.disk");
+        kernel_args.push_str(if guest.initramfs.is_some() {
+            " taskward.disk"
+        } else {
+            " root=/dev/nvme0n1 rootwait rw"
+        });
     }
     command
         .args(accelerator.args())
@@ -140,8 +145,7 @@ fn start(accelerator: Accelerator, guest: &Guest, console: &Path, stderr: File) 
         .args(["-serial", &format!("file:{}", console.display()), "-serial", "stdio"])
         .arg("-kernel")
         .arg(guest.kernel.image()?)
-        .arg("-initrd")
-        .arg(guest.initramfs)
+        .args(guest.initramfs.into_iter().flat_map(|path| ["-initrd".as_ref(), path.as_os_str()]))
         .stdin(Stdio::null())
         .stdout(Stdio::piped())
         .stderr(stderr);

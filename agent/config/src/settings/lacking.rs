@@ -15,7 +15,6 @@ pub const TOP_LEVEL: &[&str] = &[
     "limits",
     "log_file",
     "log_include_location",
-    "log_json",
     "log_rotate_bytes",
     "log_rotate_duration",
     "log_rotate_max_files",

@@ -41,6 +41,7 @@ pub fn read(mut root: Block, warnings: &mut Warnings) -> Result<Config, Error> {
         region: root.string("region")?.unwrap_or(defaults.region),
         datacenter: root.text("datacenter")?.map(datacenter).transpose()?.unwrap_or(defaults.datacenter),
         log_level: root.text("log_level")?.map(log_level).transpose()?,
+        log_json: root.boolean("log_json")?.unwrap_or(defaults.log_json),
         http,
         http_configured,
         mode,

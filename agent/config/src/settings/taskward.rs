@@ -22,6 +22,7 @@ pub fn read(mut block: Block, warnings: &mut Warnings) -> Result<Taskward, Error
         pids_limit: block.count("pids_limit")?,
         secret_poll: block.period("secret_poll")?.unwrap_or(defaults.secret_poll),
         consul_version: block.string("consul_version")?,
+        http_hosts: block.list("http_hosts")?.map(|hosts| hosts.value).unwrap_or_default(),
     };
     block.finish_strictly(&[], warnings)?;
     match enforce {

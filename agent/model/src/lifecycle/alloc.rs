@@ -122,6 +122,15 @@ pub struct Alloc {
 }
 
 impl Alloc {
+    /// Gives each new event the number after `last`, which it raises.
+    pub fn number_events(&mut self, last: &mut u64) {
+        let events = self.state.tasks.values_mut().flat_map(|task| &mut task.events);
+        for event in events.filter(|event| event.index == 0) {
+            *last += 1;
+            event.index = *last;
+        }
+    }
+
     pub fn place(id: AllocId, placement: Placement, sequence: u64, now: Moment) -> Self {
         let Placement { job, group, index, previous, failures } = placement;
         let names = job.job.group(&group).into_iter().flat_map(|group| group.tasks.keys());

@@ -29,6 +29,20 @@ pub enum Witness {
     Engine,
 }
 
+impl Witness {
+    pub const ALL: [Self; 5] = [Self::Wait, Self::Slot, Self::Pidfd, Self::Zombie, Self::Engine];
+
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Wait => "wait",
+            Self::Slot => "slot",
+            Self::Pidfd => "pidfd",
+            Self::Zombie => "zombie",
+            Self::Engine => "engine",
+        }
+    }
+}
+
 impl Exit {
     pub fn is_success(&self) -> bool {
         matches!(self, Self::Code(0, _))
@@ -52,6 +66,9 @@ impl fmt::Display for Exit {
 pub struct Event {
     pub time: Wall,
     pub kind: EventKind,
+    /// Its place among all of the node's events. 0 until [`super::Alloc::number_events`].
+    #[serde(default)]
+    pub index: u64,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

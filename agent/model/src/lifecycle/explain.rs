@@ -9,30 +9,46 @@ use crate::time::{Moment, Span};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Explanation {
-    /// What it waits for, as a metric's label. `None` if it is running or has ended.
-    pub wait: Option<&'static str>,
+    /// `None` if it is running or has ended.
+    pub wait: Option<Reason>,
     pub since: Moment,
     pub text: String,
     pub advice: Option<String>,
 }
 
-impl Explanation {
-    pub const WAITS: [&str; 14] = [
-        "servers",
-        "predecessor",
-        "setup",
-        "sibling",
-        "port",
-        "engine",
-        "image",
-        "start",
-        "shutdown_delay",
-        "stop",
-        "poststop",
-        "cleanup",
-        "restart_delay",
-        "collection",
-    ];
+macro_rules! reasons {
+    ($($name:ident = $label:literal,)*) => {
+        /// What a task can wait for.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+        pub enum Reason {$($name,)*}
+
+        impl Reason {
+            pub const ALL: &[Self] = &[$(Self::$name,)*];
+
+            pub fn as_str(self) -> &'static str {
+                match self {$(Self::$name => $label,)*}
+            }
+        }
+    };
+}
+
+reasons! {
+    Servers = "servers",
+    Predecessor = "predecessor",
+    Setup = "setup",
+    Sibling = "sibling",
+    Port = "port",
+    Artifact = "artifact",
+    Supply = "supply",
+    Engine = "engine",
+    Image = "image",
+    Start = "start",
+    ShutdownDelay = "shutdown_delay",
+    Stop = "stop",
+    Poststop = "poststop",
+    Cleanup = "cleanup",
+    RestartDelay = "restart_delay",
+    Collection = "collection",
 }
 
 impl fmt::Display for Obstacle {
@@ -56,12 +72,12 @@ impl Alloc {
 
         let (wait, text, advice) = match (&task.phase, self.state.stage, world.predecessor) {
             (Phase::Queued | Phase::AwaitingPorts, ..) if world.unconfirmed => (
-                Some("servers"),
+                Some(Reason::Servers),
                 "waiting for the servers to say that it is still wanted".into(),
                 Some("The agent's log says why they are out of reach. `taskward.offline_start` starts it without them.".into()),
             ),
             (Phase::Queued, Stage::AwaitingPredecessor, Some(earlier)) => (
-                Some("predecessor"),
+                Some(Reason::Predecessor),
                 format!(
                     "waiting for allocation {}, which it replaces and which has not ended",
                     earlier.id.short()
@@ -85,18 +101,18 @@ impl Alloc {
                     (_, None) => "waiting for the main tasks to start".into(),
                 };
                 // It is what a poststop task is for, and nothing to raise an alarm about.
-                ((hook != Some(Hook::Poststop)).then_some("sibling"), text, None)
+                ((hook != Some(Hook::Poststop)).then_some(Reason::Sibling), text, None)
             }
             (Phase::Delaying { .. }, ..) => {
-                (Some("shutdown_delay"), format!("being stopped; its shutdown_delay has {left} to go"), None)
+                (Some(Reason::ShutdownDelay), format!("being stopped; its shutdown_delay has {left} to go"), None)
             }
             (Phase::Queued, ..) => (
-                Some("setup"),
+                Some(Reason::Setup),
                 "waiting for the allocation to be stored and its directory made".into(),
                 Some("If this lasts, check the data directory's disk.".into()),
             ),
             (Phase::AwaitingPorts, ..) => match &self.state.obstacle {
-                None => (Some("port"), "checking that its ports are free".into(), None),
+                None => (Some(Reason::Port), "checking that its ports are free".into(), None),
                 Some(obstacle) => {
                     let remedy = match obstacle {
                         Obstacle::Taken(_) => "Stop the holder, or give the job another port",
@@ -105,27 +121,27 @@ impl Alloc {
                     };
                     let advice =
                         format!("{remedy}. It starts as soon as it can, and fails in {left} if it cannot.");
-                    (Some("port"), format!("waiting, because {obstacle}"), Some(advice))
+                    (Some(Reason::Port), format!("waiting, because {obstacle}"), Some(advice))
                 }
             },
             (Phase::Starting, ..) if let Some(wait) = &task.wait => {
                 let (label, remedy) = match wait.subject {
-                    Awaited::Artifact => ("artifact", "If this is slow, check its server"),
-                    Awaited::Supply => ("supply", "Create what it waits for, or check the service that has it"),
-                    Awaited::Engine => ("engine", "Check the Engine with `docker info`"),
-                    Awaited::Image => ("image", "If this is slow, check the registry, or raise `image_pull_timeout`"),
+                    Awaited::Artifact => (Reason::Artifact, "If this is slow, check its server"),
+                    Awaited::Supply => (Reason::Supply, "Create what it waits for, or check the service that has it"),
+                    Awaited::Engine => (Reason::Engine, "Check the Engine with `docker info`"),
+                    Awaited::Image => (Reason::Image, "If this is slow, check the registry, or raise `image_pull_timeout`"),
                 };
                 (Some(label), lower_first(wait.text.clone()), Some(format!("{remedy}. The start fails in {left}.")))
             }
             (Phase::Starting, ..) => (
-                Some("start"),
+                Some(Reason::Start),
                 "starting its program".into(),
                 Some(format!(
                     "If this lasts, the store or the program's filesystem is stalled. It fails in {left}."
                 )),
             ),
             (Phase::Running, ..) if self.task(name).is_some_and(|task| task.hook == Hook::Poststop) => (
-                Some("poststop"),
+                Some(Reason::Poststop),
                 format!(
                     "running{}, and the allocation ends when this poststop task does",
                     describe_run(task)
@@ -137,23 +153,23 @@ impl Alloc {
             ),
             (Phase::Running, ..) => (None, format!("running{}", describe_run(task)), None),
             (Phase::Stopping { .. }, ..) => (
-                Some("stop"),
+                Some(Reason::Stop),
                 last(task, |kind| matches!(kind, EventKind::Killing { .. }))
                     .map_or("stopping".into(), lower_first),
                 None,
             ),
             (Phase::Ending(_), ..) if self.task(name).is_some_and(|task| task.driver.name() == DriverName::Docker) => (
-                Some("cleanup"),
+                Some(Reason::Cleanup),
                 "its container has ended, and the Engine is being asked for its last output and its record".into(),
                 Some("If this lasts, check the Engine with `docker info`.".into()),
             ),
             (Phase::Ending(_), ..) => (
-                Some("cleanup"),
+                Some(Reason::Cleanup),
                 "its main process has ended, and the rest of its cgroup is being killed".into(),
                 Some("If this lasts, a process is stuck in the kernel: look for state D in `ps`.".into()),
             ),
             (Phase::Backoff { .. }, ..) => (
-                Some("restart_delay"),
+                Some(Reason::RestartDelay),
                 format!("restarting in {left}, after: {}", last_exit(task)),
                 Some(logs),
             ),
@@ -186,7 +202,7 @@ impl Alloc {
                 (wait, format!("{text}. Its directory and logs were collected, because {reason}"))
             }
             Some(Collection::Stuck(cause)) => (
-                Some("collection"),
+                Some(Reason::Collection),
                 format!("{text}. Collecting its directory is stuck, and will be tried again: {cause}"),
             ),
         };

@@ -32,7 +32,7 @@ pub use alloc::{Alloc, AllocState, ClientStatus, Collection, JobVersion, Placeme
 pub use assignment::Assignment;
 pub use changes::{Ailment, Supplied};
 pub use event::{Event, EventKind, Exit, Witness};
-pub use explain::Explanation;
+pub use explain::{Explanation, Reason};
 pub use health::{Health, HealthRule};
 use serde::{Deserialize, Serialize};
 pub use task::{Awaited, Bound, Phase, TaskState, Wait};

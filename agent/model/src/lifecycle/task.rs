@@ -95,6 +95,9 @@ pub struct TaskState {
     pub last_restart: Option<Wall>,
     pub finished: Option<Wall>,
     pub events: VecDeque<Event>,
+    /// The index of the latest event that has been dropped to make room.
+    #[serde(default)]
+    pub dropped_event: u64,
     pub binds: Vec<Bound>,
     /// Only while it is starting.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -134,7 +137,8 @@ impl TaskState {
             restarts: 0,
             last_restart: None,
             finished: None,
-            events: [Event { time: now.wall, kind: EventKind::Received }].into(),
+            events: [Event { time: now.wall, kind: EventKind::Received, index: 0 }].into(),
+            dropped_event: 0,
             binds: Vec::new(),
             wait: None,
             supplied: Supplied::default(),
@@ -198,10 +202,12 @@ impl Stepper<'_> {
 
     pub fn record_at(&mut self, time: Wall, kind: EventKind) {
         self.save();
-        let event = Event { time, kind };
+        let event = Event { time, kind, index: 0 };
         self.effects.push(Effect::Announce(self.name.clone(), event.clone()));
-        if self.state.events.len() >= MAX_EVENTS {
-            self.state.events.pop_front();
+        if self.state.events.len() >= MAX_EVENTS
+            && let Some(dropped) = self.state.events.pop_front()
+        {
+            self.state.dropped_event = self.state.dropped_event.max(dropped.index);
         }
         self.state.events.push_back(event);
     }

@@ -167,6 +167,8 @@ pub enum CollisionKind {
 }
 
 impl CollisionKind {
+    pub const ALL: [Self; 5] = [Self::Held, Self::Shared, Self::Leased, Self::Refused, Self::Attempted];
+
     pub fn as_str(self) -> &'static str {
         match self {
             Self::Held => "held",

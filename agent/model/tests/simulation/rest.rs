@@ -57,7 +57,11 @@ impl Sim {
             Phase::Running => true,
             Phase::Dead { failed } => !failed && !spec.leader && spec.runs_to_completion(alloc.job.job.kind),
             Phase::Queued if spec.hook == Hook::Poststop => true,
-            Phase::Queued => is_held && alloc.explain(name, task, &world).wait == Some("sibling"),
+            Phase::Queued => {
+                is_held
+                    && alloc.explain(name, task, &world).wait
+                        == Some(taskward_model::lifecycle::Reason::Sibling)
+            }
             _ => false,
         });
         alloc.state.stop.is_none() && has_work && is_at_rest && alloc.client_status() == ClientStatus::Running

@@ -7,8 +7,8 @@ use std::time::Duration;
 use taskward_model::ids::{AllocId, TaskName};
 use taskward_model::job::{Hook, Task};
 use taskward_model::lifecycle::{
-    Alloc, AllocState, ClientStatus, Effect, EventKind, Exit, Explanation, Finish, Input, JobVersion,
-    Outcome, Phase, Predecessor, RunStatus, Stage, TaskState, World,
+    Alloc, AllocState, ClientStatus, Effect, EventKind, Exit, Finish, Input, JobVersion, Outcome, Phase,
+    Predecessor, RunStatus, Stage, TaskState, World,
 };
 use taskward_model::time::Wall;
 
@@ -268,10 +268,9 @@ impl Sim {
             let awaits_its_turn =
                 task.phase == Phase::Queued && self.ledger.tasks(id)[name].hook == Hook::Poststop;
             matches!(task.phase, Phase::Running | Phase::Dead { .. }) || {
-                let Explanation { wait, since, text, .. } = alloc.explain(name, task, world);
-                wait.map_or(awaits_its_turn, |wait| Explanation::WAITS.contains(&wait))
-                    && since.instant <= world.now.instant
-                    && !text.is_empty()
+                let taskward_model::lifecycle::Explanation { wait, since, text, .. } =
+                    alloc.explain(name, task, world);
+                (wait.is_some() || awaits_its_turn) && since.instant <= world.now.instant && !text.is_empty()
             }
         };
         let (now, deadline) = (world.now.instant, alloc.deadline(world));

@@ -4,8 +4,6 @@ use std::fs::File;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::time::Duration;
 
-use base64::prelude::{BASE64_STANDARD, Engine};
-use serde_json::json;
 use taskward_model::ids::AllocId;
 use taskward_model::lifecycle::Alloc;
 use taskward_nomad::Sender;
@@ -14,7 +12,7 @@ use taskward_sys::On;
 use tokio::time::{Instant, sleep};
 
 use super::{Call, Error, Result, blocking};
-use crate::log_reader::Reader;
+use crate::log_reader::{Reader, frame};
 
 const CHUNK: u64 = 64 * 1024;
 const POLL: Duration = Duration::from_millis(100);
@@ -84,8 +82,7 @@ impl Call {
             if plain && !data.is_empty() {
                 output.payload(data).await?;
             } else if !plain && !is_idle {
-                let frame = json!({"File": file, "Offset": offset, "Data": BASE64_STANDARD.encode(data), "FileEvent": event});
-                output.payload(format!("{frame}\n").into()).await?;
+                output.payload(frame(&file, offset, &data, event)).await?;
             }
             if is_last || (is_idle && !self.arguments.follow) {
                 return Ok(());

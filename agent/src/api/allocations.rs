@@ -1,0 +1,103 @@
+//! The routes that read allocations.
+
+use std::collections::BTreeMap;
+
+use axum::extract::{Path, Query, State};
+use axum::http::HeaderMap;
+use axum::response::{IntoResponse, Response};
+use axum::{Extension, Json};
+use serde_json::{Value, json};
+use taskward_model::ids::AllocId;
+use taskward_model::job::{NetworkMode, Task};
+use taskward_model::ports::PortKind;
+use taskward_nomad::messages::calls::AllocUsage;
+
+use super::error::{Error, Result};
+use super::job_views::{self, set};
+use super::query::{Scope, Selection};
+use super::rollouts;
+use super::routes::{Api, large};
+use super::types::Why;
+use crate::reconciler::Reconciler;
+
+/// Nomad's default. As there, nothing enforces it.
+const DEFAULT_DISK_MB: u64 = 300;
+
+pub async fn list(
+    State(api): State<Api>,
+    job: Option<Path<String>>,
+    Extension(scope): Extension<Scope>,
+    Query(selection): Query<Selection>,
+) -> Result<(HeaderMap, Response)> {
+    let key = job.map(|Path(id)| scope.key(id));
+    let mut found = api.ask(move |reconciler| reconciler.allocations(key)).await??;
+    // Nomad's CLI may drop an id's dashes.
+    let prefix = selection.prefix.replace('-', "");
+    found.retain(|alloc| {
+        scope.covers(&alloc.namespace)
+            && (prefix.is_empty() || alloc.id.0.simple().to_string().starts_with(&prefix))
+    });
+    Ok((selection.page(&mut found, |alloc| alloc.id.to_string()), large(found).await?))
+}
+
+pub async fn read(State(api): State<Api>, Path(id): Path<AllocId>) -> Result<Response> {
+    large(api.ask(move |reconciler| whole(reconciler, id)).await?.ok_or_else(|| Error::no_alloc(id))?).await
+}
+
+/// What a list has of it, with its job and its resources.
+fn whole(reconciler: &Reconciler, id: AllocId) -> Option<Value> {
+    let (alloc, item) = (reconciler.alloc(id)?, reconciler.allocation(id)?);
+    let (job, group) = (reconciler.job_state(&alloc.state.job).ok()?, alloc.group()?);
+    let record = job.entry.record_of(alloc.state.version)?;
+    let source = job_views::whole(&job, record, &alloc.job);
+
+    let ports = |is_dynamic: bool| -> Vec<_> {
+        let both = item.allocated_resources.shared.ports.iter().zip(&alloc.state.ports);
+        both.filter(|(_, port)| (port.kind == PortKind::Dynamic) == is_dynamic)
+            .map(|(shown, _)| shown)
+            .collect()
+    };
+    let mode = match group.network.mode {
+        NetworkMode::Host => "",
+        NetworkMode::Bridge => "bridge",
+        NetworkMode::None => "none",
+    };
+    let resources = |task: &Task| {
+        let it = task.resources;
+        json!({
+            "CPU": it.cpu_mhz, "Cores": it.cores, "MemoryMB": it.memory_mb,
+            "MemoryMaxMB": it.memory_max_mb.filter(|&most| most > 0),
+        })
+    };
+    let tasks: BTreeMap<_, _> = group.tasks.iter().map(|(name, task)| (name, resources(task))).collect();
+    let written = source["TaskGroups"].as_array()?.iter().find(|written| written["Name"] == group.name.0)?;
+    let disk = written["EphemeralDisk"]["SizeMB"].as_u64().unwrap_or(DEFAULT_DISK_MB);
+    let next = job.allocs.iter().find(|other| other.state.previous == Some(id));
+
+    let mut json = json!(item);
+    let network = json!({"Mode": mode, "DynamicPorts": ports(true), "ReservedPorts": ports(false)});
+    set(&mut json["AllocatedResources"]["Shared"], json!({"DiskMB": disk, "Networks": [network]}));
+    let rest = json!({
+        "EvalID": rollouts::eval_id(&record.key, record.version), "DeploymentID": rollouts::deployment_id(record),
+        "NextAllocation": next.map(|next| next.state.id), "Metrics": {"NodesEvaluated": 1},
+        "Resources": {"DiskMB": disk}, "TaskResources": tasks, "Job": source,
+    });
+    set(&mut json, rest);
+    Some(json)
+}
+
+pub async fn why(State(api): State<Api>, Path(id): Path<AllocId>) -> Result<Json<Vec<Why>>> {
+    api.ask(move |reconciler| reconciler.why(id)).await?.map(Json).ok_or_else(|| Error::no_alloc(id))
+}
+
+pub async fn stats(State(api): State<Api>, Path(id): Path<AllocId>) -> Result<Json<AllocUsage>> {
+    let alloc = api.ask(move |reconciler| reconciler.alloc(id).cloned()).await?;
+    let alloc = alloc.ok_or_else(|| Error::no_alloc(id))?;
+    Ok(Json(crate::usage::of(&api.host, &alloc, None).await.map_err(Error::internal)?))
+}
+
+pub async fn checks(State(api): State<Api>, Path(id): Path<AllocId>) -> Result<Response> {
+    let results =
+        api.ask(move |reconciler| reconciler.alloc(id).map(|_| reconciler.check_results(id))).await?;
+    Ok(Json(results.ok_or_else(|| Error::no_alloc(id))?).into_response())
+}

@@ -1,0 +1,54 @@
+//! A task's runs, as its events tell them.
+
+use taskward_model::job::Signal;
+use taskward_model::lifecycle::{EventKind, Exit, TaskState};
+use taskward_model::time::Wall;
+
+pub struct Run {
+    /// `None` if that event is no longer kept.
+    pub started: Option<Wall>,
+    pub end: Option<End>,
+}
+
+pub struct End {
+    pub time: Wall,
+    pub text: String,
+    /// Neither a success nor something that we asked for.
+    pub is_failure: bool,
+}
+
+/// Oldest first.
+pub fn runs(task: &TaskState) -> Vec<Run> {
+    let (mut runs, mut started, mut was_asked) = (Vec::new(), None, false);
+    for event in &task.events {
+        let (text, is_failure) = match &event.kind {
+            EventKind::Started { .. } => {
+                (started, was_asked) = (Some(event.time), false);
+                continue;
+            }
+            EventKind::Killing { .. } | EventKind::RestartSignaled => {
+                was_asked = true;
+                continue;
+            }
+            EventKind::Terminated { exit, .. } => (describe(exit), !exit.is_success() && !was_asked),
+            EventKind::DriverFailure(_) | EventKind::SetupFailure(_) => {
+                started = started.or(Some(event.time));
+                ("did not start".into(), true)
+            }
+            _ => continue,
+        };
+        runs.push(Run { started: started.take(), end: Some(End { time: event.time, text, is_failure }) });
+    }
+    let current = task.process.filter(|_| task.is_running());
+    runs.extend(current.map(|process| Run { started: Some(process.started), end: None }));
+    runs
+}
+
+fn describe(exit: &Exit) -> String {
+    match exit {
+        Exit::Code(code, _) => format!("exit {code}"),
+        Exit::Signal(signal, _) => Signal(*signal).to_string(),
+        Exit::OutOfMemory(_) => "out of memory".into(),
+        Exit::Unknown(_) => "unknown exit".into(),
+    }
+}

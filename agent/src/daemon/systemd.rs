@@ -1,0 +1,75 @@
+//! What the agent and the supervisor do differently in the packaged units.
+
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use taskward_supervisor::layout::Layout;
+use taskward_sys::notify::Notifier;
+use taskward_sys::{On, cgroup, lock, mount};
+
+use crate::reconciler::Handle;
+
+/// The delegated unit, in whose cgroup tasks live.
+pub const TASKS_CGROUP: &str = "system.slice/taskward-tasks.service";
+/// Leads to the data directory that the agent's unit has prepared during this boot. So the supervisor
+/// and the command line need no configuration.
+pub const DATA_LINK: &str = "/run/taskward/data";
+
+/// The unit's own process only keeps the cgroup in being. While it is directly in it, the kernel lets
+/// no controller be passed down.
+pub fn clear_tasks_cgroup() -> Result<()> {
+    let unit = cgroup::root()?.child(TASKS_CGROUP);
+    ensure!(
+        unit.exists(),
+        "taskward-tasks.service is not running; start the agent with `systemctl start taskward`"
+    );
+    let holder = unit.child("holder");
+    holder.ensure()?;
+    Ok(unit.read("cgroup.procs").lines().flat_map(str::parse).try_for_each(|pid| holder.add(pid))?)
+}
+
+pub fn publish(layout: &Layout) -> Result<()> {
+    let link = Path::new(DATA_LINK);
+    let earlier = Layout::open(link).ok().filter(|earlier| earlier.root() != layout.root());
+    let new = link.with_extension("new");
+    let _ = std::fs::remove_file(&new);
+    std::fs::create_dir_all(link.with_file_name(""))
+        .and_then(|()| std::os::unix::fs::symlink(layout.root(), &new))
+        .and_then(|()| std::fs::rename(&new, link))
+        .on("create", link)?;
+    if let Some(earlier) = earlier {
+        let path = earlier.root().display();
+        tracing::warn!(
+            "the data directory was {path}; to end what runs there: taskward teardown --data-dir {path}"
+        );
+        lock::kill_holder(&earlier.supervisor_lock(), Duration::from_secs(10))?;
+    }
+    Ok(())
+}
+
+/// For the supervisor, whose unit starts beside the agent's. systemd sets the deadline.
+pub fn await_prepared() -> Layout {
+    let prepared = || -> Result<Layout> {
+        let layout = Layout::open(DATA_LINK.as_ref())?;
+        let tree = layout.cgroup_tree()?.context("no tree")?;
+        ensure!(tree.exists() && mount::is_mount_point(&layout.runtime())?);
+        Ok(layout)
+    };
+    loop {
+        match prepared() {
+            Ok(layout) => return layout,
+            Err(_) => std::thread::sleep(Duration::from_millis(20)),
+        }
+    }
+}
+
+/// Says that we are alive for as long as the reconciler answers.
+pub async fn keep_watchdog(reconciler: Handle) {
+    let Some(notifier) = Notifier::from_environment() else { return };
+    while reconciler.call(|_| ()).await.is_some() {
+        notifier.alive();
+        let Some(interval) = notifier.interval() else { return };
+        tokio::time::sleep(interval).await;
+    }
+}

@@ -22,6 +22,9 @@ pub fn run(layout: &Layout) -> Result<bool> {
     if !layout.agent_lock().exists() {
         return Ok(false);
     }
+    if let Err(error) = crate::daemon::systemd::stop_units(layout) {
+        eprintln!("warning: {error:#}");
+    }
     // The agent first, since it replaces supervisors. Holding the locks keeps both from returning.
     let mut locks = Vec::new();
     for path in [layout.agent_lock(), layout.supervisor_lock()] {

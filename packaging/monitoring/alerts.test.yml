@@ -17,9 +17,9 @@ tests:
       - {series: 'taskward_oldest_wait_seconds{reason="setup"}', values: 0+60x10}
       - {series: 'taskward_oldest_wait_seconds{reason="sibling"}', values: 0+600x10}
     alert_rule_test:
-      - {alertname: TaskwardWaitingOnItself, eval_time: 2m}
+      - {alertname: TaskwardWaitingOnItself, eval_time: 3m}
       - alertname: TaskwardWaitingOnItself
-        eval_time: 3m
+        eval_time: 4m
         exp_alerts:
           - exp_labels: {severity: critical, reason: setup}
             exp_annotations:

@@ -11,6 +11,8 @@ groups:
           summary: "An ended allocation's directory cannot be removed. `taskward gc` names it."
       - alert: TaskwardWaitingOnItself
         expr: taskward_oldest_wait_seconds{reason=~"setup|start|cleanup"} > 120
+        # The age includes the wait before, as for an image, so a moment of it means nothing.
+        for: 1m
         labels: {severity: critical}
         annotations:
           summary: "A task has waited over 2 minutes for the node itself. Check its disks, and `taskward why`."
@@ -37,7 +39,7 @@ groups:
         annotations:
           summary: "No server has taken a heartbeat for a minute, so the node's work will be given up. See the agent's log."
       - alert: TaskwardAgentDown
-        expr: up == 0 and on (job, instance) last_over_time(taskward_build_info[1d])
+        expr: up == 0 and on (job, instance) last_over_time(taskward_build_info[30d])
         for: 2m
         labels: {severity: critical}
         annotations:

@@ -67,6 +67,8 @@ pub fn build(binary: &Path, version: &str, out: &Path) -> Result<Packages> {
     host::output(
         Command::new("dpkg-deb").args(["--root-owner-group", "-Zgzip", "-z6", "--build"]).args([&root, &deb]),
     )?;
+    // Where zsh looks beneath /usr/local.
+    fs::rename(prefix.join("share/zsh/vendor-completions"), prefix.join("share/zsh/site-functions"))?;
     fs::rename(prefix, scratch.path().join(&name))?;
     let mut tar = Command::new("tar");
     tar.args(["--create", "--gzip", "--owner=0", "--group=0", "--sort=name", "--file"]).arg(&tarball);

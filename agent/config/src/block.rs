@@ -169,7 +169,8 @@ impl Block {
 
     /// The last occurrence that is not zero.
     pub fn port(&mut self, key: &'static str) -> Result<Option<Setting<u16>>, Error> {
-        let ports = self.converted(key, "must be a port number, from 1 to 65535", integer::<u16>)?;
+        let ports =
+            self.converted(key, "must be a port number, a whole one from 1 to 65535", integer::<u16>)?;
         Ok(ports.into_iter().rfind(|setting| setting.value != 0))
     }
 

@@ -50,7 +50,7 @@ pub fn read(start: &Place) -> Result<String, Error> {
         let problem = "the text is not UTF-8; save the file in that encoding".into();
         Error::Syntax { place: Place { line, ..start.clone() }, problem }
     })?;
-    Ok(text.strip_prefix('\u{feff}').unwrap_or(text).replace("\r\n", "\n"))
+    Ok(text.strip_prefix('\u{feff}').unwrap_or(text).replace("\r\n", "\n").replace('\r', "\n"))
 }
 
 fn failed(path: &Path) -> impl FnOnce(io::Error) -> Error {

@@ -144,6 +144,7 @@ fn every_honoured_setting_is_read() {
 
 #[test]
 fn json_a_bom_and_crlf_read_the_same() {
+    assert_eq!(config("# a comment\rdatacenter = \"ams\"\r").datacenter, "ams");
     let windows = |text: &str| format!("\u{feff}{}", text.replace('\n', "\r\n"));
     for text in [JSON.to_owned(), windows(JSON), windows(HCL)] {
         assert_eq!(config(&text), config(HCL));

@@ -20,6 +20,9 @@ pub(crate) fn parse(text: &str) -> Result<Value> {
         let help = match message {
             "trailing comma" => "remove the comma before this",
             "key must be a string" => "put keys in double quotes; JSON has no comments",
+            "expected value" if text.get(start..).is_some_and(|rest| rest.starts_with(['#', '/'])) => {
+                "JSON has no comments"
+            }
             _ if error.is_eof() => "close every `{`, `[` and `\"`",
             _ => "look for a missing comma, colon or double quote at or just before this",
         };

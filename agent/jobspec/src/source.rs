@@ -43,7 +43,11 @@ impl Source {
             [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
             [0xef, 0xbb, 0xbf, rest @ ..] | rest => utf8(rest),
         };
-        let source = |text: String| Source { name: name.to_owned(), text: text.replace("\r\n", "\n") };
+        let source = |text: String| {
+            // Among other line ends, a lone CR is a character of the text.
+            let line_end = if text.contains('\n') { "\r\n" } else { "\r" };
+            Source { name: name.to_owned(), text: text.replace(line_end, "\n") }
+        };
         decoded.map(source).map_err(|valid| {
             let source = source(valid + "\u{fffd}");
             let span = Span { start: source.text.len() - '\u{fffd}'.len_utf8(), end: source.text.len() };
@@ -53,7 +57,10 @@ impl Source {
     }
 
     pub fn is_json(&self) -> bool {
-        self.text.trim_start().starts_with(['{', '['])
+        // No HCL starts so, and JSON's reader knows what to say of a comment.
+        let mut lines = self.text.lines().map(str::trim_start);
+        let first = lines.find(|line| !line.is_empty() && !line.starts_with('#') && !line.starts_with("//"));
+        first.is_some_and(|line| line.starts_with(['{', '[']))
     }
 
     /// The number and text of the line where a span starts, and the span's part of that line.

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use axum::Router;
 use axum::body::HttpBody;
-use axum::http::{Request, StatusCode};
+use axum::http::{Request, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use http_body_util::{BodyExt, Full, LengthLimitError, Limited};
 use hyper::body::Incoming;
@@ -105,5 +105,13 @@ async fn answer(router: Router, request: Request<Incoming>, bounds: Bounds) -> R
     })?;
     let Ok(response) =
         TowerToHyperService::new(router).call(Request::from_parts(head, Full::new(body.to_bytes()))).await;
-    Ok(response)
+    let is_json = response.headers().get(header::CONTENT_TYPE).is_some_and(|kind| kind == "application/json");
+    if !response.status().is_client_error() || is_json {
+        return Ok(response);
+    }
+    // The router's own refusals are plain text, or empty.
+    let status = response.status();
+    let text = response.into_body().collect().await.map_err(Error::internal)?.to_bytes();
+    let text = if text.is_empty() { status.to_string() } else { String::from_utf8_lossy(&text).into() };
+    Err(Error::new(status, text))
 }

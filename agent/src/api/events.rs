@@ -14,7 +14,6 @@ use tokio::sync::SemaphorePermit;
 
 use super::connection::stay;
 use super::error::{Error, Result};
-use super::query::Scope;
 use super::routes::Api;
 use super::types::{Event, NodeEvent};
 use super::views;
@@ -87,7 +86,7 @@ impl Parameters {
                 .job
                 .as_ref()
                 .is_none_or(|job| *job == state.job.id || Some(job) == alloc.job.parent.as_ref())
-            && Scope(self.namespace.clone()).covers(&state.job.namespace)
+            && self.namespace.as_ref().is_none_or(|name| name == "*" || *name == state.job.namespace.0)
     }
 
     fn page(&self, reconciler: &Reconciler) -> Vec<NodeEvent> {

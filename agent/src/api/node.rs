@@ -54,10 +54,11 @@ pub async fn metrics(State(api): State<Api>) -> Result<Response> {
 /// What keeps the node from doing its work, if anything does.
 pub async fn problem(api: &Api) -> Result<Option<&'static str>> {
     let is_cut_off = api.host.config.cluster().is_some() && METRICS.servers_connected.get() == 0;
-    Ok(api
-        .ask(|reconciler| reconciler.problem())
-        .await?
-        .or(is_cut_off.then_some("the servers are out of reach")))
+    let own = api.ask(|reconciler| {
+        reconciler.check_supervisor();
+        reconciler.problem()
+    });
+    Ok(own.await?.or(is_cut_off.then_some("the servers are out of reach")))
 }
 
 pub async fn health(State(api): State<Api>) -> Result<Response> {

@@ -33,9 +33,8 @@ impl Scope {
         JobKey { namespace: Namespace(self.namespace().into()), id: JobId(id) }
     }
 
-    /// Lists cover every namespace unless one is named.
     pub fn covers(&self, namespace: &Namespace) -> bool {
-        self.0.as_ref().is_none_or(|wanted| wanted == "*" || self.namespace() == namespace.0)
+        self.namespace() == "*" || self.namespace() == namespace.0
     }
 }
 

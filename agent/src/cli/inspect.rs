@@ -15,9 +15,9 @@ const MAX_WITH_EVENTS: usize = 5;
 pub async fn status(client: &Client, target: Option<&str>, json: bool) -> Result<()> {
     let Some(name) = target else {
         if json {
-            return format::json(&client.get::<Vec<Allocation>>("/v1/allocations").await?);
+            return format::json(&client.get::<Vec<Allocation>>("/v1/allocations?namespace=*").await?);
         }
-        show_jobs(&client.get::<Vec<_>>("/v1/jobs").await?);
+        show_jobs(&client.get::<Vec<_>>("/v1/jobs?namespace=*").await?);
         return Ok(());
     };
     let allocs = match target::find(client, name).await? {

@@ -52,7 +52,7 @@ fn starting_with<'a>(jobs: &'a [JobStub], prefix: &str) -> Vec<&'a JobStub> {
 
 /// For a change, where a guess could cost too much.
 pub async fn whole_job(client: &Client, name: &str) -> Result<JobKey> {
-    let jobs: Vec<JobStub> = client.get("/v1/jobs").await?;
+    let jobs: Vec<JobStub> = client.get("/v1/jobs?namespace=*").await?;
     named(&jobs, name)?.with_context(|| no_job(&jobs, name, "job"))
 }
 
@@ -69,12 +69,12 @@ pub async fn find(client: &Client, name: &str) -> Result<Target> {
 }
 
 async fn find_among(client: &Client, name: &str, job_prefixes: bool) -> Result<Target> {
-    let jobs: Vec<JobStub> = client.get("/v1/jobs").await?;
+    let jobs: Vec<JobStub> = client.get("/v1/jobs?namespace=*").await?;
     if let Some(job) = named(&jobs, name)? {
         return Ok(Target::Job(job));
     }
     let mut allocs: Vec<Allocation> =
-        client.get(&format!("/v1/allocations?prefix={}", encoded(name))).await?;
+        client.get(&format!("/v1/allocations?namespace=*&prefix={}", encoded(name))).await?;
     allocs.retain(|alloc| !name.is_empty() && alloc.id.to_string().starts_with(name));
     let alike = starting_with(&jobs, name).into_iter().filter(|_| job_prefixes);
     let mut found: Vec<_> = alike.map(|job| (format!("job {:?}", job.id.0), Target::Job(key(job)))).collect();
@@ -110,7 +110,7 @@ pub async fn resolve_to_change(client: &Client, name: &str) -> Result<Vec<Alloca
 /// One task. Of a job's allocations it takes the first that is wanted and has not ended, and says so.
 pub fn task(allocs: &[Allocation], target: &str, task: Option<String>) -> Result<(AllocId, TaskName)> {
     let task = task.map(TaskName);
-    let names = || allocs.iter().flat_map(|alloc| alloc.task_states.keys()).map(|name| &*name.0);
+    let names = || allocs.iter().flat_map(|alloc| alloc.task_states.keys()).map(|name| printable(&name.0));
     let names =
         || names().collect::<std::collections::BTreeSet<_>>().into_iter().collect::<Vec<_>>().join(", ");
     let candidates: Vec<_> = allocs

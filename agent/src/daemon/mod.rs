@@ -282,6 +282,7 @@ async fn serve(
 ) -> Result<()> {
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
+    let mut restart = signal(SignalKind::user_defined2())?;
     // Nomad's signal to reload, which must not end us.
     let mut reload = signal(SignalKind::hangup())?;
     let mut children = signal(SignalKind::child())?;
@@ -329,6 +330,7 @@ async fn serve(
             tokio::select! {
                 _ = terminate.recv() => drain.filter(|drain| drain.on_terminate),
                 _ = interrupt.recv() => drain.filter(|drain| drain.on_interrupt),
+                _ = restart.recv() => None,
             }
         };
         if let (Some(drain), Some(member)) = (next().await, &member) {

@@ -48,7 +48,7 @@ pub fn publish(layout: &Layout) -> Result<()> {
     Ok(())
 }
 
-/// For the supervisor, whose unit starts beside the agent's. systemd sets the deadline.
+/// For the supervisor, whose unit starts before the agent's, and so must count as ready meanwhile.
 pub fn await_prepared() -> Layout {
     let prepared = || -> Result<Layout> {
         let layout = Layout::open(DATA_LINK.as_ref())?;
@@ -56,12 +56,25 @@ pub fn await_prepared() -> Layout {
         ensure!(tree.exists() && mount::is_mount_point(&layout.runtime())?);
         Ok(layout)
     };
+    let (notifier, mut pause) = (Notifier::from_environment(), Duration::from_millis(5));
     loop {
-        match prepared() {
-            Ok(layout) => return layout,
-            Err(_) => std::thread::sleep(Duration::from_millis(20)),
+        if let Ok(layout) = prepared() {
+            return layout;
         }
+        notifier.iter().for_each(Notifier::alive);
+        std::thread::sleep(pause);
+        pause = (pause * 9 / 8).min(Duration::from_millis(500));
     }
+}
+
+/// Before a teardown, which systemd would otherwise undo by starting both again.
+pub fn stop_units(layout: &Layout) -> Result<()> {
+    if std::fs::read_link(DATA_LINK).is_ok_and(|path| path == layout.root()) {
+        let mut stop = std::process::Command::new("systemctl");
+        let status = stop.args(["stop", "taskward.service", "taskward-supervisor.service"]).status();
+        ensure!(status.context("run systemctl")?.success(), "the units could not be stopped");
+    }
+    Ok(())
 }
 
 /// Says that we are alive for as long as the reconciler answers.

@@ -11,7 +11,8 @@ use crate::metrics::{METRICS, Subject};
 
 impl Reconciler {
     /// Returns the tasks whose cgroups are to be read.
-    pub fn set_gauges(&self) -> Vec<Subject> {
+    pub fn set_gauges(&mut self) -> Vec<Subject> {
+        self.check_supervisor();
         let allocs = || self.allocs.values().map(|entry| &entry.alloc);
         for status in ClientStatus::ALL {
             let count = allocs().filter(|alloc| alloc.client_status() == status).count();

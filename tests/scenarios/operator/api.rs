@@ -44,12 +44,13 @@ fn lists_come_in_pages_and_what_is_lacking_is_named() {
         ("GET", "/v1/jobs?index=1&wait=soon", 400, "wait"),
         ("DELETE", "/v1/job/web?purge=true", 400, "purge"),
         ("GET", "/v1/nodes", 404, "does not support GET /v1/nodes"),
+        ("DELETE", "/v1/jobs", 405, "Not Allowed"),
         ("GET", "/v1/job/none", 404, "no job"),
         ("GET", "/v1/taskward/events?index=99999999999", 400, "beyond"),
     ] {
         let answer = Answer::read(ask(&node, method, path, ""));
         assert_eq!(answer.status, status, "{path}: {}", answer.body);
-        assert_mentions!(answer.body, word);
+        assert_mentions!(json_lines(&answer.body)[0]["Error"], word);
     }
     assert_eq!(get(&node, "/v1/job/web").json()["Stop"], false);
 }

@@ -130,5 +130,6 @@ fn it_shows_periodic_jobs_children_and_other_namespaces() {
 
     nomad.says(&format!("job run -detach -namespace=ops {}", node.job_file(Job::batch("once", task))));
     node.await_status("ops/once", "complete");
+    assert_mentions!(nomad.run("job stop once").failure(), "No job");
     assert_eq!(nomad.says("alloc logs -namespace=ops -job once"), "ops\n");
 }

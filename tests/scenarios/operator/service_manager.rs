@@ -38,6 +38,9 @@ fn a_new_agent_works_with_the_old_supervisor_and_then_replaces_it() {
     node.spawn_agent(upgraded.args(usual.get_args()).env("DOCKER_HOST", "unix:///nonexistent"));
     node.await_agent();
     assert_eq!(node.alloc("web").client_status, "running");
+    let errand = node.output_of(Job::batch("errand", Task::shell("echo $PPID")));
+    // On a slow machine the handover may have come first.
+    assert!(errand.trim() == old.pid.to_string() || !old.is_alive(), "{errand}");
     old.await_death();
     assert_mentions!(node.agent_log(), "replacing the supervisor: it is of another build");
 

@@ -54,7 +54,7 @@ examples=/usr/share/taskward/examples
 first_boot() {
     step "The package installs, and its units become ready"
     dpkg --install old/*.deb
-    systemctl is-active taskward taskward-supervisor taskward-tasks
+    for unit in taskward taskward-supervisor taskward-tasks; do systemctl is-active $unit; done
     systemd-analyze verify --man=no /usr/lib/systemd/system/taskward*.service
     taskward doctor
     [ "$(journalctl -u taskward | grep -c -E 'WARN|ERROR')" = 0 ]
@@ -143,6 +143,11 @@ second_boot() {
     note_tasks
     [ -e /opt/nomad/data/api.sock ]
     taskward stop web
+
+    step "A teardown is not undone"
+    taskward teardown
+    [ "$(systemctl is-active taskward taskward-supervisor | xargs)" = "inactive inactive" ]
+    [ "$(grep -c /opt/nomad /proc/mounts)" = 0 ]
 }
 
 if [ -e rebooted ]; then second_boot; else first_boot; fi

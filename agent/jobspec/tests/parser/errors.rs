@@ -67,3 +67,9 @@ fn a_mistake_in_the_outline_shows_its_line_and_a_fix() {
     assert_refused("locals {\na = local.b\nb = try(local.a, 1)\n}\njob \"j\" {}", 3, "a -> b -> a");
     assert_mentions(&parse("").unwrap_err().to_string(), &["no `job` block", "job.hcl"]);
 }
+
+#[test]
+fn lines_may_end_in_cr_and_a_comment_before_json_is_named() {
+    assert_refused("# a comment\rjob \"a\" {\r  typ = \"batch\"\r}\r", 3, "did you mean `type`?");
+    assert_refused("// a comment\n{\"Job\": {}}", 1, "JSON has no comments");
+}

@@ -47,6 +47,7 @@ pub fn serve(layout: Layout) -> Result<std::convert::Infallible, Error> {
         .on("write", pid_file)?;
 
     limits::raise_open_files();
+    taskward_sys::memory::use_one_arena();
     // SAFETY: the default action installs no handler. Were the signal ignored, as it may be in
     // whatever started us, the kernel would reap our children and discard their statuses.
     unsafe { libc::signal(libc::SIGCHLD, libc::SIG_DFL) };

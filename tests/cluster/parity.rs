@@ -1,14 +1,11 @@
 //! One node, first under Nomad's own client and then under Taskward, with the same file and jobs.
 
 use std::collections::BTreeMap;
-use std::os::unix::process::CommandExt;
 use std::path::Path;
 
-use nix::mount::{MntFlags, MsFlags, mount, umount2};
-use nix::sched::{CloneFlags, unshare};
 use taskward_tests::{
-    Alloc, Cluster, Event, Job, Release, Running, Signal, Task, TaskState, assert_mentions, names, need,
-    read, wait_until, workload,
+    Alloc, Cluster, Event, Job, Release, Signal, Task, TaskState, assert_mentions, names, need, read,
+    wait_until, workload,
 };
 
 use crate::QUICK_MIGRATION;
@@ -23,30 +20,6 @@ const ONLY_NOMAD: [&str; 7] = [
     "alloc/logs/.main.stdout.fifo",
     "main/executor.out",
 ];
-
-/// One file, for Nomad's client and for us.
-pub fn configure_either(cluster: &Cluster, more: &str) {
-    let advertise = "advertise { http = \"127.0.0.1\" rpc = \"127.0.0.1\" serf = \"127.0.0.1\" }";
-    let (client, data_dir) = (Cluster::client_config(Cluster::rpc_port(0)), cluster.data_dir());
-    cluster.configure(&format!("{client}data_dir = {data_dir:?}\n{advertise}\n{more}"));
-}
-
-/// It sees no cgroups, so it makes none on the machine, and its mounts go with it.
-pub fn start_nomads_client(cluster: &Cluster) -> Running {
-    let mut command = cluster.program();
-    command.args(["agent", "-config"]).arg(cluster.path("config/test.hcl"));
-    let confine = || {
-        const NONE: Option<&std::ffi::CStr> = None;
-        unshare(CloneFlags::CLONE_NEWNS)?;
-        mount(NONE, c"/", NONE, MsFlags::MS_REC | MsFlags::MS_PRIVATE, NONE)?;
-        Ok(umount2(c"/sys/fs/cgroup", MntFlags::MNT_DETACH)?)
-    };
-    // SAFETY: between fork and exec this only makes system calls, on constant strings.
-    unsafe { command.pre_exec(confine) };
-    let client = cluster.spawn(&mut command);
-    cluster.await_node(cluster, "ready");
-    client
-}
 
 pub fn drain(cluster: &Cluster) {
     cluster.drain(cluster, &["-force"]);
@@ -144,8 +117,8 @@ fn observe(cluster: &Cluster) -> Vec<String> {
 fn a_node_moves_from_nomads_client_to_taskward_and_back_and_jobs_see_the_same() {
     let cluster = need!(Cluster::new(Release::Current));
     cluster.start_servers(1, "");
-    configure_either(&cluster, "");
-    let client = start_nomads_client(&cluster);
+    cluster.configure_either("");
+    let client = cluster.start_nomads_client();
     let (id, mut theirs) = (Cluster::node_id(&cluster), observe(&cluster));
 
     // With no environment to know it by, as a program that sets its own title has none.
@@ -160,7 +133,7 @@ fn a_node_moves_from_nomads_client_to_taskward_and_back_and_jobs_see_the_same() 
     drop(client);
     assert_mentions!(cluster.cli(&["agent"]).failure(), "live tasks", resident.id, "nomad node drain");
     assert!(!cluster.data_dir().join("records").exists());
-    let client = start_nomads_client(&cluster);
+    let client = cluster.start_nomads_client();
     drain(&cluster);
     cluster.await_one("resident", "complete");
     drop(client);
@@ -177,7 +150,7 @@ fn a_node_moves_from_nomads_client_to_taskward_and_back_and_jobs_see_the_same() 
     cluster.await_placed("resident", 2, "complete");
     cluster.end_agent(Signal::SIGTERM).success();
     cluster.cli(&["teardown"]).success();
-    let _client = start_nomads_client(&cluster);
+    let _client = cluster.start_nomads_client();
     cluster.nomad(&["node", "eligibility", "-enable", &id]).success();
     assert_eq!(cluster.await_one("resident", "running").node_id, id);
 }

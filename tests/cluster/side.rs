@@ -8,7 +8,7 @@ use taskward_tests::{
 };
 
 use crate::idle;
-use crate::parity::{configure_either, drain, start_nomads_client};
+use crate::parity::drain;
 
 const VAULT: &str = "vault {\nenabled = true\naddress = \"http://127.0.0.1:8200\"\n}\n";
 const SIGNS_FOR_VAULT: &str =
@@ -64,11 +64,9 @@ fn a_template_renders_byte_for_byte_as_on_nomads_client() {
         });
         read(file)
     };
-    configure_either(
-        &cluster,
-        &format!("{VAULT}client {{\ntemplate {{ function_denylist = [\"plugin\"] }}\n}}"),
-    );
-    let client = start_nomads_client(&cluster);
+    cluster
+        .configure_either(&format!("{VAULT}client {{\ntemplate {{ function_denylist = [\"plugin\"] }}\n}}"));
+    let client = cluster.start_nomads_client();
     let theirs = render(1);
     drain(&cluster);
     drop(client);

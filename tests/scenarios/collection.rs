@@ -183,3 +183,14 @@ fn a_stopped_job_that_never_had_an_allocation_is_forgotten() {
 
     wait_until("the job to go", || !node.cli(&["status", "none"]).status.success());
 }
+
+#[test]
+fn only_so_many_collected_allocations_are_remembered() {
+    let node = need!(Node::start("taskward { history_limit = 2 }"));
+    for name in ["first", "second", "third", "fourth"] {
+        node.run_errand(name);
+    }
+    node.cli(&["gc"]).success();
+    let jobs = || node.all_allocs().into_iter().map(|alloc| alloc.job_id).collect::<Vec<_>>();
+    taskward_tests::wait_until("the oldest to be forgotten", || jobs() == ["fourth", "third"]);
+}

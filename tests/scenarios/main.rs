@@ -6,6 +6,7 @@ mod chaos;
 mod collection;
 mod commands;
 mod deployments;
+mod descriptors;
 mod dev;
 mod disk_full;
 mod dispatch;

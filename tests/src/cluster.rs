@@ -3,9 +3,12 @@
 use std::cell::RefCell;
 use std::fmt::Display;
 use std::ops::Deref;
+use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::Command;
 
+use nix::mount::{MntFlags, MsFlags, mount, umount2};
+use nix::sched::{CloneFlags, unshare};
 use serde_json::Value;
 
 use crate::node::excerpt;
@@ -137,6 +140,35 @@ impl Cluster {
         node.configure(&format!("{}{config}", Self::client_config(Self::rpc_port(0))));
         node.start_agent();
         self.await_node(node, "ready");
+    }
+
+    /// One file, for Nomad's client and for us.
+    pub fn configure_either(&self, more: &str) {
+        let advertise = "advertise { http = \"127.0.0.1\" rpc = \"127.0.0.1\" serf = \"127.0.0.1\" }";
+        let (client, data_dir) = (Self::client_config(Self::rpc_port(0)), self.data_dir());
+        self.configure(&format!("{client}data_dir = {data_dir:?}\n{advertise}\n{more}"));
+    }
+
+    /// It sees no cgroups, so it makes none on the machine, and its mounts go with it.
+    pub fn spawn_nomads_client(&self) -> Running {
+        let mut command = self.program();
+        command.args(["agent", "-config"]).arg(self.path("config/test.hcl"));
+        let confine = || {
+            const NONE: Option<&std::ffi::CStr> = None;
+            unshare(CloneFlags::CLONE_NEWNS)?;
+            mount(NONE, c"/", NONE, MsFlags::MS_REC | MsFlags::MS_PRIVATE, NONE)?;
+            Ok(umount2(c"/sys/fs/cgroup", MntFlags::MNT_DETACH)?)
+        };
+        // SAFETY: between fork and exec this only makes system calls, on constant strings.
+        unsafe { command.pre_exec(confine) };
+        self.spawn(&mut command)
+    }
+
+    /// The same, and waits until it is ready.
+    pub fn start_nomads_client(&self) -> Running {
+        let client = self.spawn_nomads_client();
+        self.await_node(self, "ready");
+        client
     }
 
     /// A second node that is ready. The two share addresses, so it has dynamic ports of its own.

@@ -167,6 +167,18 @@ impl Node {
         [self.cgroup.child("host/taskward").pids(), self.tasks_cgroup().pids()].concat()
     }
 
+    /// Those, and all else that the test has started.
+    pub fn all_pids(&self) -> Vec<u32> {
+        self.cgroup.pids()
+    }
+
+    /// A program that the hooks watch as one of the host's.
+    pub fn watched(&self, program: &Path) -> Command {
+        let mut command = Command::new(program);
+        self.cgroup.child("host/strangers").adopt(&mut command);
+        command
+    }
+
     /// A `taskward` command that has not been told the data directory.
     pub fn bare_command(&self, args: &[&str]) -> Command {
         let mut command = Command::new(crate::taskward());

@@ -1,5 +1,6 @@
 //! The project's chores: `cargo xtask <chore>`.
 
+mod bench;
 mod chaos;
 mod compare;
 mod conda;
@@ -20,6 +21,8 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Chore {
+    /// Measure Taskward beside Nomad, runit, s6 and supervisord
+    Bench(bench::Args),
     /// Build the BPF object that the binary embeds
     BuildEbpf(ebpf::Args),
     /// Kill the agent and the supervisor at random, and judge what the tasks say happened
@@ -40,6 +43,7 @@ enum Chore {
 
 fn main() -> ExitCode {
     let result = match Chore::parse() {
+        Chore::Bench(args) => bench::run(&args),
         Chore::BuildEbpf(args) => ebpf::run(&args),
         Chore::Chaos(args) => chaos::run(&args),
         Chore::Compare(args) => compare::run(&args),

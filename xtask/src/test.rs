@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use crate::{compare, conda, demo, docker, ebpf, host, nomad, package, vm};
+use crate::{bench, compare, conda, demo, docker, ebpf, host, nomad, package, vm};
 
 pub fn run() -> Result<()> {
     host::require_root("the tests make cgroups, mounts and network namespaces, and load BPF programs")?;
@@ -38,6 +38,9 @@ pub fn run() -> Result<()> {
 
     eprintln!("==> The packages");
     package::check(&host::build_taskward()?)?;
+
+    eprintln!("==> The benchmark runs");
+    bench::run(&bench::Args { arguments: vec!["--quick".into()] })?;
 
     eprintln!("==> The demo");
     demo::run(&demo::Args { quick: true })?;

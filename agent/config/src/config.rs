@@ -179,6 +179,8 @@ pub struct Taskward {
     /// How long after its end a collected allocation is remembered.
     pub history: Duration,
     /// The group that may use `api.sock`, and is then as good as root.
+    /// The most collected allocations that are kept, however young.
+    pub history_limit: u32,
     pub api_group: Option<String>,
     /// In a cluster, start what the store holds without waiting for the servers.
     pub offline_start: bool,
@@ -300,6 +302,7 @@ impl Default for Taskward {
             port_wait: Duration::from_secs(5 * 60),
             gc_timeout: Duration::from_secs(30),
             history: Duration::from_hours(4),
+            history_limit: 500,
             api_group: None,
             offline_start: false,
             pids_limit: None,

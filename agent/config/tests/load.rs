@@ -126,6 +126,7 @@ fn every_honoured_setting_is_read() {
     assert_eq!(config.raw_exec.accounts.denied_host_gids.to_string(), "0");
     let taskward = Taskward {
         secret_poll: Duration::from_mins(5),
+        history_limit: 500,
         consul_version: None,
         http_hosts: Vec::new(),
         gc_timeout: Duration::from_secs(30),

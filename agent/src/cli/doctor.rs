@@ -193,10 +193,10 @@ fn dynamic_ports(config: &Config) -> Result<String> {
 }
 
 fn open_files() -> Result<String> {
-    // The supervisor's pidfd, two pipes and two files.
-    const FOR_EACH_TASK: u64 = 5;
-    let Some(limit) = limits::inherited_open_files().maximum else { return Ok("unlimited".into()) };
-    let text = format!("{limit}, enough for about {} tasks", limit / FOR_EACH_TASK);
+    let Some((limit, tasks)) = limits::inherited_open_files().maximum.zip(limits::room_for_tasks()) else {
+        return Ok("unlimited".into());
+    };
+    let text = format!("{limit}, enough for {tasks} tasks");
     if limit < 4096 { bail!(text) } else { Ok(text) }
 }
 

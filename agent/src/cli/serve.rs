@@ -28,6 +28,7 @@ pub struct Role {
 pub fn agent(data_dir: Option<PathBuf>, paths: &[PathBuf], Role { systemd, throwaway }: Role) -> Result<()> {
     // First, since all before it is done twice.
     let shielded = daemon::shield_program();
+    taskward_sys::memory::use_one_arena();
     let Loaded { mut config, warnings } = taskward_config::load(paths)?;
     require_root("the agent makes cgroups and loads BPF programs")?;
     if throwaway && !config.http_configured {

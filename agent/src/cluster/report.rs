@@ -19,7 +19,7 @@ use crate::api::views;
 use crate::clock;
 
 /// Each report is a write to the whole cluster, so changes that come together share one.
-const GATHER: Duration = Duration::from_millis(10);
+const GATHER: Duration = Duration::from_millis(5);
 const MAX_ALLOCS: usize = 128;
 /// As many as Nomad's client keeps.
 const MAX_EVENTS: usize = 10;

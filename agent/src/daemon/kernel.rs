@@ -134,11 +134,8 @@ pub fn install_bpf(pins: &Path, runs: &Cgroup, host: &Cgroup, enforce_host: bool
         pins,
         &Attachment { runs: runs.as_fd(), host: host.as_fd(), enforce_host, pid_namespace },
     );
-    #[cfg(target_env = "gnu")]
-    // SAFETY: it only returns free memory to the system, of which parsing BTF leaves tens of MiB.
-    unsafe {
-        libc::malloc_trim(0)
-    };
+    // Parsing BTF leaves tens of MiB.
+    taskward_sys::memory::return_unused();
     Ok(installed?)
 }
 

@@ -2,6 +2,7 @@
 
 mod kernel;
 mod node;
+mod runtime;
 pub mod systemd;
 
 use std::collections::BTreeMap;
@@ -181,9 +182,7 @@ pub fn run(config: Config, paths: &[PathBuf], data_dir: &Path, starter: Starter)
         docker,
     });
 
-    // One thread decides everything. The others only wait on disks, so they are never busy for long.
-    let runtime =
-        tokio::runtime::Builder::new_current_thread().enable_all().max_blocking_threads(64).build()?;
+    let runtime = runtime::build()?;
     let result = runtime.block_on(serve(Arc::clone(&host), store, contents, membership));
     // Waiting for a stalled disk would gain nothing: ending at any instant is safe.
     runtime.shutdown_background();

@@ -61,6 +61,10 @@ pub enum Error {
     UnknownVolume(String),
     #[error("the host volume {0:?} is read-only, and the job's `volume` block does not say so")]
     ReadOnlyVolume(String),
+    #[error(
+        "the limit on open files has room for {0} tasks, and they are running; raise `ulimit -Hn` or LimitNOFILE="
+    )]
+    NoDescriptors(u64),
     #[error("{0}")]
     Supply(String),
     #[error("{0}")]
@@ -81,9 +85,12 @@ impl Error {
     /// Whether a later start could succeed.
     pub fn may_pass(&self) -> bool {
         match self {
-            Self::UserLookup(..) | Self::Supply(_) | Self::Network(_) | Self::System(_) | Self::Thread(_) => {
-                true
-            }
+            Self::UserLookup(..)
+            | Self::NoDescriptors(_)
+            | Self::Supply(_)
+            | Self::Network(_)
+            | Self::System(_)
+            | Self::Thread(_) => true,
             Self::Docker(error) => error.may_pass(),
             _ => false,
         }

@@ -239,9 +239,19 @@ impl Reconciler {
             && !self.is_alive(job)
     }
 
+    /// How long things are remembered, which is less when there are too many.
+    fn history(&self, now: Instant) -> Duration {
+        let settings = &self.host.config.taskward;
+        let collected = self.allocs.values().map(|entry| &entry.alloc).filter(|alloc| is_collected(alloc));
+        let mut ages: Vec<Duration> = collected.map(|alloc| now.since(alloc.state.since.instant)).collect();
+        ages.sort_unstable();
+        ages.get(settings.history_limit as usize).map_or(settings.history, |&age| age.min(settings.history))
+    }
+
     /// The last allocation of a place stays as long as its job, or the planner would place it again.
     fn forget_old(&mut self) {
-        let (now, history) = (clock::now().instant, self.host.config.taskward.history);
+        let now = clock::now().instant;
+        let history = self.history(now);
         let is_old = |id: &AllocId| {
             self.alloc(*id).is_some_and(|alloc| {
                 // The servers would assign it again if they did not know of its end.

@@ -55,6 +55,7 @@ impl Reconciler {
             }
             Effect::Prepare => self.store.defer(id, effect, false),
             Effect::Release => {
+                self.seats.give_up(id);
                 self.release_drivers(id);
                 self.drop_secrets(id);
                 self.collector.look_soon();

@@ -14,6 +14,7 @@
 //! | `starts` | getting a run from its driver |
 //! | `containers` | what a container needs beyond other runs |
 //! | `cores` | processors that tasks have to themselves |
+//! | `seats` | how many tasks there are descriptors for |
 //! | `side` | supplies, services, checks and scripts |
 //! | `runs` | what the supervisor reports |
 //! | `ports` | leases, binds and scans |
@@ -34,6 +35,7 @@ mod planning;
 mod ports;
 mod queries;
 mod runs;
+mod seats;
 mod side;
 mod starts;
 
@@ -61,6 +63,7 @@ use self::containers::Containers;
 use self::cores::Fence;
 use self::persist::Persistence;
 use self::ports::{PortDesk, Scanned};
+use self::seats::Seats;
 use crate::daemon::Host;
 use crate::link::{LinkEvent, Requests};
 use crate::store::{Contents, RecordId, Store};
@@ -163,6 +166,7 @@ pub struct Reconciler {
     ports: PortDesk,
     containers: Containers,
     fence: Fence,
+    seats: Seats,
     collector: Collector,
     ledger: Ledger,
     rebooted: bool,
@@ -195,6 +199,7 @@ impl Reconciler {
             handle: handle.clone(),
             containers: Containers::default(),
             fence: Fence::default(),
+            seats: Seats::default(),
             calls,
             link,
             supervisor: None,
@@ -238,6 +243,9 @@ impl Reconciler {
     fn insert(&mut self, alloc: Alloc) {
         let id = alloc.state.id;
         self.fence.note(&alloc);
+        if !alloc.has_ended() && alloc.state.tasks.values().any(|task| task.has_run()) {
+            self.seats.take(&alloc);
+        }
         if let Some(job) = self.jobs.get_mut(&alloc.state.job) {
             job.allocs.push(id);
         }
@@ -298,7 +306,7 @@ impl Reconciler {
     async fn turn(&mut self) -> Result<()> {
         let deadlines = [
             self.deadlines.first().map(|(at, _)| *at),
-            self.store.retry_at,
+            self.store.retry_at.or(self.store.write_at),
             self.ports.deadline(),
             self.plans.values().copied().min(),
             self.collector.deadline(),

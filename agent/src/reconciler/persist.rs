@@ -21,6 +21,8 @@ use crate::metrics::METRICS;
 use crate::store::{self, Contents, JobRecord, RecordId, Store};
 
 const RETRY: Duration = Duration::from_secs(1);
+/// For changes that no start waits for. Written at once, they would compete with the restart that caused them.
+const GATHER: Duration = Duration::from_millis(10);
 const MAX_WAITING_CHANGES: usize = 256;
 
 pub struct Persistence {
@@ -35,12 +37,16 @@ pub struct Persistence {
     last_written: u64,
     /// Set while the store is failing.
     pub retry_at: Option<Instant>,
+    /// Set while changes are being gathered.
+    pub write_at: Option<Instant>,
 }
 
 #[derive(Default)]
 struct Deferred {
     effects: Vec<(AllocId, Effect)>,
     durable: bool,
+    /// A task cannot start until they are carried out.
+    urgent: bool,
 }
 
 struct Batch {
@@ -71,10 +77,12 @@ impl Persistence {
             last_sent: 0,
             last_written: 0,
             retry_at,
+            write_at: None,
         })
     }
 
     pub fn defer(&mut self, alloc: AllocId, effect: Effect, durable: bool) {
+        self.deferred.urgent |= durable || matches!(effect, Effect::Prepare | Effect::Start { .. });
         self.deferred.effects.push((alloc, effect));
         self.deferred.durable |= durable;
     }
@@ -120,10 +128,14 @@ impl Reconciler {
         let proposals = self.take_proposals();
         let store = &mut self.store;
         let idle = store.dirty.is_empty() && store.deferred.effects.is_empty();
-        let due = store.retry_at.map_or(!idle, |at| at <= now);
+        let due = match store.retry_at {
+            Some(at) => at <= now,
+            None => !idle && (store.deferred.urgent || *store.write_at.get_or_insert(now + GATHER) <= now),
+        };
         if proposals.is_empty() && !due {
             return;
         }
+        store.write_at = None;
 
         let (records, deferred) = (std::mem::take(&mut store.dirty), std::mem::take(&mut store.deferred));
         let mut contents = Contents {

@@ -54,6 +54,9 @@ impl Reconciler {
         else {
             return;
         };
+        if let Err(error) = self.seats.request(&entry.alloc) {
+            return self.start(id, task, run, Err(error));
+        }
         let (keep, called_off) = oneshot::channel();
         entry.starts.insert(task.clone(), (run, keep));
         let pipes = (has_pipes(&site.task) && !entry.pipes.contains_key(&task))

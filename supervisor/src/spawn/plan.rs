@@ -6,7 +6,7 @@
 use std::convert::Infallible;
 use std::ffi::{CStr, CString, c_char, c_int};
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::ptr::null;
 
 use rustix::fs::{FileType, MemfdFlags, Mode, OFlags};
@@ -33,6 +33,9 @@ struct Strings {
     _owned: Vec<CString>,
 }
 
+// SAFETY: its pointers lead only into what it owns.
+unsafe impl Send for Strings {}
+
 impl Strings {
     fn new(strings: impl Iterator<Item = String>) -> io::Result<Self> {
         let owned = strings.map(|text| c_string(text.as_bytes())).collect::<io::Result<Vec<_>>>()?;
@@ -41,7 +44,6 @@ impl Strings {
 }
 
 pub struct Plan<'a> {
-    gate: c_int,
     program: CString,
     /// If there are any, the program is the first of these that is a file.
     candidates: Vec<CString>,
@@ -67,7 +69,7 @@ pub struct Plan<'a> {
 }
 
 impl<'a> Plan<'a> {
-    pub fn new(launch: &Launch, streams: Streams<'_>, place: Place<'a>, gate: c_int) -> io::Result<Self> {
+    pub fn new(launch: &Launch, streams: Streams<'_>, place: Place<'a>) -> io::Result<Self> {
         let (descriptors, paths) = match streams {
             Streams::Outputs([stdout, stderr]) => {
                 (Vec::new(), vec![c"/dev/null".into(), c_path(stdout)?, c_path(stderr)?])
@@ -77,7 +79,6 @@ impl<'a> Plan<'a> {
         };
         let candidates = launch.search.iter().map(|directory| c_path(&directory.join(&launch.program)));
         Ok(Self {
-            gate,
             program: c_path(&launch.program)?,
             candidates: candidates.collect::<io::Result<_>>()?,
             arguments: Strings::new(launch.arguments.iter().cloned())?,
@@ -104,7 +105,12 @@ impl<'a> Plan<'a> {
         self.root.is_some()
     }
 
-    pub fn run(&self) -> ! {
+    /// Whether the child needs any of our descriptors but its gate.
+    pub fn borrows_descriptors(&self) -> bool {
+        !self.descriptors.is_empty() || self.beside.is_some()
+    }
+
+    pub fn run(&self, gate: BorrowedFd<'_>) -> ! {
         // While the descriptor that names them is open.
         let kinds = ThreadNameSpaceType::MOUNT
             | ThreadNameSpaceType::INTER_PROCESS_COMMUNICATION
@@ -122,7 +128,7 @@ impl<'a> Plan<'a> {
                 libc::dup2(fd, target);
             }
             // Before waiting, or this child would keep its own gate open after the supervisor's death.
-            libc::dup2(self.gate, GATE);
+            libc::dup2(gate.as_raw_fd(), GATE);
             libc::fcntl(GATE, libc::F_SETFD, libc::FD_CLOEXEC);
             libc::syscall(libc::SYS_close_range, GATE + 1, u32::MAX, 0);
         }

@@ -8,6 +8,7 @@ pub mod controllers;
 mod error;
 pub mod limits;
 pub mod lock;
+pub mod memory;
 pub mod mount;
 pub mod notify;
 pub mod process;

@@ -10,6 +10,15 @@ pub fn inherited_open_files() -> Rlimit {
     *INHERITED.get_or_init(|| getrlimit(Resource::Nofile))
 }
 
+/// How many tasks the hard limit has room for. `None` if there is no limit.
+pub fn room_for_tasks() -> Option<u64> {
+    // In the supervisor: two pipes, two files, and pidfds for the task and its init.
+    const FOR_EACH_TASK: u64 = 6;
+    // For starts, stops and rotations that are under way.
+    const RESERVE: u64 = 128;
+    Some(inherited_open_files().maximum?.saturating_sub(RESERVE) / FOR_EACH_TASK)
+}
+
 pub fn raise_open_files() {
     let maximum = inherited_open_files().maximum;
     // Raising the soft limit to the hard one cannot be refused.

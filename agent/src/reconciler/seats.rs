@@ -1,0 +1,39 @@
+//! Keeps new tasks from using up the descriptors that running ones need to rotate logs and to restart.
+
+use std::collections::HashMap;
+
+use taskward_model::ids::AllocId;
+use taskward_model::lifecycle::Alloc;
+use taskward_sys::limits;
+
+use crate::drivers::{Error, Result};
+
+/// An allocation has one for each task, from its first start to its end.
+#[derive(Default)]
+pub struct Seats {
+    holders: HashMap<AllocId, u64>,
+    taken: u64,
+}
+
+impl Seats {
+    pub fn request(&mut self, alloc: &Alloc) -> Result<()> {
+        let is_short = |room: &u64| self.taken + alloc.state.tasks.len() as u64 > *room;
+        match limits::room_for_tasks().filter(is_short) {
+            Some(room) if !self.holders.contains_key(&alloc.state.id) => {
+                return Err(Error::NoDescriptors(room));
+            }
+            _ => self.take(alloc),
+        }
+        Ok(())
+    }
+
+    /// Whether or not there is room.
+    pub fn take(&mut self, alloc: &Alloc) {
+        let count = alloc.state.tasks.len() as u64;
+        self.taken += count - self.holders.insert(alloc.state.id, count).unwrap_or(0);
+    }
+
+    pub fn give_up(&mut self, id: AllocId) {
+        self.taken -= self.holders.remove(&id).unwrap_or(0);
+    }
+}

@@ -1,0 +1,54 @@
+//! One task that writes as fast as it can.
+
+use std::path::PathBuf;
+
+use taskward_tests::{Signal, wait_until};
+
+use crate::Effort;
+use crate::contender::{self, Name, Work, settle};
+use crate::report::Table;
+use crate::wire::{BLOCK_BYTES, Block};
+
+/// What 10 files of 10 MiB hold at the least.
+const KEPT_BYTES: usize = 80 << 20;
+
+pub fn run(effort: &Effort) {
+    let mib = effort.flood_mib;
+    let mut throughput = Table::new(format!("One task's logs, {mib} MiB, contents verified, MiB/s"));
+    for &name in effort.contenders.iter().filter(|&&name| name != Name::TaskwardExec) {
+        let (contender, _) = contender::start(name, Work { tasks: 1, flood_mib: mib });
+        for round in 1..=effort.rounds {
+            settle();
+            contender.tasks()[0].signal(Signal::SIGUSR2);
+            let (began, ended) = (contender.reports().next(), contender.reports().next());
+            throughput.add(name, [mib as f64 / (ended - began).as_secs_f64()]);
+            wait_until(&format!("the files of {name} to be right"), || {
+                ends_rightly(&contender.log_files(), (round * mib) << 20)
+            });
+        }
+    }
+    throughput.print();
+
+    let mut restart = Table::new("Taskward: SIGKILL to replacement running, ms");
+    let (contender, _) = contender::start(Name::Taskward, Work { tasks: effort.tasks + 1, flood_mib: 0 });
+    let mut tasks = contender.tasks();
+    let flooder = tasks.pop().expect("a task");
+    let (before, after) = tasks.split_at(tasks.len() / 2);
+    settle();
+    let quiet = contender.reports().time_restarts(before);
+    flooder.signal(Signal::SIGHUP);
+    restart.add("beside a flood", contender.reports().time_restarts(after));
+    restart.add("with no flood", quiet);
+    restart.print();
+}
+
+/// Whether the files hold just the last of the bytes that were written.
+fn ends_rightly(files: &[PathBuf], written: usize) -> bool {
+    let kept = files.iter().flat_map(std::fs::read).collect::<Vec<_>>().concat();
+    let (mut block, numbers) = (Block::default(), (0..written / BLOCK_BYTES).rev());
+    (written.min(KEPT_BYTES)..=written).contains(&kept.len())
+        && kept
+            .rchunks(BLOCK_BYTES)
+            .zip(numbers)
+            .all(|(found, number)| block.numbered(number).ends_with(found))
+}

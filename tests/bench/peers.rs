@@ -1,0 +1,215 @@
+//! runit, s6, supervisord and the floor, each set up to be as fast as it can be.
+//!
+//! A task is the probe itself, with no shell before it. Logs rotate as Nomad's do, in 10 files of 10 MiB.
+
+use std::cell::RefCell;
+use std::fs::{self, File, Permissions};
+use std::os::unix::fs::{PermissionsExt, symlink};
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command};
+
+use taskward_tests::{Node, Process, Running, Signal, installed, names, program, wait_until};
+
+use crate::contender::{Contender, Work, have};
+use crate::http::Endpoint;
+use crate::probes::{self, Reports};
+use crate::wire;
+
+fn write(path: PathBuf, text: &str) {
+    fs::write(&path, text)
+        .and_then(|()| fs::set_permissions(path, Permissions::from_mode(0o755)))
+        .expect("write a file");
+}
+
+/// A scanner of service directories.
+pub struct Scanner {
+    running: RefCell<Option<Running>>,
+    node: Node,
+    reports: Reports,
+}
+
+impl Scanner {
+    /// It looks for new services only every 5 s, so it is started when they are submitted.
+    pub fn runit(work: Work) -> Self {
+        let svlogd = have(program("svlogd"));
+        let this = Self::new(work, |service| {
+            write(service.join("log/run"), &format!("#!/bin/sh\nexec {} -b 65536 files\n", svlogd.display()));
+            write(service.join("log/files/config"), "s10485760\nn9\n");
+        });
+        // It would wait a second for a directory that has only just changed.
+        File::open(this.node.path("services"))
+            .and_then(|it| it.set_modified(std::time::UNIX_EPOCH))
+            .expect("set a time");
+        this
+    }
+
+    pub fn s6(work: Work) -> Self {
+        let (execline, log) = (have(program("execlineb")), have(program("s6-log")));
+        let this = Self::new(work, |service| {
+            let script = format!("#!{} -P\n{} -b n9 s10485760 ./files\n", execline.display(), log.display());
+            write(service.join("log/run"), &script);
+            write(service.join("notification-fd"), "3\n");
+        });
+        let mut command = this.node.outsider(&have(program("s6-svscan")));
+        command.arg(this.node.path("scan")).envs(this.reports.variables.clone()).env(wire::NOTIFY, "1");
+        this.running.replace(Some(this.node.spawn(&mut command)));
+        wait_until("s6 to start", || this.node.path("scan/.s6-svscan/control").exists());
+        std::thread::sleep(std::time::Duration::from_millis(100));
+        (0..work.tasks).for_each(|index| {
+            symlink(this.node.path(&format!("services/{index}")), this.node.path(&format!("scan/{index}")))
+                .expect("link");
+        });
+        this
+    }
+
+    fn new(work: Work, complete: impl Fn(&Path)) -> Self {
+        let node = have(Node::new());
+        fs::create_dir(node.path("scan")).expect("create a directory");
+        for service in (0..work.tasks).map(|index| node.path(&format!("services/{index}"))) {
+            fs::create_dir_all(service.join("log/files")).expect("create a directory");
+            symlink(probes::program(), service.join("run")).expect("link to the probe");
+            complete(&service);
+        }
+        Self { running: RefCell::default(), reports: Reports::new(&node, work.flood_mib), node }
+    }
+}
+
+impl Contender for Scanner {
+    fn node(&self) -> &Node {
+        &self.node
+    }
+
+    fn reports(&self) -> &Reports {
+        &self.reports
+    }
+
+    fn submit(&self) {
+        let mut running = self.running.borrow_mut();
+        match &*running {
+            Some(s6) => s6.process().signal(Signal::SIGALRM),
+            None => {
+                let mut command = self.node.outsider(&have(program("runsvdir")));
+                command.arg(self.node.path("services")).envs(self.reports.variables.clone());
+                *running = Some(self.node.spawn(&mut command));
+            }
+        }
+    }
+
+    fn log_files(&self) -> Vec<PathBuf> {
+        let directory = self.node.path("services/0/log/files");
+        let files = names(&directory).into_iter().filter(|name| name.starts_with('@') || name == "current");
+        files.map(|name| directory.join(name)).collect()
+    }
+}
+
+pub struct Supervisord {
+    _running: Running,
+    node: Node,
+    reports: Reports,
+}
+
+impl Supervisord {
+    pub fn new(work: Work) -> Self {
+        let node = have(Node::new());
+        let reports = Reports::new(&node, work.flood_mib);
+        let config = format!(
+            "[supervisord]\nnodaemon=true\nuser=root\nlogfile=/dev/null\nlogfile_maxbytes=0\npidfile=%(here)s/pid\nminfds=4096\n\
+             [unix_http_server]\nfile=%(here)s/rpc.sock\n\
+             [rpcinterface:supervisor]\nsupervisor.rpcinterface_factory=supervisor.rpcinterface:make_main_rpcinterface\n\
+             [program:probe]\ncommand={}\nnumprocs={}\nprocess_name=%(process_num)d\nautostart=false\nautorestart=true\n\
+             startsecs=0\nstdout_logfile=%(here)s/out-%(process_num)d\nstdout_logfile_maxbytes=10MB\n\
+             stdout_logfile_backups=9\nstderr_logfile=%(here)s/err-%(process_num)d\n",
+            probes::program().display(),
+            work.tasks
+        );
+        write(node.path("supervisord.conf"), &config);
+        let mut command = node.outsider("/usr/bin/python3".as_ref());
+        command.args(["-m", "supervisor.supervisord", "-c"]).arg(node.path("supervisord.conf"));
+        command.env("PYTHONPATH", have(installed("TASKWARD_SUPERVISORD"))).envs(reports.variables.clone());
+        let this = Self { _running: node.spawn(&mut command), node, reports };
+        this.call("getState", "");
+        this
+    }
+
+    fn call(&self, method: &str, parameters: &str) {
+        let body = format!(
+            "<methodCall><methodName>supervisor.{method}</methodName><params>{parameters}</params></methodCall>"
+        );
+        Endpoint::Socket(self.node.path("rpc.sock")).call("POST", "/RPC2", &body);
+    }
+}
+
+impl Contender for Supervisord {
+    fn node(&self) -> &Node {
+        &self.node
+    }
+
+    fn reports(&self) -> &Reports {
+        &self.reports
+    }
+
+    fn submit(&self) {
+        self.call("startAllProcesses", "<param><value><boolean>0</boolean></value></param>");
+    }
+
+    fn log_files(&self) -> Vec<PathBuf> {
+        let rotated = (1..10).rev().map(|age| self.node.path(&format!("out-0.{age}")));
+        rotated.chain([self.node.path("out-0")]).filter(|file| file.exists()).collect()
+    }
+}
+
+/// It restarts nothing.
+pub struct Floor {
+    children: RefCell<Vec<Child>>,
+    node: Node,
+    reports: Reports,
+    tasks: usize,
+}
+
+impl Floor {
+    pub fn new(work: Work) -> Self {
+        let node = have(Node::new());
+        Self {
+            children: RefCell::default(),
+            reports: Reports::new(&node, work.flood_mib),
+            node,
+            tasks: work.tasks,
+        }
+    }
+}
+
+impl Contender for Floor {
+    fn node(&self) -> &Node {
+        &self.node
+    }
+
+    fn reports(&self) -> &Reports {
+        &self.reports
+    }
+
+    /// Not into the node's cgroup, since moving a process there would cost more than the spawn.
+    fn submit(&self) {
+        self.children.borrow_mut().extend((0..self.tasks).map(|index| {
+            let log = File::create(self.node.path(&format!("out-{index}"))).expect("create a file");
+            Command::new(probes::program())
+                .envs(self.reports.variables.clone())
+                .stdout(log)
+                .spawn()
+                .expect("spawn")
+        }));
+    }
+
+    fn log_files(&self) -> Vec<PathBuf> {
+        vec![self.node.path("out-0")]
+    }
+
+    fn tasks(&self) -> Vec<Process> {
+        self.children.borrow().iter().filter_map(|child| Process::open(child.id())).collect()
+    }
+}
+
+impl Drop for Floor {
+    fn drop(&mut self) {
+        self.children.get_mut().iter_mut().for_each(|child| _ = child.kill().and_then(|()| child.wait()));
+    }
+}

@@ -1,0 +1,95 @@
+//! The benchmark's task. It reports its start, and then waits for signals.
+//!
+//! | Signal | It |
+//! |---|---|
+//! | SIGUSR1 | reports |
+//! | SIGUSR2 | reports, floods its output, and reports again |
+//! | SIGHUP | floods its output for ever |
+//!
+//! With the argument `overhead` it instead prints what three system calls cost, in nanoseconds.
+
+mod wire;
+
+use std::fs::File;
+use std::io::Write;
+use std::os::fd::AsFd;
+use std::time::Duration;
+
+use nix::sys::signal::{SigSet, Signal};
+use nix::unistd::{ForkResult, fork};
+use socket2::{Domain, Socket, Type};
+
+fn main() {
+    let started = wire::now();
+    if std::env::args().nth(1).as_deref() == Some("overhead") {
+        return overhead();
+    }
+    let signals = SigSet::from(Signal::SIGUSR1) | Signal::SIGUSR2 | Signal::SIGHUP;
+    signals.thread_block().expect("block signals");
+    if std::env::var_os(wire::NOTIFY).is_some() {
+        // SAFETY: it only writes one byte of a constant.
+        unsafe { libc::write(3, c"\n".as_ptr().cast(), 1) };
+    }
+    let variable = |name| std::env::var(name).expect("a variable of the benchmark's");
+    let reports = File::options().write(true).open(variable(wire::REPORTS)).expect("open the pipe");
+    let report =
+        |time: Duration| (&reports).write_all(&(time.as_nanos() as u64).to_ne_bytes()).expect("report");
+    report(started);
+
+    let mut written = 0..;
+    let mut flood = |blocks| {
+        // Not through `Stdout`, which looks for line breaks.
+        let mut output =
+            File::from(std::io::stdout().as_fd().try_clone_to_owned().expect("copy a descriptor"));
+        let mut block = wire::Block::default();
+        written
+            .by_ref()
+            .take(blocks)
+            .for_each(|number| output.write_all(block.numbered(number)).expect("write"));
+    };
+    loop {
+        match signals.wait().expect("wait for a signal") {
+            Signal::SIGUSR1 => report(wire::now()),
+            Signal::SIGUSR2 => {
+                report(wire::now());
+                flood(variable(wire::BLOCKS).parse().expect("a number"));
+                report(wire::now());
+            }
+            _ => flood(usize::MAX),
+        }
+    }
+}
+
+fn overhead() {
+    // On one processor, so that no wake-up crosses to another.
+    let mut one = rustix::thread::CpuSet::new();
+    one.set(rustix::thread::sched_getcpu());
+    rustix::thread::sched_setaffinity(None, &one).expect("stay on a processor");
+
+    let fork_and_exit = typical(500, 1, || {
+        // SAFETY: this process has one thread, and the child only exits.
+        match unsafe { fork() }.expect("fork") {
+            // SAFETY: it takes a number.
+            ForkResult::Child => unsafe { libc::_exit(0) },
+            ForkResult::Parent { child } => _ = nix::sys::wait::waitpid(child, None),
+        }
+    });
+    let address = std::net::SocketAddr::from(([127, 0, 0, 1], 9999)).into();
+    let bind = typical(200, 20, || {
+        Socket::new(Domain::IPV4, Type::STREAM, None).and_then(|socket| socket.bind(&address)).expect("bind");
+    });
+    let other = typical(200, 500, || _ = std::hint::black_box(rustix::process::getppid()));
+    println!("{fork_and_exit} {bind} {other}");
+}
+
+/// The median of so many batches, for each call.
+fn typical(batches: usize, size: usize, mut call: impl FnMut()) -> f64 {
+    let batch = |_| {
+        let began = wire::now();
+        (0..size).for_each(|_| call());
+        wire::now() - began
+    };
+    let mut times: Vec<_> = (0..batches).map(batch).collect();
+    times.sort();
+    times[batches / 2].as_nanos() as f64 / size as f64
+}

@@ -1,0 +1,36 @@
+//! Runs the benchmark in `tests/bench`, with the peers that it measures.
+
+use std::process::Command;
+
+use anyhow::Result;
+
+use crate::{host, nomad};
+
+#[derive(clap::Args)]
+#[command(disable_help_flag = true)]
+pub struct Args {
+    /// See `cargo xtask bench --help`
+    #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+    pub arguments: Vec<String>,
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    host::require_root("the benchmark makes cgroups, mounts and network namespaces")?;
+    // None of these starts a service.
+    host::apt_install(&["execline", "python3", "python3-pkg-resources", "runit", "s6"])?;
+    let taskward = if args.arguments.iter().any(|argument| argument == "--quick") {
+        host::build_taskward()?
+    } else {
+        // Each by itself, so that Taskward has just the features that it is shipped with.
+        host::run(host::cargo().args(["build", "--release", "--locked", "--package=taskward-tests"]))?;
+        host::build_release()?
+    };
+    let mut bench = Command::new(taskward.with_file_name("bench"));
+    bench.args(&args.arguments).env("TASKWARD_BIN", &taskward);
+    bench.env("TASKWARD_WORKLOAD", taskward.with_file_name("workload"));
+    bench.env("TASKWARD_NOMAD", nomad::ensure(nomad::VERSION)?);
+    host::run(
+        bench
+            .env("TASKWARD_SUPERVISORD", host::unpacked("supervisor")?.join("usr/lib/python3/dist-packages")),
+    )
+}

@@ -1,4 +1,4 @@
-//! Work that may block for long, kept from the runtime and from its pool of threads.
+//! Work that may block for long, kept from the runtime and from most of its pool of threads.
 
 use std::io::{Read, Seek, Write};
 use std::os::unix::process::ExitStatusExt;
@@ -10,6 +10,7 @@ use rustix::fs::MemfdFlags;
 use taskward_model::time::Span;
 use taskward_sys::children;
 use taskward_sys::process::Pidfd;
+use tokio::sync::Semaphore;
 
 /// The most that is given to a program, or taken from one.
 const MAX_BYTES: usize = 1 << 20;
@@ -23,6 +24,34 @@ pub async fn aside<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static)
         .spawn(move || _ = sender.send(work()))
         .context("start a thread")?;
     Ok(result.await?)
+}
+
+/// A share of the runtime's threads, so that one kind of work on a stalled disk cannot take them all.
+pub struct Lane(Semaphore);
+
+/// Users' reads of tasks' files.
+pub static READING: Lane = Lane(Semaphore::const_new(8));
+/// Containers' output.
+pub static WRITING: Lane = Lane(Semaphore::const_new(8));
+/// Allocations' directories.
+pub static BUILDING: Lane = Lane(Semaphore::const_new(12));
+/// What allocations leave behind.
+pub static CLEANING: Lane = Lane(Semaphore::const_new(12));
+
+impl Lane {
+    /// The turn lasts as long as the work, even if this is dropped.
+    pub async fn run<T: Send + 'static>(
+        &'static self,
+        work: impl FnOnce() -> T + Send + 'static,
+    ) -> Result<T> {
+        let turn = self.0.acquire().await?;
+        Ok(tokio::task::spawn_blocking(move || (work(), turn).0).await?)
+    }
+}
+
+/// For the few threads that have no runtime.
+pub fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(work)
 }
 
 /// Work on the runtime that ends when this is dropped.

@@ -20,10 +20,11 @@ use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines};
 use tokio::net::UnixStream;
 use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
 use tokio::sync::mpsc;
-use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
-use crate::daemon::{Bpf, Host};
+use crate::blocking::aside;
+use crate::daemon::Bpf;
+use crate::host::Host;
 
 const PATIENCE: Duration = Duration::from_secs(3);
 /// Room for a few requests about every run that the kernel's slots allow.
@@ -91,7 +92,7 @@ pub fn start(host: Arc<Host>) -> mpsc::Receiver<LinkEvent> {
             };
             tracing::warn!("replacing the supervisor: {outcome:#}");
             let path = host.layout.supervisor_lock();
-            if let Ok(Err(error)) = spawn_blocking(move || lock::kill_holder(&path, PATIENCE)).await {
+            if let Ok(Err(error)) = aside(move || lock::kill_holder(&path, PATIENCE)).await {
                 tracing::error!("{error}");
             }
             sleep((patience - PATIENCE) / 30).await;
@@ -105,7 +106,7 @@ async fn connect(host: &Host) -> Result<(Connection, Vec<(RunId, RunState)>, Vec
     let stream = loop {
         let (layout, starter) = (host.layout.clone(), host.starter);
         let stream;
-        (stream, child) = spawn_blocking(move || dial(&layout, starter, child)).await??;
+        (stream, child) = aside(move || dial(&layout, starter, child)).await??;
         match stream {
             Some(stream) => break stream,
             None => sleep(Duration::from_millis(if starter == Starter::Agent { 2 } else { 25 })).await,
@@ -114,7 +115,7 @@ async fn connect(host: &Host) -> Result<(Connection, Vec<(RunId, RunState)>, Vec
     stream.set_nonblocking(true)?;
     let stream = UnixStream::from_std(stream)?;
     let peer = stream.peer_cred()?.pid();
-    let is_other_build = spawn_blocking(move || is_other_build(peer)).await?;
+    let is_other_build = aside(move || is_other_build(peer)).await?;
     let (reader, writer) = stream.into_split();
     let mut connection = Connection { notices: BufReader::new(reader).lines(), writer, is_other_build };
 

@@ -12,7 +12,7 @@ use taskward_sys::controllers::{self, Memory};
 
 use crate::blocking::aside;
 use crate::clock;
-use crate::daemon::Host;
+use crate::host::Host;
 
 pub const MOMENT: Duration = Duration::from_millis(200);
 

@@ -8,7 +8,7 @@ use anyhow::{Result, ensure};
 use taskward_nomad::messages::workloads::Variable;
 use tokio::sync::watch;
 
-use crate::daemon::{read_record, write_record};
+use crate::records::{read_record, write_record};
 
 /// Nomad's.
 const MAX_BYTES: usize = 64 << 10;
@@ -36,9 +36,9 @@ impl Variables {
 
     pub fn list(&self, namespace: &str, prefix: &str) -> Vec<Variable> {
         let stored = self.stored.borrow();
-        let found = stored
-            .values()
-            .filter(|variable| variable.namespace == namespace && variable.path.starts_with(prefix));
+        let found = stored.values().filter(|variable| {
+            ["*", &variable.namespace].contains(&namespace) && variable.path.starts_with(prefix)
+        });
         found.map(|variable| Variable { items: BTreeMap::new(), ..variable.clone() }).collect()
     }
 

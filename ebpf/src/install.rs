@@ -84,7 +84,7 @@ fn generation(attachment: &Attachment<'_>) -> Result<String, Error> {
     }
     digest.update(attachment.pid_namespace.to_le_bytes());
     digest.update([u8::from(attachment.enforce_host)]);
-    Ok(digest.finalize()[..8].iter().map(|byte| format!("{byte:02x}")).collect())
+    Ok(hex::encode(&digest.finalize()[..8]))
 }
 
 fn attach_all(bpffs: &Path, links: &Path, attachment: &Attachment<'_>) -> Result<(), Error> {

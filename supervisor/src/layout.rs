@@ -96,7 +96,7 @@ impl Layout {
     /// Tells what is ours from what is another data directory's.
     pub fn instance(&self) -> String {
         let digest = Sha256::digest(self.root.as_os_str().as_bytes());
-        digest[..8].iter().map(|byte| format!("{byte:02x}")).collect()
+        hex::encode(&digest[..8])
     }
 }
 

@@ -4,8 +4,8 @@
 //! until the agent has stored it. All that it knows is also on the cgroups and in the pinned exit
 //! slots, so it can be killed at any instant and its successor carries on.
 //!
-//! There are two threads. The control thread (`control`) never waits on a disk; the log thread
-//! (`logs`) does nothing else.
+//! Two threads last. The control thread (`control`) never waits on a disk; the log thread
+//! (`logs`) does nothing else. On a large node each fork has a brief one of its own.
 
 mod adopt;
 mod connection;

@@ -315,18 +315,7 @@ mod tests {
     }
 
     #[test]
-    fn version_1_lines_still_decode() {
-        let line = r#"{"Run":[{"task":{"group":"g","name":"t"},"number":2},{"Ended":[{"pid":9,"unix_nanos":1},
-            {"outcome":{"Exited":[{"Code":42},"Slot"]},"unix_nanos":5,"pipes_unheld":true}]}]}"#;
-        let end = End {
-            outcome: Outcome::Exited(Exit::Code(42), Witness::Slot),
-            unix_nanos: 5,
-            pipes_unheld: true,
-            oom_killed: false,
-        };
-        let state = RunState::Ended(Some(Started { pid: 9, unix_nanos: 1 }), end);
-        let run = RunId::from_cgroup("g", "t.2").unwrap();
-        assert_eq!(serde_json::from_str::<Notice>(line).unwrap(), Notice::Run(run, state));
+    fn the_first_line_of_any_version_decodes() {
         assert_eq!(
             serde_json::from_str::<Notice>(r#"{"Hello":{"version":7}}"#).unwrap(),
             Notice::Hello { version: 7 }

@@ -83,17 +83,20 @@ impl Record {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::protocol::{Exit, Outcome, Witness};
 
     #[test]
     fn a_version_1_record_still_decodes() {
         let text = r#"{"main":{"started":{"pid":9,"unix_nanos":1},"pid_namespace":4,"forked_by":{"secs":3,"nanos":0}},
             "tag":{"owner":340282366920938463463374607431768211455,"member":1},
             "logs":{"directory":"a/alloc/logs","max_files":2,"max_file_bytes":10},
-            "kill_at":{"secs":8,"nanos":0},"end":null,"settled":false}"#;
+            "kill_at":{"secs":8,"nanos":0},"settled":false,
+            "end":{"outcome":{"Exited":[{"Code":42},"Slot"]},"unix_nanos":5,"pipes_unheld":true}}"#;
         let record: Record = serde_json::from_str(text).unwrap();
         assert_eq!(record.main.unwrap().started.pid, 9);
         assert_eq!(record.tag, Tag { owner: u128::MAX, member: 1 });
         assert_eq!(record.kill_at, Some(Duration::from_secs(8)));
+        assert_eq!(record.end.unwrap().outcome, Outcome::Exited(Exit::Code(42), Witness::Slot));
         assert_eq!(record.logs.unwrap().max_files, 2);
     }
 }

@@ -185,11 +185,13 @@ fn a_stopped_job_that_never_had_an_allocation_is_forgotten() {
 }
 
 #[test]
-fn only_so_many_collected_allocations_are_remembered() {
+fn only_so_many_collected_allocations_are_remembered_also_of_an_earlier_agents() {
     let node = need!(Node::start("taskward { history_limit = 2 }"));
     for name in ["first", "second", "third", "fourth"] {
         node.run_errand(name);
     }
+    node.kill_both();
+    node.start_agent();
     node.cli(&["gc"]).success();
     let jobs = || node.all_allocs().into_iter().map(|alloc| alloc.job_id).collect::<Vec<_>>();
     taskward_tests::wait_until("the oldest to be forgotten", || jobs() == ["fourth", "third"]);

@@ -82,6 +82,12 @@ impl Cgroup {
             .collect()
     }
 
+    /// The cgroups of allocations beneath this parent of trees, in every hierarchy.
+    pub fn groups(&self) -> Vec<Self> {
+        let trees = self.twins().into_iter().chain([self.clone()]).flat_map(|parent| parent.children());
+        trees.flat_map(|tree| tree.children()).filter(|group| !group.0.ends_with("common")).collect()
+    }
+
     /// A controller's file, from whichever hierarchy has it. `None` if none does.
     pub fn setting(&self, file: &str) -> Option<String> {
         let mut all = self.twins().into_iter().chain([self.clone()]);

@@ -202,7 +202,6 @@ impl Task {
         self
     }
 
-    /// Makes it a `prestart`, `poststart` or `poststop` task that runs to its end.
     /// A change in it is acted on at once.
     pub fn template(self, destination: &str, data: &str, hcl: &str) -> Self {
         self.with(&format!(
@@ -210,6 +209,7 @@ impl Task {
         ))
     }
 
+    /// Makes it a `prestart`, `poststart` or `poststop` task that runs to its end.
     pub fn hook(self, hook: &str) -> Self {
         self.with(&format!("lifecycle {{ hook = {hook:?} }}"))
     }

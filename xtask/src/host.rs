@@ -50,6 +50,13 @@ fn build(arguments: &[&str]) -> Result<PathBuf> {
         .context("the workspace built no `taskward` binary")
 }
 
+/// The path, once its directory exists.
+pub fn made_room<P: AsRef<Path>>(path: P) -> Result<P> {
+    let parent = path.as_ref().with_file_name("");
+    std::fs::create_dir_all(&parent).with_context(|| format!("create {}", parent.display()))?;
+    Ok(path)
+}
+
 pub fn is_root() -> bool {
     rustix::process::geteuid().is_root()
 }

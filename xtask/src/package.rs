@@ -7,7 +7,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::host;
+use crate::host::{self, made_room};
 
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 
@@ -139,17 +139,6 @@ pub fn check(binary: &Path) -> Result<()> {
     Ok(())
 }
 
-fn made_room(path: PathBuf) -> Result<PathBuf> {
-    fs::create_dir_all(path.with_file_name(""))
-        .with_context(|| format!("make room for {}", path.display()))?;
-    Ok(path)
-}
-
 pub fn copy(from: &Path, to: &Path) -> Result<()> {
-    host::run(
-        Command::new("cp")
-            .args(["--recursive", "--no-target-directory"])
-            .arg(from)
-            .arg(made_room(to.into())?),
-    )
+    host::run(Command::new("cp").args(["--recursive", "--no-target-directory"]).arg(from).arg(made_room(to)?))
 }

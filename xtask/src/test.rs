@@ -1,6 +1,8 @@
 //! Every test of the project, with whatever it needs installed first.
 
-use anyhow::Result;
+use std::process::Command;
+
+use anyhow::{Context, Result};
 
 use crate::{bench, compare, conda, demo, docker, ebpf, host, nomad, package, vm};
 
@@ -13,21 +15,14 @@ pub fn run() -> Result<()> {
     eprintln!(
         "==> Unit tests and scenarios, on this kernel, against Docker, Nomad, Consul, Vault and Prometheus"
     );
-    let mut tests = host::cargo();
-    tests.env("TASKWARD_NOMAD", nomad::ensure(nomad::VERSION)?);
-    tests.env("TASKWARD_NOMAD_OLD", nomad::ensure(nomad::OLD_VERSION)?);
-    for (name, version) in [("consul", "1.7.3"), ("vault", "2.0.1"), ("nginx", "1.31.1")] {
-        tests.env(format!("TASKWARD_{}", name.to_uppercase()), conda::ensure(name, version)?);
-    }
-    host::apt_install(&["chromium", "curl", "git", "xz-utils"])?;
-    docker::ensure_engine()?;
-    tests.env("TASKWARD_REGISTRY", host::unpacked("docker-registry")?.join("usr/bin/docker-registry"));
-    for name in ["prometheus", "promtool"] {
-        tests.env(
-            format!("TASKWARD_{}", name.to_uppercase()),
-            host::unpacked("prometheus")?.join("usr/bin").join(name),
-        );
-    }
+    // Downloads leave the processors free for the build.
+    let installing = std::thread::spawn(install);
+    let built = host::run(host::cargo().args(["test", "--workspace", "--locked", "--no-run"]));
+    let mut tests = installing.join().ok().context("a thread panicked")??;
+    built?;
+    // Scenarios spend much of their time waiting.
+    let threads = std::thread::available_parallelism()?.get() * 3 / 2;
+    tests.env("RUST_TEST_THREADS", threads.to_string());
     // With `CI` set, a test that cannot run fails instead of being skipped.
     host::run(tests.args(["test", "--workspace", "--locked", "--no-fail-fast"]).env("CI", "true"))?;
 
@@ -47,4 +42,24 @@ pub fn run() -> Result<()> {
 
     eprintln!("==> The kernel-facing and whole-machine scenarios, on Debian's kernels");
     vm::run(&vm::Args::default())
+}
+
+/// Returns a Cargo whose environment names the programs that the scenarios need.
+fn install() -> Result<Command> {
+    let mut tests = host::cargo();
+    tests.env("TASKWARD_NOMAD", nomad::ensure(nomad::VERSION)?);
+    tests.env("TASKWARD_NOMAD_OLD", nomad::ensure(nomad::OLD_VERSION)?);
+    for (name, version) in [("consul", "1.7.3"), ("vault", "2.0.1"), ("nginx", "1.31.1")] {
+        tests.env(format!("TASKWARD_{}", name.to_uppercase()), conda::ensure(name, version)?);
+    }
+    host::apt_install(&["chromium", "curl", "git", "xz-utils"])?;
+    docker::ensure_engine()?;
+    tests.env("TASKWARD_REGISTRY", host::unpacked("docker-registry")?.join("usr/bin/docker-registry"));
+    for name in ["prometheus", "promtool"] {
+        tests.env(
+            format!("TASKWARD_{}", name.to_uppercase()),
+            host::unpacked("prometheus")?.join("usr/bin").join(name),
+        );
+    }
+    Ok(tests)
 }

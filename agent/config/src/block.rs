@@ -176,8 +176,17 @@ impl Block {
 
     /// The last occurrence that is not zero.
     pub fn count(&mut self, key: &'static str) -> Result<Option<u32>, Error> {
-        let counts = self.converted(key, "must be a whole number, from 0 to 4294967295", integer)?;
-        Ok(counts.into_iter().map(|setting| setting.value).rfind(|count| *count != 0))
+        Ok(self.numbers(key)?.into_iter().rfind(|count| *count != 0))
+    }
+
+    /// The last occurrence, where zero has a meaning.
+    pub fn number(&mut self, key: &'static str) -> Result<Option<u32>, Error> {
+        Ok(self.numbers(key)?.pop())
+    }
+
+    fn numbers(&mut self, key: &'static str) -> Result<Vec<u32>, Error> {
+        let numbers = self.converted(key, "must be a whole number, from 0 to 4294967295", integer)?;
+        Ok(numbers.into_iter().map(|setting| setting.value).collect())
     }
 
     /// The last occurrence that is not zero.

@@ -178,9 +178,9 @@ pub struct Taskward {
     pub gc_timeout: Duration,
     /// How long after its end a collected allocation is remembered.
     pub history: Duration,
-    /// The group that may use `api.sock`, and is then as good as root.
     /// The most collected allocations that are kept, however young.
     pub history_limit: u32,
+    /// The group that may use `api.sock`, and is then as good as root.
     pub api_group: Option<String>,
     /// In a cluster, start what the store holds without waiting for the servers.
     pub offline_start: bool,

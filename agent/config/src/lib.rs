@@ -3,12 +3,12 @@
 //! `files` finds and reads the files and `syntax` parses each. Their entries, end to end, form one
 //! `block::Block`, from which `settings` takes what we honour. Whatever is left over is reported.
 
+pub mod acl;
 mod block;
 mod config;
 mod drivers;
 mod error;
 mod files;
-pub mod policy;
 mod ranges;
 mod services;
 mod settings;

@@ -453,6 +453,13 @@ fn collection_and_capacity_are_read_and_zero_replaces_nothing() {
 }
 
 #[test]
+fn zero_is_kept_where_it_has_a_meaning() {
+    let read =
+        config("taskward { history_limit = 0 }\nclient { artifact { decompression_file_count_limit = 0 } }");
+    assert_eq!((read.taskward.history_limit, read.artifacts.files), (0, u64::MAX));
+}
+
+#[test]
 fn numbers_out_of_range_are_refused() {
     for (text, problem) in [
         ("client { gc_parallel_destroys = -1 }", "`client.gc_parallel_destroys` must be a whole number"),

@@ -10,6 +10,7 @@ mod functions;
 mod hcl;
 mod json;
 mod limits;
+mod pattern;
 mod schema;
 mod source;
 mod syntax;
@@ -21,6 +22,7 @@ pub use diagnostic::{Error, ErrorKind, Level};
 use diagnostic::{Fault, Warnings};
 pub use duration::{DurationError, parse_duration};
 pub use limits::{MAX_BYTES, MAX_DEPTH, MAX_JSON_DEPTH};
+pub use pattern::go_regex;
 use source::Source;
 
 /// Values for a job's input variables. `vars` beat `var_files`, which beat `env`.

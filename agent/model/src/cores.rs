@@ -21,7 +21,9 @@ pub fn choose<'a>(group: &Group, all: &[u16], taken: impl Iterator<Item = (&'a C
     best.truncate(group.share().cores as usize);
 
     let tasks = group.tasks.iter().filter(|(_, task)| task.resources.cores > 0 && !best.is_empty());
-    // Sidecars take from the end, and so meet none of the tasks that come and go beside them.
+    let mut tasks: Vec<_> = tasks.collect();
+    // Sidecars take from the end as they start, and so meet none of the tasks that come and go beside them.
+    tasks.sort_by_key(|(_, task)| task.hook != Hook::Prestart);
     let mut sidecars = best.iter().rev().copied();
     let mut phases = [best.iter().copied(), best.iter().copied(), best.iter().copied()];
     let pick = |(name, task): (&TaskName, &Task)| {
@@ -33,7 +35,7 @@ pub fn choose<'a>(group: &Group, all: &[u16], taken: impl Iterator<Item = (&'a C
         };
         (name.clone(), from.take(task.resources.cores.into()).collect())
     };
-    tasks.map(pick).collect()
+    tasks.into_iter().map(pick).collect()
 }
 
 /// What is left for tasks without cores of their own. They must run somewhere, so it is never none.
@@ -75,5 +77,17 @@ mod tests {
         assert_eq!(chosen.values().collect::<Vec<_>>(), [&[3], &[2], &[3]], "before, beside and main");
         assert_eq!(shared(&[0, 1, 2], [&running].into_iter()), [2]);
         assert_eq!(shared(&[0, 1], [&running].into_iter()), [0, 1]);
+    }
+
+    #[test]
+    fn a_prestart_sidecar_shares_no_core_with_a_prestart_task() {
+        let tasks = [("a", 1, "poststart", true), ("init", 2, "prestart", false), ("z", 1, "prestart", true)].map(
+            |(name, cores, hook, sidecar)| {
+                json!({"Name": name, "Resources": {"Cores": cores}, "Lifecycle": {"Hook": hook, "Sidecar": sidecar}})
+            },
+        );
+        let job = Job::read(&json!({"TaskGroups": [{"Name": "g", "Tasks": tasks}]})).0;
+        let chosen = choose(&job.groups[0], &[0, 1, 2], std::iter::empty());
+        assert_eq!(chosen.into_values().collect::<Vec<_>>(), [vec![1], vec![0, 1], vec![2]]);
     }
 }

@@ -1,7 +1,7 @@
 //! Jobs, allocations and ports as pure data and decisions.
 //!
-//! Nothing here reads a clock or makes a system call. A decision takes state, an input and the
-//! time, and returns effects for the agent to carry out.
+//! Nothing here reads a clock, and the only files read are those of time zones. A decision takes
+//! state, an input and the time, and returns effects for the agent to carry out.
 //!
 //! The serialised form of [`lifecycle::AllocState`] and all that it contains is the store's format.
 

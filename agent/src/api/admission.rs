@@ -5,8 +5,8 @@ use taskward_model::ids::TaskName;
 use taskward_model::job::{Finding, Job, NetworkMode, Severity, matches_pattern};
 use taskward_sys::controllers::Controller;
 
-use crate::daemon::Host;
 use crate::drivers;
+use crate::host::Host;
 
 pub fn check(host: &Host, job: &Job, source: &Value) -> Vec<Finding> {
     let (config, mut findings, mut warnings) = (&host.config, Vec::new(), Vec::new());

@@ -22,7 +22,7 @@ impl Error {
     }
 
     pub fn no_alloc(id: AllocId) -> Self {
-        Self::new(StatusCode::NOT_FOUND, format!("there is no allocation {id}"))
+        Refusal::NoSuchAlloc(id).into()
     }
 
     pub fn internal(cause: impl ToString) -> Self {
@@ -33,7 +33,7 @@ impl Error {
 impl From<Refusal> for Error {
     fn from(refusal: Refusal) -> Self {
         let status = match refusal {
-            Refusal::NoSuchJob(_) => StatusCode::NOT_FOUND,
+            Refusal::NoSuchJob(_) | Refusal::NoSuchAlloc(_) => StatusCode::NOT_FOUND,
             Refusal::NotDispatchable(_) | Refusal::Dispatch(_) => StatusCode::BAD_REQUEST,
             Refusal::TypeChanged(..) | Refusal::NotRunning(_) | Refusal::InCluster => StatusCode::CONFLICT,
             Refusal::Busy | Refusal::NotStored(_) | Refusal::StopNotStored(_) => {

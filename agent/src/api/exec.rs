@@ -1,5 +1,6 @@
 //! Turns a connection into the streams of a command beside a task.
 
+use crate::exec::wire::PROTOCOL;
 use axum::body::Bytes;
 use axum::extract::{Extension, Path, State};
 use axum::http::{HeaderMap, StatusCode, header};
@@ -7,7 +8,6 @@ use axum::response::{IntoResponse, Response};
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
 use taskward_model::ids::AllocId;
-use taskward_supervisor::exec::wire::PROTOCOL;
 
 use super::error::{Error, Result};
 use super::routes::Api;

@@ -9,11 +9,11 @@ use serde::Deserialize;
 use taskward_model::ids::{AllocId, TaskName};
 use taskward_supervisor::logs::Stream;
 use tokio::sync::SemaphorePermit;
-use tokio::task::spawn_blocking;
 
 use super::connection::stay;
 use super::error::{Error, Result};
 use super::routes::Api;
+use crate::blocking::READING;
 use crate::log_reader::{Reader, frame};
 
 const POLL: Duration = Duration::from_millis(100);
@@ -60,7 +60,7 @@ pub async fn stream(
     let mut reader = Reader::new(api.host.layout.allocs(), id, &task, stream);
     let _place = stay()?;
     let seek = move || reader.seek(offset, origin == Some(Origin::End)).map(|()| reader);
-    let reader = spawn_blocking(seek).await.map_err(Error::internal)?.map_err(Error::internal)?;
+    let reader = READING.run(seek).await.map_err(Error::internal)?.map_err(Error::internal)?;
     let tail = Tail { api, id, task, follow, plain, reader, _place };
     if tail.is_over().await?.is_none() {
         return Err(Error::new(
@@ -100,7 +100,7 @@ impl Tail {
             // Asked before the read, so that a dead task's last output is not missed.
             let last = !self.follow || !matches!(self.is_over().await, Ok(Some(false)));
             let chunk;
-            (chunk, self) = spawn_blocking(move || (self.read(), self)).await?;
+            (chunk, self) = READING.run(move || (self.read(), self)).await?;
             match chunk? {
                 chunk if !chunk.is_empty() => return Ok(Some((chunk, self))),
                 _ if last => return Ok(None),

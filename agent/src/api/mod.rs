@@ -15,6 +15,7 @@ mod jobs;
 mod logs;
 mod node;
 mod page;
+mod port_views;
 mod query;
 mod rollouts;
 mod routes;
@@ -31,7 +32,7 @@ use taskward_sys::On;
 use tokio::net::{TcpListener, UnixListener};
 
 use self::connection::{Bounds, serve};
-use crate::daemon::Host;
+use crate::host::Host;
 use crate::reconciler::Handle;
 
 const API: Bounds = Bounds { clients: 256, body_bytes: taskward_jobspec::MAX_BYTES };

@@ -8,9 +8,9 @@ use tokio::sync::{Mutex, MutexGuard};
 use tokio::task::spawn_blocking;
 
 use super::error::{Error, Result};
+use super::port_views;
 use super::routes::Api;
 use super::types::{AgentInfo, Ports};
-use super::views;
 use crate::metrics::METRICS;
 use crate::ports::Scanner;
 
@@ -31,7 +31,7 @@ pub async fn ports(State(api): State<Api>) -> Result<Json<Ports>> {
 pub async fn port_scan(api: &Api) -> Result<impl FnOnce() -> Result<Ports> + use<>> {
     let ((allocs, scope), tree) =
         (api.ask(|reconciler| reconciler.port_users()).await?, api.host.tree.clone());
-    Ok(move || Ok(views::ports(&allocs, Scanner::new(tree).scan(&scope).map_err(Error::internal)?)))
+    Ok(move || Ok(port_views::ports(&allocs, Scanner::new(tree).scan(&scope).map_err(Error::internal)?)))
 }
 
 pub async fn agent(State(api): State<Api>) -> Json<AgentInfo> {
@@ -53,7 +53,7 @@ pub async fn metrics(State(api): State<Api>) -> Result<Response> {
 
 /// What keeps the node from doing its work, if anything does.
 pub async fn problem(api: &Api) -> Result<Option<&'static str>> {
-    let is_cut_off = api.host.config.cluster().is_some() && METRICS.servers_connected.get() == 0;
+    let is_cut_off = api.host.config.cluster().is_some() && api.host.session.borrow().is_none();
     let own = api.ask(|reconciler| {
         reconciler.check_supervisor();
         reconciler.problem()

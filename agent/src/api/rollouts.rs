@@ -1,7 +1,7 @@
 //! Evaluations and deployments, which Nomad's CLI follows after a change.
 //!
-//! Neither is stored here. Each version of a job has one of each, with an id derived from it, and
-//! what they say is counted from the allocations.
+//! Each version of a job has one of each, with an id derived from it. Only a deployment's verdict is
+//! stored, with its job. The rest is counted from the allocations.
 
 use std::collections::BTreeMap;
 

@@ -11,7 +11,7 @@ use axum::{Json, Router};
 
 use super::error::{Error, Result};
 use super::{allocations, control, events, exec, jobs, logs, node, page, query, rollouts, variables};
-use crate::daemon::Host;
+use crate::host::Host;
 use crate::reconciler::{Change, Handle, Reconciler};
 
 #[derive(Clone)]

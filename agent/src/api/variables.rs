@@ -56,6 +56,9 @@ pub async fn put(
 ) -> Result<Json<Variable>> {
     let variable =
         Variable { namespace: namespace(&api, &scope)?.into(), path: path.trim_matches('/').into(), items };
+    if variable.namespace == "*" {
+        return Err(Error::invalid("a variable is put in one namespace, not in \"*\""));
+    }
     crate::variables::check(&variable).map_err(Error::invalid)?;
     store(api, variable).await
 }

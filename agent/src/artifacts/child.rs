@@ -52,8 +52,7 @@ fn fetch(Order { artifact, limits, workspace, cached }: &Order) -> Result<()> {
         return clone(&source, artifact.insecure, limits).and_then(|()| budget.survey(Path::new(".")));
     }
     if !is_cached {
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-        runtime.block_on(download(&source, artifact, limits.download_bytes, &mut file))?;
+        crate::blocking::block_on(download(&source, artifact, limits.download_bytes, &mut file))?;
         file.rewind()?;
         source.checksum.iter().try_for_each(|checksum| checksum.check(&file))?;
     }

@@ -176,5 +176,5 @@ fn hash<D: Digest>(mut contents: impl Read) -> Result<String> {
     while let count @ 1.. = contents.read(&mut buffer)? {
         hash.update(&buffer[..count]);
     }
-    Ok(hash.finalize().iter().map(|byte| format!("{byte:02x}")).collect())
+    Ok(hex::encode(hash.finalize()))
 }

@@ -7,13 +7,13 @@ use std::convert::Infallible;
 use std::io::{self, IsTerminal};
 use std::os::fd::{AsFd, BorrowedFd};
 
+use crate::exec::wire::{Frame, MAX_PAYLOAD, PROTOCOL, Request, Size, Terminal};
 use anyhow::{Context, Result, bail};
 use hyper::header;
 use hyper_util::rt::TokioIo;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
 use rustix::termios::{OptionalActions, Termios, tcgetattr, tcgetwinsize, tcsetattr};
-use taskward_supervisor::exec::wire::{Frame, MAX_PAYLOAD, PROTOCOL, Request, Size, Terminal};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::{Notify, mpsc, oneshot};

@@ -43,6 +43,7 @@ use taskward_supervisor::layout::Layout;
 
 use self::client::Client;
 use self::job_file::JobFile;
+use crate::blocking::block_on;
 use crate::daemon::systemd::DATA_LINK;
 
 const DEFAULT_DATA_DIR: &str = "/var/lib/taskward";
@@ -276,10 +277,6 @@ fn dispatch(Cli { data_dir: given, command }: Cli) -> Result<()> {
 /// Where commands look for an agent.
 fn usual_data_dir() -> PathBuf {
     std::fs::read_link(DATA_LINK).unwrap_or_else(|_| DEFAULT_DATA_DIR.into())
-}
-
-fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
-    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(work)
 }
 
 fn teardown(data_dir: &std::path::Path) -> Result<()> {

@@ -4,7 +4,7 @@
 //! so a revoked token stops working at once.
 
 use anyhow::{Result, bail};
-use taskward_config::policy::{Access, Capability, Grants};
+use taskward_config::acl::{Access, Capability, Grants};
 use taskward_model::ids::Namespace;
 use taskward_nomad::messages::acl::{Identify, Identity, ReadClaimPolicies, ReadPolicies, ReadRoles};
 

@@ -17,8 +17,9 @@ use tokio::sync::watch;
 use tokio::time::timeout;
 
 use super::{Member, aside};
-use crate::daemon::{self, Host};
+use crate::daemon;
 use crate::drivers::docker::Health;
+use crate::host::Host;
 use crate::{clock, ports};
 
 /// How often the host's sockets are listed.

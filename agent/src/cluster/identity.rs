@@ -10,7 +10,7 @@ use taskward_supervisor::layout::Layout;
 use taskward_sys::On;
 use tokio::sync::watch;
 
-use crate::daemon::write_record;
+use crate::records::{read_text, write_record};
 
 pub struct Identity {
     pub node_id: String,
@@ -36,8 +36,8 @@ impl Identity {
         Ok(Self {
             node_id: lasting_uuid(&state_dir.join("client-id"))?,
             secret: lasting_uuid(&state_dir.join("secret-id"))?,
-            introduction: given.or(read(&state_dir.join("intro_token.jwt"))?),
-            signed: watch::Sender::new(read(&signed_path)?),
+            introduction: given.or(read_text(&state_dir.join("intro_token.jwt"))?),
+            signed: watch::Sender::new(read_text(&signed_path)?),
             signed_path,
         })
     }
@@ -69,15 +69,8 @@ impl Identity {
 }
 
 /// `None` if it is absent or empty.
-pub fn read(path: &Path) -> Result<Option<String>> {
-    match std::fs::read_to_string(path) {
-        Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(None),
-        other => Ok(Some(other.on("read", path)?.trim().to_owned()).filter(|text| !text.is_empty())),
-    }
-}
-
 fn lasting_uuid(path: &Path) -> Result<String> {
-    let Some(text) = read(path)? else {
+    let Some(text) = read_text(path)? else {
         let fresh = uuid::Uuid::new_v4().to_string();
         // With no line end, which Nomad would take as part of it.
         write_record(path, &fresh)?;

@@ -8,8 +8,8 @@ use anyhow::{Context, Result, ensure};
 use taskward_nomad::messages::calls::NodeMeta;
 use taskward_supervisor::layout::Layout;
 
-use super::identity;
-use crate::daemon::{Host, write_record};
+use crate::host::Host;
+use crate::records::{read_record, write_record};
 
 const MAX_BYTES: usize = 1 << 20;
 
@@ -25,10 +25,9 @@ pub struct Meta {
 impl Meta {
     pub fn load(layout: &Layout) -> Result<Self> {
         let path = layout.records().join("meta.v1.json");
-        let dynamic = identity::read(&path)?.map(|text| serde_json::from_str(&text)).transpose();
-        let dynamic = dynamic
+        let dynamic = read_record(&path)
             .with_context(|| format!("read {}; remove it to drop the dynamic metadata", path.display()))?;
-        Ok(Self { path, dynamic: Mutex::new(dynamic.unwrap_or_default()) })
+        Ok(Self { path, dynamic: Mutex::new(dynamic) })
     }
 
     pub fn apply(&self, host: &Host, changes: Changes) -> Result<NodeMeta> {

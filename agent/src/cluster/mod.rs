@@ -7,7 +7,7 @@
 //! |---|---|
 //! | `identity`, `takeover` | who the node is, and whether Nomad's own client still is |
 //! | `servers`, `session` | which server to dial, and one connection's life |
-//! | `fingerprint`, `meta` | what the servers know of the node |
+//! | `fingerprint`, `neighbours`, `meta` | what the servers know of the node |
 //! | `follow`, `translate` | from the servers' allocations to ours |
 //! | `report` | and back |
 //! | `calls`, `acl` | what servers ask for a user |
@@ -20,6 +20,7 @@ mod fingerprint;
 mod follow;
 mod identity;
 mod meta;
+pub mod neighbours;
 mod report;
 mod servers;
 mod session;
@@ -44,7 +45,7 @@ use self::meta::Meta;
 use self::servers::Servers;
 pub use self::session::Session;
 use crate::blocking::aside;
-use crate::daemon::Host;
+use crate::host::Host;
 use crate::metrics::METRICS;
 use crate::reconciler::{Handle, Reconciler};
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use serde_json::Value;
 
-use crate::daemon::Host;
+use crate::host::Host;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(200);
 /// Below the grace that servers give a heartbeat by default.

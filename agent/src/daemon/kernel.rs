@@ -14,7 +14,7 @@ use taskward_sys::cgroup::{self, Cgroup};
 use taskward_sys::controllers::{Controller, Controllers};
 use taskward_sys::{lock, mount, process};
 
-use super::write_record;
+use crate::records::write_record;
 
 /// Marks the ancestors of our tree that we made, and that `teardown` may therefore remove.
 pub const CREATED_MARK: &str = "user.taskward.created";

@@ -7,7 +7,7 @@ pub mod systemd;
 
 use std::collections::BTreeMap;
 use std::fs::{self, DirBuilder};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -15,88 +15,24 @@ use anyhow::{Context, Result, bail, ensure};
 pub use kernel::{Bpf, CREATED_MARK, install_bpf, shield_program};
 pub use node::{ephemeral_overlap, ephemeral_ports};
 use taskward_config::Config;
-use taskward_model::environment::Node;
-use taskward_model::ids::{AllocId, TaskName};
-use taskward_model::job::Share;
-use taskward_model::ports::Pool;
 use taskward_supervisor::layout::Layout;
-use taskward_sys::cgroup::Cgroup;
-use taskward_sys::controllers::Controllers;
 use taskward_sys::lock::{self, Holder, Lock};
 use taskward_sys::{On, limits, mount};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
 
-use crate::cluster::{self, Member, Membership, Session};
+use crate::cluster::{self, Member, Membership};
 use crate::drivers::docker::{self, Docker};
+use crate::host::Host;
 use crate::link::Starter;
 use crate::lookups::Watches;
 use crate::network::{Plugins, Turns};
 use crate::reconciler::Reconciler;
-use crate::services::consul::Verdicts;
-use crate::services::{self, Catalog};
+use crate::services::{self};
 use crate::store::{Contents, Origin, Store};
 use crate::variables::Variables;
 use crate::web::Api;
-use crate::{api, artifacts, link, naming};
-
-/// What is fixed for as long as the agent runs.
-pub struct Host {
-    pub config: Config,
-    pub starter: Starter,
-    pub layout: Layout,
-    pub tree: Cgroup,
-    pub controllers: Controllers,
-    /// The processors that tasks may use, which are none without the cpuset controller.
-    pub cpus: Vec<u16>,
-    pub bpf: Bpf,
-    pub boot_id: String,
-    /// But for its `meta`, which a cluster's operator can change.
-    pub node: watch::Sender<Arc<Node>>,
-    pub pool: Pool,
-    pub total: Share,
-    /// What jobs may have of it.
-    pub capacity: Share,
-    pub disk_mb: u64,
-    /// Our data, configuration and keys, which no sandbox may show.
-    pub private_paths: Vec<PathBuf>,
-    /// Or why no group can have a network namespace of its own.
-    pub plugins: Result<Plugins, String>,
-    pub network_turns: Turns,
-    pub docker: Docker,
-    pub consul: Api,
-    pub vault: Option<Api>,
-    pub variables: Variables,
-    pub watches: Watches,
-    /// The reconciler alone writes it.
-    pub catalog: watch::Sender<Catalog>,
-    pub consul_verdicts: watch::Sender<Verdicts>,
-    /// With a cluster's servers, while there is one.
-    pub session: watch::Sender<Option<Session>>,
-    /// Each task's default one. They come with their allocations, so a new agent gets them again.
-    pub identities: watch::Sender<BTreeMap<(AllocId, TaskName), String>>,
-}
-
-impl Host {
-    pub fn node(&self) -> Arc<Node> {
-        Arc::clone(&self.node.borrow())
-    }
-
-    /// Waits until there is one.
-    pub async fn session(&self) -> Session {
-        let mut sessions = self.session.subscribe();
-        loop {
-            if let Some(session) = sessions.borrow_and_update().clone() {
-                return session;
-            }
-            let _ = sessions.changed().await;
-        }
-    }
-
-    pub fn cgroup(&self, alloc: AllocId, task: &TaskName, run: u32) -> Cgroup {
-        self.tree.child(&naming::run(alloc, task, run).cgroup())
-    }
-}
+use crate::{api, artifacts, link};
 
 /// `paths` are where the configuration came from.
 pub fn run(config: Config, paths: &[PathBuf], data_dir: &Path, starter: Starter) -> Result<()> {
@@ -251,28 +187,6 @@ fn claim(data_dir: &Path) -> Result<(Layout, Lock)> {
     Ok((layout, lock))
 }
 
-/// A file that is not there is the default.
-pub fn read_record<T: serde::de::DeserializeOwned + Default>(path: &Path) -> Result<T> {
-    match fs::read(path) {
-        Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(T::default()),
-        other => Ok(serde_json::from_slice(&other.on("read", path)?).on("decode", path)?),
-    }
-}
-
-/// Replaces a small file so that a power cut leaves the old contents or the new.
-pub fn write_record(path: &Path, text: &str) -> taskward_sys::Result<()> {
-    let write = || {
-        let partial = path.with_extension("new");
-        let mut file =
-            fs::File::options().write(true).create(true).truncate(true).mode(0o600).open(&partial)?;
-        std::io::Write::write_all(&mut file, text.as_bytes())?;
-        file.sync_all()?;
-        fs::rename(partial, path)?;
-        path.parent().map_or(Ok(()), |parent| fs::File::open(parent)?.sync_all())
-    };
-    write().on("write", path)
-}
-
 async fn serve(
     host: Arc<Host>,
     store: Store,
@@ -308,7 +222,7 @@ async fn serve(
         if let Some(member) = &member {
             tokio::spawn(Arc::clone(member).run());
             tokio::spawn(services::nomad::tend(Arc::clone(&host)));
-            tokio::spawn(services::consul::fingerprint(Arc::clone(&host)));
+            tokio::spawn(cluster::neighbours::watch(Arc::clone(&host)));
         }
         reconciler.run().await
     };

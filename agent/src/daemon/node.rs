@@ -12,8 +12,8 @@ use taskward_model::ports::{HostNetwork, Pool};
 use taskward_supervisor::layout::Layout;
 use taskward_sys::On;
 
-use super::write_record;
 use crate::network::Plugins;
+use crate::records::write_record;
 
 pub fn describe(id: String, config: &Config, pool: &Pool, total: Share, plugins: Option<&Plugins>) -> Node {
     let uname = rustix::system::uname();

@@ -9,7 +9,7 @@ use taskward_model::job::{DriverName, Task};
 use taskward_supervisor::protocol::User;
 
 use super::{Error, Result};
-use crate::daemon::Host;
+use crate::host::Host;
 
 /// The host's account that a task runs as. `None` is root, or a container's own user.
 fn name(task: &Task) -> Option<&str> {

@@ -10,7 +10,7 @@ use taskward_supervisor::protocol::{Bind, Launch, Sandbox};
 
 use super::{Error, Result, Site, account, clean, process, staging};
 use crate::allocdir;
-use crate::daemon::Host;
+use crate::host::Host;
 
 /// The default capabilities can read any file, whatever its mode.
 const SECRETS: [&str; 7] = [

@@ -16,24 +16,22 @@ pub mod docker;
 mod exec;
 mod process;
 mod raw_exec;
+mod site;
 mod staging;
 
 use std::collections::BTreeSet;
-use std::net::IpAddr;
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
-use taskward_model::environment::{self, Environment, Node, Surroundings, Variables};
-use taskward_model::ids::{AllocId, TaskName};
-use taskward_model::job::{Capabilities, Driver, DriverName, Group, NetworkMode, Task, VolumeMount};
-use taskward_model::lifecycle::{Alloc, Input, Wait};
-use taskward_supervisor::protocol::{Launch, Limits, LogSpec, Request, RunId};
-use taskward_sys::On;
+use taskward_model::environment::{self};
+use taskward_model::ids::AllocId;
+use taskward_model::job::{Capabilities, Driver, DriverName, Group, NetworkMode, Task};
+use taskward_supervisor::protocol::{Launch, Limits, LogSpec, Request};
 use tokio::task::spawn_blocking;
 
-pub use self::process::{DEFAULT_PATH, path};
-use crate::daemon::Host;
-use crate::reconciler::Handle;
+pub use self::process::{DEFAULT_PATH, is_executable, path};
+pub use self::site::Site;
+use crate::host::Host;
 use crate::supplies::{self, Shelf};
 use crate::{allocdir, artifacts, naming, network};
 
@@ -98,121 +96,6 @@ impl Error {
 
     fn capabilities(driver: DriverName, denied: Capabilities) -> Self {
         Self::Denied(driver, format!("have the capabilities {denied}; see the plugin's `allow_caps`"))
-    }
-}
-
-/// One run of one task.
-#[derive(Clone)]
-pub struct Site {
-    pub host: Arc<Host>,
-    pub reconciler: Handle,
-    pub alloc: Alloc,
-    pub name: TaskName,
-    pub task: Task,
-    pub run: u32,
-    pub has_artifacts: bool,
-}
-
-impl Site {
-    pub fn id(&self) -> RunId {
-        naming::run(self.alloc.state.id, &self.name, self.run)
-    }
-
-    /// Says what keeps the run from starting, or that nothing does any more.
-    pub async fn report(&self, wait: Option<Wait>) {
-        let (alloc, task, run) = (self.alloc.state.id, self.name.clone(), self.run);
-        self.reconciler.call(move |reconciler| reconciler.waiting(alloc, task, run, wait)).await;
-    }
-
-    pub async fn tell(&self, input: Input) {
-        let alloc = self.alloc.state.id;
-        self.reconciler.call(move |reconciler| reconciler.step(alloc, input)).await;
-    }
-
-    fn network_mode(&self) -> NetworkMode {
-        self.alloc.group().map(|group| group.network.mode).unwrap_or_default()
-    }
-
-    fn task_dir(&self) -> PathBuf {
-        self.host.layout.allocs().join(allocdir::task(self.alloc.state.id, &self.name))
-    }
-
-    /// As the task sees it, but for what follows from its user or its image.
-    pub fn environment<'a>(&self, node: &'a Node) -> Environment<'a> {
-        let address = network::address(&self.host.layout, self.alloc.state.id);
-        match self.task.driver.name() {
-            DriverName::RawExec => self.outer_environment(node, node.inherited.clone()),
-            DriverName::Exec => self.inner_environment(node, node.inherited.clone(), address),
-            DriverName::Docker => self.inner_environment(node, Variables::new(), address),
-        }
-    }
-
-    /// What `env` gives a template. What templates set is left out, or one could feed on itself.
-    pub fn template_variables(&self) -> Variables {
-        let (node, mut site) = (self.host.node(), self.clone());
-        site.task.templates.clear();
-        node.facts.clone().into_iter().chain(site.environment(&node).variables).collect()
-    }
-
-    /// With the host's own paths to the task's directories.
-    pub fn outer_environment<'a>(&self, node: &'a Node, base: Variables) -> Environment<'a> {
-        let (text, id) = (|path: PathBuf| path.to_string_lossy().into_owned(), self.alloc.state.id);
-        let around = Surroundings {
-            shared: text(self.host.layout.allocs().join(allocdir::shared(id))),
-            local: text(self.task_dir().join("local")),
-            secrets: text(self.task_dir().join("secrets")),
-            base,
-            address: network::address(&self.host.layout, id),
-            supplied: Shelf::of(self).variables(self.task.supplies()),
-        };
-        Environment::new(&self.alloc, &self.name, &self.task, node, around)
-    }
-
-    /// For a task that has a root of its own.
-    fn inner_environment<'a>(
-        &self,
-        node: &'a Node,
-        base: Variables,
-        address: Option<IpAddr>,
-    ) -> Environment<'a> {
-        let around = Surroundings {
-            shared: "/alloc".into(),
-            local: "/local".into(),
-            secrets: "/secrets".into(),
-            base,
-            address,
-            supplied: Shelf::of(self).variables(self.task.supplies()),
-        };
-        Environment::new(&self.alloc, &self.name, &self.task, node, around)
-    }
-
-    fn limits(&self, own_pids: Option<u32>) -> Limits {
-        let (resources, mhz) = (&self.task.resources, self.host.node().mhz_a_core());
-        let (memory_max, memory_reserved) = resources.memory();
-        let tasks = self.alloc.group().into_iter().flat_map(|group| group.tasks.values());
-        Limits {
-            memory_max,
-            memory_reserved,
-            cpu_shares: resources.compute_mhz(mhz),
-            group_cpu_shares: tasks.map(|task| task.resources.compute_mhz(mhz)).sum(),
-            cpus: self.alloc.cpu_list(&self.name),
-            pids: own_pids.or(pids_limit(&self.host, self.task.driver.name())),
-        }
-    }
-
-    /// The host's path for each of the task's mounts, and whether it is read-only.
-    fn volumes(&self) -> Result<Vec<(&VolumeMount, PathBuf, bool)>> {
-        let mut volumes = Vec::new();
-        for mount in &self.task.mounts {
-            let (path, read_only) =
-                host_volume(&self.host, self.alloc.group(), self.alloc.state.index, &mount.volume)?;
-            volumes.push((
-                mount,
-                path.canonicalize().on("find the host volume", path)?,
-                read_only || mount.read_only,
-            ));
-        }
-        Ok(volumes)
     }
 }
 

@@ -1,6 +1,7 @@
 //! What `raw_exec` and `exec` have in common: a command, run by the supervisor itself.
 
-use std::path::PathBuf;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
 
 use taskward_model::environment::Environment;
 use taskward_model::job::{Command, NetworkMode};
@@ -68,4 +69,8 @@ pub fn launch(
 pub fn path(launch: &Launch) -> impl Iterator<Item = PathBuf> {
     let path = launch.environment.iter().find(|(name, _)| name == "PATH");
     std::env::split_paths(path.map_or(DEFAULT_PATH, |(_, path)| path))
+}
+
+pub fn is_executable(file: &Path) -> bool {
+    file.metadata().is_ok_and(|meta| meta.is_file() && meta.permissions().mode() & 0o111 != 0)
 }

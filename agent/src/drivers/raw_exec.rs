@@ -2,9 +2,6 @@
 //!
 //! It blocks, on the user database and on whatever filesystems the path names.
 
-use std::os::unix::fs::PermissionsExt;
-use std::path::PathBuf;
-
 use taskward_model::job::Command;
 use taskward_supervisor::protocol::Launch;
 
@@ -22,12 +19,9 @@ pub fn launch(site: &Site, config: &Command) -> Result<Launch> {
 pub fn find_program(site: &Site, launch: &mut Launch) -> Result<()> {
     let (command, task_dir) = (&launch.arguments[0], site.task_dir());
     let mut own = [task_dir.join("local").join(command), task_dir.join(command)].into_iter();
-    let is_executable = |file: &PathBuf| {
-        file.metadata().is_ok_and(|meta| meta.is_file() && meta.permissions().mode() & 0o111 != 0)
-    };
     let on_path = || {
         let directories = process::path(launch).filter(|dir| dir.is_absolute() && !command.contains('/'));
-        directories.map(|dir| dir.join(command)).find(is_executable)
+        directories.map(|dir| dir.join(command)).find(|file| process::is_executable(file))
     };
     launch.program =
         own.find(|file| file.is_file()).or_else(on_path).ok_or_else(|| Error::NotFound(command.clone()))?;

@@ -2,15 +2,15 @@
 
 pub mod relay;
 pub mod script;
+pub mod wire;
 
 use std::os::fd::{AsFd, OwnedFd};
-use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use crate::exec::wire::Request;
 use taskward_model::ids::{AllocId, TaskName};
 use taskward_model::job::DriverName;
-use taskward_supervisor::exec::wire::Request;
 use taskward_supervisor::exec::{self, Ends, Gate, Progress, Session};
 use taskward_supervisor::protocol::Launch;
 use tokio::io::Interest;
@@ -151,9 +151,9 @@ fn find(command: &str, launch: &Launch) -> Result<PathBuf, Error> {
     let found = if command.contains('/') {
         Some(launch.directory.join(command)).filter(|file| file.exists())
     } else {
-        drivers::path(launch).map(|directory| launch.directory.join(directory).join(command)).find(|file| {
-            file.metadata().is_ok_and(|meta| meta.is_file() && meta.permissions().mode() & 0o111 != 0)
-        })
+        drivers::path(launch)
+            .map(|directory| launch.directory.join(directory).join(command))
+            .find(|file| drivers::is_executable(file))
     };
     found.ok_or_else(|| Error::NotFound(command.to_owned()))
 }

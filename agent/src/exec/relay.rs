@@ -5,8 +5,8 @@ use std::convert::Infallible;
 use std::io;
 use std::os::fd::OwnedFd;
 
+use crate::exec::wire::{BadFrame, Frame, MAX_PAYLOAD, Size};
 use rustix::termios::{SpecialCodeIndex, tcgetattr};
-use taskward_supervisor::exec::wire::{BadFrame, Frame, MAX_PAYLOAD, Size};
 use taskward_supervisor::exec::{self, Ends};
 use tokio::io::unix::AsyncFd;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, Interest};

@@ -1,7 +1,7 @@
 //! Runs a job's own script beside its task, with nobody at the other end.
 
+use crate::exec::wire::{Frame, Request};
 use taskward_model::ids::{AllocId, TaskName};
-use taskward_supervisor::exec::wire::{Frame, Request};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::{Error, relay};

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use taskward_template::Query;
 
 use super::HOLD;
-use crate::daemon::Host;
+use crate::host::Host;
 use crate::web::PATIENCE;
 
 pub async fn fetch(host: &Host, query: &Query, index: u64) -> Result<(Value, u64)> {

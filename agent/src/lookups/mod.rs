@@ -17,7 +17,7 @@ use taskward_template::Query;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep_until};
 
-use crate::daemon::Host;
+use crate::host::Host;
 use crate::supplies::Shelf;
 use crate::supplies::vault::Pass;
 use crate::web::Backoff;

@@ -10,7 +10,7 @@ use taskward_nomad::messages::workloads::{FindService, Instance, ListServices, L
 use taskward_template::Query;
 
 use super::HOLD;
-use crate::daemon::Host;
+use crate::host::Host;
 use crate::services;
 use crate::web::PATIENCE;
 

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use taskward_template::Query;
 use tokio::time::sleep;
 
-use crate::daemon::Host;
+use crate::host::Host;
 use crate::supplies::Shelf;
 use crate::supplies::vault::{Lease, Pass, is_denial};
 

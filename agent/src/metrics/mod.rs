@@ -14,7 +14,7 @@ use taskward_model::lifecycle::{Event, EventKind, Exit, Witness};
 use taskward_model::ports::CollisionKind;
 
 pub use self::tasks::Subject;
-use crate::daemon::Host;
+use crate::host::Host;
 
 /// In seconds: from a restart with no delay to the pull of an image.
 const BUCKETS: [f64; 12] = [0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.25, 1.0, 2.5, 10.0, 60.0, 300.0];

@@ -7,7 +7,7 @@ use taskward_model::time::Wall;
 use taskward_supervisor::main_cgroup;
 use taskward_sys::cgroup::Cgroup;
 
-use crate::daemon::Host;
+use crate::host::Host;
 
 /// A task of a live allocation that has had a run.
 pub struct Subject {

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
-use std::io::ErrorKind;
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -21,6 +20,7 @@ use taskward_sys::On;
 
 use crate::blocking;
 use crate::drivers::DEFAULT_PATH;
+use crate::records::{read_record, write_record};
 
 pub const PATIENCE: Duration = Duration::from_secs(20);
 const SPECIFICATION: &str = "0.4.0";
@@ -131,15 +131,11 @@ impl Attachment {
     }
 
     pub fn load(directory: &Path) -> Result<Option<Self>> {
-        let path = directory.join("record");
-        match fs::read(&path) {
-            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-            other => Ok(Some(serde_json::from_slice(&other.on("read", &path)?).on("decode", &path)?)),
-        }
+        read_record(&directory.join("record"))
     }
 
     fn save(&self, directory: &Path) -> Result<()> {
-        Ok(crate::daemon::write_record(&directory.join("record"), &serde_json::to_string(self)?)?)
+        Ok(write_record(&directory.join("record"), &serde_json::to_string(self)?)?)
     }
 
     /// A change to the node's bridge applies to new allocations only.

@@ -30,7 +30,7 @@ use tokio::sync::Semaphore;
 use self::cni::Attachment;
 pub use self::cni::Plugins;
 use crate::blocking::aside;
-use crate::daemon::Host;
+use crate::host::Host;
 
 /// The plugins mostly wait for one lock in the kernel, so more at once would be no faster.
 const AT_ONCE: usize = 4;

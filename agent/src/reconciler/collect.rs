@@ -1,4 +1,4 @@
-//! Collects ended allocations' directories, and in time forgets them.
+//! Collects ended allocations' directories.
 //!
 //! Nothing waits for this. Each collection has a thread of its own, so one that hangs holds only
 //! that thread: at its deadline it is marked as stuck, and its turn goes to the next.
@@ -8,11 +8,11 @@ use std::time::Duration;
 
 use taskward_model::collection::{Limits, Usage};
 use taskward_model::ids::AllocId;
-use taskward_model::lifecycle::{Alloc, AllocState, ClientStatus, Collection, Input, Stage};
+use taskward_model::lifecycle::{Alloc, ClientStatus, Collection, Input, Stage};
 use taskward_model::time::{Instant, Span};
 
-use super::{Done, JobEntry, Reconciler};
-use crate::store::{Origin, RecordId};
+use super::{Done, Reconciler};
+use crate::blocking::aside;
 use crate::{allocdir, clock};
 
 /// Many allocations that end together cause one look.
@@ -39,7 +39,11 @@ impl Collector {
         self.threads.values().filter_map(|(_, deadline)| *deadline).chain(look_at).min()
     }
 
-    fn is_taking(&self, id: AllocId) -> bool {
+    pub fn forget(&mut self, id: AllocId) {
+        self.discarded.remove(&id);
+    }
+
+    pub fn is_taking(&self, id: AllocId) -> bool {
         self.threads.contains_key(&id)
     }
 
@@ -52,7 +56,7 @@ impl Collector {
     }
 }
 
-fn is_collected(alloc: &Alloc) -> bool {
+pub(super) fn is_collected(alloc: &Alloc) -> bool {
     matches!(alloc.state.collection, Some(Collection::Done(_)))
 }
 
@@ -111,7 +115,8 @@ impl Reconciler {
             inode_percent: client.gc_inode_usage_threshold,
         };
         let collectable = self.collectable();
-        self.collector.forced.retain(|id| collectable.contains(id));
+        self.collector.forced =
+            collectable.iter().copied().filter(|id| self.collector.forced.contains(id)).collect();
         let mut active = self.collector.threads.values().filter(|(_, deadline)| deadline.is_some()).count();
         let kept = self.allocs.values().filter(|entry| !is_collected(&entry.alloc)).count();
 
@@ -173,48 +178,11 @@ impl Reconciler {
         found.iter().map(|alloc| alloc.state.id).collect()
     }
 
-    /// The allocations that may have the data which this one takes over. One that never ran may
-    /// have been given it all the same.
-    fn sticky_sources<'a>(&'a self, alloc: &'a Alloc) -> impl Iterator<Item = &'a Alloc> {
-        let inherits = !alloc.has_run() && alloc.group().is_some_and(|group| group.sticky);
-        self.lineage(alloc).take_while(move |_| inherits)
-    }
-
-    /// Where to look for its sticky data, oldest first, or why that is out of reach.
-    pub(super) fn inheritance(&self, alloc: &Alloc) -> Result<Vec<AllocId>, String> {
-        if let Some(earlier) =
-            self.elsewhere(alloc).filter(|_| alloc.group().is_some_and(|group| group.sticky))
-        {
-            return Err(format!(
-                "allocation {} is not on this node, and disks are not migrated",
-                earlier.short()
-            ));
-        }
-        let mut sources = Vec::new();
-        for source in self.sticky_sources(alloc) {
-            let id = source.state.id;
-            let is_gone = is_collected(source) || self.collector.is_taking(id);
-            match (source.has_ended(), is_gone) {
-                (false, _) => return Err(format!("allocation {} has not ended", id.short())),
-                (true, false) => sources.insert(0, id),
-                (true, true) if sources.is_empty() && source.has_run() => {
-                    return Err(format!("allocation {} has been collected", id.short()));
-                }
-                (true, true) => {}
-            }
-        }
-        Ok(sources)
-    }
-
     fn collect(&mut self, id: AllocId, reason: String) {
         let (allocs, tasks) = (self.host.layout.allocs(), self.task_names(id));
-        let (sender, result) = tokio::sync::oneshot::channel();
-        let remove =
-            move || _ = sender.send(allocdir::remove(&allocs, id, &tasks).map_err(|error| error.to_string()));
-        // If it cannot start, the sender is dropped, which says so.
-        let _ = std::thread::Builder::new().name("collect".into()).spawn(remove);
         self.work.spawn(async move {
-            Done::Collected(id, result.await.unwrap_or_else(|_| Err("no thread could be started".into())))
+            let removed = aside(move || Ok(allocdir::remove(&allocs, id, &tasks)?)).await.flatten();
+            Done::Collected(id, removed.map_err(|error| error.to_string()))
         });
         self.collector
             .threads
@@ -231,81 +199,5 @@ impl Reconciler {
         };
         self.step(id, Input::Collected(result.map_or_else(Collection::Stuck, |()| Collection::Done(reason))));
         self.collector.look_within(Duration::ZERO);
-    }
-
-    fn is_over(&self, job: &JobEntry) -> bool {
-        let is_assigned = matches!(job.record.origin, Origin::Servers { .. });
-        (job.record.stopped || is_assigned || job.current.job.kind.runs_to_completion())
-            && !self.is_alive(job)
-    }
-
-    /// How long things are remembered, which is less when there are too many.
-    fn history(&self, now: Instant) -> Duration {
-        let settings = &self.host.config.taskward;
-        let collected = self.allocs.values().map(|entry| &entry.alloc).filter(|alloc| is_collected(alloc));
-        let mut ages: Vec<Duration> = collected.map(|alloc| now.since(alloc.state.since.instant)).collect();
-        ages.sort_unstable();
-        ages.get(settings.history_limit as usize).map_or(settings.history, |&age| age.min(settings.history))
-    }
-
-    /// The last allocation of a place stays as long as its job, or the planner would place it again.
-    fn forget_old(&mut self) {
-        let now = clock::now().instant;
-        let history = self.history(now);
-        let is_old = |id: &AllocId| {
-            self.alloc(*id).is_some_and(|alloc| {
-                // The servers would assign it again if they did not know of its end.
-                let is_known = self.ledger.is_settled(alloc) || self.host.config.cluster().is_none();
-                is_collected(alloc) && is_known && now.since(alloc.state.since.instant) >= history
-            })
-        };
-        let mut forgotten = Vec::new();
-        for job in self.jobs.values() {
-            let is_stale =
-                now.since(job.changed) >= history && self.children(&job.record.key).next().is_none();
-            if is_stale && self.is_over(job) && job.allocs.iter().all(is_old) {
-                forgotten.extend(job.allocs.iter().map(|&id| RecordId::Alloc(id)));
-                forgotten.extend(job.earlier.values().chain([&job.record]).map(|record| record.id()));
-                continue;
-            }
-            let allocs = || job.allocs.iter().filter_map(|&id| self.alloc(id));
-            let replaced: HashSet<AllocId> = allocs().filter_map(|alloc| alloc.state.previous).collect();
-            let is_spent = |alloc: &Alloc| {
-                let AllocState { id, stop, assignment, .. } = &alloc.state;
-                is_old(id) && (replaced.contains(id) || stop.is_some() || assignment.is_some())
-            };
-            forgotten.extend(
-                allocs().filter(|alloc| is_spent(alloc)).map(|alloc| RecordId::Alloc(alloc.state.id)),
-            );
-            let needed: HashSet<u64> = allocs()
-                .map(|alloc| alloc.state.version)
-                .chain(job.last_stable().map(|stable| stable.version))
-                .collect();
-            forgotten.extend(
-                job.earlier
-                    .values()
-                    .filter(|record| !needed.contains(&record.version))
-                    .map(|record| record.id()),
-            );
-        }
-        forgotten.into_iter().for_each(|id| self.forget(id));
-    }
-
-    fn forget(&mut self, id: RecordId) {
-        match &id {
-            RecordId::Alloc(id) => {
-                self.ledger.forget(*id);
-                self.collector.discarded.remove(id);
-                let job = self.allocs.remove(id).and_then(|entry| self.jobs.get_mut(&entry.alloc.state.job));
-                job.into_iter().for_each(|job| job.allocs.retain(|other| other != id));
-            }
-            RecordId::Job(key, version) => {
-                if self.jobs.get_mut(key).is_some_and(|job| job.earlier.remove(version).is_none()) {
-                    self.jobs.remove(key);
-                }
-            }
-        }
-        self.raise_index();
-        self.store.dirty.insert(id);
     }
 }

@@ -35,7 +35,7 @@ impl Reconciler {
         only: Option<&TaskName>,
         is_able: impl Fn(&TaskState) -> bool,
     ) -> Result<(), Refusal> {
-        let mut tasks = self.alloc(id).into_iter().flat_map(|alloc| &alloc.state.tasks);
+        let mut tasks = self.alloc(id).ok_or(Refusal::NoSuchAlloc(id))?.state.tasks.iter();
         if tasks.any(|(name, task)| only.is_none_or(|only| only == name) && is_able(task)) {
             return Ok(());
         }

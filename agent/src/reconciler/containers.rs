@@ -61,7 +61,7 @@ impl Reconciler {
     /// The phase of the task whose current run this is.
     fn phase_of(&self, id: AllocId, task: &TaskName, run: &RunId) -> Option<&Phase> {
         let state = self.alloc(id)?.state.tasks.get(task)?;
-        (state.run == run.number && state.has_run()).then_some(&state.phase)
+        (state.run == run.number && state.has_open_run()).then_some(&state.phase)
     }
 
     fn begin_errand<F>(
@@ -189,7 +189,7 @@ impl Reconciler {
         let known =
             naming::parse_task(&run.task).and_then(|(id, task)| self.alloc(id)?.state.tasks.get(&task));
         let Some(task) = known.filter(|task| task.run >= run.number) else { return true };
-        if task.run > run.number || !task.has_run() {
+        if task.run > run.number || !task.has_open_run() {
             self.watch_container(run);
             self.release_container(run);
         }

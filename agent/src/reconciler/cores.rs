@@ -20,6 +20,8 @@ pub struct Fence {
     owners: HashSet<AllocId>,
     /// The shared processors have changed, or may have while we were down.
     is_moved: bool,
+    /// The common cpuset outlives runs, and may be as an allocation that is now forgotten left it.
+    has_passed: bool,
     /// Runs that have started since the last pass.
     newcomers: BTreeSet<RunId>,
     pub is_busy: bool,
@@ -55,7 +57,8 @@ impl Reconciler {
     }
 
     pub(super) fn tend_fence(&mut self) {
-        if self.fence.is_busy || (!self.fence.is_moved && self.fence.newcomers.is_empty()) {
+        let is_right = self.fence.has_passed && !self.fence.is_moved && self.fence.newcomers.is_empty();
+        if self.fence.is_busy || is_right {
             return;
         }
         let newcomers = std::mem::take(&mut self.fence.newcomers);
@@ -69,15 +72,13 @@ impl Reconciler {
             cores::list(&cores::shared(&self.host.cpus, self.core_owners().map(|owner| &owner.state.cores)));
 
         let host = Arc::clone(&self.host);
-        self.fence.is_busy = true;
+        (self.fence.is_busy, self.fence.has_passed) = (true, true);
         self.work.spawn_blocking(move || {
             // A run that has no process yet comes again as a newcomer.
-            for cgroup in cgroups.into_iter().filter_map(|run| main_cgroup(&run)) {
-                if let Err(error) = host.controllers.confine(&cgroup, &shared)
-                    && cgroup.exists()
-                {
-                    tracing::warn!("a task may run on another's cores: {error}");
-                }
+            let own =
+                cgroups.iter().filter_map(main_cgroup).map(|run| host.controllers.confine(&run, &shared));
+            for error in own.chain([host.controllers.confine_common(&shared)]).filter_map(Result::err) {
+                tracing::warn!("a task may run on another's cores: {error}");
             }
             Done::Fenced
         });

@@ -25,7 +25,7 @@ pub struct JobEntry {
     pub allocs: Vec<AllocId>,
     /// What the last plan could not do.
     pub holds: BTreeMap<(GroupName, Hold), u32>,
-    /// When it was last submitted or stopped, or else when the agent started.
+    /// When it was last submitted or stopped, or else as early as its allocations show.
     pub changed: Instant,
 }
 
@@ -40,6 +40,8 @@ pub enum Change {
 pub enum Refusal {
     #[error("there is no job {:?} in the namespace {:?}", .0.id.0, .0.namespace.0)]
     NoSuchJob(JobKey),
+    #[error("there is no allocation {0}")]
+    NoSuchAlloc(AllocId),
     #[error("the job {0:?} is a {1} job, and its type cannot change while it runs; stop it first")]
     TypeChanged(String, &'static str),
     #[error("the job {0:?} cannot be dispatched: it is stopped, or has no `parameterized` block")]

@@ -9,7 +9,10 @@
 //! | `planning` | the planner, deployments and periodic launches |
 //! | `assigned` | in a cluster, what the servers want and what they have been told |
 //! | `commands` | restarts and signals |
-//! | `collect` | ended allocations |
+//! | `release` | what is held until an allocation ends |
+//! | `collect` | ended allocations' directories |
+//! | `sticky` | the data that outlives them |
+//! | `history` | forgetting them |
 //! | `effects` | what the lifecycle asks for |
 //! | `starts` | getting a run from its driver |
 //! | `containers` | what a container needs beyond other runs |
@@ -29,16 +32,20 @@ mod containers;
 mod cores;
 mod effects;
 mod gauges;
+mod history;
 mod jobs;
 mod persist;
 mod planning;
 mod ports;
 mod queries;
+mod release;
 mod runs;
 mod seats;
 mod side;
 mod starts;
+mod sticky;
 
+use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
@@ -49,7 +56,9 @@ pub use assigned::{Assigned, Belief};
 pub use jobs::{Change, JobEntry, Refusal};
 pub use queries::JobState;
 use taskward_model::collection::Usage;
+use taskward_model::environment::Node;
 use taskward_model::ids::{AllocId, JobKey, TaskName};
+use taskward_model::job::Share;
 use taskward_model::lifecycle::{Alloc, Effect, Finish, Input, Stage, World};
 use taskward_model::planner::Deployment;
 use taskward_model::time::{Instant, Wall};
@@ -64,7 +73,7 @@ use self::cores::Fence;
 use self::persist::Persistence;
 use self::ports::{PortDesk, Scanned};
 use self::seats::Seats;
-use crate::daemon::Host;
+use crate::host::Host;
 use crate::link::{LinkEvent, Requests};
 use crate::store::{Contents, RecordId, Store};
 use crate::{clock, drivers};
@@ -137,7 +146,7 @@ enum Done {
     Scanned(Box<Scanned>),
     Measured(Usage),
     Collected(AllocId, Result<(), String>),
-    Cleaned(taskward_sys::Result<()>),
+    Cleaned(Result<()>),
 }
 
 pub struct Reconciler {
@@ -149,6 +158,10 @@ pub struct Reconciler {
     plans: BTreeMap<JobKey, Instant>,
     /// Jobs that wait for room.
     crowded_out: BTreeSet<JobKey>,
+    /// Changes when a constraint might be met.
+    node: watch::Receiver<Arc<Node>>,
+    /// What live allocations have of the machine, if none has changed since it was counted.
+    used: Cell<Option<Share>>,
     /// Who to wake when an allocation ends. Each also looks for itself, so this only saves time.
     successors: HashMap<AllocId, BTreeSet<AllocId>>,
     /// Effects not yet carried out. Empty between turns of the loop.
@@ -191,6 +204,8 @@ impl Reconciler {
             deadlines: BTreeSet::new(),
             plans: BTreeMap::new(),
             crowded_out: BTreeSet::new(),
+            node: host.node.subscribe(),
+            used: Cell::default(),
             collector: Collector::default(),
             ledger: Ledger::default(),
             successors: HashMap::new(),
@@ -234,6 +249,10 @@ impl Reconciler {
             {
                 this.ledger.unconfirmed.insert(state.id);
             }
+            // Or a job would never grow old on a node whose agent is often restarted.
+            if let Some(job) = this.jobs.get_mut(&state.job) {
+                job.changed = job.changed.min(state.since.instant);
+            }
             this.insert(Alloc::restore(Arc::clone(version), state));
         }
         this.restore_leases();
@@ -243,7 +262,7 @@ impl Reconciler {
     fn insert(&mut self, alloc: Alloc) {
         let id = alloc.state.id;
         self.fence.note(&alloc);
-        if !alloc.has_ended() && alloc.state.tasks.values().any(|task| task.has_run()) {
+        if !alloc.has_ended() && alloc.has_run() {
             self.seats.take(&alloc);
         }
         if let Some(job) = self.jobs.get_mut(&alloc.state.job) {
@@ -317,6 +336,7 @@ impl Reconciler {
             Some(call) = self.calls.recv() => call(self),
             Some(done) = self.work.join_next() => self.on_done(done?),
             written = self.store.written() => self.on_written(written?),
+            Ok(()) = self.node.changed() => self.plan_constrained(),
             () = self.ports.binds_ready() => self.ports.look_soon(),
             () = clock::sleep_until(deadlines.into_iter().flatten().min()) => {}
         }
@@ -380,6 +400,7 @@ impl Reconciler {
     /// Notes that an allocation has changed.
     fn touch(&mut self, id: AllocId) {
         self.raise_index();
+        self.used.set(None);
         if let Some(entry) = self.allocs.get_mut(&id) {
             self.index.send_modify(|index| entry.alloc.number_events(index));
             (entry.modified, entry.modify_index) = (clock::now().wall, *self.index.borrow());

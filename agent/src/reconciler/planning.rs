@@ -43,6 +43,13 @@ impl Reconciler {
         self.crowded_out.clone().iter().for_each(|key| self.plan_soon(key));
     }
 
+    /// The node's facts have changed.
+    pub(super) fn plan_constrained(&mut self) {
+        let is_held = |job: &JobEntry| job.holds.keys().any(|(_, hold)| matches!(hold, Hold::Constraint(_)));
+        let held = self.jobs.iter().filter(|(_, job)| is_held(job)).map(|(key, _)| key.clone());
+        held.collect::<Vec<_>>().iter().for_each(|key| self.plan_soon(key));
+    }
+
     pub(super) fn plan(&mut self, key: &JobKey) {
         self.plans.remove(key);
         let Some(job) = self.jobs.get(key) else { return };
@@ -56,7 +63,7 @@ impl Reconciler {
             deployment: job.record.deployment.as_ref(),
             allocs: job.allocs.iter().filter_map(|&id| self.alloc(id)).collect(),
             facts: &self.host.node().facts,
-            free: self.host.capacity - self.used(job),
+            free: self.host.capacity - self.used(),
             now: clock::now().instant,
             able_since: self.able_since(),
         });
@@ -113,12 +120,14 @@ impl Reconciler {
         self.launch_if_due(key);
     }
 
-    /// Counted afresh, and only for a job that asks for any room.
-    fn used(&self, job: &JobEntry) -> Share {
-        let asks = job.current.job.groups.iter().any(|group| group.share() != Share::default())
-            || !job.earlier.is_empty();
-        let allocs = self.allocs.values().take_while(|_| asks);
-        allocs.fold(Share::default(), |sum, entry| sum + planner::share_of(&entry.alloc))
+    /// Counted once for all the jobs that are planned together, and find no room.
+    fn used(&self) -> Share {
+        let count = || {
+            self.allocs.values().fold(Share::default(), |sum, entry| sum + planner::share_of(&entry.alloc))
+        };
+        let used = self.used.get().unwrap_or_else(count);
+        self.used.set(Some(used));
+        used
     }
 
     /// Nobody waits for the answer: the next plan sees whether it took effect.

@@ -19,7 +19,8 @@ use taskward_model::time::Instant;
 use taskward_sys::clock::since_boot;
 
 use super::{Done, Reconciler};
-use crate::daemon::{Bpf, Host};
+use crate::daemon::Bpf;
+use crate::host::Host;
 use crate::metrics::METRICS;
 use crate::ports::{Guard, Scanner, Scope};
 use crate::{clock, naming};

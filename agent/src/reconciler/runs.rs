@@ -75,7 +75,7 @@ impl Reconciler {
                 if self
                     .alloc(id)
                     .and_then(|alloc| alloc.state.tasks.get(&task))
-                    .is_some_and(|task| task.has_run())
+                    .is_some_and(|task| task.has_open_run())
                 {
                     self.rehold_pipes(id, &task);
                 }

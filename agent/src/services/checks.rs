@@ -15,7 +15,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::{Target, consul};
 use crate::blocking::aside;
-use crate::daemon::Host;
+use crate::host::Host;
 use crate::reconciler::Handle;
 use crate::{clock, exec, web};
 

@@ -12,12 +12,13 @@ use serde_json::{Value, json};
 use taskward_config::Endpoint;
 use taskward_model::job::service::{Probe, Provider, Status};
 use taskward_supervisor::layout::Layout;
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 
 use super::checks::Verdict;
 use super::{Registration, Target};
-use crate::blocking::aside;
-use crate::daemon::{Host, write_record};
+use crate::blocking::{aside, block_on};
+use crate::host::Host;
+use crate::records::write_record;
 use crate::supplies::digest;
 use crate::web::{Api, Backoff, Refusal};
 
@@ -164,45 +165,10 @@ pub async fn report(host: &Host, id: &str, verdict: &Verdict) -> Result<()> {
     host.consul.call(Method::PUT, format!("agent/check/update/{id}")).with(body).send().await.map(drop)
 }
 
-/// Gives the servers the facts by which they place jobs that need Consul or Vault.
-pub async fn fingerprint(host: Arc<Host>) {
-    let watch = async |api: Option<&Api>, path: &str, pointer: &str, fact: &str, instead: Option<&String>| {
-        let Some(api) = api else { return };
-        loop {
-            let version = api
-                .get(path)
-                .await
-                .ok()
-                .and_then(|answer| Some(answer.pointer(pointer)?.as_str()?.to_owned()));
-            // It is never withdrawn, or a restart of theirs would have the servers stop system jobs.
-            if let Some(version) = version
-                .as_ref()
-                .map(|version| instead.unwrap_or(version))
-                .filter(|version| host.node().fact(fact) != **version)
-            {
-                host.node
-                    .send_modify(|node| _ = Arc::make_mut(node).facts.insert(fact.into(), version.clone()));
-            }
-            sleep(Duration::from_secs(if version.is_some() { 60 } else { 5 })).await;
-        }
-    };
-    tokio::join!(
-        watch(
-            Some(&host.consul),
-            "agent/self",
-            "/Config/Version",
-            "attr.consul.version",
-            host.config.taskward.consul_version.as_ref()
-        ),
-        watch(host.vault.as_ref(), "sys/seal-status", "/version", "attr.vault.version", None),
-    );
-}
-
 /// For a data directory that has no agent, and so no configuration. It blocks.
 pub fn remove_all(layout: &Layout) -> Result<()> {
     let Ok(url) = std::fs::read_to_string(layout.consul_record()) else { return Ok(()) };
     let consul =
         Api::consul(Endpoint { url, token: std::env::var("CONSUL_HTTP_TOKEN").ok(), ..Endpoint::default() });
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    runtime.block_on(reconcile(&consul, &layout.instance(), &BTreeMap::new()))?.1.map_or(Ok(()), Err)
+    block_on(reconcile(&consul, &layout.instance(), &BTreeMap::new()))?.1.map_or(Ok(()), Err)
 }

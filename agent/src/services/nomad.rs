@@ -10,7 +10,8 @@ use taskward_model::job::service::Provider;
 use taskward_nomad::messages::workloads::{Deregister, Instance, Register};
 
 use crate::blocking::aside;
-use crate::daemon::{Host, read_record, write_record};
+use crate::host::Host;
+use crate::records::{read_record, write_record};
 use crate::web::{Backoff, PATIENCE};
 
 /// Each a namespace and an id.

@@ -80,7 +80,7 @@ impl Copies {
                     .map(|c| if c.is_ascii_alphanumeric() { c } else { '-' })
                     .collect();
                 let digest = Sha256::digest(format!("{}\0{}", key.namespace, key.id));
-                let digest: String = digest[..12].iter().map(|byte| format!("{byte:02x}")).collect();
+                let digest: String = hex::encode(&digest[..12]);
                 self.root.join(format!("jobs/{readable}.{digest}.{version}{SUFFIX}"))
             }
         }

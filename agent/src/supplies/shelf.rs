@@ -12,8 +12,8 @@ use taskward_model::ids::AllocId;
 use taskward_model::job::Supply;
 use taskward_supervisor::layout::Layout;
 
-use crate::daemon::write_record;
 use crate::drivers::Site;
+use crate::records::{read_record, write_record};
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Shelf(PathBuf);
@@ -25,7 +25,7 @@ impl Shelf {
     }
 
     pub fn get<T: DeserializeOwned + Default>(&self, name: &str) -> T {
-        crate::daemon::read_record(&self.0.join(name)).unwrap_or_default()
+        read_record(&self.0.join(name)).unwrap_or_default()
     }
 
     pub fn put(&self, name: &str, value: &impl Serialize) -> Result<()> {

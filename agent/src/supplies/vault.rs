@@ -12,8 +12,8 @@ use taskward_model::time::Instant;
 
 use super::{Desk, Place, Shelf, State, identity};
 use crate::clock;
-use crate::daemon::Host;
 use crate::drivers::Site;
+use crate::host::Host;
 use crate::web::{Backoff, Call, Refusal};
 
 /// Of a token that we make. It is renewed, so this is how long it outlasts its task or the agent.

@@ -1,6 +1,6 @@
 //! How a run comes by its main process: as our child, as the child of an init of ours, or as a guest.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::Duration;
 
 use taskward_sys::process::Pidfd;
@@ -12,7 +12,15 @@ use crate::protocol::{End, Guest, Launch, Limits, Outcome, RunId, Started, Tag};
 use crate::record::{Lodging, Main, Record};
 use crate::spawn::{self, Gate, Place, Progress, Streams};
 
-type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
+#[derive(Debug, thiserror::Error)]
+enum Error {
+    #[error(transparent)]
+    System(#[from] taskward_sys::Error),
+    #[error(transparent)]
+    Slot(#[from] taskward_ebpf::Error),
+}
+
+type Result<T> = std::result::Result<T, Error>;
 
 impl Run {
     /// A failure to start is a run too: one that has ended.
@@ -45,7 +53,7 @@ impl Run {
         run
     }
 
-    fn make_room(&mut self, limits: &Limits, context: &mut Context) -> Result<Vec<PathBuf>> {
+    fn make_room(&mut self, limits: &Limits, context: &mut Context) -> Result<()> {
         let group = context.tree.child(self.id.task.group.as_str());
         group.ensure()?;
         self.cgroup.create_new()?;
@@ -57,7 +65,7 @@ impl Run {
     }
 
     fn launch(&mut self, launch: &Launch, context: &mut Context) -> Result<Phase> {
-        let twins = self.make_room(&launch.limits, context)?;
+        self.make_room(&launch.limits, context)?;
         let pipes = match &launch.logs {
             Some(spec) => context.logs.open(
                 &self.id.task,
@@ -66,6 +74,7 @@ impl Run {
             )?,
             None => [Path::new("/dev/null").into(), Path::new("/dev/null").into()],
         };
+        let twins = context.controllers.entrances(&self.cgroup);
         let place = Place { cgroup: &self.cgroup, twins: &twins, beside: None };
         let child = spawn::fork(launch, Streams::Outputs([&pipes[0], &pipes[1]]), place)?;
         if launch.sandbox.is_none() {
@@ -95,12 +104,10 @@ impl Run {
     /// Opens the gate, once the exit of the process behind it cannot be lost.
     fn admit(&mut self, pid: u32, main: Pidfd, gate: Gate, context: &mut Context) -> Phase {
         self.name_main(Started { pid, unix_nanos: clock::unix_nanos() }, context);
-        let armed = self.arm(context).map_err(|error| error.to_string());
-        if let Err(cause) =
-            armed.and_then(|()| self.record.write(&self.cgroup).map_err(|error| error.to_string()))
-        {
+        let armed = self.arm(context).map_err(Error::from);
+        if let Err(error) = armed.and_then(|()| Ok(self.record.write(&self.cgroup)?)) {
             // Closing the gate sends the child away.
-            return Phase::Failing { main, outcome: Outcome::Hindered(cause) };
+            return Phase::Failing { main, outcome: Outcome::Hindered(error.to_string()) };
         }
         gate.open();
         Phase::Launching { main, gate }

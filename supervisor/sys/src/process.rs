@@ -150,9 +150,3 @@ impl AsFd for Pidfd {
         self.0.as_fd()
     }
 }
-
-impl AsRawFd for Pidfd {
-    fn as_raw_fd(&self) -> std::os::fd::RawFd {
-        self.0.as_raw_fd()
-    }
-}

@@ -2,11 +2,8 @@
 
 use std::time::{Duration, Instant};
 
-use taskward_tests::{
-    Alloc, Cgroup, Driver, Engine, Node, Signal, mounts_under, names, patient, wait_for_within,
-};
+use taskward_tests::{Alloc, Driver, Engine, Node, Signal, mounts_under, names, patient, wait_for_within};
 
-use super::faults::alloc_cgroups;
 use super::jobs::{Job, Jobs, State};
 use super::ledger::{Exit, Ledger, Live, Run};
 
@@ -151,13 +148,6 @@ pub fn leaks(node: &Node, engine: Option<&Engine<'_>>, idle: &[Vec<String>; 2]) 
     let staged = ["staging", "networks-v1", "log-marks-v1"]
         .map(|name| names(node.data_dir().join("run").join(name)))
         .concat();
-    let twins: Vec<_> = node
-        .tasks_cgroup()
-        .twins()
-        .iter()
-        .flat_map(Cgroup::children)
-        .flat_map(|tree| tree.children())
-        .collect();
     let processes: Vec<u32> = node.pids().into_iter().filter(|pid| !daemons.contains(pid)).collect();
     let pipes = node.data_dir().join("run/pipes");
     assert!(engine.is_some() || pipes.is_dir(), "the pipes are no longer in {}", pipes.display());
@@ -166,8 +156,7 @@ pub fn leaks(node: &Node, engine: Option<&Engine<'_>>, idle: &[Vec<String>; 2]) 
     let grown: Vec<_> = open.iter().zip(idle).filter(|(now, idle)| now.len() > idle.len()).collect();
     let found = [
         listed("processes", &processes),
-        listed("cgroups", &alloc_cgroups(node)),
-        listed("v1 cgroups", &twins),
+        listed("cgroups", &node.tasks_cgroup().groups()),
         listed("files for sandboxes, networks and containers", &staged),
         listed("containers", &engine.map(Engine::containers).unwrap_or_default()),
         listed("pipes", &pipes),

@@ -87,6 +87,23 @@ fn a_task_waits_for_an_absent_engine_and_runs_on_through_its_restart() {
 }
 
 #[test]
+fn a_job_that_is_constrained_to_the_driver_is_placed_when_the_engine_returns() {
+    let node = need!(Node::start(""));
+    let engine = need!(Engine::start(&node));
+    node.submit(Job::service("web", node.puppet_task("web").on(Driver::Docker, &node)));
+    node.await_status("web", "running");
+    engine.end(Signal::SIGKILL);
+    node.kill_both();
+    node.start_agent();
+
+    let constraint = "constraint {\nattribute = \"${attr.driver.docker.version}\"\noperator = \"is_set\"\n}";
+    node.submit(Job::service("helper", Task::workload(&["hold"])).with(constraint));
+    node.await_why("helper", &["attr.driver.docker.version"]);
+    engine.resume();
+    node.await_status("helper", "running");
+}
+
+#[test]
 fn an_engine_that_stops_its_containers_as_it_ends_costs_each_one_restart() {
     let node = need!(Node::start(""));
     let engine = need!(Engine::start_with(&node, json!({})));

@@ -94,10 +94,7 @@ fn a_start_that_fails_says_why_and_restarts_keep_their_output_in_order() {
     wait_until("all to be removed", || {
         engine.containers().is_empty() && mounts_under(&node.data_dir().join("run")).len() == 1
     });
-    wait_until("their cgroups to go", || {
-        let trees = node.tasks_cgroup().twins().into_iter().chain([node.tasks_cgroup()]);
-        trees.flat_map(|tasks| tasks.children()).all(|tree| tree.children().is_empty())
-    });
+    wait_until("their cgroups to go", || node.tasks_cgroup().groups().is_empty());
 }
 
 #[test]

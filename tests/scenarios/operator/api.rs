@@ -53,6 +53,8 @@ fn lists_come_in_pages_and_what_is_lacking_is_named() {
         assert_mentions!(json_lines(&answer.body)[0]["Error"], word);
     }
     assert_eq!(get(&node, "/v1/job/web").json()["Stop"], false);
+    let unknown = "/v1/client/allocation/00000000-0000-0000-0000-000000000000/restart";
+    assert_eq!(Answer::read(ask(&node, "POST", unknown, "{}")).status, 404);
 }
 
 #[test]

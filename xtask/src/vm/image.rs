@@ -49,7 +49,7 @@ pub fn build(
     add_modules(&root, kernel)?;
     for (name, path) in executables.by_name() {
         let copy = root.join("usr/local/bin").join(name);
-        create_parent(&copy)?;
+        host::made_room(&copy)?;
         host::run(Command::new("strip").arg("--strip-debug").arg("-o").arg(copy).arg(path))?;
         add_libraries(&root, path)?;
     }
@@ -147,18 +147,13 @@ fn set_arguments(args: &[String]) -> String {
     format!("set -- {}\n", quoted.join(" "))
 }
 
-fn create_parent(path: &Path) -> Result<()> {
-    let parent = path.parent().unwrap_or(path);
-    fs::create_dir_all(parent).with_context(|| format!("create {}", parent.display()))
-}
-
 fn create(path: &Path) -> Result<File> {
-    create_parent(path)?;
+    host::made_room(path)?;
     File::create(path).with_context(|| format!("create {}", path.display()))
 }
 
 pub fn write(path: &Path, contents: impl AsRef<[u8]>, mode: u32) -> Result<()> {
-    create_parent(path)?;
+    host::made_room(path)?;
     fs::write(path, contents)
         .and_then(|()| fs::set_permissions(path, fs::Permissions::from_mode(mode)))
         .with_context(|| format!("write {}", path.display()))
@@ -169,7 +164,7 @@ fn copy(from: &Path, to: &Path) -> Result<()> {
 }
 
 pub fn link(target: &str, path: &Path) -> Result<()> {
-    create_parent(path)?;
+    host::made_room(path)?;
     symlink(target, path).with_context(|| format!("link {} to {target}", path.display()))
 }
 

@@ -88,7 +88,7 @@ pub fn artifacts(client: &mut Block, warnings: &mut Warnings) -> Result<Artifact
             .transpose()?
             .map_or(usual.unpacked_bytes, limit),
         files: block
-            .count("decompression_file_count_limit")?
+            .number("decompression_file_count_limit")?
             .map_or(usual.files, |count| limit(count.into())),
     };
     block.finish_lacking(warnings);

@@ -17,7 +17,7 @@ pub fn read(mut block: Block, warnings: &mut Warnings) -> Result<Taskward, Error
         port_wait: block.duration("port_wait")?.unwrap_or(defaults.port_wait),
         gc_timeout: block.period("gc_timeout")?.unwrap_or(defaults.gc_timeout),
         history: block.duration("history")?.unwrap_or(defaults.history),
-        history_limit: block.count("history_limit")?.unwrap_or(defaults.history_limit),
+        history_limit: block.number("history_limit")?.unwrap_or(defaults.history_limit),
         api_group: block.string("api_group")?,
         offline_start: block.boolean("offline_start")?.unwrap_or(defaults.offline_start),
         pids_limit: block.count("pids_limit")?,

@@ -22,7 +22,7 @@ pub(super) const FUNCTIONS: &[Function] = &[
 ];
 
 fn hash<D: Digest>(arguments: &Arguments) -> Result<Value> {
-    Ok(D::digest(&*arguments.text(0)?).iter().map(|byte| format!("{byte:02x}")).collect::<String>().into())
+    Ok(hex::encode(D::digest(&*arguments.text(0)?)).into())
 }
 
 fn bcrypt(arguments: &Arguments) -> Result<Value> {

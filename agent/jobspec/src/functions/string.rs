@@ -1,12 +1,10 @@
 //! Functions on strings. Lengths and offsets count characters as a reader sees them.
 
-use std::sync::LazyLock;
-
-use regex::{Regex, RegexBuilder};
 use unicode_segmentation::UnicodeSegmentation;
 
 use super::{Arguments, Function, MANY, function};
 use crate::diagnostic::{Fault, Result};
+use crate::go_regex;
 use crate::limits::{STEP, check_weight};
 use crate::value::Value;
 
@@ -105,11 +103,7 @@ fn regex_replace(arguments: &Arguments) -> Result<Value> {
     let (text, pattern, replacement) = (arguments.text(0)?, arguments.text(1)?, arguments.text(2)?);
     // Compiling costs as much as many steps, and matching can cost the product of the lengths.
     arguments.host.charge((500 * STEP + text.len()).saturating_mul(pattern.len() / 8 + 1))?;
-    let regex =
-        RegexBuilder::new(&from_go(&pattern)).size_limit(1 << 20).octal(true).build().map_err(|error| {
-            let reason = error.to_string();
-            Fault::new(format!("invalid pattern: {}", reason.rsplit("error: ").next().unwrap_or_default()))
-        })?;
+    let regex = go_regex(&pattern).map_err(|reason| Fault::new(format!("invalid pattern: {reason}")))?;
     let (mut out, mut copied, references) = (String::new(), 0, replacement.matches('$').count());
     for captures in regex.captures_iter(&text) {
         let whole = captures.get_match();
@@ -120,39 +114,4 @@ fn regex_replace(arguments: &Arguments) -> Result<Value> {
         copied = whole.end();
     }
     Ok((out + &text[copied..]).into())
-}
-
-/// Respells a Go pattern. There, `\w` and its kin are ASCII, a `{` that counts nothing is itself,
-/// `\Q...\E` quotes, and classes neither nest nor have operators.
-fn from_go(pattern: &str) -> String {
-    static TOKEN: LazyLock<Regex> = LazyLock::new(|| {
-        Regex::new(
-            r"(?s)\\Q.*?(?:\\E|$)|\\[pPx]\{[^}]*\}|\\.|\[:\^?[a-z]+:\]|\[\^?\]?|\{[0-9]+(?:,[0-9]*)?\}|.",
-        )
-        .expect("the pattern is a constant")
-    });
-    let (mut out, mut in_class) = (String::new(), false);
-    for token in TOKEN.find_iter(pattern).map(|token| token.as_str()) {
-        match token {
-            r"\d" => out.push_str("[0-9]"),
-            r"\D" => out.push_str("[^0-9]"),
-            r"\w" => out.push_str("[[:word:]]"),
-            r"\W" => out.push_str("[[:^word:]]"),
-            r"\s" => out.push_str(r"[\t\n\f\r ]"),
-            r"\S" => out.push_str(r"[^\t\n\f\r ]"),
-            r"\b" => out.push_str(r"(?-u:\b)"),
-            r"\<" | r"\>" => out.push_str(&token[1..]),
-            "{" | "&" | "~" => out.push_str(&regex::escape(token)),
-            _ if token.starts_with(r"\Q") => out.push_str(&regex::escape(token[2..].trim_end_matches(r"\E"))),
-            _ if in_class && token.starts_with('[') && !token.starts_with("[:") => {
-                in_class = !token.ends_with(']');
-                out.extend(["\\", token]);
-            }
-            _ => {
-                in_class = if in_class { token != "]" } else { matches!(token, "[" | "[^" | "[]" | "[^]") };
-                out.push_str(token);
-            }
-        }
-    }
-    out
 }

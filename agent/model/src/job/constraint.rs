@@ -1,9 +1,11 @@
 //! What a job demands of a node.
 
-use std::cmp::Ordering::{self, Equal, Greater, Less};
+use std::cmp::Ordering;
 use std::collections::{BTreeMap, BTreeSet};
 
-use regex_lite::Regex;
+use taskward_jobspec::go_regex;
+
+use super::version::{Dialect, inequality};
 
 const NODE_FACTS: &[&str] =
     &["node.unique.id", "node.unique.name", "node.datacenter", "node.class", "node.pool"];
@@ -79,7 +81,7 @@ impl Constraint {
                 order(left, right).is_some_and(|order| passing.contains(&order))
             }
             (Test::Regexp, Some(left), Some(right)) => {
-                Regex::new(right).is_ok_and(|regex| regex.is_match(left))
+                go_regex(right).is_ok_and(|regex| regex.is_match(left))
             }
             (Test::Version(dialect), Some(left), Some(right)) => dialect.admits(right, left) == Some(true),
             (Test::ContainsAll, Some(left), Some(right)) => set(left).is_superset(&set(right)),
@@ -150,9 +152,9 @@ impl Test {
             }
             Self::IsSet | Self::IsNotSet if !right.is_empty() => Err(ConstraintError::Value(operand.into())),
             // An attribute's pattern is known only on the node.
-            Self::Regexp if !right.starts_with("${") => Regex::new(right)
-                .map(drop)
-                .map_err(|error| ConstraintError::Regexp(right.into(), error.to_string())),
+            Self::Regexp if !right.starts_with("${") => {
+                go_regex(right).map(drop).map_err(|error| ConstraintError::Regexp(right.into(), error))
+            }
             Self::Version(dialect) if dialect.admits(right, "0").is_none() => {
                 Err(ConstraintError::Version(right.into()))
             }
@@ -187,16 +189,6 @@ fn resolve<'a>(side: &'a str, facts: &'a BTreeMap<String, String>) -> Option<&'a
     facts.get(key).map(String::as_str).or(NODE_FACTS.contains(&key).then_some(""))
 }
 
-fn inequality(operator: &str) -> Option<&'static [Ordering]> {
-    match operator {
-        "<" => Some(&[Less]),
-        "<=" => Some(&[Less, Equal]),
-        ">" => Some(&[Greater]),
-        ">=" => Some(&[Greater, Equal]),
-        _ => None,
-    }
-}
-
 /// As integers if both are, else as floats, else as text.
 fn order(left: &str, right: &str) -> Option<Ordering> {
     if let (Ok(left), Ok(right)) = (left.parse::<i64>(), right.parse::<i64>()) {
@@ -210,105 +202,6 @@ fn order(left: &str, right: &str) -> Option<Ordering> {
 
 fn set(list: &str) -> BTreeSet<&str> {
     list.split(',').map(str::trim).collect()
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-enum Dialect {
-    /// Has `~>`, and keeps a pre-release out of any range that does not name one of the same version.
-    Loose,
-    /// Orders pre-releases like any other version.
-    Semver,
-}
-
-impl Dialect {
-    /// `None` if the requirements are malformed.
-    fn admits(self, requirements: &str, version: &str) -> Option<bool> {
-        let version = Version::parse(version, Self::Loose);
-        requirements.split(',').map(str::trim).try_fold(true, |all, requirement| {
-            let bound = requirement.trim_start_matches(['<', '>', '=', '!', '~']);
-            let operator = requirement.strip_suffix(bound)?;
-            let bound = Version::parse(bound.trim_start(), self)?;
-            let met = self.compare(version.as_ref().unwrap_or(&bound), operator, &bound)?;
-            Some(all && met && version.is_some())
-        })
-    }
-
-    fn compare(self, version: &Version, operator: &str, bound: &Version) -> Option<bool> {
-        let order = version.order(bound);
-        let same_release = version.order_numbers(bound, usize::MAX) == Equal;
-        let in_reach =
-            self == Self::Semver || version.pre.is_empty() || (!bound.pre.is_empty() && same_release);
-        Some(match operator {
-            "" | "=" => order == Equal,
-            "!=" => order != Equal,
-            // Only the last number written may grow.
-            "~>" if self == Self::Loose => {
-                in_reach
-                    && version.pre.is_empty() == bound.pre.is_empty()
-                    && order != Less
-                    && version.order_numbers(bound, bound.numbers.len() - 1) == Equal
-            }
-            _ => inequality(operator)?.contains(&order) && in_reach,
-        })
-    }
-}
-
-/// Looser than SemVer, as kernels' versions are: any count of numbers, and perhaps a leading `v`.
-struct Version<'a> {
-    /// Never empty.
-    numbers: Vec<u64>,
-    pre: Vec<Identifier<'a>>,
-}
-
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
-enum Identifier<'a> {
-    Number(u64),
-    Text(&'a str),
-}
-
-impl<'a> Version<'a> {
-    fn parse(text: &'a str, dialect: Dialect) -> Option<Self> {
-        let text = text.strip_prefix('v').unwrap_or(text);
-        let text = match text.split_once('+') {
-            Some((text, build)) => identifiers(build).and(Some(text))?,
-            None => text,
-        };
-        let (numbers, rest) =
-            text.split_at(text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len()));
-        let pre = match rest.strip_prefix('-') {
-            Some(pre) => identifiers(pre)?,
-            None if rest.is_empty() => Vec::new(),
-            None if dialect == Dialect::Loose => identifiers(rest)?,
-            None => return None,
-        };
-        Some(Self {
-            numbers: numbers.split('.').map(|number| number.parse().ok()).collect::<Option<_>>()?,
-            pre,
-        })
-    }
-
-    /// By the first `count` numbers. Missing ones are zero.
-    fn order_numbers(&self, other: &Self, count: usize) -> Ordering {
-        let count = count.min(self.numbers.len().max(other.numbers.len()));
-        let number = |version: &Self, index| version.numbers.get(index).copied().unwrap_or(0);
-        (0..count).map(|index| number(self, index)).cmp((0..count).map(|index| number(other, index)))
-    }
-
-    fn order(&self, other: &Self) -> Ordering {
-        self.order_numbers(other, usize::MAX)
-            .then(self.pre.is_empty().cmp(&other.pre.is_empty()))
-            .then(self.pre.cmp(&other.pre))
-    }
-}
-
-fn identifiers(text: &str) -> Option<Vec<Identifier<'_>>> {
-    text.split('.')
-        .map(|part| {
-            let valid =
-                !part.is_empty() && part.chars().all(|c| c.is_ascii_alphanumeric() || c == '-' || c == '~');
-            valid.then(|| part.parse().map_or(Identifier::Text(part), Identifier::Number))
-        })
-        .collect()
 }
 
 #[cfg(test)]

@@ -15,6 +15,7 @@ pub mod service;
 mod signal;
 mod supply;
 mod support;
+mod version;
 mod volume;
 
 use std::collections::BTreeMap;

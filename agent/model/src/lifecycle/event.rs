@@ -67,8 +67,12 @@ pub struct Event {
     pub time: Wall,
     pub kind: EventKind,
     /// Its place among all of the node's events. 0 until [`super::Alloc::number_events`].
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "is_zero")]
     pub index: u64,
+}
+
+pub(super) fn is_zero(index: &u64) -> bool {
+    *index == 0
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -185,10 +185,7 @@ impl Alloc {
             }
             (Phase::Dead { failed: false }, ..) => {
                 let mut last_run = task
-                    .events
-                    .iter()
-                    .rev()
-                    .take_while(|event| !matches!(event.kind, EventKind::Started { .. }));
+                    .latest_events();
                 let text = last_run.find_map(|event| match &event.kind {
                     EventKind::Killing { reason, .. } => Some(format!("stopped, because {reason}")),
                     _ => None,
@@ -231,8 +228,7 @@ fn last_exit(task: &TaskState) -> String {
 
 fn describe_run(task: &TaskState) -> String {
     let pid = task.process.map(|process| format!(" as pid {}", process.pid)).unwrap_or_default();
-    let this_run =
-        task.events.iter().rev().take_while(|event| !matches!(event.kind, EventKind::Started { .. }));
+    let this_run = task.latest_events();
     let mut troubles = this_run.filter(|event| match &event.kind {
         EventKind::PortCollision(collision) => collision.is_harmful(),
         kind => matches!(kind, EventKind::LogGap(_)),

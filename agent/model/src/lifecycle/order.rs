@@ -67,7 +67,7 @@ impl Order {
             work_left |= !dead && !spec.sidecar;
             leader_dead |= dead && spec.leader;
             failed = failed.or(task.has_failed().then_some(name));
-            if task.has_run() {
+            if task.has_open_run() {
                 order.first_to_stop = order.first_to_stop.min(stop_rank(spec));
             }
         }
@@ -93,7 +93,7 @@ impl Order {
         let applies = match task.hook {
             // Where nothing was ever set up there is nothing to clean up.
             Hook::Poststop => !self.prepared && !any_ran,
-            _ => !state.has_run() || stop_rank(task) <= self.first_to_stop,
+            _ => !state.has_open_run() || stop_rank(task) <= self.first_to_stop,
         };
         self.halt.as_ref().filter(|_| applies)
     }

@@ -17,7 +17,7 @@ impl Stepper<'_> {
             self.conclude(true);
             self.begin_run(run);
         }
-        if run != self.state.run || !self.state.has_run() {
+        if run != self.state.run || !self.state.has_open_run() {
             let task = self.name.clone();
             self.effects.extend(match status {
                 RunStatus::Ended(_) => {
@@ -67,7 +67,7 @@ impl Stepper<'_> {
         let name = self.name;
         let own = || runs.iter().filter(|(task, ..)| task == name);
         own().for_each(|(_, run, status)| self.observe(*run, status.clone()));
-        if self.state.has_run() && own().all(|(_, run, _)| *run != self.state.run) {
+        if self.state.has_open_run() && own().all(|(_, run, _)| *run != self.state.run) {
             self.observe(self.state.run, RunStatus::Absent);
         }
     }

@@ -89,7 +89,7 @@ impl Alloc {
             Input::Bound(task, bound) => {
                 let leased = self.state.ports.iter().any(|port| port.address.port() == bound.endpoint.port());
                 self.each_task(Some(&task), world, effects, |task| {
-                    if task.state.has_run() {
+                    if task.state.has_open_run() {
                         task.bound(bound.clone(), leased);
                     }
                 });
@@ -243,7 +243,7 @@ impl Alloc {
 
     fn fail_setup(&mut self, reason: &str, world: &World, effects: &mut Vec<Effect>) {
         self.each_task(None, world, effects, |task| {
-            if !task.state.is_dead() && !task.state.has_run() {
+            if !task.state.is_dead() && !task.state.has_open_run() {
                 task.fail_setup(reason.to_owned());
             }
         });
@@ -269,7 +269,7 @@ impl Alloc {
 
     /// A task that is running, or has finished, may have passed the numbers on.
     pub fn ports_are_movable(&self) -> bool {
-        !self.state.tasks.values().any(|task| task.has_run() || task.is_dead())
+        !self.state.tasks.values().any(|task| task.has_open_run() || task.is_dead())
     }
 
     fn ports_checked(&mut self, obstacle: Option<Obstacle>, world: &World, effects: &mut Vec<Effect>) {
@@ -330,8 +330,7 @@ impl Alloc {
         act: impl Fn(&mut Stepper<'_>),
     ) {
         let Some(group) = self.job.job.group(&self.state.group) else { return };
-        let (order, any_ran) =
-            (Order::of(&self.state, group), self.state.tasks.values().any(|task| task.run > 0));
+        let (order, any_ran) = (Order::of(&self.state, group), self.has_run());
         let (kind, seed) = (self.job.job.kind, self.state.id.0.as_u64_pair().0);
         let halted_for = self.state.halted.map_or(Duration::ZERO, |halted| world.now.instant.since(halted));
         let group_delay = group.shutdown_delay.saturating_sub(halted_for);

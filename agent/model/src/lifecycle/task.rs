@@ -96,7 +96,7 @@ pub struct TaskState {
     pub finished: Option<Wall>,
     pub events: VecDeque<Event>,
     /// The index of the latest event that has been dropped to make room.
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "super::event::is_zero")]
     pub dropped_event: u64,
     pub binds: Vec<Bound>,
     /// Only while it is starting.
@@ -149,8 +149,13 @@ impl TaskState {
         }
     }
 
+    /// The events since it last started, the latest first.
+    pub fn latest_events(&self) -> impl Iterator<Item = &Event> {
+        self.events.iter().rev().take_while(|event| !matches!(event.kind, EventKind::Started { .. }))
+    }
+
     /// Whether run number [`TaskState::run`] may have processes.
-    pub fn has_run(&self) -> bool {
+    pub fn has_open_run(&self) -> bool {
         !matches!(
             self.phase,
             Phase::Queued | Phase::AwaitingPorts | Phase::Backoff { .. } | Phase::Dead { .. }
@@ -167,7 +172,7 @@ impl TaskState {
 
     /// Whether its current run has started and is not over.
     pub fn is_running(&self) -> bool {
-        self.has_run() && self.process.is_some()
+        self.has_open_run() && self.process.is_some()
     }
 
     /// The collision that probably ended its last run.

@@ -64,13 +64,7 @@ impl Stepper<'_> {
     /// Told once for each cause in a run.
     pub fn lost_output(&mut self, cause: &str) {
         let kind = EventKind::LogGap(format!("Output is being dropped: {cause}"));
-        let mut this_run = self
-            .state
-            .events
-            .iter()
-            .rev()
-            .take_while(|event| !matches!(event.kind, EventKind::Started { .. }));
-        if !this_run.any(|event| event.kind == kind) {
+        if !self.state.latest_events().any(|event| event.kind == kind) {
             self.record(kind);
         }
     }

@@ -12,7 +12,8 @@ use super::timeline::{self, Run};
 use crate::api::types::{Holder, LeaseState, Ports, word};
 use crate::api::views;
 use crate::clock;
-use crate::daemon::{Bpf, Host};
+use crate::daemon::Bpf;
+use crate::host::Host;
 
 const SHORTEST_WINDOW: Duration = Duration::from_secs(10);
 const LONGEST_WINDOW: Duration = Duration::from_hours(1);

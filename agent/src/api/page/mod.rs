@@ -19,7 +19,7 @@ use super::error::{Error, Result};
 use super::node;
 use super::routes::Api;
 use super::types::Ports;
-use crate::daemon::Host;
+use crate::host::Host;
 use crate::reconciler::Reconciler;
 
 const MAX_ALLOCS: usize = 200;

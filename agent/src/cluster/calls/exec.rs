@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
+use crate::exec::wire::{Frame, MAX_PAYLOAD, Request, Size, Terminal};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::json;
 use taskward_model::lifecycle::Alloc;
 use taskward_nomad::messages::calls::ExecInput;
 use taskward_nomad::{Receiver, Sender};
-use taskward_supervisor::exec::wire::{Frame, MAX_PAYLOAD, Request, Size, Terminal};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::sync::Notify;
 use tokio::time::timeout;

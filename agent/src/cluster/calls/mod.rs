@@ -7,20 +7,20 @@ mod tail;
 
 use std::sync::Arc;
 
-use taskward_config::policy::Access;
-use taskward_config::policy::Capability::{self, *};
+use taskward_config::acl::Access;
+use taskward_config::acl::Capability::{self, *};
 use taskward_model::ids::{AllocId, TaskName};
 use taskward_model::job::DriverName;
 use taskward_model::job::{Hook, Signal};
 use taskward_model::lifecycle::Alloc;
 use taskward_nomad::messages::calls::{Answer, Arguments};
 use taskward_nomad::{Incoming, Opened, Receiver, Sender};
-use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
 use super::Member;
 use super::acl::{DENIED, Rights};
 use super::session::{PATIENCE, Session};
+use crate::blocking::READING;
 
 #[derive(Debug, thiserror::Error)]
 enum Error {
@@ -225,12 +225,6 @@ impl Call {
     }
 }
 
-/// Users' reads get only a few threads, so that a hung mount cannot take those that starts need.
 async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
-    static THREADS: Semaphore = Semaphore::const_new(8);
-    let done = async {
-        let turn = THREADS.acquire().await.ok()?;
-        tokio::task::spawn_blocking(move || (work(), turn).0).await.ok()
-    };
-    timeout(PATIENCE, done).await.ok().flatten().ok_or(Error::Stalled)?
+    timeout(PATIENCE, READING.run(work)).await.ok().and_then(|done| done.ok()).ok_or(Error::Stalled)?
 }

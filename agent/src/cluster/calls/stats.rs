@@ -8,7 +8,7 @@ use taskward_nomad::messages::calls::{HostCpu, HostDisk, HostMemory, HostStats};
 use taskward_sys::On;
 
 use super::{Result, blocking};
-use crate::daemon::Host;
+use crate::host::Host;
 use crate::usage::{MOMENT, ticks};
 use crate::{allocdir, clock};
 

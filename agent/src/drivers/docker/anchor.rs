@@ -20,12 +20,8 @@ use crate::drivers::Site;
 use crate::network;
 
 /// Named by its contents, so that no release runs another's.
-static IMAGE: LazyLock<String> = LazyLock::new(|| {
-    format!(
-        "taskward-anchor:{}",
-        Sha256::digest(ANCHOR)[..6].iter().map(|byte| format!("{byte:02x}")).collect::<String>()
-    )
-});
+static IMAGE: LazyLock<String> =
+    LazyLock::new(|| format!("taskward-anchor:{}", hex::encode(&Sha256::digest(ANCHOR)[..6])));
 
 pub async fn ensure_image(site: &Site) -> Result<(), Error> {
     // Two imports would make two images.

@@ -3,13 +3,13 @@
 use std::os::fd::OwnedFd;
 use std::time::Duration;
 
+use crate::exec::wire::{Request, Size};
 use anyhow::{Context, Result};
 use bollard::container::LogOutput;
 use bollard::exec::{StartExecOptions, StartExecResults};
 use bollard::models::{ExecConfig, ExecInspectResponse};
 use bollard::query_parameters::ResizeExecOptions;
 use futures_util::StreamExt;
-use taskward_supervisor::exec::wire::{Request, Size};
 use taskward_supervisor::exec::{Ends, Session, open_pipes};
 use taskward_supervisor::main_cgroup;
 use tokio::io::AsyncWriteExt;

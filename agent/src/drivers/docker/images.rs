@@ -22,8 +22,8 @@ use tokio::time::{Instant, sleep, timeout};
 use super::engine::{Engine, absent_is_none};
 use super::{Error, auth, noting};
 use crate::blocking::aside;
-use crate::daemon::write_record;
 use crate::drivers::Site;
+use crate::records::{read_record, write_record};
 
 /// The first report of a pull's progress. Each further one waits twice as long, to spare the task's events.
 const FIRST_REPORT: Duration = Duration::from_secs(1);
@@ -50,10 +50,7 @@ impl Images {
     /// Without the record no image is known as ours, and so none is removed.
     pub fn load(layout: &Layout) -> Self {
         let path = layout.pulled_images();
-        let ours = std::fs::read(&path)
-            .ok()
-            .and_then(|bytes| serde_json::from_slice(&bytes).ok())
-            .unwrap_or_default();
+        let ours = read_record(&path).unwrap_or_default();
         Self {
             path,
             state: Mutex::new(State { ours, ..State::default() }),

@@ -15,7 +15,7 @@ use tokio::time::{sleep, timeout};
 
 use super::engine::Container;
 use super::{Error, boot, logs};
-use crate::daemon::Host;
+use crate::host::Host;
 use crate::reconciler::Handle;
 
 /// How long an exit that is known waits for the Engine's word on it, and for the last output.

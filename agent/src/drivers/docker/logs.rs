@@ -17,16 +17,13 @@ use taskward_supervisor::logs::{Appender, Position, Stream};
 use taskward_supervisor::protocol::{LogSpec, Name};
 use taskward_sys::On;
 use taskward_sys::confined::Dir;
-use tokio::sync::Semaphore;
-use tokio::task::spawn_blocking;
 
 use super::engine::Container;
-use crate::daemon::Host;
+use crate::blocking::WRITING;
+use crate::host::Host;
 
 /// Entries written at a time.
 const BATCH: usize = 1024;
-/// So that stalled log files cannot take every thread of the runtime's.
-static WRITERS: Semaphore = Semaphore::const_new(8);
 
 /// Output that did not reach its file: how much if that is known, and why.
 pub type Trouble = (u64, String);
@@ -142,11 +139,6 @@ pub fn mark_path(layout: &Layout, container: &str) -> PathBuf {
     layout.log_marks().join(container)
 }
 
-async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> anyhow::Result<T> {
-    let _place = WRITERS.acquire().await?;
-    Ok(spawn_blocking(work).await?)
-}
-
 /// Returns once the container has stopped and all its output is copied, or when that cannot be done.
 pub async fn copy(
     host: &Host,
@@ -161,7 +153,7 @@ pub async fn copy(
         let is_terminal = found.config.and_then(|config| config.tty) == Some(true);
         let (layout, name, spec, task) =
             (host.layout.clone(), id.clone(), spec.clone(), container.run.task.name.clone());
-        let files = blocking(move || Files::open(&layout, &name, &spec, &task)).await??;
+        let files = WRITING.run(move || Files::open(&layout, &name, &spec, &task)).await??;
         if files.mark.is_complete {
             return Ok(());
         }
@@ -174,7 +166,7 @@ pub async fn copy(
         match engine.try_once("read the container's output", pass).await.transpose()? {
             Some(mut files) if !follow => {
                 files.mark.is_complete = true;
-                return Ok(blocking(move || files.save()).await??);
+                return Ok(WRITING.run(move || files.save()).await??);
             }
             _ => tokio::time::sleep(Duration::from_millis(10)).await,
         }
@@ -209,7 +201,7 @@ async fn read(
         if files.streams.iter().any(|(_, reader)| !reader.output.is_empty()) {
             let trouble;
             (trouble, files) =
-                blocking(move || (files.write(), files)).await.map_err(std::io::Error::other)?;
+                WRITING.run(move || (files.write(), files)).await.map_err(std::io::Error::other)?;
             trouble.into_iter().for_each(report);
         }
     }

@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 use taskward_model::job::docker::{MountKind, Settings};
 use taskward_model::job::{Capabilities, DriverName, matches_pattern};
 
-use crate::daemon::Host;
 use crate::drivers::{Error, Result, Site, account, check_pids, clean};
+use crate::host::Host;
 
 /// Without a site the settings are as written, and what holds a reference is left for the start to judge.
 pub fn admit(host: &Host, settings: &Settings, site: Option<&Site>) -> Result<()> {

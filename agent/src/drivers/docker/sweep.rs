@@ -11,9 +11,10 @@ use tokio::time::{Instant, sleep_until, timeout};
 
 use super::engine::{Container, Engine, Health};
 use super::logs::mark_path;
-use crate::daemon::{Host, write_record};
+use crate::host::Host;
 use crate::metrics::METRICS;
 use crate::reconciler::Handle;
+use crate::records::write_record;
 
 const INTERVAL: Duration = Duration::from_mins(1);
 /// The Engine can fail a removal by writing to the container's directory meanwhile, and may still be
@@ -139,7 +140,7 @@ pub(super) async fn note_engine(host: &Host) -> crate::drivers::Result<()> {
 pub fn remove_all(layout: &Layout) -> anyhow::Result<()> {
     let Ok(socket) = std::fs::read_to_string(layout.engine_record()) else { return Ok(()) };
     let engine = Engine::new(socket.into(), layout.instance(), String::new());
-    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
+    crate::blocking::block_on(async {
         if let Health::Down(cause) = engine.probe().await {
             anyhow::bail!(cause);
         }

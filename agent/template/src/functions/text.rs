@@ -46,9 +46,7 @@ pub(super) fn add(table: &mut Table) {
     table.texts("base64URLEncode", |[s]| Ok(text(URL_SAFE.encode(s))));
     table.texts("base64Decode", |[s]| decode(&STANDARD, s));
     table.texts("base64URLDecode", |[s]| decode(&URL_SAFE, s));
-    table.texts("sha256Hex", |[s]| {
-        Ok(text(Sha256::digest(s).iter().map(|byte| format!("{byte:02x}")).collect::<String>()))
-    });
+    table.texts("sha256Hex", |[s]| Ok(text(hex::encode(Sha256::digest(s)))));
 
     table.texts("parseJSON", |[s]| match s {
         "" => Ok(from_json(&serde_json::json!({}))),

@@ -2,8 +2,6 @@
 //!
 //! This runs in the agent, which is the command's parent. It is here to share the way runs are spawned.
 
-pub mod wire;
-
 use std::collections::BTreeSet;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
@@ -13,13 +11,13 @@ use rustix::process::Uid;
 use rustix::pty::{self, OpenptFlags};
 use rustix::termios::{Winsize, tcsetwinsize};
 use rustix::thread::{ThreadNameSpaceType, move_into_thread_name_spaces};
+use serde::{Deserialize, Serialize};
 use taskward_sys::cgroup::Cgroup;
 use taskward_sys::children::Claim;
 use taskward_sys::controllers::Controllers;
 use taskward_sys::process::{self, Pidfd};
 use taskward_sys::{On, Result};
 
-use self::wire::Size;
 use crate::adopt;
 use crate::protocol::Launch;
 use crate::record::Record;
@@ -28,6 +26,14 @@ pub use crate::spawn::{Gate, Progress};
 
 /// Bounds the chase of a session that forks as fast as it is killed. The run's end takes the rest.
 const KILL_ROUNDS: usize = 100;
+
+/// Of a terminal.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "PascalCase")]
+pub struct Size {
+    pub rows: u16,
+    pub columns: u16,
+}
 
 /// Our ends of the command's streams. None of them blocks.
 pub struct Ends {
@@ -62,9 +68,7 @@ pub fn fork(
     if launch.sandbox.is_some() && beside.is_none() {
         return Ok(None);
     }
-    let twins = controllers.twins(cgroup).filter(|(_, twin)| twin.exists());
-    let twins: Vec<_> = twins.map(|(_, twin)| twin.path().join("tasks")).collect();
-    let place = Place { cgroup, twins: &twins, beside: beside.as_ref() };
+    let place = Place { cgroup, twins: &controllers.entrances(cgroup), beside: beside.as_ref() };
 
     let owner = launch.user.as_ref().map(|user| Uid::from_raw(user.uid));
     let (child, ends) = match terminal {

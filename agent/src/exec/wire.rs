@@ -17,6 +17,7 @@
 //! read, and sees a resize or a hang-up even while the command ignores its input.
 
 use serde::{Deserialize, Serialize};
+pub use taskward_supervisor::exec::Size;
 
 pub const PROTOCOL: &str = "taskward-exec.v1";
 pub const MAX_PAYLOAD: usize = 64 * 1024;
@@ -36,13 +37,6 @@ pub struct Terminal {
     /// The value for `TERM`.
     pub name: Option<String>,
     pub size: Size,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields, rename_all = "PascalCase")]
-pub struct Size {
-    pub rows: u16,
-    pub columns: u16,
 }
 
 #[derive(Debug, PartialEq)]

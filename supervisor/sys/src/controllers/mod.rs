@@ -1,17 +1,23 @@
 //! Limits and usage, through whichever hierarchy has each controller.
 //!
 //! A cgroup is always named by its place in v2. On a hybrid host it has a twin at the same path in
-//! each v1 hierarchy. The v2 one is made first and removed last, so it is the index of the rest.
+//! each v1 hierarchy that limits it. The v2 one is made first and removed last, so it is the index of the rest.
+
+mod usage;
 
 use std::path::PathBuf;
-use std::time::Duration;
 use std::{fmt, io};
 
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
+pub use self::usage::{Memory, Usage};
 use crate::cgroup::{self, Cgroup};
 use crate::{Error, Result, mount};
+
+/// In v1, for the runs that have no processors or limit on pids of their own. A twin for each would
+/// slow every start, and a new cpuset takes time for each of its siblings.
+const COMMON: &str = "common";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Controller {
@@ -55,25 +61,6 @@ pub struct Limits {
     pub pids: Option<u32>,
 }
 
-/// Totals since the cgroup was made. What no controller measures is `None`.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Usage {
-    pub user: Duration,
-    pub system: Duration,
-    pub throttled_periods: u64,
-    pub throttled: Duration,
-    pub memory: Option<Memory>,
-}
-
-/// In bytes.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Memory {
-    pub total: u64,
-    pub anonymous: u64,
-    pub cache: u64,
-    pub swap: u64,
-}
-
 #[derive(Clone, Copy, PartialEq)]
 enum Version {
     V1,
@@ -83,6 +70,7 @@ enum Version {
 #[derive(Clone)]
 pub struct Controllers {
     root: Cgroup,
+    common: Cgroup,
     /// Each v1 hierarchy's root, with the mount options that name its controllers.
     legacy: Vec<(Cgroup, String)>,
     /// Those that work beneath the tree.
@@ -94,7 +82,7 @@ impl Controllers {
     pub fn of(tree: &Cgroup) -> Result<Self> {
         let legacy = mount::table()?.into_iter().filter(|mount| mount.filesystem == "cgroup");
         let legacy = legacy.map(|mount| (Cgroup::at(mount.point), mount.options)).collect();
-        let mut this = Self { root: cgroup::root()?, legacy, usable: Vec::new() };
+        let mut this = Self { root: cgroup::root()?, common: tree.child(COMMON), legacy, usable: Vec::new() };
         let is_usable = |&controller: &Controller| match this.locate(controller, tree) {
             (twin, Version::V1) => twin.exists(),
             (_, Version::V2) => lists(&tree.read("cgroup.subtree_control"), controller),
@@ -185,6 +173,7 @@ impl Controllers {
                     }
                 }
                 tree.write("cgroup.clone_children", "1")?;
+                tree.child(COMMON).ensure()?;
             }
             (Version::V1, _) => drop(tree.open()?),
         }
@@ -193,16 +182,17 @@ impl Controllers {
         Ok(())
     }
 
-    /// Sets up a new run within its group. Returns the files to which its first process must write
-    /// `0`: moving only the calling thread spares the kernel a lock that stalls every fork.
-    pub fn limit(&self, group: &Cgroup, run: &Cgroup, limits: &Limits) -> Result<Vec<PathBuf>> {
-        let (mut joins, mut unified) = (Vec::new(), Vec::new());
+    /// Sets up a new run within its group.
+    pub fn limit(&self, group: &Cgroup, run: &Cgroup, limits: &Limits) -> Result<()> {
+        let mut unified = Vec::new();
         for &controller in &self.usable {
-            match self.locate(controller, run) {
-                (twin, Version::V1) => {
-                    twin.ensure()?;
-                    joins.push(twin.path().join("tasks"));
-                }
+            let is_own = match controller {
+                Controller::Memory | Controller::Cpu => true,
+                Controller::Cpuset => limits.cpus.is_some(),
+                Controller::Pids => limits.pids.is_some(),
+            };
+            match self.locate(controller, if is_own { run } else { &self.common }) {
+                (twin, Version::V1) => twin.ensure()?,
                 (_, Version::V2) => unified.push(format!("+{controller}")),
             }
         }
@@ -216,7 +206,18 @@ impl Controllers {
         if let (Some((cgroup, _)), Some(pids)) = (self.usable(Controller::Pids, run), limits.pids) {
             cgroup.write("pids.max", &pids.to_string())?;
         }
-        Ok(joins)
+        Ok(())
+    }
+
+    /// The v1 files to which a new process of a run must write `0`. Moving only the calling thread
+    /// spares the kernel a lock that stalls every fork.
+    pub fn entrances(&self, run: &Cgroup) -> Vec<PathBuf> {
+        let entrance = |controller| {
+            let twins = [run, &self.common].map(|cgroup| self.locate(controller, cgroup));
+            let (twin, _) = twins.iter().find(|(twin, version)| *version == Version::V1 && twin.exists())?;
+            Some(twin.path().join("tasks"))
+        };
+        self.usable.iter().copied().filter_map(entrance).collect()
     }
 
     fn limit_memory(&self, run: &Cgroup, limits: &Limits) -> Result<()> {
@@ -256,10 +257,14 @@ impl Controllers {
         }
     }
 
-    /// Keeps its processes on these processors.
+    /// Keeps its processes on these processors, unless they are in the common cpuset or gone.
     pub fn confine(&self, cgroup: &Cgroup, cpus: &str) -> Result<()> {
-        self.usable(Controller::Cpuset, cgroup)
-            .map_or(Ok(()), |(cgroup, _)| cgroup.write("cpuset.cpus", cpus))
+        let Some((cgroup, _)) = self.usable(Controller::Cpuset, cgroup) else { return Ok(()) };
+        cgroup.write("cpuset.cpus", cpus).or_else(|error| if cgroup.exists() { Err(error) } else { Ok(()) })
+    }
+
+    pub fn confine_common(&self, cpus: &str) -> Result<()> {
+        self.confine(&self.common, cpus)
     }
 
     /// The processors that may be used beneath the tree. Empty without the controller.
@@ -276,50 +281,6 @@ impl Controllers {
         list.trim().split(',').filter_map(range).flatten().collect()
     }
 
-    /// Whether the OOM killer has ended any process of it. The count rises before the signal is sent.
-    pub fn oom_killed(&self, cgroup: &Cgroup) -> bool {
-        let text = match self.locate(Controller::Memory, cgroup) {
-            (twin, Version::V1) => twin.read("memory.oom_control"),
-            (_, Version::V2) => cgroup.read("memory.events"),
-        };
-        field(&text, "oom_kill") > 0
-    }
-
-    pub fn usage(&self, cgroup: &Cgroup) -> Usage {
-        let times = cgroup.read("cpu.stat");
-        let micros = |name| Duration::from_micros(field(&times, name));
-        let (cpu, version) = self.locate(Controller::Cpu, cgroup);
-        let throttling = cpu.read("cpu.stat");
-        Usage {
-            user: micros("user_usec"),
-            system: micros("system_usec"),
-            throttled_periods: field(&throttling, "nr_throttled"),
-            throttled: match version {
-                Version::V1 => Duration::from_nanos(field(&throttling, "throttled_time")),
-                Version::V2 => micros("throttled_usec"),
-            },
-            memory: self.memory(cgroup),
-        }
-    }
-
-    fn memory(&self, cgroup: &Cgroup) -> Option<Memory> {
-        let (cgroup, version) = self.locate(Controller::Memory, cgroup);
-        let (stat, number) =
-            (cgroup.read("memory.stat"), |file| cgroup.read(file).trim().parse::<u64>().ok());
-        let (total, [anonymous, cache], swap) = match version {
-            Version::V1 => {
-                ("memory.usage_in_bytes", ["total_rss", "total_cache"], field(&stat, "total_swap"))
-            }
-            Version::V2 => ("memory.current", ["anon", "file"], number("memory.swap.current").unwrap_or(0)),
-        };
-        Some(Memory {
-            total: number(total)?,
-            anonymous: field(&stat, anonymous),
-            cache: field(&stat, cache),
-            swap,
-        })
-    }
-
     /// Removes an empty cgroup with its twins and all beneath them. A twin that a process has stayed
     /// in is an error, but does not keep the rest.
     pub fn remove(&self, cgroup: &Cgroup) -> Result<()> {
@@ -330,9 +291,4 @@ impl Controllers {
 
 fn lists(list: &str, controller: Controller) -> bool {
     list.split([',', ' ', '\n']).any(|name| name == controller.name())
-}
-
-/// From lines of a name and a number. Zero if it is absent.
-fn field(text: &str, name: &str) -> u64 {
-    text.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(' ')?.parse().ok()).unwrap_or(0)
 }

@@ -1,0 +1,134 @@
+//! A run with all that surrounds it: its directories, environment, limits and volumes.
+
+use std::net::IpAddr;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use taskward_model::environment::{Environment, Node, Surroundings, Variables};
+use taskward_model::ids::TaskName;
+use taskward_model::job::{DriverName, NetworkMode, Task, VolumeMount};
+use taskward_model::lifecycle::{Alloc, Input, Wait};
+use taskward_supervisor::protocol::{Limits, RunId};
+use taskward_sys::On;
+
+use crate::host::Host;
+use crate::reconciler::Handle;
+use crate::supplies::Shelf;
+use crate::{allocdir, naming, network};
+
+use super::{Result, host_volume, pids_limit};
+
+/// One run of one task.
+#[derive(Clone)]
+pub struct Site {
+    pub host: Arc<Host>,
+    pub reconciler: Handle,
+    pub alloc: Alloc,
+    pub name: TaskName,
+    pub task: Task,
+    pub run: u32,
+    pub has_artifacts: bool,
+}
+
+impl Site {
+    pub fn id(&self) -> RunId {
+        naming::run(self.alloc.state.id, &self.name, self.run)
+    }
+
+    /// Says what keeps the run from starting, or that nothing does any more.
+    pub async fn report(&self, wait: Option<Wait>) {
+        let (alloc, task, run) = (self.alloc.state.id, self.name.clone(), self.run);
+        self.reconciler.call(move |reconciler| reconciler.waiting(alloc, task, run, wait)).await;
+    }
+
+    pub async fn tell(&self, input: Input) {
+        let alloc = self.alloc.state.id;
+        self.reconciler.call(move |reconciler| reconciler.step(alloc, input)).await;
+    }
+
+    pub(super) fn network_mode(&self) -> NetworkMode {
+        self.alloc.group().map(|group| group.network.mode).unwrap_or_default()
+    }
+
+    pub(super) fn task_dir(&self) -> PathBuf {
+        self.host.layout.allocs().join(allocdir::task(self.alloc.state.id, &self.name))
+    }
+
+    /// As the task sees it, but for what follows from its user or its image.
+    pub fn environment<'a>(&self, node: &'a Node) -> Environment<'a> {
+        let address = network::address(&self.host.layout, self.alloc.state.id);
+        match self.task.driver.name() {
+            DriverName::RawExec => self.outer_environment(node, node.inherited.clone()),
+            DriverName::Exec => self.inner_environment(node, node.inherited.clone(), address),
+            DriverName::Docker => self.inner_environment(node, Variables::new(), address),
+        }
+    }
+
+    /// What `env` gives a template. What templates set is left out, or one could feed on itself.
+    pub fn template_variables(&self) -> Variables {
+        let (node, mut site) = (self.host.node(), self.clone());
+        site.task.templates.clear();
+        node.facts.clone().into_iter().chain(site.environment(&node).variables).collect()
+    }
+
+    /// With the host's own paths to the task's directories.
+    pub fn outer_environment<'a>(&self, node: &'a Node, base: Variables) -> Environment<'a> {
+        let (text, id) = (|path: PathBuf| path.to_string_lossy().into_owned(), self.alloc.state.id);
+        let around = Surroundings {
+            shared: text(self.host.layout.allocs().join(allocdir::shared(id))),
+            local: text(self.task_dir().join("local")),
+            secrets: text(self.task_dir().join("secrets")),
+            base,
+            address: network::address(&self.host.layout, id),
+            supplied: Shelf::of(self).variables(self.task.supplies()),
+        };
+        Environment::new(&self.alloc, &self.name, &self.task, node, around)
+    }
+
+    /// For a task that has a root of its own.
+    pub(super) fn inner_environment<'a>(
+        &self,
+        node: &'a Node,
+        base: Variables,
+        address: Option<IpAddr>,
+    ) -> Environment<'a> {
+        let around = Surroundings {
+            shared: "/alloc".into(),
+            local: "/local".into(),
+            secrets: "/secrets".into(),
+            base,
+            address,
+            supplied: Shelf::of(self).variables(self.task.supplies()),
+        };
+        Environment::new(&self.alloc, &self.name, &self.task, node, around)
+    }
+
+    pub(super) fn limits(&self, own_pids: Option<u32>) -> Limits {
+        let (resources, mhz) = (&self.task.resources, self.host.node().mhz_a_core());
+        let (memory_max, memory_reserved) = resources.memory();
+        let tasks = self.alloc.group().into_iter().flat_map(|group| group.tasks.values());
+        Limits {
+            memory_max,
+            memory_reserved,
+            cpu_shares: resources.compute_mhz(mhz),
+            group_cpu_shares: tasks.map(|task| task.resources.compute_mhz(mhz)).sum(),
+            cpus: self.alloc.cpu_list(&self.name),
+            pids: own_pids.or(pids_limit(&self.host, self.task.driver.name())),
+        }
+    }
+
+    /// The host's path for each of the task's mounts, and whether it is read-only.
+    pub(super) fn volumes(&self) -> Result<Vec<(&VolumeMount, PathBuf, bool)>> {
+        let mut volumes = Vec::new();
+        for mount in &self.task.mounts {
+            let (path, read_only) =
+                host_volume(&self.host, self.alloc.group(), self.alloc.state.index, &mount.volume)?;
+            volumes.push((
+                mount,
+                path.canonicalize().on("find the host volume", path)?,
+                read_only || mount.read_only,
+            ));
+        }
+        Ok(volumes)
+    }
+}

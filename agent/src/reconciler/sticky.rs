@@ -1,0 +1,43 @@
+//! Whose sticky disk an allocation takes over.
+
+use taskward_model::ids::AllocId;
+use taskward_model::lifecycle::Alloc;
+
+use super::Reconciler;
+
+use super::collect::is_collected;
+
+impl Reconciler {
+    /// The allocations that may have the data which this one takes over. One that never ran may
+    /// have been given it all the same.
+    pub(super) fn sticky_sources<'a>(&'a self, alloc: &'a Alloc) -> impl Iterator<Item = &'a Alloc> {
+        let inherits = !alloc.has_run() && alloc.group().is_some_and(|group| group.sticky);
+        self.lineage(alloc).take_while(move |_| inherits)
+    }
+
+    /// Where to look for its sticky data, oldest first, or why that is out of reach.
+    pub(super) fn inheritance(&self, alloc: &Alloc) -> Result<Vec<AllocId>, String> {
+        if let Some(earlier) =
+            self.elsewhere(alloc).filter(|_| alloc.group().is_some_and(|group| group.sticky))
+        {
+            return Err(format!(
+                "allocation {} is not on this node, and disks are not migrated",
+                earlier.short()
+            ));
+        }
+        let mut sources = Vec::new();
+        for source in self.sticky_sources(alloc) {
+            let id = source.state.id;
+            let is_gone = is_collected(source) || self.collector.is_taking(id);
+            match (source.has_ended(), is_gone) {
+                (false, _) => return Err(format!("allocation {} has not ended", id.short())),
+                (true, false) => sources.insert(0, id),
+                (true, true) if sources.is_empty() && source.has_run() => {
+                    return Err(format!("allocation {} has been collected", id.short()));
+                }
+                (true, true) => {}
+            }
+        }
+        Ok(sources)
+    }
+}

@@ -1,0 +1,38 @@
+//! Small files that are replaced whole. All of it blocks on the disk.
+
+use std::fs;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+
+use anyhow::Result;
+use taskward_sys::On;
+
+/// Trimmed. `None` if it is empty or not there.
+pub fn read_text(path: &Path) -> Result<Option<String>> {
+    match fs::read_to_string(path) {
+        Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(None),
+        other => Ok(Some(other.on("read", path)?.trim().to_owned()).filter(|text| !text.is_empty())),
+    }
+}
+
+/// A file that is not there is the default.
+pub fn read_record<T: serde::de::DeserializeOwned + Default>(path: &Path) -> Result<T> {
+    match fs::read(path) {
+        Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(T::default()),
+        other => Ok(serde_json::from_slice(&other.on("read", path)?).on("decode", path)?),
+    }
+}
+
+/// Replaces a small file so that a power cut leaves the old contents or the new.
+pub fn write_record(path: &Path, text: &str) -> taskward_sys::Result<()> {
+    let write = || {
+        let partial = path.with_extension("new");
+        let mut file =
+            fs::File::options().write(true).create(true).truncate(true).mode(0o600).open(&partial)?;
+        std::io::Write::write_all(&mut file, text.as_bytes())?;
+        file.sync_all()?;
+        fs::rename(partial, path)?;
+        path.parent().map_or(Ok(()), |parent| fs::File::open(parent)?.sync_all())
+    };
+    write().on("write", path)
+}

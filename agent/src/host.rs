@@ -16,6 +16,7 @@ use taskward_sys::controllers::Controllers;
 use tokio::sync::watch;
 
 use crate::cluster::Session;
+use crate::daemon::Bpf;
 use crate::drivers::docker::Docker;
 use crate::link::Starter;
 use crate::lookups::Watches;
@@ -25,8 +26,6 @@ use crate::services::Catalog;
 use crate::services::consul::Verdicts;
 use crate::variables::Variables;
 use crate::web::Api;
-
-use crate::daemon::Bpf;
 
 /// What can change is in a channel, or keeps its own lock. The rest is fixed while the agent runs.
 pub struct Host {

@@ -11,12 +11,11 @@ use taskward_model::lifecycle::{Alloc, Input, Wait};
 use taskward_supervisor::protocol::{Limits, RunId};
 use taskward_sys::On;
 
+use super::{Result, host_volume, pids_limit};
 use crate::host::Host;
 use crate::reconciler::Handle;
 use crate::supplies::Shelf;
 use crate::{allocdir, naming, network};
-
-use super::{Result, host_volume, pids_limit};
 
 /// One run of one task.
 #[derive(Clone)]

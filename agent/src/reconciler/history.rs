@@ -7,11 +7,10 @@ use taskward_model::ids::AllocId;
 use taskward_model::lifecycle::{Alloc, AllocState};
 use taskward_model::time::Instant;
 
+use super::collect::is_collected;
 use super::{JobEntry, Reconciler};
 use crate::clock;
 use crate::store::{Origin, RecordId};
-
-use super::collect::is_collected;
 
 impl Reconciler {
     pub(super) fn is_over(&self, job: &JobEntry) -> bool {

@@ -4,7 +4,6 @@ use taskward_model::ids::AllocId;
 use taskward_model::lifecycle::Alloc;
 
 use super::Reconciler;
-
 use super::collect::is_collected;
 
 impl Reconciler {

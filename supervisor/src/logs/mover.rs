@@ -3,9 +3,11 @@
 
 use std::collections::HashMap;
 use std::convert::Infallible;
+use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use rustix::buffer::spare_capacity;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
@@ -19,6 +21,10 @@ use super::{News, Order, Stream};
 use crate::protocol::TaskId;
 
 const ORDERS: u64 = 0;
+/// A splice holds the pipe's lock, on which the writer spins. So after a move of about one write, a
+/// flood is given a moment to fill its pipe.
+const PART_OF_A_FLOOD: Range<u64> = 32 << 10..512 << 10;
+const GATHER: Duration = Duration::from_micros(100);
 
 struct Mover {
     allocs: Dir,
@@ -58,14 +64,18 @@ impl Mover {
                 Err(Errno::INTR) => continue,
                 other => other.on("wait on", "the log pipes")?,
             };
+            let mut moved = 0;
             for event in events.drain(..) {
                 match event.data.u64() {
                     ORDERS => {
                         let orders = self.orders.take(std::mem::take);
                         orders.into_iter().try_for_each(|(task, order)| self.obey(task, order))?;
                     }
-                    token => self.pump(token),
+                    token => moved += self.pump(token),
                 }
+            }
+            if PART_OF_A_FLOOD.contains(&moved) {
+                std::thread::sleep(GATHER);
             }
         }
     }
@@ -109,14 +119,15 @@ impl Mover {
         }
     }
 
-    fn pump(&mut self, token: u64) {
-        let Some((task, sink)) = self.sinks.get_mut(&token) else { return };
-        if let Err(loss) = sink.pump(&self.allocs) {
+    fn pump(&mut self, token: u64) -> u64 {
+        let Some((task, sink)) = self.sinks.get_mut(&token) else { return 0 };
+        sink.pump(&self.allocs).unwrap_or_else(|loss| {
             self.news.post(|news| {
                 let trouble = news.trouble.entry(task.clone()).or_default();
                 trouble.dropped_bytes += loss.bytes;
                 trouble.cause = loss.cause.to_string();
             });
-        }
+            0
+        })
     }
 }

@@ -42,15 +42,16 @@ impl Sink {
         Self { pipe, spec, task, stream, file: None, enlarged: false }
     }
 
-    /// Moves what the pipe holds now. What cannot be written is discarded, so the task never blocks
+    /// Moves what the pipe holds now, and says how much. What cannot be written is discarded, so the task never blocks
     /// on a full disk.
-    pub fn pump(&mut self, allocs: &Dir) -> std::result::Result<(), Loss> {
-        let mut left = rustix::io::ioctl_fionread(&self.pipe).unwrap_or(0);
+    pub fn pump(&mut self, allocs: &Dir) -> std::result::Result<u64, Loss> {
+        let held = rustix::io::ioctl_fionread(&self.pipe).unwrap_or(0);
+        let mut left = held;
         if left >= FIRST_PIPE_BYTES / 2 && !std::mem::replace(&mut self.enlarged, true) {
             // Only speed depends on it.
             let _ = rustix::pipe::fcntl_setpipe_size(&self.pipe, BUSY_PIPE_BYTES);
         }
-        self.write(&mut left, allocs).map_err(|cause| {
+        self.write(&mut left, allocs).map(|()| held - left).map_err(|cause| {
             self.file = None;
             Loss { bytes: self.discard(left), cause }
         })

@@ -17,7 +17,7 @@ use super::plan::Plan;
 /// From `linux/sched.h`. The libc crate's constant overflows its type.
 const CLONE_INTO_CGROUP: u64 = 0x2_0000_0000;
 /// With fewer, a thread costs more than it saves.
-const MANY_DESCRIPTORS: c_int = 768;
+const MANY_DESCRIPTORS: c_int = 256;
 
 pub fn fork(plan: &mut Plan<'_>, gate: BorrowedFd<'_>, cgroup: &Cgroup) -> Result<(u32, Pidfd)> {
     if !plan.borrows_descriptors()

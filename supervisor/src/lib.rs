@@ -51,9 +51,7 @@ pub fn serve(layout: Layout) -> Result<std::convert::Infallible, Error> {
     // SAFETY: the default action installs no handler. Were the signal ignored, as it may be in
     // whatever started us, the kernel would reap our children and discard their statuses.
     unsafe { libc::signal(libc::SIGCHLD, libc::SIG_DFL) };
-    let control = control::Control::new(layout, tree)?;
-    taskward_sys::memory::unmap_code();
-    Ok(control.run()?)
+    Ok(control::Control::new(layout, tree)?.run()?)
 }
 
 /// The pid file is a courtesy, and tasks need their supervisor most when the disk is full.

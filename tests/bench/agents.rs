@@ -16,6 +16,8 @@ const CLIENT_PORT: u16 = 4646;
 #[derive(Clone, Copy, PartialEq)]
 pub enum Kind {
     Standalone(Driver),
+    /// Standalone too.
+    WithPorts,
     TaskwardClient,
     NomadClient,
 }
@@ -39,10 +41,11 @@ pub struct Agent {
 impl Agent {
     pub fn new(kind: Kind, work: Work) -> Self {
         let (mut nomad, mut servers) = (None, Vec::new());
-        let (world, api, driver) = if let Kind::Standalone(driver) = kind {
+        let driver = if let Kind::Standalone(driver) = kind { driver } else { Driver::RawExec };
+        let (world, api) = if matches!(kind, Kind::Standalone(_) | Kind::WithPorts) {
             let node = have(Node::start_with_bpf(""));
             let api = Endpoint::Socket(node.data_dir().join("api.sock"));
-            (World::Alone(node), api, driver)
+            (World::Alone(node), api)
         } else {
             let cluster = have(Cluster::new(Release::Current));
             cluster.start_servers(1, "limits { http_max_conns_per_client = 0 }");
@@ -53,7 +56,7 @@ impl Agent {
             } else {
                 cluster.join(&cluster, "");
             }
-            (World::Joined(cluster), Endpoint::Port(SERVER_PORT), Driver::RawExec)
+            (World::Joined(cluster), Endpoint::Port(SERVER_PORT))
         };
         let reports = Reports::new(world.node(), work.flood_mib);
         let variables: String =
@@ -62,6 +65,7 @@ impl Agent {
         let job = Job::service("probe", task.with(&format!("env {{\n{variables}}}")))
             .with(format!("count = {}", work.tasks))
             .restart(1000, "0s", "1h", "delay");
+        let job = if kind == Kind::WithPorts { job.dynamic_ports(1) } else { job };
         let job = json(world.node(), job);
         Self { nomad: nomad.into(), world, servers, reports, job, api }
     }
@@ -84,15 +88,14 @@ impl Agent {
             let _ = node.end_agent(Signal::SIGKILL);
         }
         self.reports.time(ids.len(), || {
-            let own = Endpoint::Port(CLIENT_PORT);
             let api = match &self.world {
                 World::Joined(cluster) if is_nomad => {
                     self.nomad.replace(Some(cluster.spawn_nomads_client()));
-                    &own
+                    Endpoint::Port(CLIENT_PORT)
                 }
                 _ => {
                     node.spawn_agent(&mut node.command(&["agent"]));
-                    &self.api
+                    Endpoint::Socket(node.data_dir().join("api.sock"))
                 }
             };
             for id in &ids {

@@ -18,11 +18,22 @@ pub fn run(effort: &Effort) {
     // The default, which the harness turns off.
     let node = have(Node::start_with_bpf("client { gc_max_allocs = 50 }"));
     let api = Endpoint::Socket(node.data_dir().join("api.sock"));
-    let job = Job::batch("NAME", Task::command("/bin/true", &[])).with(format!("count = {AT_ONCE}"));
+    let job = Job::batch("NAME", Task::workload(&["bind tcp 127.0.0.1:0"]))
+        .dynamic_ports(1)
+        .with(format!("count = {AT_ONCE}"));
     let job = crate::agents::json(&node, job);
     println!("\n{} short tasks, {AT_ONCE} at a time", effort.short_tasks);
-    let heading =
-        ["done", "a second", "PSS, MiB", "fds", "cgroups", "exit slots", "store, KiB", "directories"];
+    let heading = [
+        "done",
+        "a second",
+        "PSS, MiB",
+        "fds",
+        "cgroups",
+        "dying",
+        "map entries",
+        "store, KiB",
+        "directories",
+    ];
     println!("{}", heading.map(|name| format!("{name:>13}")).concat());
 
     let jobs = effort.short_tasks / AT_ONCE / READINGS;
@@ -46,6 +57,7 @@ pub fn run(effort: &Effort) {
             figure(pss_kib(&pids) / 1024.0),
             descriptors(&pids).to_string(),
             cgroups(&node.tasks_cgroup()).to_string(),
+            dying(&node.tasks_cgroup()),
             map_entries(&node).to_string(),
             (store_bytes(&node) / 1024).to_string(),
             directories().to_string(),
@@ -62,10 +74,18 @@ fn cgroups(parent: &Cgroup) -> usize {
     parent.twins().iter().chain([parent]).map(beneath).sum()
 }
 
+/// Those in v2 that are removed, and that the kernel has yet to free.
+fn dying(parent: &Cgroup) -> String {
+    let stat = parent.setting("cgroup.stat").expect("a cgroup's counts");
+    stat.lines().find_map(|line| line.strip_prefix("nr_dying_descendants ")).expect("a count").into()
+}
+
 fn map_entries(node: &Node) -> usize {
     let pins = node.data_dir().join("bpf");
     let slots = taskward_ebpf::Slots::open(&pins).and_then(|slots| slots.cgroups()).expect("read the slots");
-    slots.len()
+    let leases =
+        taskward_ebpf::Leases::open(&pins).and_then(|leases| leases.ports()).expect("read the leases");
+    slots.len() + leases.len()
 }
 
 fn store_bytes(node: &Node) -> usize {

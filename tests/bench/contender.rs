@@ -13,6 +13,10 @@ pub enum Name {
     Taskward,
     /// Its `exec` driver, in place of `raw_exec`
     TaskwardExec,
+    /// With a dynamic port for each task
+    TaskwardPorts,
+    /// As a client of a Nomad server
+    TaskwardClient,
     Nomad,
     Runit,
     S6,
@@ -21,11 +25,19 @@ pub enum Name {
     Floor,
 }
 
+impl Name {
+    pub fn is_variant(self) -> bool {
+        matches!(self, Self::TaskwardExec | Self::TaskwardPorts | Self::TaskwardClient)
+    }
+}
+
 impl std::fmt::Display for Name {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.write_str(match self {
             Self::Taskward => "Taskward",
             Self::TaskwardExec => "Taskward, exec driver",
+            Self::TaskwardPorts => "Taskward, a port each",
+            Self::TaskwardClient => "Taskward, as a client",
             Self::Nomad => "Nomad",
             Self::Runit => "runit",
             Self::S6 => "s6",
@@ -72,6 +84,8 @@ fn prepare(name: Name, work: Work) -> Box<dyn Contender> {
     match name {
         Name::Taskward => Box::new(Agent::new(Kind::Standalone(Driver::RawExec), work)),
         Name::TaskwardExec => Box::new(Agent::new(Kind::Standalone(Driver::Exec), work)),
+        Name::TaskwardPorts => Box::new(Agent::new(Kind::WithPorts, work)),
+        Name::TaskwardClient => Box::new(Agent::new(Kind::TaskwardClient, work)),
         Name::Nomad => Box::new(Agent::new(Kind::NomadClient, work)),
         Name::Runit => Box::new(Scanner::runit(work)),
         Name::S6 => Box::new(Scanner::s6(work)),

@@ -1,23 +1,25 @@
 //! One task that writes as fast as it can.
 
 use std::path::PathBuf;
+use std::time::Instant;
 
 use taskward_tests::{Signal, wait_until};
 
 use crate::Effort;
 use crate::contender::{self, Name, Work, settle};
+use crate::processes::written_bytes;
 use crate::report::Table;
 use crate::wire::{BLOCK_BYTES, Block};
 
-/// What 10 files of 10 MiB hold at the least.
-const KEPT_BYTES: usize = 80 << 20;
+/// What 10 files of 10 MiB hold at the least. A flood is no longer, so that all of it can be verified.
+pub const KEPT_MIB: usize = 80;
 
 pub fn run(effort: &Effort) {
     let mib = effort.flood_mib;
     let mut throughput = Table::new(format!("One task's logs, {mib} MiB, contents verified, MiB/s"));
-    for &name in effort.contenders.iter().filter(|&&name| name != Name::TaskwardExec) {
+    for &name in effort.contenders.iter().filter(|name| !name.is_variant()) {
         let (contender, _) = contender::start(name, Work { tasks: 1, flood_mib: mib });
-        for round in 1..=effort.rounds {
+        for round in 1..=effort.rounds * 3 - 2 {
             settle();
             contender.tasks()[0].signal(Signal::SIGUSR2);
             let (began, ended) = (contender.reports().next(), contender.reports().next());
@@ -37,16 +39,20 @@ pub fn run(effort: &Effort) {
     settle();
     let quiet = contender.reports().time_restarts(before);
     flooder.signal(Signal::SIGHUP);
+    let began = Instant::now();
     restart.add("beside a flood", contender.reports().time_restarts(after));
+    let rate = written_bytes(flooder.pid) / began.elapsed().as_secs_f64() / f64::from(1 << 20);
+    assert!(rate > 1.0, "there was no flood");
     restart.add("with no flood", quiet);
     restart.print();
+    println!("  The flood ran at {rate:.0} MiB/s");
 }
 
 /// Whether the files hold just the last of the bytes that were written.
 fn ends_rightly(files: &[PathBuf], written: usize) -> bool {
     let kept = files.iter().flat_map(std::fs::read).collect::<Vec<_>>().concat();
     let (mut block, numbers) = (Block::default(), (0..written / BLOCK_BYTES).rev());
-    (written.min(KEPT_BYTES)..=written).contains(&kept.len())
+    (written.min(KEPT_MIB << 20)..=written).contains(&kept.len())
         && kept
             .rchunks(BLOCK_BYTES)
             .zip(numbers)

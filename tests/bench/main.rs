@@ -78,7 +78,7 @@ fn main() {
             tasks: 100,
             rounds: 5,
             idle: Duration::from_secs(15),
-            flood_mib: 256,
+            flood_mib: logs::KEPT_MIB,
             short_tasks: 100_000,
         },
     };

@@ -7,7 +7,7 @@ use crate::report::Table;
 use crate::{Effort, probes};
 
 pub fn run(effort: &Effort) {
-    let calls = ["fork, exit and wait", "socket, bind and close", "getppid"];
+    let calls = ["fork, exit and wait", "socket, bind and close", "bind of a leased number", "getppid"];
     let mut tables = calls.map(|call| Table::new(format!("Another process's {call}, ns")));
     let node = have(Node::new());
     let mut sample = |name| {

@@ -8,7 +8,7 @@ use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command};
 
-use taskward_tests::{Node, Process, Running, Signal, installed, names, program, wait_until};
+use taskward_tests::{Node, Process, Running, Signal, installed, names, program, read, wait_until};
 
 use crate::contender::{Contender, Work, have};
 use crate::http::Endpoint;
@@ -23,7 +23,9 @@ fn write(path: PathBuf, text: &str) {
 
 /// A scanner of service directories.
 pub struct Scanner {
-    running: RefCell<Option<Running>>,
+    running: Running,
+    /// Makes it scan.
+    go: Signal,
     node: Node,
     reports: Reports,
 }
@@ -32,46 +34,55 @@ impl Scanner {
     /// It looks for new services only every 5 s, so it is started when they are submitted.
     pub fn runit(work: Work) -> Self {
         let svlogd = have(program("svlogd"));
-        let this = Self::new(work, |service| {
+        let (node, reports) = services(work, |service| {
             write(service.join("log/run"), &format!("#!/bin/sh\nexec {} -b 65536 files\n", svlogd.display()));
             write(service.join("log/files/config"), "s10485760\nn9\n");
         });
         // It would wait a second for a directory that has only just changed.
-        File::open(this.node.path("services"))
+        File::open(node.path("services"))
             .and_then(|it| it.set_modified(std::time::UNIX_EPOCH))
             .expect("set a time");
-        this
+        // Behind a shell, so that the move into the node's cgroup is not timed.
+        let mut command = node.outsider("/bin/sh".as_ref());
+        command.args(["-c", "kill -STOP $$; exec \"$0\" \"$1\""]).arg(have(program("runsvdir")));
+        let running = node.spawn(command.arg(node.path("services")).envs(reports.variables.clone()));
+        let status = format!("/proc/{}/status", running.process().pid);
+        wait_until("the shell to stop", || read(&status).contains("(stopped)"));
+        Self { running, go: Signal::SIGCONT, node, reports }
     }
 
     pub fn s6(work: Work) -> Self {
         let (execline, log) = (have(program("execlineb")), have(program("s6-log")));
-        let this = Self::new(work, |service| {
+        let (node, reports) = services(work, |service| {
             let script = format!("#!{} -P\n{} -b n9 s10485760 ./files\n", execline.display(), log.display());
             write(service.join("log/run"), &script);
             write(service.join("notification-fd"), "3\n");
         });
-        let mut command = this.node.outsider(&have(program("s6-svscan")));
-        command.arg(this.node.path("scan")).envs(this.reports.variables.clone()).env(wire::NOTIFY, "1");
-        this.running.replace(Some(this.node.spawn(&mut command)));
-        wait_until("s6 to start", || this.node.path("scan/.s6-svscan/control").exists());
+        fs::create_dir(node.path("scan")).expect("create a directory");
+        let mut command = node.outsider(&have(program("s6-svscan")));
+        let running =
+            node.spawn(command.arg(node.path("scan")).envs(reports.variables.clone()).env(wire::NOTIFY, "1"));
+        wait_until("s6 to start", || node.path("scan/.s6-svscan/control").exists());
+        // Its first scan must find nothing, and it gives no sign of that one's end.
         std::thread::sleep(std::time::Duration::from_millis(100));
         (0..work.tasks).for_each(|index| {
-            symlink(this.node.path(&format!("services/{index}")), this.node.path(&format!("scan/{index}")))
+            symlink(node.path(&format!("services/{index}")), node.path(&format!("scan/{index}")))
                 .expect("link");
         });
-        this
+        Self { running, go: Signal::SIGALRM, node, reports }
     }
+}
 
-    fn new(work: Work, complete: impl Fn(&Path)) -> Self {
-        let node = have(Node::new());
-        fs::create_dir(node.path("scan")).expect("create a directory");
-        for service in (0..work.tasks).map(|index| node.path(&format!("services/{index}"))) {
-            fs::create_dir_all(service.join("log/files")).expect("create a directory");
-            symlink(probes::program(), service.join("run")).expect("link to the probe");
-            complete(&service);
-        }
-        Self { running: RefCell::default(), reports: Reports::new(&node, work.flood_mib), node }
+/// A node with a service directory for each task.
+fn services(work: Work, complete: impl Fn(&Path)) -> (Node, Reports) {
+    let node = have(Node::new());
+    for service in (0..work.tasks).map(|index| node.path(&format!("services/{index}"))) {
+        fs::create_dir_all(service.join("log/files")).expect("create a directory");
+        symlink(probes::program(), service.join("run")).expect("link to the probe");
+        complete(&service);
     }
+    let reports = Reports::new(&node, work.flood_mib);
+    (node, reports)
 }
 
 impl Contender for Scanner {
@@ -84,15 +95,7 @@ impl Contender for Scanner {
     }
 
     fn submit(&self) {
-        let mut running = self.running.borrow_mut();
-        match &*running {
-            Some(s6) => s6.process().signal(Signal::SIGALRM),
-            None => {
-                let mut command = self.node.outsider(&have(program("runsvdir")));
-                command.arg(self.node.path("services")).envs(self.reports.variables.clone());
-                *running = Some(self.node.spawn(&mut command));
-            }
-        }
+        self.running.process().signal(self.go);
     }
 
     fn log_files(&self) -> Vec<PathBuf> {

@@ -6,7 +6,7 @@
 //! | SIGUSR2 | reports, floods its output, and reports again |
 //! | SIGHUP | floods its output for ever |
 //!
-//! With the argument `overhead` it instead prints what three system calls cost, in nanoseconds.
+//! With the argument `overhead` it instead prints what some system calls cost, in nanoseconds.
 
 mod wire;
 
@@ -74,12 +74,17 @@ fn overhead() {
             ForkResult::Parent { child } => _ = nix::sys::wait::waitpid(child, None),
         }
     });
-    let address = std::net::SocketAddr::from(([127, 0, 0, 1], 9999)).into();
-    let bind = typical(200, 20, || {
-        Socket::new(Domain::IPV4, Type::STREAM, None).and_then(|socket| socket.bind(&address)).expect("bind");
+    // The second has a leased number, on an address that the lease leaves free.
+    let [bind, leased] = [9999, 8001].map(|port| {
+        let address = std::net::SocketAddr::from(([127, 0, 0, 2], port)).into();
+        typical(200, 20, || {
+            Socket::new(Domain::IPV4, Type::STREAM, None)
+                .and_then(|socket| socket.bind(&address))
+                .expect("bind");
+        })
     });
     let other = typical(200, 500, || _ = std::hint::black_box(rustix::process::getppid()));
-    println!("{fork_and_exit} {bind} {other}");
+    println!("{fork_and_exit} {bind} {leased} {other}");
 }
 
 /// The median of so many batches, for each call.

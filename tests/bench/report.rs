@@ -54,15 +54,19 @@ impl Table {
         let Some((first, base)) = self.rows.first() else { return };
         println!("\n{}", self.title);
         println!(
-            "  {:26}{:>9}{:>9}{:>9}{:>9}{:>5}  {first} / this",
-            "", "median", "least", "p99", "most", "n"
+            "  {:26}{:>9}{:>9}{:>9}{:>9}{:>5}{:>14}{:>14}",
+            "", "median", "least", "p99", "most", "n", "first / this", "first - this"
         );
         for (name, samples) in &self.rows {
             let [median, least, p99, most] =
                 [0.5, 0.0, 0.99, 1.0].map(|share| figure(quantile(samples, share)));
-            let ratio = Some(quantile(base, 0.5) / quantile(samples, 0.5)).filter(|ratio| ratio.is_finite());
-            let ratio = ratio.filter(|_| name != first).map(figure).unwrap_or_default();
-            println!("  {name:26}{median:>9}{least:>9}{p99:>9}{most:>9}{:>5}  {ratio}", samples.len());
+            let (base, own) = (quantile(base, 0.5), quantile(samples, 0.5));
+            let compared = match name == first {
+                true => String::new(),
+                false if own == 0.0 => format!("{:>28}", figure(base)),
+                false => format!("{:>14.3}{:>14}", base / own, figure(base - own)),
+            };
+            println!("  {name:26}{median:>9}{least:>9}{p99:>9}{most:>9}{:>5}{compared}", samples.len());
         }
     }
 }

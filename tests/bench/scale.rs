@@ -23,6 +23,7 @@ pub fn run(effort: &Effort) {
     let mut times = steps.map(|step| Table::new(format!("Time for each task to {step}, µs")));
     let mut memory = Table::new("PSS for each task, beyond that with none, KiB");
     let mut kernel = Table::new("The kernel's memory for each task, KiB");
+    let mut with_many = 0.0;
     for tasks in (0..effort.rounds.min(3)).flat_map(|_| [many, few]) {
         let (name, work) = (format!("{tasks} tasks"), Work { tasks, flood_mib: 0 });
         let agent = Agent::new(Kind::Standalone(Driver::RawExec), work);
@@ -32,7 +33,12 @@ pub fn run(effort: &Effort) {
         let (node, before) = (agent.node(), (pss_kib(&agent.supervising()), kernel_kib()));
         let start = agent.reports().time(tasks, || agent.submit());
         sleep(effort.idle / 5);
-        memory.add(&name, [(pss_kib(&agent.supervising()) - before.0) / tasks as f64]);
+        let pss = pss_kib(&agent.supervising());
+        memory.add(&name, [(pss - before.0) / tasks as f64]);
+        match tasks == many {
+            true => with_many = pss,
+            false => memory.add("each further one", [(with_many - pss) / (many - few) as f64]),
+        }
         kernel.add(&name, [(kernel_kib() - before.1) / tasks as f64]);
 
         let [status, scrape] =
@@ -47,7 +53,9 @@ pub fn run(effort: &Effort) {
         settle();
         let stop = timed(|| {
             agent.api.call("DELETE", "/v1/job/probe", "");
+            let began = Instant::now();
             while count("Complete") != tasks {
+                assert!(began.elapsed().as_secs() < 600, "they do not end");
                 sleep(Duration::from_millis(5));
             }
         });

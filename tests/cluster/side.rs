@@ -69,6 +69,8 @@ fn a_template_renders_byte_for_byte_as_on_nomads_client() {
     let client = cluster.start_nomads_client();
     let theirs = render(1);
     drain(&cluster);
+    // A forced drain is over as soon as the servers have asked for the stop.
+    cluster.await_one("native", "complete");
     drop(client);
 
     cluster.start_agent();

@@ -21,12 +21,13 @@ pub(crate) fn poll<T>(limit: Duration, mut check: impl FnMut() -> Option<T>) -> 
     let deadline = Instant::now() + patient(limit);
     let mut pause = Duration::from_millis(2);
     loop {
-        let expired = Instant::now() > deadline;
+        let began = Instant::now();
         let found = check();
-        if found.is_some() || expired {
+        if found.is_some() || began > deadline {
             return found;
         }
-        std::thread::sleep(patient(pause));
+        // A costly check must leave time for what it waits for.
+        std::thread::sleep(patient(pause).max(began.elapsed().min(Duration::from_millis(300))));
         pause = (pause * 3 / 2).min(Duration::from_millis(100));
     }
 }

@@ -18,16 +18,23 @@ pub fn run(args: &Args) -> Result<()> {
     host::require_root("the benchmark makes cgroups, mounts and network namespaces")?;
     // None of these starts a service.
     host::apt_install(&["execline", "python3", "python3-pkg-resources", "runit", "s6"])?;
-    let taskward = if args.arguments.iter().any(|argument| argument == "--quick") {
-        host::build_taskward()?
+    let (taskward, harness) = if args.arguments.iter().any(|argument| argument == "--quick") {
+        (host::build_taskward()?, "debug")
     } else {
-        // Each by itself, so that Taskward has just the features that it is shipped with.
-        host::run(host::cargo().args(["build", "--release", "--locked", "--package=taskward-tests"]))?;
-        host::build_release()?
+        host::run(host::cargo().args([
+            "build",
+            "--profile=harness",
+            "--locked",
+            "--package=taskward-tests",
+        ]))?;
+        (host::build_release()?, "harness")
     };
-    let mut bench = Command::new(taskward.with_file_name("bench"));
-    bench.args(&args.arguments).env("TASKWARD_BIN", &taskward);
-    bench.env("TASKWARD_WORKLOAD", taskward.with_file_name("workload"));
+    let harness = taskward.with_file_name("..").join(harness);
+    let mut bench = Command::new(harness.join("bench"));
+    bench
+        .args(&args.arguments)
+        .env("TASKWARD_BIN", &taskward)
+        .env("TASKWARD_WORKLOAD", harness.join("workload"));
     bench.env("TASKWARD_NOMAD", nomad::ensure(nomad::VERSION)?);
     host::run(
         bench

@@ -214,7 +214,6 @@ async fn serve(
         tokio::spawn(docker::tend(Arc::clone(&host), handle.clone()));
         // Nobody is answered from the store alone: only the kernel knows what is alive.
         reconciler.catch_up().await?;
-        taskward_sys::memory::unmap_code();
         listeners.serve(&host, handle.clone());
         tokio::spawn(systemd::keep_watchdog(handle));
         tracing::info!(data_dir = %host.layout.root().display(), "ready");

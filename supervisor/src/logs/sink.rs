@@ -42,8 +42,8 @@ impl Sink {
         Self { pipe, spec, task, stream, file: None, enlarged: false }
     }
 
-    /// Moves what the pipe holds now, and says how much. What cannot be written is discarded, so the task never blocks
-    /// on a full disk.
+    /// Moves what the pipe holds now, and says how much. What cannot be written is discarded, so
+    /// the task never blocks on a full disk.
     pub fn pump(&mut self, allocs: &Dir) -> std::result::Result<u64, Loss> {
         let held = rustix::io::ioctl_fionread(&self.pipe).unwrap_or(0);
         let mut left = held;

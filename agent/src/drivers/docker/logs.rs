@@ -24,6 +24,8 @@ use crate::host::Host;
 
 /// Entries written at a time.
 const BATCH: usize = 1024;
+/// The Engine sends each line by itself, and a write with its mark costs as much as hundreds of lines.
+const GATHER: Duration = Duration::from_millis(10);
 
 /// Output that did not reach its file: how much if that is known, and why.
 pub type Trouble = (u64, String);
@@ -179,11 +181,12 @@ async fn read(
     is_terminal: bool,
     report: &(impl Fn(Trouble) + Sync),
 ) -> Result<Files, CallError> {
-    let mut batches = entries.boxed().ready_chunks(BATCH);
+    let mut entries = entries.boxed().fuse();
     let mut reached =
         files.mark.streams.iter().map(|place| place.stamp.clone()).max().filter(|stamp| !stamp.is_empty());
-    while let Some(batch) = batches.next().await {
-        for entry in batch {
+    while let Some(first) = entries.next().await {
+        let more = entries.by_ref().take(BATCH - 1).take_until(tokio::time::sleep(GATHER));
+        for entry in [first].into_iter().chain(more.collect::<Vec<_>>().await) {
             let (stream, entry) = match entry? {
                 LogOutput::StdOut { message } => (0, message),
                 LogOutput::StdErr { message } => (1, message),

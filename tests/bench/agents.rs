@@ -4,10 +4,11 @@ use std::cell::RefCell;
 use std::path::PathBuf;
 
 use serde_json::Value;
-use taskward_tests::{Cluster, Driver, Job, Node, Release, Running, Signal, Task, names, wait_until};
+use taskward_tests::{
+    Cluster, Driver, Endpoint, Job, Node, Release, Running, Signal, Task, names, wait_until,
+};
 
 use crate::contender::{Contender, Work, have};
-use crate::http::Endpoint;
 use crate::probes::{self, Reports};
 
 const SERVER_PORT: u16 = 5646;

@@ -2,11 +2,10 @@
 
 use std::time::Instant;
 
-use taskward_tests::{Cgroup, Job, Node, Task, names, wait_until};
+use taskward_tests::{Cgroup, Endpoint, Job, Node, Task, names, wait_until};
 
 use crate::Effort;
 use crate::contender::have;
-use crate::http::Endpoint;
 use crate::processes::{descriptors, pss_kib};
 use crate::report::figure;
 

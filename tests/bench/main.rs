@@ -4,7 +4,6 @@ mod agents;
 mod churn;
 mod cluster;
 mod contender;
-mod http;
 mod logs;
 mod overhead;
 mod peers;

@@ -8,10 +8,9 @@ use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command};
 
-use taskward_tests::{Node, Process, Running, Signal, installed, names, program, read, wait_until};
+use taskward_tests::{Endpoint, Node, Process, Running, Signal, installed, names, program, read, wait_until};
 
 use crate::contender::{Contender, Work, have};
-use crate::http::Endpoint;
 use crate::probes::{self, Reports};
 use crate::wire;
 

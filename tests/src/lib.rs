@@ -17,6 +17,7 @@ mod cgroup;
 mod cluster;
 mod engine;
 mod faults;
+mod http;
 mod job;
 mod namespace;
 mod node;
@@ -38,6 +39,7 @@ pub use cgroup::Cgroup;
 pub use cluster::{Cluster, Release};
 pub use engine::{Engine, IMAGE};
 pub use faults::{Blocker, bind_mount, fill, unmount};
+pub use http::Endpoint;
 pub use job::{Driver, Job, Task};
 pub use namespace::{add_address, ipv6, set_ephemeral_ports};
 pub use nix::sys::signal::Signal;
@@ -138,4 +140,9 @@ fn write(path: impl AsRef<Path>, text: &str) {
     if let Err(error) = std::fs::write(path, text) {
         panic!("write {text:?} to {}: {error}", path.display());
     }
+}
+
+/// Whether this runs in a guest of `cargo xtask vm`.
+pub fn is_guest() -> bool {
+    std::env::var_os("TASKWARD_GUEST").is_some()
 }

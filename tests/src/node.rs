@@ -235,7 +235,10 @@ impl Node {
     pub fn await_agent(&self) {
         wait_until("the agent to answer", || {
             assert!(!self.agent.borrow_mut().as_mut().expect("an agent").has_ended(), "the agent ended");
-            self.cli(&["status", "--json"]).status.success()
+            match crate::is_guest() {
+                true => self.shortcut::<serde_json::Value>("/v1/jobs").is_some(),
+                false => self.cli(&["status", "--json"]).status.success(),
+            }
         });
     }
 

@@ -57,6 +57,14 @@ impl Node {
         format!("append {} {line}", self.path(file).display())
     }
 
+    /// What a command would print, in a guest, where emulation makes each start of the CLI take a second.
+    pub(crate) fn shortcut<T: DeserializeOwned>(&self, route: &str) -> Option<T> {
+        crate::is_guest().then_some(())?;
+        let body =
+            crate::Endpoint::Socket(self.data_dir().join("api.sock")).try_call("GET", route, "").ok()?;
+        Some(serde_json::from_str(&body).expect("JSON"))
+    }
+
     #[track_caller]
     fn json<T: DeserializeOwned>(&self, args: &[&str]) -> T {
         let text = self.cli(args).success();
@@ -65,12 +73,13 @@ impl Node {
 
     #[track_caller]
     pub fn all_allocs(&self) -> Vec<Alloc> {
-        self.json(&["status", "--json"])
+        self.shortcut("/v1/allocations").unwrap_or_else(|| self.json(&["status", "--json"]))
     }
 
     #[track_caller]
     pub fn allocs(&self, job: &str) -> Vec<Alloc> {
-        self.json(&["status", job, "--json"])
+        self.shortcut(&format!("/v1/job/{job}/allocations"))
+            .unwrap_or_else(|| self.json(&["status", job, "--json"]))
     }
 
     /// The allocation of a job that has one in each version, of the latest.
@@ -124,7 +133,7 @@ impl Node {
 
     #[track_caller]
     pub fn ports(&self) -> Ports {
-        self.json(&["ports", "--json"])
+        self.shortcut("/v1/taskward/ports").unwrap_or_else(|| self.json(&["ports", "--json"]))
     }
 
     #[track_caller]

@@ -19,7 +19,7 @@ pub fn run(args: &Args) -> Result<()> {
     // None of these starts a service.
     host::apt_install(&["execline", "python3", "python3-pkg-resources", "runit", "s6"])?;
     let (taskward, harness) = if args.arguments.iter().any(|argument| argument == "--quick") {
-        (host::build_taskward()?, "debug")
+        (crate::executables::build_taskward()?, "debug")
     } else {
         host::run(host::cargo().args([
             "build",

@@ -11,7 +11,7 @@ use std::process::{Command, Output};
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
-use crate::{host, nomad};
+use crate::nomad;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -29,7 +29,7 @@ pub fn folder(dir: &Path) -> Result<()> {
     find_jobs(dir, &mut files)?;
     files.sort();
     ensure!(!files.is_empty(), "there is no *.hcl, *.nomad or *.json file under {}", dir.display());
-    let (nomad, taskward) = (nomad::ensure(nomad::VERSION)?, host::build_taskward()?);
+    let (nomad, taskward) = (nomad::ensure(nomad::VERSION)?, crate::executables::build_taskward()?);
 
     let (mut agree, mut random, mut refused, mut differ) = (0, 0, 0, 0);
     for file in &files {

@@ -26,7 +26,10 @@ pub struct Args {
 pub fn run(args: &Args) -> Result<()> {
     host::require_root("the demo makes cgroups and loads BPF programs")?;
     host::apt_install(&["iproute2"])?;
-    let binary = host::build_taskward()?;
+    let binary = match args.quick {
+        true => crate::executables::build_taskward(),
+        false => host::build(&["--package=taskward"]),
+    }?;
     let pause = Duration::from_millis(if args.quick { 0 } else { 2000 });
 
     // Ctrl-C ends the tour through its clean-up.

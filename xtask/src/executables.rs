@@ -15,6 +15,11 @@ pub struct Executables {
     machine: PathBuf,
 }
 
+/// The binary as the tests build it. With their features nothing is compiled twice.
+pub fn build_taskward() -> Result<PathBuf> {
+    Ok(Executables::build()?.taskward)
+}
+
 impl Executables {
     /// As in the scenarios, `TASKWARD_BIN` names a binary to test in place of this checkout's.
     pub fn build() -> Result<Self> {

@@ -30,17 +30,12 @@ pub fn cargo() -> Command {
     command
 }
 
-/// Builds the binary, and returns its path.
-pub fn build_taskward() -> Result<PathBuf> {
-    build(&["--workspace", "--bins"])
-}
-
-/// The same, as it is shipped.
+/// Builds the binary as it is shipped, and returns its path.
 pub fn build_release() -> Result<PathBuf> {
     build(&["--release", "--locked", "--package=taskward"])
 }
 
-fn build(arguments: &[&str]) -> Result<PathBuf> {
+pub fn build(arguments: &[&str]) -> Result<PathBuf> {
     let messages =
         output(cargo().args(["build", "--message-format=json-render-diagnostics"]).args(arguments))?;
     let artifacts = messages.lines().filter_map(|line| serde_json::from_str::<serde_json::Value>(line).ok());

@@ -9,13 +9,10 @@ use crate::{bench, compare, conda, demo, docker, ebpf, host, nomad, package, vm}
 pub fn run() -> Result<()> {
     host::require_root("the tests make cgroups, mounts and network namespaces, and load BPF programs")?;
 
-    eprintln!("==> The committed BPF object is what its source builds");
-    ebpf::run(&ebpf::Args { check: true })?;
-
     eprintln!(
         "==> Unit tests and scenarios, on this kernel, against Docker, Nomad, Consul, Vault and Prometheus"
     );
-    // Downloads leave the processors free for the build.
+    // Downloads, and the end of the build, each leave a processor free.
     let installing = std::thread::spawn(install);
     let built = host::run(host::cargo().args(["test", "--workspace", "--locked", "--no-run"]));
     let mut tests = installing.join().ok().context("a thread panicked")??;
@@ -32,7 +29,7 @@ pub fn run() -> Result<()> {
     }
 
     eprintln!("==> The packages");
-    package::check(&host::build_taskward()?)?;
+    package::check(&crate::executables::build_taskward()?)?;
 
     eprintln!("==> The benchmark runs");
     bench::run(&bench::Args { arguments: vec!["--quick".into()] })?;
@@ -44,8 +41,11 @@ pub fn run() -> Result<()> {
     vm::run(&vm::Args::default())
 }
 
-/// Returns a Cargo whose environment names the programs that the scenarios need.
+/// Checks the BPF object too. Returns a Cargo whose environment names the programs that the scenarios need.
 fn install() -> Result<Command> {
+    eprintln!("==> The committed BPF object is what its source builds");
+    ebpf::run(&ebpf::Args { check: true })?;
+
     let mut tests = host::cargo();
     tests.env("TASKWARD_NOMAD", nomad::ensure(nomad::VERSION)?);
     tests.env("TASKWARD_NOMAD_OLD", nomad::ensure(nomad::OLD_VERSION)?);

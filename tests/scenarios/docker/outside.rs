@@ -47,9 +47,9 @@ fn a_parent_that_v1_cannot_have_still_gives_limits_and_watched_containers() {
 
 /// systemd puts them among its own, so only a machine of the test's may run it.
 #[test]
-#[ignore = "`cargo xtask vm` runs it, in a guest with systemd"]
+#[ignore = "`cargo xtask vm --only docker` runs it, in a guest with systemd"]
 fn an_engine_that_leaves_cgroups_to_systemd_has_its_containers_watched() {
-    need!(std::env::var_os("TASKWARD_GUEST").ok_or(Missing("a guest of `cargo xtask vm`")));
+    need!(taskward_tests::is_guest().then_some(()).ok_or(Missing("a guest of `cargo xtask vm`")));
     for (driver, parent, place) in
         [("systemd", "", "/system.slice/docker-"), ("cgroupfs", "/docker", "/runs/")]
     {

@@ -25,7 +25,7 @@ enum Suite {
     Kernel,
     /// Clock jumps and a power cut, on 6.1 unless `--kernel` is given
     Machine,
-    /// Docker under systemd, with each of its cgroup drivers, on 6.1 unless `--kernel` is given
+    /// Docker under systemd, on 6.1 unless `--kernel` is given. It takes minutes, so it is not run unasked
     Docker,
 }
 
@@ -34,7 +34,7 @@ pub struct Args {
     /// Boot only this kernel series [default: both, at the same time]
     #[arg(long, value_name = "SERIES")]
     kernel: Option<Series>,
-    /// Run only these scenarios [default: all kinds]
+    /// Run only these scenarios [default: kernel and machine]
     #[arg(long, value_name = "SUITE", conflicts_with = "test_args")]
     only: Option<Suite>,
     /// Fail a guest whose tests run for longer than this [default: 1800]
@@ -59,33 +59,24 @@ pub fn run(args: &Args) -> Result<()> {
         timeout: Duration::from_secs(args.timeout.unwrap_or(DEFAULT_TIMEOUT_SECONDS).into()),
     };
 
-    let is_wanted =
-        |suite| args.only.map_or(args.test_args.is_empty() || suite == Suite::Kernel, |only| only == suite);
-    let mut results = Vec::new();
-    // Before the others, since it measures time.
-    if is_wanted(Suite::Machine) {
-        results.push(lab.whole_machine(&kernels[0]));
-    }
-    let mut guests = Vec::new();
-    if is_wanted(Suite::Kernel) {
-        guests.extend(kernels.iter().map(|kernel| (kernel, test_args(&args.test_args), false)));
-    }
-    if is_wanted(Suite::Docker) {
+    let scenarios = |arguments: &[String]| [vec!["scenarios".to_owned()], test_args(arguments)].concat();
+    if args.only == Some(Suite::Docker) {
         docker::ensure_engine()?;
         host::apt_install(&["systemd"])?;
-        guests.push((&kernels[0], test_args(&["--ignored".into(), "docker::".into()]), true));
+        return lab.boot(&kernels[0], &scenarios(&["--ignored".into(), "docker::".into()]), None, true);
     }
+    let (lab, command) = (&lab, &scenarios(&args.test_args));
     // An emulated guest uses one core.
-    std::thread::scope(|scope| {
-        let lab = &lab;
-        let start = |(kernel, args, has_engine)| {
-            scope.spawn(move || {
-                lab.boot(kernel, &[vec!["scenarios".to_owned()], args].concat(), None, has_engine)
-            })
-        };
-        let guests: Vec<_> = guests.into_iter().map(start).collect();
-        results.extend(guests.into_iter().map(|guest| guest.join().ok().context("a thread panicked")?));
+    let mut results: Vec<_> = std::thread::scope(|scope| {
+        let wanted = kernels.iter().filter(|_| args.only != Some(Suite::Machine));
+        let start = |kernel| scope.spawn(move || lab.boot(kernel, command, None, false));
+        let guests: Vec<_> = wanted.map(start).collect();
+        guests.into_iter().map(|guest| guest.join().ok().context("a thread panicked")?).collect()
     });
+    // Alone, since it measures time.
+    if args.only.map_or(args.test_args.is_empty(), |only| only == Suite::Machine) {
+        results.push(lab.whole_machine(&kernels[0]));
+    }
     let failures: Vec<_> =
         results.into_iter().filter_map(Result::err).map(|error| format!("{error:#}")).collect();
     ensure!(failures.is_empty(), "{}", failures.join("; "));

@@ -21,10 +21,7 @@ pub fn run() -> Result<()> {
     let (root, disk) = (scratch.path().join("root"), scratch.path().join("disk"));
     host::run(Command::new("cp").arg("--archive").arg(debian()?).arg(&root))?;
 
-    let binary = host::build_release()?;
-    package::build(&binary, VERSION, &root.join("root/old"))?;
-    package::build(&binary, &format!("{VERSION}+1"), &root.join("root/new"))?;
-    // From the last commit, and with the dependencies that are built already.
+    // From the last commit, and with the dependencies that are built already. The packages hold it too.
     let mut install = host::cargo();
     install.args([
         "install",
@@ -35,6 +32,9 @@ pub fn run() -> Result<()> {
     ]);
     install.arg("--target-dir").arg(host::workspace().join("target"));
     host::run(install.arg("--root").arg(root.join("root/cargo")).current_dir(&scratch))?;
+    let binary = root.join("root/cargo/bin/taskward");
+    package::build(&binary, VERSION, &root.join("root/old"))?;
+    package::build(&binary, &format!("{VERSION}+1"), &root.join("root/new"))?;
 
     image::add_modules(&root, &kernel)?;
     image::write(&root.join("root/systemd.sh"), include_str!("systemd.sh"), 0o644)?;

@@ -29,6 +29,7 @@ await() {
         sleep 0.2
     done
 }
+lacks() { if grep -E "$@"; then return 1; fi; }
 main_pid() { systemctl show --value --property MainPID "$1"; }
 is_replaced() { [ "$(main_pid "$1")" != "$2" ] && systemctl is-active "$1"; }
 is_healthy() { curl --fail --silent http://127.0.0.1:4646/v1/agent/health; }
@@ -47,7 +48,7 @@ note_tasks() {
 memory_limit() { cat "/sys/fs/cgroup$(cut -d: -f3 "/proc/$1/cgroup")/memory.max"; }
 says_hello() { "$1" dev hello.nomad.hcl | grep 'Hello, world!'; }
 nothing_is_left() {
-    [ ! -e /sys/fs/cgroup/system.slice/taskward-tasks.service ] && [ "$(grep -c taskward /proc/mounts)" = 0 ]
+    [ ! -e /sys/fs/cgroup/system.slice/taskward-tasks.service ] && lacks taskward /proc/mounts
 }
 examples=/usr/share/taskward/examples
 
@@ -57,7 +58,7 @@ first_boot() {
     for unit in taskward taskward-supervisor taskward-tasks; do systemctl is-active $unit; done
     systemd-analyze verify --man=no /usr/lib/systemd/system/taskward*.service
     taskward doctor
-    [ "$(journalctl -u taskward | grep -c -E 'WARN|ERROR')" = 0 ]
+    journalctl -u taskward | lacks 'WARN|ERROR'
 
     step "The examples run, from the package and from cargo install"
     cp $examples/hello.nomad.hcl .
@@ -146,8 +147,8 @@ second_boot() {
 
     step "A teardown is not undone"
     taskward teardown
-    [ "$(systemctl is-active taskward taskward-supervisor | xargs)" = "inactive inactive" ]
-    [ "$(grep -c /opt/nomad /proc/mounts)" = 0 ]
+    for unit in taskward taskward-supervisor; do [ "$(systemctl show --value --property ActiveState $unit)" = inactive ]; done
+    lacks /opt/nomad /proc/mounts
 }
 
 if [ -e rebooted ]; then second_boot; else first_boot; fi

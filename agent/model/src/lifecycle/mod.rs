@@ -50,7 +50,7 @@ pub struct World {
     pub predecessor: Option<Predecessor>,
     /// The store cannot be written, or there is no supervisor. Work waits for them, and does not time out.
     pub hindered: bool,
-    /// When we were last down or hindered. Time before that does not count against health.
+    /// When we were last down or hindered. Time before that counts against neither a start nor health.
     pub able_since: Instant,
     /// It may have been replaced while we were down, so nothing starts until the servers have said.
     pub unconfirmed: bool,

@@ -56,13 +56,9 @@ impl Stepper<'_> {
 
     /// `runs` is all that exist, so any other that we expect is absent.
     pub fn reconnected(&mut self, runs: &[(TaskName, u32, RunStatus)]) {
-        let is_due = self.state.deadline(self.world).is_some_and(|at| at <= self.world.now.instant);
-        match &self.state.phase {
-            // First, so that a stop that is overdue by our clock is asked for before it is forced.
-            Phase::Stopping { failure, .. } => self.ask_to_stop(failure.clone()),
-            // It may well have started while nobody could tell us.
-            Phase::Starting if is_due => self.enter(Phase::Starting),
-            _ => {}
+        // First, so that a stop that is overdue by our clock is asked for before it is forced.
+        if let Phase::Stopping { failure, .. } = &self.state.phase {
+            self.ask_to_stop(failure.clone());
         }
         let name = self.name;
         let own = || runs.iter().filter(|(task, ..)| task == name);

@@ -186,8 +186,10 @@ impl TaskState {
     pub(super) fn deadline(&self, world: &World) -> Option<Instant> {
         match &self.phase {
             Phase::AwaitingPorts => Some(self.since.instant + world.port_wait),
+            // A new agent does the start's work again, and may not have heard that it is done.
             Phase::Starting => {
-                Some(self.since.instant + self.wait.as_ref().map_or(START_PATIENCE, |wait| wait.patience))
+                let patience = self.wait.as_ref().map_or(START_PATIENCE, |wait| wait.patience);
+                Some(self.since.instant.max(world.able_since) + patience)
             }
             Phase::Stopping { kill_at: at, .. }
             | Phase::Delaying { until: at }
@@ -315,7 +317,6 @@ impl Stepper<'_> {
             }
             (Phase::Running, None) if due => self.act_on_changes(),
             (Phase::Delaying { .. }, _) if due => self.enter_stopping(None),
-            (Phase::Starting, None) if due && self.world.hindered => self.enter(Phase::Starting),
             (Phase::Starting, None) if due => {
                 let failure = match self.state.wait.take() {
                     Some(wait) => format!("Gave up after {}: {}", Span(wait.patience), wait.text),

@@ -99,11 +99,18 @@ fn a_restart_that_was_never_stored_is_adopted_and_not_repeated() {
 
 #[test]
 fn a_start_is_not_given_up_for_the_time_that_the_agent_was_down() {
-    let mut rig = Rig::starting("service");
-    rig.pass(3600);
-    assert_eq!(rig.step(Input::Reconnected(vec![(main(), 1, RunStatus::Starting)])), []);
-    assert_eq!(rig.report(1, RunStatus::Running(PROCESS)), []);
-    assert_eq!(rig.alloc.client_status(), ClientStatus::Running);
+    // The second is back with a second of the patience left.
+    for down in [3600, 59] {
+        let mut rig = Rig::starting("service");
+        rig.pass(down);
+        rig.world.able_since = rig.world.now.instant;
+        assert_eq!(rig.step(Input::Reconnected(vec![(main(), 1, RunStatus::Starting)])), []);
+        rig.pass(59);
+        assert_eq!(rig.step(Input::Tick), []);
+        assert_eq!(rig.alloc.state.tasks[&main()].since, Moment::default(), "the wait keeps its age");
+        rig.pass(1);
+        assert!(matches!(rig.step(Input::Tick)[..], [Effect::Stop { .. }]));
+    }
 }
 
 #[test]

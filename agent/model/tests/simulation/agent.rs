@@ -70,6 +70,8 @@ pub struct Agent {
     pub store: Persistence,
     pub ports: PortDesk,
     pub connected: bool,
+    /// When it last connected, or the store last mended.
+    pub recovered: Instant,
     /// It dies after so many more effects or turns.
     pub fuse: Option<u32>,
     life: Life,
@@ -167,7 +169,7 @@ impl Sim {
     }
 
     fn resynchronise(&mut self, runs: Vec<(RunId, RunStatus)>) {
-        self.agent.connected = true;
+        (self.agent.connected, self.agent.recovered) = (true, self.now().instant);
         self.agent.launched = runs.iter().map(|(run, _)| run.clone()).collect();
         let is_live = |id: &AllocId| self.agent.allocs.get(id).is_some_and(|entry| !entry.alloc.has_ended());
         let live: Vec<_> = self.agent.allocs.keys().copied().filter(is_live).collect();
@@ -277,12 +279,13 @@ impl Sim {
             .take_while(|_| alloc.state.stage == Stage::AwaitingPredecessor)
             .find(|earlier| !earlier.has_ended() || earlier.has_run())
             .filter(|earlier| !earlier.has_ended());
+        let hindered = self.agent.store.retry_at.is_some() || !self.agent.connected;
         World {
             now: self.now(),
             predecessor: predecessor.map(|earlier| earlier.as_predecessor(MAX_KILL_TIMEOUT)),
-            able_since: Instant::default(),
+            able_since: if hindered { self.now().instant } else { self.agent.recovered },
             unconfirmed: false,
-            hindered: self.agent.store.retry_at.is_some() || !self.agent.connected,
+            hindered,
             port_wait: PORT_WAIT,
             max_kill_timeout: MAX_KILL_TIMEOUT,
         }

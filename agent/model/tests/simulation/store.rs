@@ -147,7 +147,10 @@ impl Sim {
         let store = &mut self.agent.store;
         let Batch { mut pending, proposal, .. } = store.in_flight.take().expect("an answer has a batch");
         if succeeded {
-            (store.retry_at, store.last_written) = (None, store.last_sent);
+            store.last_written = store.last_sent;
+            if store.retry_at.take().is_some() {
+                self.agent.recovered = now;
+            }
             proposal.into_iter().for_each(|(job, record)| self.adopt_job(job, record));
             return pending.effects.into_iter().for_each(|(id, effect)| self.carry_out_stored(id, effect));
         }

@@ -94,6 +94,13 @@ impl Cgroup {
         all.find_map(|cgroup| Some(fs::read_to_string(cgroup.0.join(file)).ok()?.trim().to_owned()))
     }
 
+    /// What the supervisor has recorded on a run's cgroup. Null if nothing.
+    pub fn record(&self) -> serde_json::Value {
+        let mut bytes = vec![0; 1 << 16];
+        let length = rustix::fs::getxattr(&self.0, "user.taskward.run.v1", &mut bytes[..]).unwrap_or(0);
+        serde_json::from_slice(&bytes[..length]).unwrap_or_default()
+    }
+
     pub fn parent(&self) -> Self {
         Self(self.0.parent().expect("not the root").into())
     }

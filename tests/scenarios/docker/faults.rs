@@ -5,7 +5,9 @@ use std::os::unix::fs::PermissionsExt;
 use std::time::{Duration, Instant};
 
 use serde_json::json;
-use taskward_tests::{Driver, Engine, Job, Node, Signal, Task, need, patient, read, wait_until};
+use taskward_tests::{
+    Alloc, Driver, Engine, Job, Missing, Node, Signal, Task, need, patient, read, wait_until,
+};
 
 use super::{script, service};
 
@@ -118,9 +120,8 @@ fn an_engine_that_stops_its_containers_as_it_ends_costs_each_one_restart() {
     assert_eq!((alloc.main().exit(), alloc.main().restarts), ((7, 0), 1));
 }
 
-#[test]
-fn a_start_that_hangs_in_the_engine_is_neither_doubled_by_our_death_nor_holds_up_a_stop() {
-    let node = need!(Node::start(""));
+/// An Engine whose starts each add a byte to the node's file `waiting`, and hang until its file `gate` exists.
+fn gated_engine(node: &Node) -> Result<Engine<'_>, Missing> {
     let (runtime, gate, waiting) = (node.path("runtime"), node.path("gate"), node.path("waiting"));
     let wrapper = format!(
         "#!/bin/sh\ncase \" $* \" in *' create '*) echo >>{}; until [ -e {} ]; do sleep 0.05; done;; esac\nexec runc \"$@\"\n",
@@ -129,9 +130,14 @@ fn a_start_that_hangs_in_the_engine_is_neither_doubled_by_our_death_nor_holds_up
     );
     fs::write(&runtime, wrapper).unwrap();
     fs::set_permissions(&runtime, PermissionsExt::from_mode(0o755)).unwrap();
-    let settings = json!({"runtimes": {"gated": {"path": runtime}}, "default-runtime": "gated"});
-    let engine = need!(Engine::start_with(&node, settings));
-    let ran = node.path("shared/ran");
+    Engine::start_with(node, json!({"runtimes": {"gated": {"path": runtime}}, "default-runtime": "gated"}))
+}
+
+#[test]
+fn a_start_that_hangs_in_the_engine_is_neither_doubled_by_our_death_nor_holds_up_a_stop() {
+    let node = need!(Node::start(""));
+    let engine = need!(gated_engine(&node));
+    let (ran, gate, waiting) = (node.path("shared/ran"), node.path("gate"), node.path("waiting"));
     for name in ["kept", "called-off"] {
         let task = Task::shell(&format!("echo {name} >> {}; exec sleep 1000", ran.display()));
         node.submit(Job::service(name, task.on(Driver::Docker, &node).with("kill_timeout = \"1s\"")));
@@ -150,4 +156,28 @@ fn a_start_that_hangs_in_the_engine_is_neither_doubled_by_our_death_nor_holds_up
     wait_until("its line", || read(&ran).contains("kept"));
     assert_eq!((read(&ran).matches("kept").count(), node.alloc("kept").main().restarts), (1, 0));
     wait_until("the other's cgroup to go", || node.tasks_cgroup().children().len() == 1);
+}
+
+#[test]
+fn a_container_that_starts_after_its_kill_timeout_is_dead_before_its_task_is() {
+    // Alone, since a stop gives the Engine only 2 s to answer.
+    let node = need!(Node::alone());
+    node.start_agent();
+    let _engine = need!(gated_engine(&node));
+    let ran = node.path("shared/ran");
+    let task = Task::shell(&format!("echo ran > {}; exec sleep 1000", ran.display()));
+    node.submit(Job::service("late", task.on(Driver::Docker, &node).with("kill_timeout = \"1s\"")));
+    wait_until("its start to hang", || !read(node.path("waiting")).is_empty());
+    let run = node.tasks_cgroup().children()[0].child(&node.alloc("late").id).child("main.1");
+
+    node.cli(&["stop", "--detach", "late"]).success();
+    wait_until("the supervisor to have the stop", || !run.record()["kill_at"].is_null());
+    let _ = node.end_agent(Signal::SIGKILL);
+    wait_until("the supervisor to give up on it", || run.record()["settled"] == true);
+    fs::write(node.path("gate"), "").unwrap();
+    wait_until("it to run", || !read(&ran).is_empty());
+
+    node.start_agent();
+    assert_eq!(node.await_alloc("late", "end", Alloc::has_ended).main().exit(), (137, 0));
+    assert_eq!(node.tasks_cgroup().pids(), [0; 0]);
 }

@@ -13,7 +13,7 @@ use taskward_supervisor::protocol::{LogSpec, RunId, TaskId};
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
-use super::engine::Container;
+use super::engine::{Container, Engine};
 use super::{Error, boot, logs};
 use crate::host::Host;
 use crate::reconciler::Handle;
@@ -89,12 +89,21 @@ pub async fn conclude(
     let is_unknown = matches!(finish.outcome, Outcome::Exited(Exit::Unknown(_)));
     let copied = host.docker.keepers.all().get(&run.task).map(watch::Sender::subscribe);
     let is_stopped = !*wanted.borrow();
-    let patience = async {
-        if is_unknown {
-            let _ = timeout(UNKNOWN_PATIENCE, wanted.wait_for(|wanted| !wanted)).await;
+    if is_unknown && finish.process.is_none() {
+        let engine = &host.docker.engine;
+        let late = tokio::select! {
+            late = still_running(engine, run) => late,
+            () = patience(is_unknown, &mut wanted) => return finish,
+        };
+        // The Engine started it after the supervisor had given up on it. While it runs, the run is not over.
+        if let Some(id) = late {
+            let end = async {
+                engine.kill(&id).await;
+                engine.await_stop(&id).await
+            };
+            let _ = timeout(UNKNOWN_PATIENCE, end).await;
         }
-        sleep(PATIENCE).await;
-    };
+    }
     let ask = async {
         if let Err(error) = amend(host, run, &mut finish, is_stopped).await {
             tracing::warn!(run = run.cgroup(), "{error}");
@@ -105,9 +114,22 @@ pub async fn conclude(
     };
     tokio::select! {
         () = ask => {}
-        () = patience => {}
+        () = patience(is_unknown, &mut wanted) => {}
     }
     finish
+}
+
+async fn patience(is_unknown: bool, wanted: &mut watch::Receiver<bool>) {
+    if is_unknown {
+        let _ = timeout(UNKNOWN_PATIENCE, wanted.wait_for(|wanted| !wanted)).await;
+    }
+    sleep(PATIENCE).await;
+}
+
+/// Unlike a listing, an inspection waits for a start that is under way.
+async fn still_running(engine: &Engine, run: &RunId) -> Option<String> {
+    let id = engine.container_of(run).await.ok()??.id;
+    engine.inspect(&id).await.ok()??.state?.running?.then_some(id)
 }
 
 async fn amend(host: &Host, run: &RunId, finish: &mut Finish, is_stopped: bool) -> Result<(), Error> {

@@ -128,8 +128,8 @@ fn gated_engine(node: &Node) -> Result<Engine<'_>, Missing> {
         waiting.display(),
         gate.display()
     );
-    fs::write(&runtime, wrapper).unwrap();
-    fs::set_permissions(&runtime, PermissionsExt::from_mode(0o755)).unwrap();
+    fs::write(&runtime, wrapper).expect("write the runtime");
+    fs::set_permissions(&runtime, PermissionsExt::from_mode(0o755)).expect("make it executable");
     Engine::start_with(node, json!({"runtimes": {"gated": {"path": runtime}}, "default-runtime": "gated"}))
 }
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use taskward_model::ids::{AllocId, TaskName};
-use taskward_model::lifecycle::{Alloc, ClientStatus, Collection, Reason};
+use taskward_model::lifecycle::{Alloc, ClientStatus, Collection, Outcome, Reason, RunStatus};
 
 use super::Reconciler;
 use crate::clock;
@@ -40,10 +40,17 @@ impl Reconciler {
             .collect()
     }
 
-    /// The run has just been reported as running.
-    pub(super) fn time_start(&self, id: AllocId, task: &TaskName, run: u32) {
+    /// A short run may be over before it is ever reported as running.
+    pub(super) fn time_start(&self, id: AllocId, task: &TaskName, run: u32, status: &RunStatus) {
+        let has_run = match status {
+            RunStatus::Absent | RunStatus::Starting => false,
+            RunStatus::Running(_) => true,
+            RunStatus::Emptying(finish) | RunStatus::Ended(finish) => {
+                finish.process.is_some() && matches!(finish.outcome, Outcome::Exited(_))
+            }
+        };
         let state = self.alloc(id).and_then(|alloc| alloc.state.tasks.get(task));
-        if let Some(state) = state.filter(|_| self.is_starting(id, task, run)) {
+        if let Some(state) = state.filter(|_| has_run && self.is_starting(id, task, run)) {
             METRICS.task_start.observe(clock::now().instant.since(state.since.instant).as_secs_f64());
         }
     }

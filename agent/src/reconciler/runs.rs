@@ -40,13 +40,11 @@ impl Reconciler {
     fn review(&mut self, id: AllocId, task: &TaskName, run: &RunId, state: RunState) -> RunStatus {
         match state {
             RunState::Reserved => self.boot(id, task, run),
-            RunState::Running(_) => {
-                self.time_start(id, task, run.number);
-                self.fence.admit(run)
-            }
+            RunState::Running(_) => self.fence.admit(run),
             _ => {}
         }
         let status = status(state, self.allocs.get(&id).is_some_and(|entry| entry.pipes.contains_key(task)));
+        self.time_start(id, task, run.number, &status);
         if self.is_container(id, task) { self.review_container(id, task, run, status) } else { status }
     }
 

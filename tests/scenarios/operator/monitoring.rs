@@ -68,6 +68,17 @@ fn metrics_are_clean_documented_and_go_with_their_allocation() {
 }
 
 #[test]
+fn every_start_and_exit_is_timed_however_short_the_run() {
+    let node = need!(Node::start(""));
+    let task = Task::command("/bin/true", &[]).with("resources {\ncpu = 1\nmemory = 16\n}");
+    node.submit(Job::batch("short", task).with("count = 40"));
+    node.await_count("short", 40, "complete");
+    for name in ["taskward_task_start_seconds_count", "taskward_exit_notice_seconds_count"] {
+        assert_eq!(node.metric(name, &[]), 40.0, "{name}");
+    }
+}
+
+#[test]
 fn a_task_that_runs_while_it_is_shown_as_starting_is_counted() {
     let node = need!(Node::start(""));
     node.submit(Job::service("web", node.puppet_task("web")).restart(1, "1h", "24h", "fail"));

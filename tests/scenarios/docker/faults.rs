@@ -121,12 +121,15 @@ fn an_engine_that_stops_its_containers_as_it_ends_costs_each_one_restart() {
 }
 
 /// An Engine whose starts each add a byte to the node's file `waiting`, and hang until its file `gate` exists.
+/// Its kills hang while the file `deaf` exists.
 fn gated_engine(node: &Node) -> Result<Engine<'_>, Missing> {
     let (runtime, gate, waiting) = (node.path("runtime"), node.path("gate"), node.path("waiting"));
     let wrapper = format!(
-        "#!/bin/sh\ncase \" $* \" in *' create '*) echo >>{}; until [ -e {} ]; do sleep 0.05; done;; esac\nexec runc \"$@\"\n",
+        "#!/bin/sh\ncase \" $* \" in *' create '*) echo >>{}; until [ -e {} ]; do sleep 0.05; done;;\n\
+         *' kill '*) while [ -e {} ]; do sleep 0.05; done;; esac\nexec runc \"$@\"\n",
         waiting.display(),
-        gate.display()
+        gate.display(),
+        node.path("deaf").display()
     );
     fs::write(&runtime, wrapper).expect("write the runtime");
     fs::set_permissions(&runtime, PermissionsExt::from_mode(0o755)).expect("make it executable");
@@ -158,15 +161,11 @@ fn a_start_that_hangs_in_the_engine_is_neither_doubled_by_our_death_nor_holds_up
     wait_until("the other's cgroup to go", || node.tasks_cgroup().children().len() == 1);
 }
 
-#[test]
-fn a_container_that_starts_after_its_kill_timeout_is_dead_before_its_task_is() {
-    // Alone, since a stop gives the Engine only 2 s to answer.
-    let node = need!(Node::alone());
-    node.start_agent();
-    let _engine = need!(gated_engine(&node));
+/// Has a gated Engine start the container of job `late` after its stop has run out. It leaves the agent dead.
+fn start_too_late(node: &Node) {
     let ran = node.path("shared/ran");
     let task = Task::shell(&format!("echo ran > {}; exec sleep 1000", ran.display()));
-    node.submit(Job::service("late", task.on(Driver::Docker, &node).with("kill_timeout = \"1s\"")));
+    node.submit(Job::service("late", task.on(Driver::Docker, node).with("kill_timeout = \"1s\"")));
     wait_until("its start to hang", || !read(node.path("waiting")).is_empty());
     let run = node.tasks_cgroup().children()[0].child(&node.alloc("late").id).child("main.1");
 
@@ -174,10 +173,34 @@ fn a_container_that_starts_after_its_kill_timeout_is_dead_before_its_task_is() {
     wait_until("the supervisor to have the stop", || !run.record()["kill_at"].is_null());
     let _ = node.end_agent(Signal::SIGKILL);
     wait_until("the supervisor to give up on it", || run.record()["settled"] == true);
-    fs::write(node.path("gate"), "").unwrap();
+    fs::write(node.path("gate"), "").expect("open the gate");
     wait_until("it to run", || !read(&ran).is_empty());
+}
+
+#[test]
+fn a_container_that_starts_after_its_kill_timeout_is_dead_before_its_task_is() {
+    // Alone, since a stop gives the Engine only 2 s to answer.
+    let node = need!(Node::alone());
+    node.start_agent();
+    let _engine = need!(gated_engine(&node));
+    start_too_late(&node);
 
     node.start_agent();
     assert_eq!(node.await_alloc("late", "end", Alloc::has_ended).main().exit(), (137, 0));
     assert_eq!(node.tasks_cgroup().pids(), [0; 0]);
+}
+
+#[test]
+fn an_engine_that_hangs_in_killing_a_late_container_holds_up_no_stop() {
+    let node = need!(Node::start(""));
+    let engine = need!(gated_engine(&node));
+    start_too_late(&node);
+    fs::write(node.path("deaf"), "").unwrap();
+
+    node.start_agent();
+    let began = Instant::now();
+    node.await_alloc("late", "end", Alloc::has_ended);
+    assert!(began.elapsed() < patient(Duration::from_secs(1 + 5)));
+    fs::remove_file(node.path("deaf")).unwrap();
+    wait_until("the container to go", || engine.containers().is_empty());
 }

@@ -89,22 +89,19 @@ pub async fn conclude(
     let is_unknown = matches!(finish.outcome, Outcome::Exited(Exit::Unknown(_)));
     let copied = host.docker.keepers.all().get(&run.task).map(watch::Sender::subscribe);
     let is_stopped = !*wanted.borrow();
+    let engine = &host.docker.engine;
+    let mut late = None;
     if is_unknown && finish.process.is_none() {
-        let engine = &host.docker.engine;
-        let late = tokio::select! {
-            late = still_running(engine, run) => late,
+        tokio::select! {
+            id = still_running(engine, run) => late = id,
             () = patience(is_unknown, &mut wanted) => return finish,
-        };
-        // The Engine started it after the supervisor had given up on it. While it runs, the run is not over.
-        if let Some(id) = late {
-            let end = async {
-                engine.kill(&id).await;
-                engine.await_stop(&id).await
-            };
-            let _ = timeout(UNKNOWN_PATIENCE, end).await;
         }
     }
     let ask = async {
+        // The Engine started it after the supervisor had given up on it. `amend` waits for its end.
+        if let Some(id) = late {
+            engine.kill(&id).await;
+        }
         if let Err(error) = amend(host, run, &mut finish, is_stopped).await {
             tracing::warn!(run = run.cgroup(), "{error}");
         }

@@ -421,13 +421,12 @@ impl Reconciler {
                 .map(|earlier| earlier.as_predecessor(max_kill_timeout))
                 .or_else(|| self.assigned_predecessor(alloc))
         };
-        let (now, unconfirmed) = (clock::now(), self.ledger.unconfirmed.contains(&alloc.state.id));
         World {
-            now,
+            now: clock::now(),
             predecessor: waiting.then(predecessor).flatten(),
-            unconfirmed,
+            unconfirmed: self.ledger.unconfirmed.contains(&alloc.state.id),
             hindered: self.problem().is_some(),
-            able_since: if unconfirmed { now.instant } else { self.able_since() },
+            able_since: self.able_since(),
             port_wait: self.host.config.taskward.port_wait,
             max_kill_timeout,
         }

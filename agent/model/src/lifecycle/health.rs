@@ -56,7 +56,9 @@ impl Health {
         if state.stage == Stage::AwaitingPredecessor {
             return (state.health, None);
         }
-        let (now, deadline) = (world.now.instant, since.max(world.able_since) + rule.healthy_deadline);
+        let now = world.now.instant;
+        let able_since = if world.unconfirmed { now } else { world.able_since };
+        let deadline = since.max(able_since) + rule.healthy_deadline;
         let has_checks =
             !rule.ignores_checks && group.lasting_services().any(|service| !service.checks.is_empty());
         let passing = if has_checks { state.passing } else { Some(since) };

@@ -194,6 +194,15 @@ fn after_a_reboot_nothing_starts_until_the_servers_have_confirmed_it() {
 }
 
 #[test]
+fn the_wait_for_the_servers_does_not_count_against_health_but_a_hung_start_still_fails() {
+    let mut rig = Rig::starting("service");
+    rig.world.unconfirmed = true;
+    rig.pass(3600);
+    assert!(matches!(rig.step(Input::Tick)[..], [Effect::Stop { .. }]));
+    assert!(matches!(rig.alloc.state.health, super::Health::Undecided(_)));
+}
+
+#[test]
 fn the_wait_for_a_predecessor_does_not_count_against_health() {
     let mut rig = Rig::starting("service");
     let job = Arc::clone(&rig.alloc.job);

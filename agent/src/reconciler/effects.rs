@@ -14,6 +14,9 @@ use crate::{allocdir, naming};
 
 impl Reconciler {
     pub(super) fn carry_out(&mut self, id: AllocId, effect: Effect) {
+        if let Effect::Start { task, run, .. } = &effect {
+            self.begin_timing(id, task, *run);
+        }
         match effect {
             Effect::Announce(task, event) => self.announce(id, &task, &event),
             Effect::ClaimPorts { movable } => self.claim_ports(id, movable),

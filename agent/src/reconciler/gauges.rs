@@ -40,18 +40,31 @@ impl Reconciler {
             .collect()
     }
 
-    /// A short run may be over before it is ever reported as running.
-    pub(super) fn time_start(&self, id: AllocId, task: &TaskName, run: u32, status: &RunStatus) {
-        let has_run = match status {
-            RunStatus::Absent | RunStatus::Starting => false,
-            RunStatus::Running(_) => true,
-            RunStatus::Emptying(finish) | RunStatus::Ended(finish) => {
-                finish.process.is_some() && matches!(finish.outcome, Outcome::Exited(_))
-            }
+    /// A start may be asked for again, and counts from the first time.
+    pub(super) fn begin_timing(&mut self, id: AllocId, task: &TaskName, run: u32) {
+        let Some(entry) = self.allocs.get_mut(&id) else { return };
+        if entry.untimed.get(task).is_none_or(|(begun, _)| *begun != run) {
+            entry.untimed.insert(task.clone(), (run, clock::now().wall));
+        }
+    }
+
+    pub(super) fn time_start(&mut self, id: AllocId, task: &TaskName, run: u32, status: &RunStatus) {
+        let started = match status {
+            RunStatus::Absent | RunStatus::Starting => return,
+            RunStatus::Running(_) => clock::now().wall,
+            // A short run may be over before it is ever reported as running.
+            RunStatus::Emptying(finish) | RunStatus::Ended(finish) => match (finish.process, &finish.outcome)
+            {
+                (Some(process), Outcome::Exited(_)) => process.started,
+                _ => return,
+            },
         };
-        let state = self.alloc(id).and_then(|alloc| alloc.state.tasks.get(task));
-        if let Some(state) = state.filter(|_| has_run && self.is_starting(id, task, run)) {
-            METRICS.task_start.observe(clock::now().instant.since(state.since.instant).as_secs_f64());
+        let Some(entry) = self.allocs.get_mut(&id) else { return };
+        if let Some(&(_, decided)) = entry.untimed.get(task).filter(|(begun, _)| *begun == run) {
+            entry.untimed.remove(task);
+            // Frees the table, which would otherwise stay with every running task.
+            entry.untimed.shrink_to_fit();
+            METRICS.task_start.observe(started.saturating_sub(decided).max(0) as f64 / 1e9);
         }
     }
 }

@@ -122,6 +122,8 @@ struct Entry {
     pipes: HashMap<TaskName, [OwnedFd; 2]>,
     /// The run that each task's driver is preparing. Dropping the sender calls it off.
     starts: HashMap<TaskName, (u32, oneshot::Sender<()>)>,
+    /// When each task's latest run was decided on, until its start has been timed.
+    untimed: HashMap<TaskName, (u32, Wall)>,
     side: side::SideWork,
 }
 
@@ -282,6 +284,7 @@ impl Reconciler {
                 preparing: false,
                 pipes: HashMap::new(),
                 starts: HashMap::new(),
+                untimed: HashMap::new(),
                 side: Default::default(),
             },
         );

@@ -79,6 +79,19 @@ fn every_start_and_exit_is_timed_however_short_the_run() {
 }
 
 #[test]
+fn a_start_is_timed_with_its_wait_for_a_template() {
+    let node = need!(Node::start(""));
+    node.submit(Job::batch("waits", Task::shell("true").template("local/v", r#"{{ nomadVar "v" }}"#, "")));
+    node.await_why("waits", &["local/v"]);
+    wait_until("a second's wait", || {
+        node.metric("taskward_oldest_wait_seconds", &[("reason", "supply")]) > 1.0
+    });
+    node.cli(&["var", "put", "v", "k=1"]).success();
+    node.await_status("waits", "complete");
+    assert!(node.metric("taskward_task_start_seconds_sum", &[]) > 1.0);
+}
+
+#[test]
 fn a_task_that_runs_while_it_is_shown_as_starting_is_counted() {
     let node = need!(Node::start(""));
     node.submit(Job::service("web", node.puppet_task("web")).restart(1, "1h", "24h", "fail"));

@@ -33,8 +33,10 @@ impl Scanner {
     /// It looks for new services only every 5 s, so it is started when they are submitted.
     pub fn runit(work: Work) -> Self {
         let svlogd = have(program("svlogd"));
+        // A large buffer is faster under a flood, and would otherwise only cost memory.
+        let buffer = if work.flood_mib > 0 { "-b 65536 " } else { "" };
         let (node, reports) = services(work, |service| {
-            write(service.join("log/run"), &format!("#!/bin/sh\nexec {} -b 65536 files\n", svlogd.display()));
+            write(service.join("log/run"), &format!("#!/bin/sh\nexec {} {buffer}files\n", svlogd.display()));
             write(service.join("log/files/config"), "s10485760\nn9\n");
         });
         // It would wait a second for a directory that has only just changed.

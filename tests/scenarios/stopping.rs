@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use taskward_tests::{Job, Node, Signal, Task, need, wait_until};
+use taskward_tests::{Blocker, Job, Node, Signal, Task, names, need, wait_until};
 
 #[test]
 fn stop_sends_the_tasks_kill_signal_and_waits_for_its_exit() {
@@ -66,6 +66,60 @@ fn a_stop_under_way_is_finished_after_agent_and_supervisor_die() {
 
     node.await_status("deaf", "complete");
     assert!(!process.is_alive());
+}
+
+/// Runs the command on a task that answers its stop signal by killing the agent, and starts the next.
+fn lose_the_agent_at_the_signal(node: &Node, command: &[&str]) {
+    let kill = format!("kill -KILL {}; exit 1", node.agent().pid);
+    let script = format!("trap '{kill}' INT; echo ready; sleep 1000 & wait");
+    node.submit(Job::service("web", Task::shell(&script)));
+    node.await_output("web", "ready\n");
+    node.await_status("web", "running");
+    // Its answer may go with the agent.
+    let _ = node.cli(command);
+    let _ = node.await_agents_end();
+    wait_until("the task to end", || node.tasks_cgroup().pids().is_empty());
+    node.start_agent();
+}
+
+#[test]
+fn an_exit_that_a_stop_caused_is_no_failure_to_the_next_agent() {
+    let node = need!(Node::start(""));
+    lose_the_agent_at_the_signal(&node, &["stop", "web", "--detach"]);
+
+    let alloc = node.await_status("web", "complete");
+    assert_eq!((alloc.desired_status.as_str(), alloc.main().exit()), ("stop", (1, 0)));
+}
+
+#[test]
+fn an_exit_that_a_restart_caused_is_no_failure_to_the_next_agent() {
+    let node = need!(Node::start(""));
+    lose_the_agent_at_the_signal(&node, &["restart", "web"]);
+
+    node.await_output("web", "ready\nready\n");
+    assert_eq!(node.await_status("web", "running").main().restarts, 1);
+}
+
+#[test]
+fn a_stalled_store_cannot_keep_the_stop_signal_from_a_task() {
+    let node = need!(Node::start(""));
+    node.run_errand("errand");
+    node.submit(Job::service("web", node.puppet_task("web").with(r#"kill_signal = "SIGTERM""#)));
+    let web = node.puppet("web");
+    web.does("block SIGTERM");
+    node.await_status("web", "running");
+    let jobs = node.data_dir().join("records/jobs");
+    let record = names(&jobs).into_iter().find(|name| name.starts_with("errand")).expect("its record");
+    let rewritten = jobs.join(record).with_extension("new");
+    std::fs::write(&rewritten, "").unwrap();
+    let stall = need!(Blocker::on_open(&rewritten));
+    let _waiting = node.spawn(&mut node.command(&["stop", "errand"]));
+    stall.await_catch();
+
+    node.cli(&["restart", "web"]).success();
+
+    web.does("await-signal SIGTERM");
+    assert!(stall.has_caught());
 }
 
 #[test]

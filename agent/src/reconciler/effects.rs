@@ -25,13 +25,9 @@ impl Reconciler {
             Effect::Signal { task, run, signal } => {
                 self.send(Request::Signal { run: naming::run(id, &task, run), signal: signal.0.into() })
             }
-            Effect::Stop { task, run, signal, timeout } => {
-                self.call_off(id, &task, run);
-                self.send(Request::Stop {
-                    run: naming::run(id, &task, run),
-                    signal: signal.0.into(),
-                    timeout,
-                });
+            Effect::Stop { ref task, run, .. } => {
+                self.call_off(id, task, run);
+                self.store.defer(id, effect, false);
             }
             Effect::Script { task, script } => self.run_script(id, task, script),
             Effect::Kill { task, run } => {
@@ -74,6 +70,11 @@ impl Reconciler {
         match effect {
             Effect::Prepare => self.prepare(id),
             Effect::Start { task, run, .. } => self.resolve(id, task, run),
+            Effect::Stop { task, run, signal, timeout } => self.send(Request::Stop {
+                run: naming::run(id, &task, run),
+                signal: signal.0.into(),
+                timeout,
+            }),
             Effect::Acknowledge { task, run, .. } => {
                 let name = naming::run(id, &task, run);
                 self.launched.remove(&name);

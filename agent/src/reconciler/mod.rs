@@ -328,7 +328,7 @@ impl Reconciler {
     async fn turn(&mut self) -> Result<()> {
         let deadlines = [
             self.deadlines.first().map(|(at, _)| *at),
-            self.store.retry_at.or(self.store.write_at),
+            self.store.deadline(),
             self.ports.deadline(),
             self.plans.values().copied().min(),
             self.collector.deadline(),
@@ -357,6 +357,9 @@ impl Reconciler {
         loop {
             while let Some((id, effect)) = self.agenda.pop_front() {
                 self.carry_out(id, effect);
+            }
+            for (id, stop) in self.store.take_overdue_stops() {
+                self.carry_out_stored(id, stop);
             }
             self.tend_ports();
             self.tend_fence();

@@ -21,8 +21,10 @@ use crate::metrics::METRICS;
 use crate::store::{self, Contents, JobRecord, RecordId, Store};
 
 const RETRY: Duration = Duration::from_secs(1);
-/// For changes that no start waits for. Written at once, they would compete with the restart that caused them.
+/// For changes that no start or stop waits for. Written at once, they would compete with the restart that caused them.
 const GATHER: Duration = Duration::from_millis(10);
+/// How long a stop waits for the store. A stalled disk must not keep a task alive.
+const STOP_PATIENCE: Duration = Duration::from_millis(500);
 const MAX_WAITING_CHANGES: usize = 256;
 
 pub struct Persistence {
@@ -38,15 +40,17 @@ pub struct Persistence {
     /// Set while the store is failing.
     pub retry_at: Option<Instant>,
     /// Set while changes are being gathered.
-    pub write_at: Option<Instant>,
+    write_at: Option<Instant>,
 }
 
 #[derive(Default)]
 struct Deferred {
     effects: Vec<(AllocId, Effect)>,
     durable: bool,
-    /// A task cannot start until they are carried out.
+    /// A task cannot start or stop until they are carried out.
     urgent: bool,
+    /// When the stops among them go ahead, stored or not.
+    stops_due: Option<Instant>,
 }
 
 struct Batch {
@@ -82,9 +86,33 @@ impl Persistence {
     }
 
     pub fn defer(&mut self, alloc: AllocId, effect: Effect, durable: bool) {
-        self.deferred.urgent |= durable || matches!(effect, Effect::Prepare | Effect::Start { .. });
+        if let Effect::Stop { .. } = effect {
+            self.deferred.stops_due.get_or_insert(clock::now().instant + STOP_PATIENCE);
+        }
+        self.deferred.urgent |=
+            durable || matches!(effect, Effect::Prepare | Effect::Start { .. } | Effect::Stop { .. });
         self.deferred.effects.push((alloc, effect));
         self.deferred.durable |= durable;
+    }
+
+    pub fn deadline(&self) -> Option<Instant> {
+        let waiting = self.in_flight.iter().map(|batch| &batch.deferred).chain([&self.deferred]);
+        waiting.filter_map(|deferred| deferred.stops_due).chain(self.retry_at.or(self.write_at)).min()
+    }
+
+    /// The stops that have waited long enough, or all of them while the store is failing.
+    pub fn take_overdue_stops(&mut self) -> Vec<(AllocId, Effect)> {
+        let (now, is_failing) = (clock::now().instant, self.retry_at.is_some());
+        let mut stops = Vec::new();
+        for deferred in self.in_flight.iter_mut().map(|batch| &mut batch.deferred).chain([&mut self.deferred])
+        {
+            if deferred.stops_due.take_if(|due| is_failing || *due <= now).is_some() {
+                stops.extend(
+                    deferred.effects.extract_if(.., |(_, effect)| matches!(effect, Effect::Stop { .. })),
+                );
+            }
+        }
+        stops
     }
 
     pub fn queue(&mut self, change: Change, reply: Reply) {
@@ -209,8 +237,11 @@ impl Reconciler {
         }
         store.dirty.append(&mut batch.records);
         batch.deferred.effects.append(&mut store.deferred.effects);
-        store.deferred =
-            Deferred { durable: batch.deferred.durable || store.deferred.durable, ..batch.deferred };
+        store.deferred = Deferred {
+            durable: batch.deferred.durable || store.deferred.durable,
+            stops_due: batch.deferred.stops_due.or(store.deferred.stops_due),
+            ..batch.deferred
+        };
 
         for (record, current, reply) in batch.proposals {
             let refusal = if record.stopped { Refusal::StopNotStored } else { Refusal::NotStored };

@@ -176,6 +176,7 @@ pub enum Effect {
         run: u32,
         durable: bool,
     },
+    /// Once this state is stored, or the next agent would take the exit for a failure.
     Stop {
         task: TaskName,
         run: u32,

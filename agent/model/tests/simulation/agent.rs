@@ -18,6 +18,7 @@ use crate::sim::{Event, Sim};
 use crate::store::{JobRecord, Persistence};
 
 pub const MAX_KILL_TIMEOUT: Duration = Duration::from_secs(10);
+const STOP_PATIENCE: Duration = Duration::from_millis(500);
 const PORT_WAIT: Duration = Duration::from_secs(8);
 
 #[derive(Debug)]
@@ -208,7 +209,7 @@ impl Sim {
     /// When the agent wakes if nothing happens.
     pub fn alarm(&self) -> Option<Instant> {
         let allocs = self.agent.allocs.values().filter_map(|entry| entry.deadline);
-        allocs.chain(self.agent.plans.values().copied()).chain(self.agent.store.retry_at).min()
+        allocs.chain(self.agent.plans.values().copied()).chain(self.agent.store.deadline()).min()
     }
 
     pub fn finish_turn(&mut self) {
@@ -234,6 +235,10 @@ impl Sim {
             if let Some((id, effect)) = self.agent.agenda.pop_front() {
                 self.carry_out(id, effect);
                 continue;
+            }
+            let now = self.now().instant;
+            for (id, stop) in self.agent.store.take_overdue_stops(now) {
+                self.carry_out_stored(id, stop);
             }
             self.tend_ports();
             self.flush();
@@ -297,8 +302,9 @@ impl Sim {
             Effect::Announce(..) | Effect::Save | Effect::Signal { .. } | Effect::Script { .. } => {}
             Effect::ClaimPorts { movable } => self.choose_ports(alloc, movable, &BTreeSet::new()),
             Effect::Inspect => _ = self.agent.ports.waiting.inspections.insert(alloc),
-            Effect::Stop { task, run, timeout, .. } => {
-                self.send(Request::Stop(RunId { alloc, task, number: run }, timeout))
+            Effect::Stop { .. } => {
+                let due = self.now().instant + STOP_PATIENCE;
+                self.agent.store.defer_stop(alloc, effect, due);
             }
             Effect::Kill { task, run } => self.work(2, Done::Kill(RunId { alloc, task, number: run })),
             Effect::Start { durable: false, .. } if ports_are_stored => self.carry_out_stored(alloc, effect),
@@ -323,6 +329,9 @@ impl Sim {
             Effect::Start { task, run, .. } if self.is_starting(alloc, &task, run) => {
                 let result = self.disk_result();
                 self.work(90, Done::Resolved(RunId { alloc, task, number: run }, result));
+            }
+            Effect::Stop { task, run, timeout, .. } => {
+                self.send(Request::Stop(RunId { alloc, task, number: run }, timeout))
             }
             Effect::Acknowledge { task, run, .. } => {
                 self.send(Request::Acknowledge(RunId { alloc, task, number: run }))

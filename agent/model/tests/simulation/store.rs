@@ -69,6 +69,7 @@ pub struct Pending {
     pub deaths: Vec<Death>,
     effects: Vec<(AllocId, Effect)>,
     durable: bool,
+    stops_due: Option<Instant>,
 }
 
 struct Batch {
@@ -92,6 +93,29 @@ impl Persistence {
     pub fn defer(&mut self, id: AllocId, effect: Effect, durable: bool) {
         self.pending.effects.push((id, effect));
         self.pending.durable |= durable;
+    }
+
+    pub fn defer_stop(&mut self, id: AllocId, stop: Effect, due: Instant) {
+        self.pending.stops_due.get_or_insert(due);
+        self.defer(id, stop, false);
+    }
+
+    pub fn deadline(&self) -> Option<Instant> {
+        let waiting = self.in_flight.iter().map(|batch| &batch.pending).chain([&self.pending]);
+        waiting.filter_map(|pending| pending.stops_due).chain(self.retry_at).min()
+    }
+
+    pub fn take_overdue_stops(&mut self, now: Instant) -> Vec<(AllocId, Effect)> {
+        let is_failing = self.retry_at.is_some();
+        let mut stops = Vec::new();
+        for pending in self.in_flight.iter_mut().map(|batch| &mut batch.pending).chain([&mut self.pending]) {
+            if pending.stops_due.take_if(|due| is_failing || *due <= now).is_some() {
+                stops.extend(
+                    pending.effects.extract_if(.., |(_, effect)| matches!(effect, Effect::Stop { .. })),
+                );
+            }
+        }
+        stops
     }
 }
 
@@ -161,6 +185,7 @@ impl Sim {
         pending.jobs.extend(later.jobs);
         pending.deaths.extend(later.deaths);
         pending.effects.extend(later.effects);
+        pending.stops_due = pending.stops_due.or(later.stops_due);
         store.pending = Pending { durable: pending.durable || later.durable, ..pending };
         // A stop takes effect though it could not be stored.
         if let Some((job, record)) = proposal.filter(|(_, record)| record.stopped) {

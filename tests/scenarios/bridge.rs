@@ -35,6 +35,24 @@ fn web(node: &Node, name: &str) -> Job {
         .port_with("http", "static = 8080\nto = 80\nhost_network = \"lan\"")
 }
 
+/// Gives the node the real plugins, those named behind a script that finds each as `$real`.
+fn wrap_plugins(node: &Node, wrapped: &[&str], script: &str) {
+    let plugins = node.path("plugins");
+    fs::create_dir(&plugins).expect("make the plugins' directory");
+    for name in ["loopback", "bridge", "host-local", "firewall", "portmap"] {
+        let (real, path) =
+            (program("portmap").expect("the plugins").with_file_name(name), plugins.join(name));
+        if wrapped.contains(&name) {
+            fs::write(&path, format!("#!/bin/sh\nreal={real:?}\n{script}\n")).expect("write the script");
+            fs::set_permissions(&path, fs::Permissions::from_mode(0o755)).expect("make it executable");
+        } else {
+            symlink(real, path).expect("link the plugin");
+        }
+    }
+    fs::write(node.path("config/plugins.hcl"), format!("client {{ cni_path = {plugins:?} }}"))
+        .expect("configure the plugins");
+}
+
 fn rules(node: &Node) -> String {
     node.spawn(&mut node.outsider(&program("iptables-save").expect("list the rules"))).finish().success()
 }
@@ -117,20 +135,12 @@ fn tasks_of_every_driver_share_the_groups_namespace_with_its_ports_and_names_acr
 #[test]
 fn a_dead_allocations_rules_never_catch_its_successors_traffic() {
     let node = need!(node(""));
-    // The real plugins, but the test decides when mappings may be removed.
-    let (plugins, real) = (node.path("plugins"), program("portmap").unwrap());
-    fs::create_dir(&plugins).unwrap();
-    for name in ["loopback", "bridge", "host-local", "firewall"] {
-        symlink(real.with_file_name(name), plugins.join(name)).unwrap();
-    }
     let gate = node.path("refuse");
-    fs::write(
-        plugins.join("portmap"),
-        format!("#!/bin/sh\n[ $CNI_COMMAND = DEL -a -e {gate:?} ] && exit 1\nexec {real:?}\n"),
-    )
-    .unwrap();
-    fs::set_permissions(plugins.join("portmap"), fs::Permissions::from_mode(0o755)).unwrap();
-    fs::write(node.path("config/plugins.hcl"), format!("client {{ cni_path = {plugins:?} }}")).unwrap();
+    wrap_plugins(
+        &node,
+        &["portmap"],
+        &format!("[ $CNI_COMMAND = DEL -a -e {gate:?} ] && exit 1\nexec $real"),
+    );
     node.start_agent();
 
     let (address, client) = (format!("{HOST}:8080"), UdpSocket::bind((HOST, 0)).unwrap());
@@ -209,6 +219,21 @@ fn many_groups_use_the_same_inner_port_and_mode_none_has_only_loopback() {
     node.cli(&["stop", "many"]).success();
     await_no_trace(&node);
     assert_eq!(read(node.data_dir().join("run/addresses/nomad/172.26.64.2")), "");
+}
+
+#[test]
+fn groups_that_start_together_join_the_bridge_one_plugin_at_a_time() {
+    let node = need!(node(""));
+    let calls = node.path("calls");
+    let script = format!(
+        "[ \"$CNI_COMMAND\" = ADD ] || exec $real\nprintf '(' >>{calls:?}\n$real && printf ')' >>{calls:?}"
+    );
+    wrap_plugins(&node, &["bridge", "firewall", "portmap"], &script);
+    node.start_agent();
+    let job = Job::service("many", Task::workload(&["hold"])).with("count = 8");
+    node.submit(job.bridged().port_with("http", "to = 80"));
+    node.await_count("many", 8, "running");
+    assert_eq!(read(calls), "()".repeat(3 * 8));
 }
 
 #[test]

@@ -26,6 +26,8 @@ pub const PATIENCE: Duration = Duration::from_secs(20);
 const SPECIFICATION: &str = "0.4.0";
 /// Nomad's, so that an operator's own rules in it still apply.
 const ADMIN_CHAIN: &str = "NOMAD-ADMIN";
+/// Plugins look for a chain or rule that all groups share, then make it. Two at once fail, or make it twice.
+static JOINING: Mutex<()> = Mutex::new(());
 
 /// The directories that hold them.
 pub struct Plugins(Vec<PathBuf>);
@@ -148,8 +150,13 @@ impl Attachment {
         address.parse().ok()
     }
 
+    fn joins_bridge(&self) -> bool {
+        !self.admission.is_empty()
+    }
+
     /// The record comes first, so that no rule is ever made which could not be found again.
     pub fn make(mut self, directory: &Path, lock: &File) -> Result<Option<IpAddr>> {
+        let _turn = self.joins_bridge().then(|| JOINING.lock());
         for index in 0..self.chain.len() {
             self.save(directory)?;
             let result = self.call("ADD", &self.chain[index], lock)?;
@@ -201,8 +208,6 @@ impl Attachment {
 
     /// The plugins let only replies through, and Docker makes dropping the default.
     fn admit(&self, lock: &File) -> Result<()> {
-        static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
-        let _turn = ONE_AT_A_TIME.lock();
         let iptables = |verb| {
             anyhow::Ok(
                 blocking::run(
@@ -214,7 +219,7 @@ impl Attachment {
             )
         };
         ensure!(
-            self.admission.is_empty() || iptables("-C")?.success() || iptables("-A")?.success(),
+            !self.joins_bridge() || iptables("-C")?.success() || iptables("-A")?.success(),
             "iptables refused a rule in {ADMIN_CHAIN}"
         );
         Ok(())

@@ -161,8 +161,8 @@ fn a_start_that_hangs_in_the_engine_is_neither_doubled_by_our_death_nor_holds_up
     wait_until("the other's cgroup to go", || node.tasks_cgroup().children().len() == 1);
 }
 
-/// Has a gated Engine start the container of job `late` after its stop has run out. It leaves the agent dead.
-fn start_too_late(node: &Node) {
+/// Stops job `late` while a gated Engine holds its start, and returns when the stop has run out.
+fn stop_a_hung_start(node: &Node, meanwhile: impl FnOnce()) {
     let ran = node.path("shared/ran");
     let task = Task::shell(&format!("echo ran > {}; exec sleep 1000", ran.display()));
     node.submit(Job::service("late", task.on(Driver::Docker, node).with("kill_timeout = \"1s\"")));
@@ -171,15 +171,35 @@ fn start_too_late(node: &Node) {
 
     node.cli(&["stop", "--detach", "late"]).success();
     wait_until("the supervisor to have the stop", || !run.record()["kill_at"].is_null());
-    let _ = node.end_agent(Signal::SIGKILL);
+    meanwhile();
     wait_until("the supervisor to give up on it", || run.record()["settled"] == true);
+}
+
+/// Has a gated Engine start the container of job `late` after its stop has run out. It leaves the agent dead.
+fn start_too_late(node: &Node) {
+    stop_a_hung_start(node, || _ = node.end_agent(Signal::SIGKILL));
     fs::write(node.path("gate"), "").expect("open the gate");
-    wait_until("it to run", || !read(&ran).is_empty());
+    wait_until("it to run", || !read(node.path("shared/ran")).is_empty());
+}
+
+#[test]
+fn a_stop_waits_for_an_engine_that_is_only_slow() {
+    // Alone, since a stop gives the Engine only 4 s to answer.
+    let node = need!(Node::alone());
+    node.start_agent();
+    let _engine = need!(gated_engine(&node));
+    stop_a_hung_start(&node, || {});
+    // The delay is the fault: longer than an exit that is known would wait.
+    std::thread::sleep(Duration::from_millis(2100));
+    fs::write(node.path("gate"), "").unwrap();
+
+    assert_eq!(node.await_alloc("late", "end", Alloc::has_ended).main().exit(), (137, 0));
+    assert_eq!(node.tasks_cgroup().pids(), [0; 0]);
 }
 
 #[test]
 fn a_container_that_starts_after_its_kill_timeout_is_dead_before_its_task_is() {
-    // Alone, since a stop gives the Engine only 2 s to answer.
+    // Alone, since a stop gives the Engine only 4 s to answer.
     let node = need!(Node::alone());
     node.start_agent();
     let _engine = need!(gated_engine(&node));

@@ -22,6 +22,8 @@ use crate::reconciler::Handle;
 const PATIENCE: Duration = Duration::from_secs(2);
 /// The same for one that only the Engine can tell, unless the task is being stopped.
 const UNKNOWN_PATIENCE: Duration = Duration::from_secs(60);
+/// The same during a stop: nearly all of the 5 s by which a stop may outlast its `kill_timeout`.
+const STOP_PATIENCE: Duration = Duration::from_secs(4);
 
 #[derive(Default)]
 pub struct Keepers(Mutex<HashMap<TaskId, watch::Sender<Progress>>>);
@@ -90,16 +92,12 @@ pub async fn conclude(
     let copied = host.docker.keepers.all().get(&run.task).map(watch::Sender::subscribe);
     let is_stopped = !*wanted.borrow();
     let engine = &host.docker.engine;
-    let mut late = None;
-    if is_unknown && finish.process.is_none() {
-        tokio::select! {
-            id = still_running(engine, run) => late = id,
-            () = patience(is_unknown, &mut wanted) => return finish,
-        }
-    }
     let ask = async {
         // The Engine started it after the supervisor had given up on it. `amend` waits for its end.
-        if let Some(id) = late {
+        if is_unknown
+            && finish.process.is_none()
+            && let Some(id) = still_running(engine, run).await
+        {
             engine.kill(&id).await;
         }
         if let Err(error) = amend(host, run, &mut finish, is_stopped).await {
@@ -117,10 +115,11 @@ pub async fn conclude(
 }
 
 async fn patience(is_unknown: bool, wanted: &mut watch::Receiver<bool>) {
-    if is_unknown {
-        let _ = timeout(UNKNOWN_PATIENCE, wanted.wait_for(|wanted| !wanted)).await;
+    if !is_unknown {
+        sleep(PATIENCE).await;
+    } else if timeout(UNKNOWN_PATIENCE, wanted.wait_for(|wanted| !wanted)).await.is_ok() {
+        sleep(STOP_PATIENCE).await;
     }
-    sleep(PATIENCE).await;
 }
 
 /// Unlike a listing, an inspection waits for a start that is under way.

@@ -3,22 +3,18 @@
 //! A task is the probe itself, with no shell before it. Logs rotate as Nomad's do, in 10 files of 10 MiB.
 
 use std::cell::RefCell;
-use std::fs::{self, File, Permissions};
-use std::os::unix::fs::{PermissionsExt, symlink};
+use std::fs::{self, File};
+use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command};
 
-use taskward_tests::{Endpoint, Node, Process, Running, Signal, installed, names, program, read, wait_until};
+use taskward_tests::{
+    Endpoint, Node, Process, Running, Signal, installed, names, program, read, wait_until, write_executable,
+};
 
 use crate::contender::{Contender, Work, have};
 use crate::probes::{self, Reports};
 use crate::wire;
-
-fn write(path: PathBuf, text: &str) {
-    fs::write(&path, text)
-        .and_then(|()| fs::set_permissions(path, Permissions::from_mode(0o755)))
-        .expect("write a file");
-}
 
 /// A scanner of service directories.
 pub struct Scanner {
@@ -36,8 +32,11 @@ impl Scanner {
         // A large buffer is faster under a flood, and would otherwise only cost memory.
         let buffer = if work.flood_mib > 0 { "-b 65536 " } else { "" };
         let (node, reports) = services(work, |service| {
-            write(service.join("log/run"), &format!("#!/bin/sh\nexec {} {buffer}files\n", svlogd.display()));
-            write(service.join("log/files/config"), "s10485760\nn9\n");
+            write_executable(
+                service.join("log/run"),
+                &format!("#!/bin/sh\nexec {} {buffer}files\n", svlogd.display()),
+            );
+            write_executable(service.join("log/files/config"), "s10485760\nn9\n");
         });
         // It would wait a second for a directory that has only just changed.
         File::open(node.path("services"))
@@ -56,8 +55,8 @@ impl Scanner {
         let (execline, log) = (have(program("execlineb")), have(program("s6-log")));
         let (node, reports) = services(work, |service| {
             let script = format!("#!{} -P\n{} -b n9 s10485760 ./files\n", execline.display(), log.display());
-            write(service.join("log/run"), &script);
-            write(service.join("notification-fd"), "3\n");
+            write_executable(service.join("log/run"), &script);
+            write_executable(service.join("notification-fd"), "3\n");
         });
         fs::create_dir(node.path("scan")).expect("create a directory");
         let mut command = node.outsider(&have(program("s6-svscan")));
@@ -126,7 +125,7 @@ impl Supervisord {
             probes::program().display(),
             work.tasks
         );
-        write(node.path("supervisord.conf"), &config);
+        write_executable(node.path("supervisord.conf"), &config);
         let mut command = node.outsider("/usr/bin/python3".as_ref());
         command.args(["-m", "supervisor.supervisord", "-c"]).arg(node.path("supervisord.conf"));
         command.env("PYTHONPATH", have(installed("TASKWARD_SUPERVISORD"))).envs(reports.variables.clone());

@@ -2,11 +2,11 @@
 
 use std::fs;
 use std::net::{Ipv4Addr, UdpSocket};
-use std::os::unix::fs::{PermissionsExt, symlink};
+use std::os::unix::fs::symlink;
 
 use taskward_tests::{
     Driver, Engine, Job, Missing, Node, Signal, Task, add_address, assert_mentions, await_answer,
-    await_datagram, call, mounts_under, need, program, read, wait_until,
+    await_datagram, call, mounts_under, need, program, read, wait_until, write_executable,
 };
 
 const HOST: &str = "192.0.2.1";
@@ -43,8 +43,7 @@ fn wrap_plugins(node: &Node, wrapped: &[&str], script: &str) {
         let (real, path) =
             (program("portmap").expect("the plugins").with_file_name(name), plugins.join(name));
         if wrapped.contains(&name) {
-            fs::write(&path, format!("#!/bin/sh\nreal={real:?}\n{script}\n")).expect("write the script");
-            fs::set_permissions(&path, fs::Permissions::from_mode(0o755)).expect("make it executable");
+            write_executable(path, &format!("#!/bin/sh\nreal={real:?}\n{script}\n"));
         } else {
             symlink(real, path).expect("link the plugin");
         }

@@ -33,6 +33,7 @@ mod traffic;
 mod wait;
 
 use std::io::Write;
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 pub use cgroup::Cgroup;
@@ -140,6 +141,12 @@ fn write(path: impl AsRef<Path>, text: &str) {
     if let Err(error) = std::fs::write(path, text) {
         panic!("write {text:?} to {}: {error}", path.display());
     }
+}
+
+#[track_caller]
+pub fn write_executable(path: impl AsRef<Path>, text: &str) {
+    write(&path, text);
+    std::fs::set_permissions(path, PermissionsExt::from_mode(0o755)).expect("make it executable");
 }
 
 /// Whether this runs in a guest of `cargo xtask vm`.

@@ -1,12 +1,12 @@
 //! An Engine that is frozen, restarted or absent holds up only what needs it.
 
 use std::fs;
-use std::os::unix::fs::PermissionsExt;
 use std::time::{Duration, Instant};
 
 use serde_json::json;
 use taskward_tests::{
     Alloc, Driver, Engine, Job, Missing, Node, Signal, Task, need, patient, read, wait_until,
+    write_executable,
 };
 
 use super::{script, service};
@@ -131,8 +131,7 @@ fn gated_engine(node: &Node) -> Result<Engine<'_>, Missing> {
         gate.display(),
         node.path("deaf").display()
     );
-    fs::write(&runtime, wrapper).expect("write the runtime");
-    fs::set_permissions(&runtime, PermissionsExt::from_mode(0o755)).expect("make it executable");
+    write_executable(&runtime, &wrapper);
     Engine::start_with(node, json!({"runtimes": {"gated": {"path": runtime}}, "default-runtime": "gated"}))
 }
 

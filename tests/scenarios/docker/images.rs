@@ -1,10 +1,10 @@
 //! Pulls from a real registry, and the removal of what was pulled.
 
 use std::fs;
-use std::os::unix::fs::PermissionsExt;
 
 use taskward_tests::{
     Blocker, Engine, IMAGE, Job, Node, Registry, Signal, Task, assert_mentions, need, wait_until,
+    write_executable,
 };
 
 fn name_of(image: &str) -> Task {
@@ -69,12 +69,10 @@ fn the_operators_credentials_come_from_a_file_or_a_helper() {
     let image = need!(Registry::start(&node).map(|registry| (registry.publish(&engine, "app:1"), registry)));
     let helper = node.path("docker-credential-test");
     let answer = serde_json::json!({"Username": Registry::USER, "Secret": Registry::PASSWORD});
-    fs::write(
+    write_executable(
         &helper,
-        format!("#!/bin/sh\n[ \"$1 $(cat)\" = \"get {}\" ] && echo '{answer}'\n", Registry::ADDRESS),
-    )
-    .unwrap();
-    fs::set_permissions(&helper, fs::Permissions::from_mode(0o755)).unwrap();
+        &format!("#!/bin/sh\n[ \"$1 $(cat)\" = \"get {}\" ] && echo '{answer}'\n", Registry::ADDRESS),
+    );
     fs::write(node.path("file.json"), Registry::credentials()).unwrap();
     fs::write(
         node.path("helpers.json"),

@@ -134,6 +134,19 @@ job "stack" {
           }
         EOT
       }
+
+      # It may start before Consul lists a server. The deployment waits until it reaches one.
+      service {
+        name = "stack-proxy"
+        port = "http"
+
+        check {
+          type     = "http"
+          path     = "/schema"
+          interval = "1s"
+          timeout  = "1s"
+        }
+      }
     }
   }
 }

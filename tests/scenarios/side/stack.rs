@@ -1,12 +1,13 @@
 //! The stack in `examples/`.
 
 use serde_json::json;
-use taskward_tests::{Consul, Node, Vault, installed, need, request, wait_until};
+use taskward_tests::{Cgroup, Consul, Node, Vault, installed, need, request, wait_until};
 
 #[test]
 fn a_rolling_update_of_the_example_drops_no_request() {
     let node = need!(Node::start(Vault::CONFIG));
-    let (_consul, vault) = (need!(Consul::start(&node)), need!(Vault::start(&node, &[])));
+    // A new Consul keeps its checks' results out of its catalog for up to 3 s, which the stack must bear.
+    let (vault, consul) = (need!(Vault::start(&node, &[])), need!(Consul::start(&node)));
     vault.put("secret/data/stack", json!({"data": {"greeting": "hello"}}));
     // Where `nobody` can reach it.
     let nginx = node.path("nginx");
@@ -21,7 +22,15 @@ fn a_rolling_update_of_the_example_drops_no_request() {
     };
     let get = || request(8080, "GET", "/", "");
     run(1).finish().success();
-    wait_until("the proxy to serve", || get() == Some((200, "hello from release 1\n".into())));
+    let expected = [1, 2].map(|release| Some((200, format!("hello from release {release}\n"))));
+    // After a reload the old worker answers a little longer, and the first knows no server.
+    let proxy = node.allocs("stack").into_iter().find(|alloc| alloc.task_group == "proxy").unwrap();
+    let proxy = Cgroup::of(proxy.task_states["proxy"].only("Started").detail("pid").parse().unwrap());
+    wait_until("the proxy to have one worker", || proxy.pids().len() == 2);
+    assert_eq!(get(), expected[0], "a deployment that has succeeded serves");
+    wait_until("Consul to list both servers", || {
+        consul.get("health/service/stack-web?passing")[1].is_object()
+    });
 
     let (mut update, mut answers) = (run(2), std::collections::BTreeMap::<_, u32>::new());
     while !update.has_ended() {
@@ -30,7 +39,6 @@ fn a_rolling_update_of_the_example_drops_no_request() {
         std::thread::sleep(std::time::Duration::from_millis(2));
     }
     update.finish().success();
-    let expected = [1, 2].map(|release| Some((200, format!("hello from release {release}\n"))));
     assert!(answers.keys().eq(&expected), "{answers:?}");
     eprintln!("{answers:?}");
     assert_eq!(get(), expected[1]);

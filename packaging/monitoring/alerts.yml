@@ -10,7 +10,7 @@ groups:
         annotations:
           summary: "An ended allocation's directory cannot be removed. `taskward gc` names it."
       - alert: TaskwardWaitingOnItself
-        expr: taskward_oldest_wait_seconds{reason=~"setup|start|cleanup"} > 120
+        expr: taskward_oldest_wait_seconds{reason=~"setup|network|start|cleanup"} > 120
         # The age includes the wait before, as for an image, so a moment of it means nothing.
         for: 1m
         labels: {severity: critical}

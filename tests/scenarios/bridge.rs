@@ -236,6 +236,43 @@ fn groups_that_start_together_join_the_bridge_one_plugin_at_a_time() {
 }
 
 #[test]
+fn the_line_for_the_bridge_is_named_and_holds_up_only_those_in_it() {
+    let node = need!(node(""));
+    let (gate, caught) = (node.path("gate"), node.path("caught"));
+    let script = format!(
+        "while [ \"$CNI_COMMAND\" = ADD -a -e {gate:?} ]; do : >{caught:?}; sleep 0.1; done\nexec $real"
+    );
+    wrap_plugins(&node, &["bridge"], &script);
+    node.start_agent();
+    let bridged = |name| Job::service(name, Task::workload(&["hold"])).bridged();
+    node.submit(bridged("joined"));
+    node.await_status("joined", "running");
+
+    fs::write(&gate, "").unwrap();
+    node.submit(bridged("many").with("count = 8"));
+    wait_until("a plugin to hang", || caught.exists());
+    node.submit(bridged("last"));
+    node.await_why("last", &["join the bridge", "CNI plugin"]);
+    node.await_metric("taskward_oldest_wait_seconds", &[("reason", "network")], 0.001);
+
+    node.cli(&["restart", "joined"]).success();
+    node.await_alloc("joined", "start again", |alloc| alloc.events("Started").len() == 2);
+    node.output_of(Job::batch("alone", Task::shell("true")).network("mode = \"none\""));
+    node.cli(&["stop", "last"]).success();
+    node.await_status("last", "complete");
+    node.await_count("many", 8, "pending");
+
+    fs::remove_file(gate).unwrap();
+    for alloc in node.await_count("many", 8, "running") {
+        assert!(alloc.events("Restarting").is_empty(), "{alloc:#?}");
+    }
+    for job in ["joined", "many"] {
+        node.cli(&["stop", job]).success();
+    }
+    await_no_trace(&node);
+}
+
+#[test]
 fn without_the_plugins_a_bridge_is_refused_by_name() {
     let node = need!(Node::start("client { cni_path = \"/nowhere\" }"));
     assert_mentions!(

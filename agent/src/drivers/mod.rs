@@ -167,7 +167,7 @@ pub fn admit(host: &Host, task: &Task) -> Result<()> {
 /// Returns the request that makes the run. Dropping the future abandons it, with nothing started.
 pub async fn prepare(site: Site) -> Result<Request> {
     admit(&site.host, &site.task)?;
-    let address = network::ensure(&site.host, &site.alloc).await.map_err(Error::Network)?;
+    let address = network::ensure(&site).await.map_err(Error::Network)?;
     artifacts::fetch(&site).await?;
     supplies::ready(&site).await?;
     if let Driver::Docker(config) = &site.task.driver {

@@ -5,7 +5,6 @@ use std::fs::{self, File};
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
-use std::sync::Mutex;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -26,8 +25,6 @@ pub const PATIENCE: Duration = Duration::from_secs(20);
 const SPECIFICATION: &str = "0.4.0";
 /// Nomad's, so that an operator's own rules in it still apply.
 const ADMIN_CHAIN: &str = "NOMAD-ADMIN";
-/// Plugins look for a chain or rule that all groups share, then make it. Two at once fail, or make it twice.
-static JOINING: Mutex<()> = Mutex::new(());
 
 /// The directories that hold them.
 pub struct Plugins(Vec<PathBuf>);
@@ -145,18 +142,25 @@ impl Attachment {
         self.is_complete && self.mappings == wanted.mappings
     }
 
+    pub fn is_complete(&self) -> bool {
+        self.is_complete
+    }
+
+    pub fn namespace(&self) -> &Path {
+        &self.namespace
+    }
+
     pub fn address(&self) -> Option<IpAddr> {
         let (address, _prefix) = self.result.as_ref()?["ips"][0]["address"].as_str()?.split_once('/')?;
         address.parse().ok()
     }
 
-    fn joins_bridge(&self) -> bool {
+    pub fn joins_bridge(&self) -> bool {
         !self.admission.is_empty()
     }
 
     /// The record comes first, so that no rule is ever made which could not be found again.
     pub fn make(mut self, directory: &Path, lock: &File) -> Result<Option<IpAddr>> {
-        let _turn = self.joins_bridge().then(|| JOINING.lock());
         for index in 0..self.chain.len() {
             self.save(directory)?;
             let result = self.call("ADD", &self.chain[index], lock)?;

@@ -15,6 +15,7 @@ use std::collections::HashMap;
 use std::fs::{self, File};
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
+use std::pin::pin;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -22,14 +23,15 @@ use anyhow::{Context, Result, bail, ensure};
 use rustix::thread::UnshareFlags;
 use taskward_model::ids::AllocId;
 use taskward_model::job::NetworkMode;
-use taskward_model::lifecycle::Alloc;
+use taskward_model::lifecycle::{Awaited, Wait};
 use taskward_supervisor::layout::Layout;
 use taskward_sys::{On, mount};
-use tokio::sync::Semaphore;
+use tokio::sync::{OwnedMutexGuard, Semaphore};
 
 use self::cni::Attachment;
 pub use self::cni::Plugins;
 use crate::blocking::aside;
+use crate::drivers::Site;
 use crate::host::Host;
 
 /// The plugins mostly wait for one lock in the kernel, so more at once would be no faster.
@@ -37,22 +39,35 @@ const AT_ONCE: usize = 4;
 /// Each has places of its own, so that no start waits for a cleanup.
 static BUILDING: Semaphore = Semaphore::const_new(AT_ONCE);
 static DISMANTLING: Semaphore = Semaphore::const_new(AT_ONCE);
+/// Plugins look for a chain or rule that all groups share, then make it. Two at once fail, or make it twice.
+static JOINING: Semaphore = Semaphore::const_new(1);
+/// Long enough for thousands of groups to join the bridge.
+const PATIENCE: Duration = Duration::from_mins(15);
+/// A wait that is over sooner is not worth an event.
+const BRIEF: Duration = Duration::from_secs(2);
 
 /// Keeps the work on each allocation's network in order.
 #[derive(Default)]
 pub struct Turns(Mutex<HashMap<AllocId, Arc<tokio::sync::Mutex<()>>>>);
 
+struct Turn(Arc<OwnedMutexGuard<()>>);
+
 impl Turns {
-    /// Once begun the work goes on to its end, and keeps its turn, even if nobody waits for it.
-    async fn take<T: Send + 'static>(
+    async fn take(&self, alloc: AllocId) -> Turn {
+        let turn =
+            Arc::clone(self.0.lock().unwrap_or_else(PoisonError::into_inner).entry(alloc).or_default());
+        Turn(Arc::new(turn.lock_owned().await))
+    }
+}
+
+impl Turn {
+    /// Once begun the work goes on to its end, and keeps the turn, even if nobody waits for it.
+    async fn run<T: Send + 'static>(
         &self,
-        alloc: AllocId,
         places: &'static Semaphore,
         work: impl FnOnce() -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let turn =
-            Arc::clone(self.0.lock().unwrap_or_else(PoisonError::into_inner).entry(alloc).or_default());
-        let held = (turn.lock_owned().await, places.acquire().await?);
+        let held = (Arc::clone(&self.0), places.acquire().await?);
         aside(move || {
             let _held = held;
             work()
@@ -75,7 +90,8 @@ pub fn address(layout: &Layout, alloc: AllocId) -> Option<IpAddr> {
 }
 
 /// Makes what the allocation's mode calls for, unless it is there. Returns its address.
-pub async fn ensure(host: &Host, alloc: &Alloc) -> Result<Option<IpAddr>> {
+pub async fn ensure(site: &Site) -> Result<Option<IpAddr>> {
+    let Site { host, alloc, .. } = site;
     let (id, mode) = (alloc.state.id, alloc.group().map(|group| group.network.mode).unwrap_or_default());
     if mode == NetworkMode::Host {
         return Ok(None);
@@ -89,20 +105,46 @@ pub async fn ensure(host: &Host, alloc: &Alloc) -> Result<Option<IpAddr>> {
         );
     }
     let wanted = Attachment::new(plugins, &host.config.client.bridge, &host.layout, alloc, mode);
-    let (layout, directory) = (host.layout.clone(), directory(&host.layout, id));
-    let build = move || {
-        fs::create_dir_all(&directory).on("create", &directory)?;
-        let lock = lock(&directory)?;
-        match Attachment::load(&directory)? {
-            Some(found) if found.serves_as(&wanted) => return Ok(found.address()),
-            // It was cut short, or its dynamic ports have been chosen again. Either way no task is in it.
-            Some(found) => found.undo(&directory, &lock)?,
-            None => {}
-        }
-        create_namespace(&namespace(&layout, id))?;
-        wanted.make(&directory, &lock)
+    let text = if wanted.joins_bridge() {
+        "Waiting for its group to join the bridge, which groups do one at a time"
+    } else {
+        "Waiting for its group's network"
     };
-    host.network_turns.take(id, &BUILDING, build).await
+    let mut built = pin!(build(host, id, wanted));
+    if let Ok(result) = tokio::time::timeout(BRIEF, &mut built).await {
+        return result;
+    }
+    let wait = Wait { subject: Awaited::Network, text: text.into(), patience: PATIENCE };
+    // It may be given a place meanwhile, which it must not sit on.
+    let ((), result) = tokio::join!(site.report(Some(wait)), built);
+    site.report(None).await;
+    result
+}
+
+/// Only a group that has yet to join the bridge stands in line for it, and it holds no other place there.
+async fn build(host: &Host, alloc: AllocId, wanted: Attachment) -> Result<Option<IpAddr>> {
+    let (turn, directory) = (host.network_turns.take(alloc).await, directory(&host.layout, alloc));
+    let own = directory.clone();
+    let attachment = turn.run(&BUILDING, move || prepare(&own, wanted)).await?;
+    if attachment.is_complete() {
+        return Ok(attachment.address());
+    }
+    let places = if attachment.joins_bridge() { &JOINING } else { &BUILDING };
+    turn.run(places, move || attachment.make(&directory, &lock(&directory)?)).await
+}
+
+/// Returns the attachment that is there, if it will do. Otherwise it leaves a bare namespace for `wanted`.
+fn prepare(directory: &Path, wanted: Attachment) -> Result<Attachment> {
+    fs::create_dir_all(directory).on("create", directory)?;
+    let lock = lock(directory)?;
+    match Attachment::load(directory)? {
+        Some(found) if found.serves_as(&wanted) => return Ok(found),
+        // It was cut short, or its dynamic ports have been chosen again. Either way no task is in it.
+        Some(found) => found.undo(directory, &lock)?,
+        None => {}
+    }
+    create_namespace(wanted.namespace())?;
+    Ok(wanted)
 }
 
 /// Tries until it has worked, since the allocation's ports are not free before that.
@@ -110,10 +152,9 @@ pub async fn dismantle(host: &Host, alloc: AllocId) {
     let mut pause = Duration::from_secs(1);
     loop {
         let layout = host.layout.clone();
-        let Err(error) = host.network_turns.take(alloc, &DISMANTLING, move || remove(&layout, alloc)).await
-        else {
-            break;
-        };
+        let removed =
+            host.network_turns.take(alloc).await.run(&DISMANTLING, move || remove(&layout, alloc)).await;
+        let Err(error) = removed else { break };
         tracing::error!(
             alloc = alloc.short(),
             "its ports stay leased until its network is removed: {error:#}"

@@ -38,6 +38,7 @@ reasons! {
     Setup = "setup",
     Sibling = "sibling",
     Port = "port",
+    Network = "network",
     Artifact = "artifact",
     Supply = "supply",
     Engine = "engine",
@@ -126,6 +127,7 @@ impl Alloc {
             },
             (Phase::Starting, ..) if let Some(wait) = &task.wait => {
                 let (label, remedy) = match wait.subject {
+                    Awaited::Network => (Reason::Network, "If this lasts, look for a CNI plugin or `iptables` that hangs"),
                     Awaited::Artifact => (Reason::Artifact, "If this is slow, check its server"),
                     Awaited::Supply => (Reason::Supply, "Create what it waits for, or check the service that has it"),
                     Awaited::Engine => (Reason::Engine, "Check the Engine with `docker info`"),

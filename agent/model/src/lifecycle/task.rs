@@ -72,6 +72,7 @@ pub enum Awaited {
     Artifact,
     /// A template, a Vault token or an identity.
     Supply,
+    Network,
 }
 
 /// A port that the current run bound.

@@ -138,3 +138,15 @@ tests:
           - exp_labels: {severity: warning, reason: supply}
             exp_annotations:
               summary: "A task has waited over 15 minutes for something outside. `taskward why` says what."
+  - interval: 1m
+    input_series:
+      - {series: 'taskward_oldest_wait_seconds{reason="network"}', values: 0+60x10}
+    alert_rule_test:
+      - {alertname: TaskwardSlowNetwork, eval_time: 5m}
+      - {alertname: TaskwardWaitingOnItself, eval_time: 6m}
+      - alertname: TaskwardSlowNetwork
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: warning, reason: network}
+            exp_annotations:
+              summary: "A task has waited over 5 minutes for its group's network. Look for a CNI plugin that hangs."

@@ -10,8 +10,7 @@ groups:
         annotations:
           summary: "An ended allocation's directory cannot be removed. `taskward gc` names it."
       - alert: TaskwardWaitingOnItself
-        expr: taskward_oldest_wait_seconds{reason=~"setup|network|start|cleanup"} > 120
-        # The age includes the wait before, as for an image, so a moment of it means nothing.
+        expr: taskward_oldest_wait_seconds{reason=~"setup|start|cleanup"} > 120
         for: 1m
         labels: {severity: critical}
         annotations:
@@ -76,6 +75,11 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Output of tasks could not be written. `taskward events` has the cause."
+      - alert: TaskwardSlowNetwork
+        expr: taskward_oldest_wait_seconds{reason="network"} > 300
+        labels: {severity: warning}
+        annotations:
+          summary: "A task has waited over 5 minutes for its group's network. Look for a CNI plugin that hangs."
       - alert: TaskwardLongOutsideWait
         expr: taskward_oldest_wait_seconds{reason=~"port|servers|artifact|supply|engine|image|stop"} > 900
         labels: {severity: warning}

@@ -142,14 +142,6 @@ impl Attachment {
         self.is_complete && self.mappings == wanted.mappings
     }
 
-    pub fn is_complete(&self) -> bool {
-        self.is_complete
-    }
-
-    pub fn namespace(&self) -> &Path {
-        &self.namespace
-    }
-
     pub fn address(&self) -> Option<IpAddr> {
         let (address, _prefix) = self.result.as_ref()?["ips"][0]["address"].as_str()?.split_once('/')?;
         address.parse().ok()

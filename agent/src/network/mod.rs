@@ -50,24 +50,24 @@ const BRIEF: Duration = Duration::from_secs(2);
 #[derive(Default)]
 pub struct Turns(Mutex<HashMap<AllocId, Arc<tokio::sync::Mutex<()>>>>);
 
-struct Turn(Arc<OwnedMutexGuard<()>>);
+struct Turn(OwnedMutexGuard<()>);
 
 impl Turns {
     async fn take(&self, alloc: AllocId) -> Turn {
         let turn =
             Arc::clone(self.0.lock().unwrap_or_else(PoisonError::into_inner).entry(alloc).or_default());
-        Turn(Arc::new(turn.lock_owned().await))
+        Turn(turn.lock_owned().await)
     }
 }
 
 impl Turn {
     /// Once begun the work goes on to its end, and keeps the turn, even if nobody waits for it.
     async fn run<T: Send + 'static>(
-        &self,
+        self,
         places: &'static Semaphore,
         work: impl FnOnce() -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let held = (Arc::clone(&self.0), places.acquire().await?);
+        let held = (self.0, places.acquire().await?);
         aside(move || {
             let _held = held;
             work()
@@ -121,30 +121,25 @@ pub async fn ensure(site: &Site) -> Result<Option<IpAddr>> {
     result
 }
 
-/// Only a group that has yet to join the bridge stands in line for it, and it holds no other place there.
+/// A network that is there takes no place, so no hung plugin of another group's holds up a restart.
 async fn build(host: &Host, alloc: AllocId, wanted: Attachment) -> Result<Option<IpAddr>> {
-    let (turn, directory) = (host.network_turns.take(alloc).await, directory(&host.layout, alloc));
+    let turn = host.network_turns.take(alloc).await;
+    let (directory, namespace) = (directory(&host.layout, alloc), namespace(&host.layout, alloc));
     let own = directory.clone();
-    let attachment = turn.run(&BUILDING, move || prepare(&own, wanted)).await?;
-    if attachment.is_complete() {
-        return Ok(attachment.address());
+    let found = aside(move || Attachment::load(&own)).await??;
+    if let Some(found) = found.as_ref().filter(|found| found.serves_as(&wanted)) {
+        return Ok(found.address());
     }
-    let places = if attachment.joins_bridge() { &JOINING } else { &BUILDING };
-    turn.run(places, move || attachment.make(&directory, &lock(&directory)?)).await
-}
-
-/// Returns the attachment that is there, if it will do. Otherwise it leaves a bare namespace for `wanted`.
-fn prepare(directory: &Path, wanted: Attachment) -> Result<Attachment> {
-    fs::create_dir_all(directory).on("create", directory)?;
-    let lock = lock(directory)?;
-    match Attachment::load(directory)? {
-        Some(found) if found.serves_as(&wanted) => return Ok(found),
+    let places = if wanted.joins_bridge() { &JOINING } else { &BUILDING };
+    let make = move || {
+        fs::create_dir_all(&directory).on("create", &directory)?;
+        let lock = lock(&directory)?;
         // It was cut short, or its dynamic ports have been chosen again. Either way no task is in it.
-        Some(found) => found.undo(directory, &lock)?,
-        None => {}
-    }
-    create_namespace(wanted.namespace())?;
-    Ok(wanted)
+        found.map_or(Ok(()), |found| found.undo(&directory, &lock))?;
+        create_namespace(&namespace)?;
+        wanted.make(&directory, &lock)
+    };
+    turn.run(places, make).await
 }
 
 /// Tries until it has worked, since the allocation's ports are not free before that.

@@ -14,6 +14,19 @@ job "web" {
       port "http" {}
     }
 
+    # A server counts as healthy only once it answers.
+    service {
+      provider = "nomad"
+      port     = "http"
+
+      check {
+        type     = "http"
+        path     = "/"
+        interval = "10s"
+        timeout  = "2s"
+      }
+    }
+
     update {
       min_healthy_time = "1s"
     }

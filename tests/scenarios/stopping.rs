@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use taskward_tests::{Blocker, Job, Node, Signal, Task, names, need, wait_until};
+use taskward_tests::{Blocker, Job, Missing, Node, Signal, Task, names, need, wait_until};
 
 #[test]
 fn stop_sends_the_tasks_kill_signal_and_waits_for_its_exit() {
@@ -68,6 +68,14 @@ fn a_stop_under_way_is_finished_after_agent_and_supervisor_die() {
     assert!(!process.is_alive());
 }
 
+/// A stop waits only 0.5 s to be stored, which a disk that other tests keep busy can outlast.
+fn node_with_quick_store() -> Result<Node, Missing> {
+    let node = Node::new()?;
+    node.use_small_disk()?;
+    node.start_agent();
+    Ok(node)
+}
+
 /// Runs the command on a task that answers its stop signal by killing the agent, and starts the next.
 fn lose_the_agent_at_the_signal(node: &Node, command: &[&str]) {
     let kill = format!("kill -KILL {}; exit 1", node.agent().pid);
@@ -84,7 +92,7 @@ fn lose_the_agent_at_the_signal(node: &Node, command: &[&str]) {
 
 #[test]
 fn an_exit_that_a_stop_caused_is_no_failure_to_the_next_agent() {
-    let node = need!(Node::start(""));
+    let node = need!(node_with_quick_store());
     lose_the_agent_at_the_signal(&node, &["stop", "web", "--detach"]);
 
     let alloc = node.await_status("web", "complete");
@@ -93,7 +101,7 @@ fn an_exit_that_a_stop_caused_is_no_failure_to_the_next_agent() {
 
 #[test]
 fn an_exit_that_a_restart_caused_is_no_failure_to_the_next_agent() {
-    let node = need!(Node::start(""));
+    let node = need!(node_with_quick_store());
     lose_the_agent_at_the_signal(&node, &["restart", "web"]);
 
     node.await_output("web", "ready\nready\n");

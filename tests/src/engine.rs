@@ -21,6 +21,19 @@ pub struct Engine<'a> {
     daemon: RefCell<Option<Running>>,
 }
 
+impl Node {
+    #[track_caller]
+    pub(crate) fn docker(&self, args: &[&str]) -> Outcome {
+        let mut command = self.outsider(&program("docker").expect("docker"));
+        command
+            .args(args)
+            .env_clear()
+            .env("DOCKER_HOST", self.docker_host())
+            .env("DOCKER_CONFIG", self.path("docker"));
+        self.spawn(&mut command).finish()
+    }
+}
+
 impl<'a> Engine<'a> {
     /// One that has [`IMAGE`], and leaves containers running when it ends.
     pub fn start(node: &'a Node) -> Result<Self, Missing> {
@@ -79,13 +92,7 @@ impl<'a> Engine<'a> {
 
     #[track_caller]
     pub fn try_docker(&self, args: &[&str]) -> Outcome {
-        let mut command = self.node.outsider(&program("docker").expect("docker"));
-        command
-            .args(args)
-            .env_clear()
-            .env("DOCKER_HOST", self.node.docker_host())
-            .env("DOCKER_CONFIG", self.node.path("docker"));
-        self.node.spawn(&mut command).finish()
+        self.node.docker(args)
     }
 
     #[track_caller]

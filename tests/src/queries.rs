@@ -169,9 +169,13 @@ impl Node {
     /// Runs a batch job that must succeed, and returns what its task `main` printed.
     #[track_caller]
     pub fn output_of(&self, job: Job) -> String {
-        let name = job.name().to_owned();
+        let (name, has_containers) = (job.name().to_owned(), job.to_string().contains("driver = \"docker\""));
         self.submit(job);
         let alloc = self.await_alloc(&name, "end", Alloc::has_ended);
+        // A slow Engine's output comes after the end, and before the container's removal.
+        wait_until("its containers to go", || {
+            !has_containers || !self.docker(&["ps", "--all"]).success().contains(&alloc.id)
+        });
         assert_eq!(
             alloc.client_status,
             "complete",

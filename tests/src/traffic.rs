@@ -4,6 +4,8 @@ use std::io::Read;
 use std::net::{SocketAddr, TcpStream, UdpSocket};
 use std::time::Duration;
 
+use rustix::net::RecvFlags;
+
 use crate::{patient, wait_for};
 
 const PATIENCE: Duration = Duration::from_millis(500);
@@ -26,6 +28,8 @@ pub fn await_answer(address: &str) -> String {
 /// The same for UDP, from a socket that the test may keep.
 #[track_caller]
 pub fn await_datagram(from: &UdpSocket, address: &str) -> String {
+    // An earlier call that asked twice may have left an answer.
+    while rustix::net::recv(from, &mut [0; 64], RecvFlags::DONTWAIT).is_ok() {}
     from.set_read_timeout(Some(patient(PATIENCE))).expect("set a timeout");
     wait_for(&format!("a datagram from {address}"), || {
         let mut word = [0; 64];

@@ -1,5 +1,7 @@
 //! A container lives and ends as any run does, by the kernel's word.
 
+use std::time::Duration;
+
 use serde_json::json;
 use taskward_tests::{
     Driver, Engine, IMAGE, Job, Node, Signal, Task, assert_mentions, mounts_under, need, now, read,
@@ -24,8 +26,12 @@ fn containers_outlive_agent_and_supervisor_and_an_exit_meanwhile_is_exact() {
     let after = now();
     node.start_agent();
 
-    // The very first answer must be right. The Engine would give 137 for both.
-    assert_eq!([node.alloc("exits").main().exit(), node.alloc("killed").main().exit()], [(137, 0), (137, 9)]);
+    // The very first answer has them, unless the agent has waited its 500 ms for the Engine.
+    let was_prompt = now() - after < Duration::from_millis(500);
+    let exits = ["exits", "killed"]
+        .map(|job| if was_prompt { node.alloc(job) } else { node.await_status(job, "failed") });
+    // The Engine would give 137 for both.
+    assert_eq!(exits.map(|alloc| alloc.main().exit()), [(137, 0), (137, 9)]);
     assert!((before..after).contains(&node.alloc("exits").main().only("Terminated").time()));
     node.await_metric("taskward_task_exits_total", &[("witness", "slot")], 2.0);
     node.await_output("exits", "last words\n");

@@ -80,6 +80,9 @@ fn long_and_unfinished_lines_are_kept_and_what_the_engine_has_dropped_is_told() 
     node.submit(Job::service("small", task));
     node.puppet("small").does("say first");
     node.await_output("small", "first\n");
+    // Once this shows, the agent has noted how far it came with the first.
+    node.puppet("small").does("say second");
+    node.await_output("small", "first\nsecond\n");
     let _ = node.end_agent(Signal::SIGKILL);
     node.puppet("small").does("lines 2000");
     node.start_agent();

@@ -83,7 +83,10 @@ fn checks_gate_a_deployment_and_restart_a_task_at_the_cost_of_an_attempt() {
                 && table.lines().any(|line| line.contains(" ready ") && line.contains("failure"))
         });
         assert_eq!(node.alloc(name).healthy(), None);
-        std::fs::write(node.alloc_dir(&node.alloc(name)).join("main/local/site/ready"), "fine").unwrap();
+        // All at once, since Consul is slow to take a change in a check's output alone.
+        let site = node.alloc_dir(&node.alloc(name)).join("main/local/site");
+        std::fs::write(site.join("draft"), "fine").unwrap();
+        std::fs::rename(site.join("draft"), site.join("ready")).unwrap();
     }
     for (name, ..) in jobs {
         node.await_alloc(name, "health", |alloc| alloc.healthy() == Some(true));
@@ -102,7 +105,10 @@ fn checks_gate_a_deployment_and_restart_a_task_at_the_cost_of_an_attempt() {
 fn a_frozen_consul_restarts_nothing_and_delays_no_stop() {
     let node = need!(Node::start(""));
     let consul = need!(Consul::start(&node));
-    let checked = service("consul", &check("type = \"tcp\"\ncheck_restart {\nlimit = 1\ngrace = \"3s\"\n}"));
+    // A probe that the freeze catches must not time out, which would be a true failure.
+    let patient =
+        "type = \"tcp\"\ninterval = \"1s\"\ntimeout = \"60s\"\ncheck_restart {\nlimit = 1\ngrace = \"3s\"\n}";
+    let checked = service("consul", &format!("check {{\n{patient}\n}}"));
     for (name, port) in [("stays", 8001), ("goes", 8002)] {
         let task = Task::workload(&[&format!("answer {name} tcp 0.0.0.0:{port}"), "hold"]).with(&checked);
         node.submit(Job::service(name, task).port_with("http", &format!("static = {port}")).update(DEPLOYED));

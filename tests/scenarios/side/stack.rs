@@ -25,7 +25,8 @@ fn a_rolling_update_of_the_example_drops_no_request() {
     let expected = [1, 2].map(|release| Some((200, format!("hello from release {release}\n"))));
     // After a reload the old worker answers a little longer, and the first knows no server.
     let proxy = node.allocs("stack").into_iter().find(|alloc| alloc.task_group == "proxy").unwrap();
-    let proxy = Cgroup::of(proxy.task_states["proxy"].only("Started").detail("pid").parse().unwrap());
+    let proxy =
+        Cgroup::of(proxy.task_states["proxy"].all("Started").pop().unwrap().detail("pid").parse().unwrap());
     wait_until("the proxy to have one worker", || proxy.pids().len() == 2);
     assert_eq!(get(), expected[0], "a deployment that has succeeded serves");
     wait_until("Consul to list both servers", || {

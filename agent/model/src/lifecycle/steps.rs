@@ -226,6 +226,10 @@ impl Alloc {
 
     fn enter(&mut self, stage: Stage, world: &World, effects: &mut Vec<Effect>) {
         effects.push(Effect::Save);
+        if stage != self.state.stage {
+            // The stage is what a queued task waits for, so this is another wait.
+            self.each_in(Phase::Queued, world, effects, |task| task.state.since = world.now);
+        }
         self.state.stage = stage;
         self.state.since = world.now;
     }

@@ -54,6 +54,22 @@ impl Rig {
         rig
     }
 
+    fn behind_a_predecessor() -> Self {
+        let mut rig = Self::starting("service");
+        let job = Arc::clone(&rig.alloc.job);
+        let placement =
+            Placement { job, group: GroupName("g".into()), index: 0, previous: None, failures: Vec::new() };
+        rig.world.predecessor = Some(rig.alloc.as_predecessor(Duration::MAX));
+        rig.alloc = Alloc::place(rig.alloc.state.id, placement, 1, rig.world.now);
+        rig
+    }
+
+    /// What the task waits for, and for how many seconds it has.
+    fn wait(&self) -> (Option<Reason>, u64) {
+        let why = self.alloc.explain(&main(), &self.alloc.state.tasks[&main()], &self.world);
+        (why.wait, self.world.now.instant.since(why.since.instant).as_secs())
+    }
+
     fn step(&mut self, input: Input) -> Vec<Effect> {
         let mut effects = self.alloc.step(input, &self.world);
         effects.retain(|effect| !matches!(effect, Effect::Announce(..) | Effect::Save));
@@ -203,13 +219,23 @@ fn the_wait_for_the_servers_does_not_count_against_health_but_a_hung_start_still
 }
 
 #[test]
+fn the_wait_for_setup_has_an_age_of_its_own_and_keeps_it_while_the_store_fails() {
+    let mut rig = Rig::behind_a_predecessor();
+    rig.pass(240);
+    rig.step(Input::Tick);
+    assert_eq!(rig.wait(), (Some(Reason::Predecessor), 240));
+    rig.world.predecessor = None;
+    rig.step(Input::Tick);
+    assert_eq!(rig.wait(), (Some(Reason::Setup), 0));
+    rig.world.hindered = true;
+    rig.pass(150);
+    rig.step(Input::Tick);
+    assert_eq!(rig.wait(), (Some(Reason::Setup), 150));
+}
+
+#[test]
 fn the_wait_for_a_predecessor_does_not_count_against_health() {
-    let mut rig = Rig::starting("service");
-    let job = Arc::clone(&rig.alloc.job);
-    let placement =
-        Placement { job, group: GroupName("g".into()), index: 0, previous: None, failures: Vec::new() };
-    rig.world.predecessor = Some(rig.alloc.as_predecessor(Duration::MAX));
-    rig.alloc = Alloc::place(rig.alloc.state.id, placement, 1, rig.world.now);
+    let mut rig = Rig::behind_a_predecessor();
     rig.pass(3600);
     rig.step(Input::Tick);
     rig.world.predecessor = None;

@@ -18,7 +18,10 @@ use crate::lookups::{self, Answer, Asker};
 
 const PATIENCE: Duration = Duration::from_secs(10);
 const MEMORY_BYTES: u64 = 256 << 20;
-static RENDERING: Semaphore = Semaphore::const_new(4);
+/// A rendering that takes longer begins again among the slow ones, so that runaways hold up only each other.
+const QUICKLY: Duration = Duration::from_secs(1);
+static QUICK: Semaphore = Semaphore::const_new(4);
+static SLOW: Semaphore = Semaphore::const_new(2);
 /// Answers that come together are rendered together.
 const GATHER: Duration = Duration::from_millis(10);
 /// A failure may be the disk's, which tells nobody when it has room again.
@@ -44,7 +47,7 @@ pub(super) async fn keep(desk: &Desk, index: usize) {
         let site = sites.borrow_and_update().clone();
         passes.mark_unchanged();
         let mut has_failed = false;
-        match round(desk, &site, template, &mut watches).await {
+        match round(desk, &site, (index, template), &mut watches).await {
             Ok(None) => {
                 has_rendered = true;
                 // Without the mark, the next agent only renders it again before a start.
@@ -97,7 +100,7 @@ async fn settled_change(watches: &mut Watches, (quiet, most): (Duration, Duratio
 async fn round(
     desk: &Desk,
     site: &Site,
-    template: &Template,
+    (index, template): (usize, &Template),
     watches: &mut Watches,
 ) -> Result<Option<String>> {
     let text = match &template.source {
@@ -115,38 +118,47 @@ async fn round(
     // A new Vault token needs new leases.
     let pass = desk.pass.borrow().clone();
     watches.retain(|_, (asker, _)| !matches!(asker, Asker::Holder(held, _) if Some(&*held) != pass.as_ref()));
-    let outcome = loop {
+    // The task has these until its file is replaced, so their leases are renewed whatever this rendering does.
+    let (shelf, in_file) = (Shelf::of(site), format!("secrets-{index}"));
+    let held: Vec<Query> = shelf.get(&in_file);
+    let (outcome, used) = loop {
         let known = |(query, (_, answers)): (&Query, &mut (Asker, watch::Receiver<Answer>))| {
             Some((query.clone(), (**answers.borrow_and_update().value.as_ref()?).clone()))
         };
         request.answers = watches.iter_mut().filter_map(known).collect();
-        let Rendering { outcome, used } = {
-            let _place = RENDERING.acquire().await?;
-            helper::call("render", &request, PATIENCE).await?
+        let Rendering { outcome, used } = match render(&request).await {
+            Ok(rendering) => rendering,
+            Err(error) => Rendering {
+                outcome: Outcome::Failed(format!("{error:#}")),
+                used: watches.keys().cloned().collect(),
+            },
         };
         // Until it is whole, what it has not come to yet may still be needed.
         if !matches!(outcome, Outcome::Unanswered(_)) {
-            watches.retain(|query, _| used.contains(query));
+            watches.retain(|query, _| used.contains(query) || held.contains(query));
         }
         let mut has_news = false;
-        for query in used.into_iter().filter(|query| !watches.contains_key(query)).collect::<Vec<_>>() {
+        for query in used.iter().chain(&held) {
+            if watches.contains_key(query) {
+                continue;
+            }
             let asker = match query {
                 Query::Key { .. } | Query::Tree { .. } | Query::Service { .. } | Query::Services { .. } => {
                     Asker::Node
                 }
                 Query::Secret { .. } => Asker::Holder(
                     pass.clone().ok_or(anyhow!("`secret` needs a `vault` block in the task"))?,
-                    Shelf::of(site),
+                    shelf.clone(),
                 ),
                 _ => Asker::Workload(site.alloc.state.job.namespace.clone(), identity::default(site).await),
             };
             let answers = lookups::watch(&site.host, query.clone(), asker.clone());
             // Another task may have had it for long.
             has_news |= answers.borrow().value.is_some();
-            watches.insert(query, (asker, answers));
+            watches.insert(query.clone(), (asker, answers));
         }
         if !has_news {
-            break outcome;
+            break (outcome, used);
         }
     };
     match outcome {
@@ -160,11 +172,28 @@ async fn round(
             let variables =
                 template.is_env.then(|| read_env(&text)).transpose().map_err(|problem| anyhow!(problem))?;
             destination.write(text.clone(), template.mode, (template.uid, template.gid)).await?;
-            variables.map_or(Ok(()), |variables| Shelf::of(site).export(desk.supply, &variables))?;
+            variables.map_or(Ok(()), |variables| shelf.export(desk.supply, &variables))?;
+            watches.retain(|query, _| used.contains(query));
+            let secrets: Vec<_> =
+                used.into_iter().filter(|query| matches!(query, Query::Secret { .. })).collect();
+            if secrets != held {
+                shelf.put(&in_file, &secrets)?;
+            }
             desk.deliver(&text, site.run).await;
             Ok(None)
         }
     }
+}
+
+async fn render(request: &Request) -> Result<Rendering> {
+    let call = || helper::call("render", request, PATIENCE);
+    let quick = QUICK.acquire().await?;
+    if let Ok(rendering) = timeout(QUICKLY, call()).await {
+        return rendering;
+    }
+    drop(quick);
+    let _slow = SLOW.acquire().await?;
+    call().await
 }
 
 /// The child's side.

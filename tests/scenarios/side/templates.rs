@@ -228,3 +228,19 @@ fn wait_and_splay_put_a_change_off_and_a_file_has_the_owner_that_is_named() {
         "typo"
     );
 }
+
+#[test]
+fn runaway_templates_hold_up_no_other() {
+    let node = need!(Node::start(""));
+    let endless = r#"{{ $s := "x" }}{{ range loop 20 }}{{ $s = print $s $s }}{{ end }}
+        {{ range loop 999999 }}{{ $hash := sha256Hex $s }}{{ end }}"#;
+    node.submit(Job::service("slow", Task::shell("true").template("local/x", endless, "")).with("count = 4"));
+    wait_until("every one to be rendering", || {
+        node.why("slow").matches("waiting for the template").count() == 4
+    });
+
+    let quick = Task::shell("cat local/x").template("local/x", "{{ add 1 1 }}", "");
+    assert_eq!(node.output_of(Job::batch("quick", quick)), "2");
+    assert!(node.allocs("slow").iter().all(|alloc| alloc.client_status == "pending"), "it waited for one");
+    node.cli(&["stop", "slow"]).success();
+}

@@ -100,6 +100,31 @@ fn leases_are_renewed_through_our_restart_and_a_freeze_and_never_after_the_task(
 }
 
 #[test]
+fn a_template_that_fails_before_its_secret_keeps_the_lease_that_the_task_has() {
+    let node = need!(node());
+    let vault = need!(Vault::start(&node, &["-dev-leased-kv"]));
+    vault.put("sys/mounts/leased", json!({"type": "kv"}));
+    vault.put("leased/web", json!({"word": "web", "ttl": "4s"}));
+    node.cli(&["var", "put", "app", "n=1"]).success();
+    let data = r#"{{ (nomadVar "app").n.Value | parseInt }} {{ (secret "leased/web").Data.word }}"#;
+    node.submit(Job::service("web", listener().with("vault {}").template("secrets/file", data, "")));
+    node.await_output("web", "up\n");
+    // Two, since one may be on its way already.
+    let await_renewals = || {
+        let before = count(&vault, "sys/leases/renew");
+        wait_until("renewals", || count(&vault, "sys/leases/renew") >= before + 2);
+    };
+
+    node.cli(&["var", "put", "app", "n=x"]).success();
+    wait_until("the failure", || node.cli(&["events"]).success().contains("It keeps what it had"));
+    await_renewals();
+    node.kill_both();
+    node.start_agent();
+    await_renewals();
+    await_file(&node, "web", "secrets/file", "1 web");
+}
+
+#[test]
 fn a_node_without_vault_or_servers_refuses_what_needs_them() {
     let node = need!(Node::start(""));
     assert_mentions!(node.refusal(Job::batch("a", Task::shell("true").with("vault {}"))), "no Vault token");

@@ -52,7 +52,7 @@ fn install() -> Result<Command> {
     for (name, version) in [("consul", "1.7.3"), ("vault", "2.0.1"), ("nginx", "1.31.1")] {
         tests.env(format!("TASKWARD_{}", name.to_uppercase()), conda::ensure(name, version)?);
     }
-    host::apt_install(&["chromium", "curl", "git", "xz-utils"])?;
+    host::apt_install(&["bzip2", "chromium", "curl", "git", "openssl", "xz-utils", "zstd"])?;
     docker::ensure_engine()?;
     tests.env("TASKWARD_REGISTRY", host::unpacked("docker-registry")?.join("usr/bin/docker-registry"));
     for name in ["prometheus", "promtool"] {

@@ -12,6 +12,7 @@ use rustix::process::{Resource, Rlimit};
 use serde::{Deserialize, Serialize};
 use taskward_config::ArtifactLimits;
 use taskward_model::job::Artifact;
+use taskward_sys::confined::Dir;
 
 use super::source::{Protocol, Source};
 use super::unpack::{self, Budget};
@@ -49,15 +50,23 @@ fn fetch(Order { artifact, limits, workspace, cached }: &Order) -> Result<()> {
 
     let mut budget = Budget::new(limits);
     if source.protocol == Protocol::Git {
-        return clone(&source, artifact.insecure, limits).and_then(|()| budget.survey(Path::new(".")));
-    }
-    if !is_cached {
-        crate::blocking::block_on(download(&source, artifact, limits.download_bytes, &mut file))?;
+        clone(&source, artifact.insecure, limits)?;
+        budget.survey(Path::new("."))?;
+    } else {
+        if !is_cached {
+            crate::blocking::block_on(download(&source, artifact, limits.download_bytes, &mut file))?;
+            file.rewind()?;
+            source.checksum.iter().try_for_each(|checksum| checksum.check(&file))?;
+        }
         file.rewind()?;
-        source.checksum.iter().try_for_each(|checksum| checksum.check(&file))?;
+        unpack::unpack(file, source.format, &source.file_name, &mut budget)?;
     }
-    file.rewind()?;
-    unpack::unpack(file, source.format, &source.file_name, &mut budget)
+    // Only this is copied, so a link that stays in the whole may still lead out of the task's directory.
+    Dir::trusted(".".as_ref())?
+        .descend(&source.within, None)
+        .with_context(|| format!("it has no directory {:?}", source.within))?;
+    let wanted = Path::new(".").join(&source.within);
+    unpack::check_links(&wanted, &wanted)
 }
 
 async fn download(source: &Source, artifact: &Artifact, most: u64, file: &mut File) -> Result<()> {

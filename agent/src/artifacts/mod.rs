@@ -14,7 +14,7 @@ use std::path::Path;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, SystemTime};
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Result, anyhow, bail};
 use rustix::fs::FileType;
 use taskward_model::job::Artifact;
 use taskward_model::lifecycle::{Awaited, Input, Wait};
@@ -106,9 +106,7 @@ async fn one(site: &Site, artifact: Artifact, source: Source, place: Place) -> R
     let waiting = Arc::new(());
     let wanted = Arc::downgrade(&waiting);
     let install = move || {
-        let fetched = Dir::trusted(&workspace.0)?.dir(child::OUTPUT)?;
-        let fetched =
-            fetched.descend(&within, None).with_context(|| format!("it has no directory {within:?}"))?;
+        let fetched = Dir::trusted(&workspace.0)?.dir(child::OUTPUT)?.descend(&within, None)?;
         let copier = Copier { owner: place.owner(), wanted };
         if is_file {
             let [only] = &entries(&fetched)?[..] else { bail!("`mode` is \"file\", and it is not one file") };

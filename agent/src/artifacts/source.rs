@@ -67,15 +67,13 @@ impl Source {
         url.set_path(path);
         let mut options: BTreeMap<String, String> =
             url.query_pairs().into_owned().chain(artifact.options.clone()).collect();
-        let given = options.len();
         let mut take = |name| options.remove(name);
         let (checksum, archive, file_name) = (take("checksum"), take("archive"), take("filename"));
         let (reference, depth) =
             if protocol == Protocol::Git { (take("ref"), take("depth")) } else { (None, None) };
-        // A signed URL must stay exactly as it is.
-        if options.len() != given || !artifact.options.is_empty() {
-            url.set_query(None);
-            options.iter().for_each(|(name, value)| _ = url.query_pairs_mut().append_pair(name, value));
+        keep_in_query(&mut url, |name| options.contains_key(name) && !artifact.options.contains_key(name));
+        for (name, value) in options.iter().filter(|(name, _)| artifact.options.contains_key(*name)) {
+            url.query_pairs_mut().append_pair(name, value);
         }
 
         let last = percent_encoding::percent_decode_str(path.rsplit('/').next().unwrap_or_default())
@@ -122,6 +120,15 @@ impl Source {
             depth: depth.context("read `depth`")?,
         })
     }
+}
+
+/// What is kept stays exactly as it was written, since the URL may be signed.
+fn keep_in_query(url: &mut Url, is_kept: impl Fn(&str) -> bool) {
+    let Some(query) = url.query() else { return };
+    let is_kept = |pair: &&str| form_urlencoded::parse(pair.as_bytes()).all(|(name, _)| is_kept(&name));
+    let kept: Vec<_> = query.split('&').filter(is_kept).collect();
+    let query = (!kept.is_empty()).then(|| kept.join("&"));
+    url.set_query(query.as_deref());
 }
 
 /// Without its user, password and query, any of which may be a secret.
@@ -177,4 +184,30 @@ fn hash<D: Digest>(mut contents: impl Read) -> Result<String> {
         hash.update(&buffer[..count]);
     }
     Ok(hex::encode(hash.finalize()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_server_gets_the_query_as_written_less_our_options_and_with_the_others() {
+        for (query, options, sent) in [
+            ("?z=a%20b&a=1&a=2&flag", &[][..], Some("z=a%20b&a=1&a=2&flag")),
+            ("?z=a%20b&archive=false&a=1&a=2", &[], Some("z=a%20b&a=1&a=2")),
+            ("?z=a%20b&a=1&a=2", &[("filename", "x")], Some("z=a%20b&a=1&a=2")),
+            ("?a=1&z=2", &[("a", "3"), ("b", "&")], Some("z=2&a=3&b=%26")),
+            ("?archive=false", &[], None),
+        ] {
+            let artifact = Artifact {
+                source: format!("https://example.com/app{query}"),
+                options: options.iter().map(|&(name, value)| (name.into(), value.into())).collect(),
+                headers: BTreeMap::new(),
+                destination: "local".into(),
+                is_file: false,
+                insecure: false,
+            };
+            assert_eq!(Source::read(&artifact).unwrap().url.query(), sent, "{query}");
+        }
+    }
 }

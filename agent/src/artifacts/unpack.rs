@@ -49,7 +49,7 @@ impl Compression {
             Self::Bzip2 => Box::new(bzip2::bufread::MultiBzDecoder::new(input)),
             Self::Gzip => Box::new(flate2::bufread::MultiGzDecoder::new(input)),
             Self::Xz => Box::new(lzma_rust2::XzReader::new(input, true)),
-            Self::Zstd => Box::new(ruzstd::decoding::StreamingDecoder::new(input)?),
+            Self::Zstd => Box::new(zstd::Decoder::with_buffer(input)?),
         })
     }
 }
@@ -79,15 +79,13 @@ impl Budget {
         Ok(())
     }
 
-    /// Holds what git has made to the same rules.
+    /// Holds what git has made to the same limits.
     pub fn survey(&mut self, directory: &Path) -> Result<()> {
         for entry in fs::read_dir(directory)? {
             let (path, meta) = entry.and_then(|entry| Ok((entry.path(), entry.metadata()?)))?;
             self.spend(meta.len())?;
             if meta.is_dir() {
                 self.survey(&path)?;
-            } else if meta.is_symlink() {
-                check_link(&inside(&path)?, &fs::read_link(&path)?)?;
             }
         }
         Ok(())
@@ -136,6 +134,19 @@ fn check_link(path: &Path, target: &Path) -> Result<()> {
     let stays =
         ups < path.iter().count() && inside(&target.components().skip(ups).collect::<PathBuf>()).is_ok();
     ensure!(stays, "its link {path:?} leads outside it");
+    Ok(())
+}
+
+/// No link beneath `directory` may lead out of `top`.
+pub fn check_links(top: &Path, directory: &Path) -> Result<()> {
+    for entry in fs::read_dir(directory)? {
+        let (path, kind) = entry.and_then(|entry| Ok((entry.path(), entry.file_type()?)))?;
+        if kind.is_dir() {
+            check_links(top, &path)?;
+        } else if kind.is_symlink() {
+            check_link(path.strip_prefix(top)?, &fs::read_link(&path)?)?;
+        }
+    }
     Ok(())
 }
 

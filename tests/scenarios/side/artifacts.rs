@@ -63,15 +63,68 @@ fn files_archives_and_repositories_arrive_and_a_checksum_serves_from_the_cache()
 }
 
 #[test]
+fn every_frame_of_a_compressed_file_arrives_and_every_kind_of_checksum_is_taken() {
+    let node = need!(Node::start(""));
+    let kinds =
+        [("gzip", "gz", "md5"), ("bzip2", "bz2", "sha1"), ("xz", "xz", "sha256"), ("zstd", "zst", "sha512")];
+    let mut script = String::new();
+    for (packer, extension, hash) in kinds {
+        need!(program(packer));
+        let file = format!("{packer}.{extension}");
+        script += &format!("for part in 1 2; do echo $part | {packer}; done > {file}\n");
+        script += &format!("echo {file}?checksum={hash}:$({hash}sum < {file} | cut -d' ' -f1)\n");
+    }
+    let (_server, sources) = need!(serve(&node, &script));
+    let task = sources.lines().fold(Task::shell("cd local; cat gzip bzip2 xz zstd"), |task, source| {
+        task.with(&artifact(&format!("{SITE}/{source}"), ""))
+    });
+    assert_eq!(node.output_of(Job::batch("frames", task)), "1\n2\n".repeat(4));
+}
+
+#[test]
+fn a_server_with_tls_must_be_trusted_unless_the_job_says_otherwise() {
+    let (node, openssl) = (need!(Node::start("")), need!(program("openssl")));
+    let _plain = need!(serve(
+        &node,
+        "echo hello > file
+         openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key -out cert -subj /CN=site \\
+           -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE"
+    ));
+    let options = ["s_server", "-WWW", "-accept", "127.0.0.1:8443", "-key", "key", "-cert", "cert"];
+    let _server = node.spawn(node.outsider(&openssl).args(options).current_dir(node.path("site")));
+    wait_until("the server", || TcpStream::connect("127.0.0.1:8443").is_ok());
+    let job = |name, hcl| {
+        Job::batch(name, Task::shell("cat local/file").with(&artifact("https://127.0.0.1:8443/file", hcl)))
+    };
+
+    node.submit(job("unknown", ""));
+    assert_mentions!(
+        node.await_status("unknown", "failed").main().only("Driver Failure").display_message,
+        "certificate"
+    );
+    assert_eq!(node.output_of(job("insecure", "insecure = true")), "hello\n");
+
+    node.kill_both();
+    node.spawn_agent(node.command(&["agent"]).env("SSL_CERT_FILE", node.path("site/cert")));
+    node.await_agent();
+    assert_eq!(node.output_of(job("trusted", "")), "hello\n");
+}
+
+#[test]
 fn a_bad_artifact_fails_its_task_by_name_and_writes_nothing_outside() {
     let limits =
-        "http_max_size = \"100KB\"\ndecompression_size_limit = \"1MB\"\ndecompression_file_count_limit = 20";
+        "http_max_size = \"100KB\"\ndecompression_size_limit = \"1MB\"\ndecompression_file_count_limit = 100";
     let node = need!(Node::start(&format!("client {{\nartifact {{\n{limits}\n}}\n}}")));
+    need!(program("git"));
     let _server = need!(serve(
         &node,
-        "head -c 2000000 /dev/zero > large; gzip -k large; mkdir many; (cd many; touch $(seq 30)); tar cf many.tar many
+        "head -c 2000000 /dev/zero > large; gzip -k large; mkdir many; (cd many; touch $(seq 100)); tar cf many.tar many
          echo x > x; tar cPf up.tar --transform 's,^,../../../,' x; ln -s /etc out; tar cf link.tar out
-         ln -s many in; tar cf through.tar in; tar rf through.tar --transform 's,^,in/,' x; mkfifo pipe; tar cf pipe.tar pipe"
+         ln -s many in; tar cf through.tar in; tar rf through.tar --transform 's,^,in/,' x; mkfifo pipe; tar cf pipe.tar pipe
+         mkdir -p a/b/c; ln -s ../../../x a/b/c/l; tar cf deep.tar a
+         export HOME=$PWD; git init -q repo; cd repo; ln -s /etc out; git add out
+         git -c user.name=a -c user.email=a@example.com commit -qm one; git clone -q --bare . ../out.git
+         cd ../out.git; git update-server-info"
     ));
     for (index, (path, hcl, cause)) in [
         ("missing?token=hunter2", "", "404"),
@@ -82,6 +135,10 @@ fn a_bad_artifact_fails_its_task_by_name_and_writes_nothing_outside() {
         ("many.tar", "", "`decompression_file_count_limit`"),
         ("up.tar", "", "leads outside"),
         ("link.tar", "", "leads outside"),
+        ("deep.tar//a/b/c", "", "its link \"l\" leads outside"),
+        ("deep.tar//b", "", "it has no directory \"b\""),
+        ("out.git", "", "its link \"out\" leads outside"),
+        ("out.git//out", "", "it has no directory \"out\""),
         ("through.tar", "", "beneath a link"),
         ("pipe.tar", "", "not a file"),
     ]
@@ -89,7 +146,8 @@ fn a_bad_artifact_fails_its_task_by_name_and_writes_nothing_outside() {
     .enumerate()
     {
         let name = format!("bad-{index}");
-        node.submit(Job::batch(&name, Task::shell("true").with(&artifact(&format!("{SITE}/{path}"), hcl))));
+        let source = format!("{}{SITE}/{path}", if path.contains(".git") { "git::" } else { "" });
+        node.submit(Job::batch(&name, Task::shell("true").with(&artifact(&source, hcl))));
         let alloc = node.await_status(&name, "failed");
         assert_mentions!(alloc.main().only("Driver Failure").display_message, cause);
         assert_eq!(names(node.alloc_dir(&alloc).join("main/local")), [""; 0]);

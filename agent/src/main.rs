@@ -31,5 +31,7 @@ mod variables;
 mod web;
 
 fn main() -> std::process::ExitCode {
+    // Whatever started us may have left signals blocked, and threads inherit that. The call cannot fail.
+    let _ = nix::sys::signal::SigSet::empty().thread_set_mask();
     cli::main()
 }

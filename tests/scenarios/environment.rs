@@ -74,6 +74,17 @@ fn a_task_runs_as_its_user_in_its_work_dir_and_can_write_where_it_should() {
 }
 
 #[test]
+fn an_agent_that_was_started_with_its_signals_blocked_still_hears_them() {
+    let node = need!(Node::new());
+    let mut agent = node.command(&["agent"]);
+    let block = || Ok(nix::sys::signal::SigSet::all().thread_block()?);
+    // SAFETY: between fork and exec this makes one system call.
+    node.spawn_agent(unsafe { agent.pre_exec(block) });
+    node.await_agent();
+    node.end_agent(taskward_tests::Signal::SIGTERM).success();
+}
+
+#[test]
 fn a_task_inherits_no_stray_descriptor_signal_mask_or_secret() {
     let node = need!(Node::new());
     let secrets = ["NOMAD_TOKEN", "VAULT_TOKEN", "TASKWARD_ANYTHING", "APP_SECRET_KEY", "DB_PASSWORD"];

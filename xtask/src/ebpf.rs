@@ -116,6 +116,8 @@ fn ensure_linker() -> Result<PathBuf> {
         host::run(
             host::cargo()
                 .args(["install", "--quiet", "--locked", "bpf-linker", "--version", LINKER_VERSION])
+                // LLVM does the work, so optimising the rest would only add minutes to this.
+                .args(["--debug", "--config", "profile.dev.debug=false"])
                 .args(["--no-default-features", "--features", &format!("llvm-{LLVM}"), "--root"])
                 .arg(&root)
                 .env("PATH", path_with(&llvm_bin())?),

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail};
 use futures_util::future::select_all;
 use taskward_model::job::{Source, Supply, Template};
 use taskward_model::lifecycle::Input;
@@ -11,6 +11,7 @@ use taskward_template::{Outcome, Query, Rendering, Request, read_env};
 use tokio::sync::{Semaphore, watch};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
+use super::vault::Pass;
 use super::{Desk, Place, Shelf, State, identity};
 use crate::drivers::Site;
 use crate::helper;
@@ -18,7 +19,7 @@ use crate::lookups::{self, Answer, Asker};
 
 const PATIENCE: Duration = Duration::from_secs(10);
 const MEMORY_BYTES: u64 = 256 << 20;
-/// A rendering that takes longer begins again among the slow ones, so that runaways hold up only each other.
+/// A rendering that takes longer begins again among the slow ones, so that no runaway keeps a quick place.
 const QUICKLY: Duration = Duration::from_secs(1);
 static QUICK: Semaphore = Semaphore::const_new(4);
 static SLOW: Semaphore = Semaphore::const_new(2);
@@ -142,16 +143,7 @@ async fn round(
             if watches.contains_key(query) {
                 continue;
             }
-            let asker = match query {
-                Query::Key { .. } | Query::Tree { .. } | Query::Service { .. } | Query::Services { .. } => {
-                    Asker::Node
-                }
-                Query::Secret { .. } => Asker::Holder(
-                    pass.clone().ok_or(anyhow!("`secret` needs a `vault` block in the task"))?,
-                    shelf.clone(),
-                ),
-                _ => Asker::Workload(site.alloc.state.job.namespace.clone(), identity::default(site).await),
-            };
+            let asker = asker(site, query, pass.as_ref()).await?;
             let answers = lookups::watch(&site.host, query.clone(), asker.clone());
             // Another task may have had it for long.
             has_news |= answers.borrow().value.is_some();
@@ -183,6 +175,20 @@ async fn round(
             Ok(None)
         }
     }
+}
+
+/// On whose authority a query is made.
+async fn asker(site: &Site, query: &Query, pass: Option<&Pass>) -> Result<Asker> {
+    Ok(match query {
+        Query::Key { .. } | Query::Tree { .. } | Query::Service { .. } | Query::Services { .. } => {
+            Asker::Node
+        }
+        Query::Secret { .. } => {
+            let pass = pass.context("`secret` needs a `vault` block in the task")?;
+            Asker::Holder(pass.clone(), Shelf::of(site))
+        }
+        _ => Asker::Workload(site.alloc.state.job.namespace.clone(), identity::default(site).await),
+    })
 }
 
 async fn render(request: &Request) -> Result<Rendering> {

@@ -71,7 +71,12 @@ fn no_index_ran_twice_at_once(ledger: &str) {
 fn repeated_deployments_beside_a_port_grabber_all_finish_and_share_no_port_or_index() {
     let node = need!(Node::alone());
     let (low, high) = RANGE;
-    node.configure(&format!("client {{\nmin_dynamic_port = {low}\nmax_dynamic_port = {high}\n}}"));
+    // A look shows this version and the two before it. With all thirty, looking takes longer than deploying.
+    node.configure(&format!(
+        "client {{\nmin_dynamic_port = {low}\nmax_dynamic_port = {high}\ngc_max_allocs = {}\n}}\n\
+         taskward {{ history = \"1ms\" }}",
+        3 * COUNT
+    ));
     node.start_agent();
     let grabber = node.stranger();
     grabber.does(&format!("grab {low} {high}"));
@@ -86,6 +91,8 @@ fn repeated_deployments_beside_a_port_grabber_all_finish_and_share_no_port_or_in
         wait_for_within(Duration::from_secs(60), &what, || {
             let allocs = node.allocs("fleet");
             the_allocations_are_consistent(&allocs, version);
+            let replaced = allocs.iter().filter(|alloc| alloc.job_version + 1 == version).count();
+            assert!(version == 0 || replaced == COUNT, "only {replaced} of the last version were checked");
             let live: Vec<_> = allocs.iter().filter(|alloc| !alloc.has_ended()).collect();
             let is_up = |alloc: &&Alloc| {
                 alloc.job_version == version

@@ -1,5 +1,6 @@
 //! Runs the benchmark in `tests/bench`, with the peers that it measures.
 
+use std::path::PathBuf;
 use std::process::Command;
 
 use anyhow::Result;
@@ -14,10 +15,16 @@ pub struct Args {
     pub arguments: Vec<String>,
 }
 
-pub fn run(args: &Args) -> Result<()> {
-    host::require_root("the benchmark makes cgroups, mounts and network namespaces")?;
+/// Gets the peers other than Nomad, and returns where supervisord's modules are.
+pub fn install() -> Result<PathBuf> {
     // None of these starts a service.
     host::apt_install(&["execline", "python3", "python3-pkg-resources", "runit", "s6"])?;
+    Ok(host::unpacked("supervisor")?.join("usr/lib/python3/dist-packages"))
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    host::require_root("the benchmark makes cgroups, mounts and network namespaces")?;
+    let supervisord = install()?;
     let (taskward, harness) = if args.arguments.iter().any(|argument| argument == "--quick") {
         (crate::executables::build_taskward()?, "debug")
     } else {
@@ -36,8 +43,5 @@ pub fn run(args: &Args) -> Result<()> {
         .env("TASKWARD_BIN", &taskward)
         .env("TASKWARD_WORKLOAD", harness.join("workload"));
     bench.env("TASKWARD_NOMAD", nomad::ensure(nomad::VERSION)?);
-    host::run(
-        bench
-            .env("TASKWARD_SUPERVISORD", host::unpacked("supervisor")?.join("usr/lib/python3/dist-packages")),
-    )
+    host::run(bench.env("TASKWARD_SUPERVISORD", supervisord))
 }

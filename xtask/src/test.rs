@@ -61,5 +61,8 @@ fn install() -> Result<Command> {
             host::unpacked("prometheus")?.join("usr/bin").join(name),
         );
     }
+    bench::install()?;
+    // A machine that cannot have the guests still runs the rest, and then hears why.
+    let _ = vm::install();
     Ok(tests)
 }

@@ -39,7 +39,9 @@ fn jump_either_way(around: impl Fn(&Node, &dyn Fn())) {
     for forward in [true, false] {
         let mut deadlines = arm(&node, if forward { "forward" } else { "back" });
         around(&node, &|| set_clock(if forward { now() + JUMP } else { now() - JUMP }));
-        assert!(deadlines[0].armed.elapsed() < WAIT, "the machine is too slow to show an early deadline");
+        let spent = deadlines[0].armed.elapsed();
+        println!("the jump was over {spent:.1?} into waits of {WAIT:?}");
+        assert!(spent < WAIT, "the machine is too slow to show an early deadline");
         // The jump is far longer than this will wait, so a deadline that it put off fails here.
         wait_until("every deadline to fire", || {
             let allocs = node.all_allocs();

@@ -45,14 +45,23 @@ pub struct Args {
     test_args: Vec<String>,
 }
 
+/// Gets all that a run with no arguments needs.
+pub fn install() -> Result<()> {
+    install_for(Series::ALL).map(drop)
+}
+
+fn install_for(series: &[Series]) -> Result<Vec<Kernel>> {
+    host::apt_install(PACKAGES)?;
+    series.iter().map(|&series| kernel::fetch(series)).collect()
+}
+
 pub fn run(args: &Args) -> Result<()> {
     ensure!(cfg!(target_arch = "x86_64"), "the guests run this machine's executables, so it must be x86-64");
-    host::apt_install(PACKAGES)?;
     let mut series = args.kernel.as_ref().map_or(Series::ALL, std::slice::from_ref);
     if matches!(args.only, Some(Suite::Machine | Suite::Docker)) {
         series = &series[..1];
     }
-    let kernels = series.iter().map(|&series| kernel::fetch(series)).collect::<Result<Vec<_>>>()?;
+    let kernels = install_for(series)?;
     let lab = Lab {
         qemu: Qemu::new(),
         executables: Executables::build()?,
@@ -66,19 +75,26 @@ pub fn run(args: &Args) -> Result<()> {
         return lab.boot(&kernels[0], &scenarios(&["--ignored".into(), "docker::".into()]), None, true);
     }
     let (lab, command) = (&lab, &scenarios(&args.test_args));
-    // An emulated guest uses one core.
-    let mut results: Vec<_> = std::thread::scope(|scope| {
-        let wanted = kernels.iter().filter(|_| args.only != Some(Suite::Machine));
-        let start = |kernel| scope.spawn(move || lab.boot(kernel, command, None, false));
-        let guests: Vec<_> = wanted.map(start).collect();
-        guests.into_iter().map(|guest| guest.join().ok().context("a thread panicked")?).collect()
-    });
-    // Alone, since it measures time.
-    if args.only.map_or(args.test_args.is_empty(), |only| only == Suite::Machine) {
-        results.push(lab.whole_machine(&kernels[0]));
-    }
-    let failures: Vec<_> =
-        results.into_iter().filter_map(Result::err).map(|error| format!("{error:#}")).collect();
+    let wants_machine = args.only.map_or(args.test_args.is_empty(), |only| only == Suite::Machine);
+    // An emulated guest uses one core, so each kernel's guests follow one another.
+    let results: Vec<_> = std::thread::scope(|scope| {
+        let start = |(index, kernel)| {
+            scope.spawn(move || {
+                let scenarios =
+                    (args.only != Some(Suite::Machine)).then(|| lab.boot(kernel, command, None, false));
+                [scenarios, (wants_machine && index == 0).then(|| lab.whole_machine(kernel))]
+            })
+        };
+        let lines: Vec<_> = kernels.iter().enumerate().map(start).collect();
+        lines.into_iter().map(|line| line.join().ok().context("a thread panicked")).collect::<Result<_>>()
+    })?;
+    let failures: Vec<_> = results
+        .into_iter()
+        .flatten()
+        .flatten()
+        .filter_map(Result::err)
+        .map(|error| format!("{error:#}"))
+        .collect();
     ensure!(failures.is_empty(), "{}", failures.join("; "));
     Ok(())
 }

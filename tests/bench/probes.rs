@@ -57,7 +57,7 @@ impl Reports {
     pub fn time(&self, count: usize, act: impl FnOnce()) -> f64 {
         let began = wire::now();
         act();
-        millis((0..count).map(|_| self.next()).max().expect("a report") - began)
+        millis((0..count).map(|_| self.next()).max().expect("a report").saturating_sub(began))
     }
 
     /// Kills each in turn, and times its replacement.

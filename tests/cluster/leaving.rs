@@ -71,9 +71,10 @@ fn a_killed_nodes_lost_work_is_stopped_when_it_returns_and_never_started() {
     launch_children(&cluster);
     fall_behind(&cluster);
     cluster.kill_both();
+    // A child that is placed just as the node goes down would stay pending: Nomad never finds it lost.
+    cluster.nomad(&["job", "stop", "-detach", "tick"]).success();
     cluster.puppet("web").ends("exit 1");
     cluster.await_node(&cluster, "down");
-    cluster.nomad(&["job", "stop", "-detach", "tick"]).success();
     wait_until("all to be lost", || {
         ["web", "tick"].iter().flat_map(|job| cluster.placed(job)).all(|it| it.client_status == "lost")
     });

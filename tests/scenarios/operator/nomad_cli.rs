@@ -118,9 +118,10 @@ fn it_shows_periodic_jobs_children_and_other_namespaces() {
     let node = need!(Node::start(""));
     let nomad = need!(Nomad::at(&node));
     let task = Task::shell("echo $NOMAD_NAMESPACE");
-    let periodic = Job::batch("yearly", task.clone()).with_top("periodic { crons = [\"0 0 1 1 *\"] }");
+    let periodic =
+        Job::batch("distant", task.clone()).with_top("periodic { crons = [\"0 0 0 1 1 * 2099\"] }");
     assert_mentions!(nomad.says(&format!("job run {}", node.job_file(periodic))), "next launch");
-    assert_mentions!(nomad.says("job status yearly"), "Next Periodic Launch", "No instances");
+    assert_mentions!(nomad.says("job status distant"), "Next Periodic Launch", "No instances");
 
     node.submit(Job::batch("parent", task.clone()).with_top("parameterized {}"));
     node.cli(&["dispatch", "parent"]).success();

@@ -51,6 +51,22 @@ fn tasks_are_measured_signalled_restarted_stopped_and_collected() {
 }
 
 #[test]
+fn a_collection_is_answered_when_it_is_done_or_with_why_it_is_stuck() {
+    let cluster = need!(Cluster::start(""));
+    cluster.register(Job::batch("done", Task::workload(&["exit 0"])));
+    let id = cluster.await_one("done", "complete").id;
+    let directory = cluster.alloc_dir(&cluster.await_alloc("done", "end", |alloc| alloc.has_ended()));
+    let (point, route) = (directory.join("alloc/data"), format!("/v1/client/allocation/{id}/gc"));
+    need!(taskward_tests::bind_mount(&cluster.path("shared"), &point));
+
+    assert_mentions!(cluster.nomad(&["operator", "api", &route]).text(), id, "is stuck", "mount");
+
+    taskward_tests::unmount(&point);
+    cluster.nomad(&["operator", "api", &route]).success();
+    assert!(!directory.exists());
+}
+
+#[test]
 fn logs_are_read_across_rotations_tailed_and_followed() {
     let cluster = need!(Cluster::start(""));
     cluster.register(Job::service("web", cluster.puppet_task("web").with("logs { max_file_size = 1 }")));

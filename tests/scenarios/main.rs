@@ -34,6 +34,7 @@ mod restart_and_signal;
 mod restarts;
 mod shutdown_delay;
 mod side;
+mod stalled_store;
 mod starting_but_running;
 mod sticky_disk;
 mod stopping;

@@ -29,6 +29,22 @@ fn restart_gives_every_task_a_new_run_in_the_same_allocation_and_spends_no_attem
 }
 
 #[test]
+fn a_restart_that_was_answered_outlives_the_agent() {
+    let node = need!(Node::start(""));
+    node.submit(Job::service("web", node.lingering_task("web")));
+    node.puppet("web").process();
+    node.await_status("web", "running");
+
+    node.cli(&["restart", "web"]).success();
+    node.kill_both();
+
+    node.start_agent();
+    node.puppet("web").does("await-signal SIGTERM").ends("exit 0");
+    let alloc = node.await_alloc("web", "run again", |alloc| alloc.events("Started").len() == 2);
+    alloc.main().only("Restart Signaled");
+}
+
+#[test]
 fn restart_of_one_task_leaves_the_other_alone() {
     let node = need!(Node::start(""));
     let [a, b] = pair(&node);

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use taskward_tests::{Blocker, Job, Missing, Node, Signal, Task, names, need, wait_until};
+use taskward_tests::{Job, Missing, Node, Signal, Task, need, wait_until};
 
 #[test]
 fn stop_sends_the_tasks_kill_signal_and_waits_for_its_exit() {
@@ -106,28 +106,6 @@ fn an_exit_that_a_restart_caused_is_no_failure_to_the_next_agent() {
 
     node.await_output("web", "ready\nready\n");
     assert_eq!(node.await_status("web", "running").main().restarts, 1);
-}
-
-#[test]
-fn a_stalled_store_cannot_keep_the_stop_signal_from_a_task() {
-    let node = need!(Node::start(""));
-    node.run_errand("errand");
-    node.submit(Job::service("web", node.puppet_task("web").with(r#"kill_signal = "SIGTERM""#)));
-    let web = node.puppet("web");
-    web.does("block SIGTERM");
-    node.await_status("web", "running");
-    let jobs = node.data_dir().join("records/jobs");
-    let record = names(&jobs).into_iter().find(|name| name.starts_with("errand")).expect("its record");
-    let rewritten = jobs.join(record).with_extension("new");
-    std::fs::write(&rewritten, "").unwrap();
-    let stall = need!(Blocker::on_open(&rewritten));
-    let _waiting = node.spawn(&mut node.command(&["stop", "errand"]));
-    stall.await_catch();
-
-    node.cli(&["restart", "web"]).success();
-
-    web.does("await-signal SIGTERM");
-    assert!(stall.has_caught());
 }
 
 #[test]

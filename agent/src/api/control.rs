@@ -1,7 +1,6 @@
 //! The routes that act on what is already there: restart, signal, dispatch and collect.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
 
 use axum::extract::{Path, State};
 use axum::http::StatusCode;
@@ -57,7 +56,8 @@ pub async fn restart(
             "Taskward does not support AllTasks; without it every running task restarts",
         ));
     }
-    Ok(Json(api.ask(move |reconciler| reconciler.restart(id, task(request.task_name))).await??))
+    api.ask(move |reconciler| reconciler.restart(id, task(request.task_name))).await??.await;
+    Ok(Json(()))
 }
 
 pub async fn signal(
@@ -92,21 +92,13 @@ pub async fn dispatch(
     Ok(Json(Dispatched { dispatched_job_id }))
 }
 
-/// Answers when each collection has finished or been given up.
 pub async fn collect(State(api): State<Api>) -> Result<Json<Collected>> {
-    let ids: std::sync::Arc<[AllocId]> = api.ask(|reconciler| reconciler.collect_now(|_| true)).await?.into();
-    loop {
-        let ids = ids.clone();
-        if let Some(outcomes) = api.ask(move |reconciler| reconciler.collected(&ids)).await? {
-            let mut report = Collected { collected: Vec::new(), stuck: BTreeMap::new() };
-            for (id, outcome) in outcomes {
-                match outcome {
-                    Collection::Done(_) => report.collected.push(id),
-                    Collection::Stuck(cause) => _ = report.stuck.insert(id, cause),
-                }
-            }
-            return Ok(Json(report));
+    let mut report = Collected { collected: Vec::new(), stuck: BTreeMap::new() };
+    for (id, outcome) in api.reconciler.collect(|_| true).await.ok_or_else(Error::ending)? {
+        match outcome {
+            Collection::Done(_) => report.collected.push(id),
+            Collection::Stuck(cause) => _ = report.stuck.insert(id, cause),
         }
-        tokio::time::sleep(Duration::from_millis(20)).await;
     }
+    Ok(Json(report))
 }

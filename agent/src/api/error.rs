@@ -25,6 +25,10 @@ impl Error {
         Refusal::NoSuchAlloc(id).into()
     }
 
+    pub fn ending() -> Self {
+        Self::new(StatusCode::SERVICE_UNAVAILABLE, "the agent is ending")
+    }
+
     pub fn internal(cause: impl ToString) -> Self {
         Self::new(StatusCode::INTERNAL_SERVER_ERROR, cause)
     }

@@ -25,10 +25,7 @@ impl Api {
         &self,
         question: impl FnOnce(&mut Reconciler) -> T + Send + 'static,
     ) -> Result<T> {
-        self.reconciler
-            .call(question)
-            .await
-            .ok_or_else(|| Error::new(StatusCode::SERVICE_UNAVAILABLE, "the agent is ending"))
+        self.reconciler.call(question).await.ok_or_else(Error::ending)
     }
 
     pub async fn change(&self, change: Change) -> Result<u64> {

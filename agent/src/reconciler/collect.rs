@@ -1,9 +1,10 @@
 //! Collects ended allocations' directories.
 //!
-//! Nothing waits for this. Each collection has a thread of its own, so one that hangs holds only
+//! No start waits for this. Each collection has a thread of its own, so one that hangs holds only
 //! that thread: at its deadline it is marked as stuck, and its turn goes to the next.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
+use std::sync::Arc;
 use std::time::Duration;
 
 use taskward_model::collection::{Limits, Usage};
@@ -11,12 +12,14 @@ use taskward_model::ids::AllocId;
 use taskward_model::lifecycle::{Alloc, ClientStatus, Collection, Input, Stage};
 use taskward_model::time::{Instant, Span};
 
-use super::{Done, Reconciler};
+use super::{Done, Handle, Reconciler};
 use crate::blocking::aside;
 use crate::{allocdir, clock};
 
 /// Many allocations that end together cause one look.
 const GATHER: Duration = Duration::from_millis(100);
+/// How often a caller looks whether its collections have finished.
+const POLL: Duration = Duration::from_millis(20);
 /// Beyond this the disk itself is stuck, and more threads would not help.
 const MAX_THREADS: usize = 64;
 
@@ -60,9 +63,30 @@ pub(super) fn is_collected(alloc: &Alloc) -> bool {
     matches!(alloc.state.collection, Some(Collection::Done(_)))
 }
 
+impl Handle {
+    /// Collects those of the `wanted` that can be. Returns when each has finished or been given up, and that
+    /// is stored, or with `None` if the agent is ending.
+    pub async fn collect(
+        &self,
+        wanted: impl Fn(AllocId) -> bool + Send + 'static,
+    ) -> Option<Vec<(AllocId, Collection)>> {
+        let ids: Arc<[AllocId]> = self.call(|reconciler| reconciler.collect_now(wanted)).await?.into();
+        loop {
+            let ids = Arc::clone(&ids);
+            let look =
+                move |reconciler: &mut Reconciler| Some((reconciler.collected(&ids)?, reconciler.stored()));
+            if let Some((outcomes, stored)) = self.call(look).await? {
+                stored.await;
+                return Some(outcomes);
+            }
+            tokio::time::sleep(POLL).await;
+        }
+    }
+}
+
 impl Reconciler {
     /// Starts to collect those of the `wanted` that can be, and returns which they are.
-    pub fn collect_now(&mut self, wanted: impl Fn(AllocId) -> bool) -> Vec<AllocId> {
+    fn collect_now(&mut self, wanted: impl Fn(AllocId) -> bool) -> Vec<AllocId> {
         let mut ids = self.collectable();
         ids.retain(|&id| wanted(id));
         self.collector.forced.extend(ids.iter().filter(|id| !self.collector.threads.contains_key(id)));
@@ -77,7 +101,7 @@ impl Reconciler {
     }
 
     /// What has become of each, or `None` while any is still under way.
-    pub fn collected(&self, ids: &[AllocId]) -> Option<Vec<(AllocId, Collection)>> {
+    fn collected(&self, ids: &[AllocId]) -> Option<Vec<(AllocId, Collection)>> {
         let collector = &self.collector;
         let is_pending = |id: &AllocId| {
             collector.forced.contains(id)

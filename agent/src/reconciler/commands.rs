@@ -7,7 +7,12 @@ use taskward_model::lifecycle::{Input, Phase, TaskState};
 use super::{Reconciler, Refusal};
 
 impl Reconciler {
-    pub fn restart(&mut self, id: AllocId, task: Option<TaskName>) -> Result<(), Refusal> {
+    /// The answer is due when the future ends: until then the next agent would not know of it.
+    pub fn restart(
+        &mut self,
+        id: AllocId,
+        task: Option<TaskName>,
+    ) -> Result<impl Future<Output = ()> + use<>, Refusal> {
         if self.alloc(id).and_then(|alloc| alloc.group()).is_some_and(|group| group.is_stand_in) {
             return Err(Refusal::NotRunning("the job's record was lost; submit the job again".into()));
         }
@@ -16,7 +21,7 @@ impl Reconciler {
             !is_stopping && matches!(task.phase, Phase::Running | Phase::Backoff { .. })
         })?;
         self.step(id, Input::Restart(task));
-        Ok(())
+        Ok(self.stored())
     }
 
     pub fn signal(&mut self, id: AllocId, task: Option<TaskName>, signal: Signal) -> Result<(), Refusal> {

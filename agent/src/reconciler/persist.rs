@@ -12,7 +12,7 @@ use anyhow::{Context, Result};
 use taskward_model::ids::{AllocId, JobKey};
 use taskward_model::lifecycle::{Effect, JobVersion};
 use taskward_model::time::Instant;
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, watch};
 
 use super::Reconciler;
 use super::jobs::{Change, Refusal, Reply};
@@ -25,6 +25,8 @@ const RETRY: Duration = Duration::from_secs(1);
 const GATHER: Duration = Duration::from_millis(10);
 /// How long a stop waits for the store. A stalled disk must not keep a task alive.
 const STOP_PATIENCE: Duration = Duration::from_millis(500);
+/// How far behind the store may be before commands that took effect are answered without it.
+const ANSWER_PATIENCE: Duration = Duration::from_secs(5);
 const MAX_WAITING_CHANGES: usize = 256;
 
 pub struct Persistence {
@@ -37,6 +39,8 @@ pub struct Persistence {
     in_flight: Option<Batch>,
     last_sent: u64,
     last_written: u64,
+    /// The last batch to have come back, written or not.
+    last_tried: watch::Sender<u64>,
     /// Set while the store is failing.
     pub retry_at: Option<Instant>,
     /// Set while changes are being gathered.
@@ -54,6 +58,7 @@ struct Deferred {
 }
 
 struct Batch {
+    sent: Instant,
     records: BTreeSet<RecordId>,
     proposals: Vec<(JobRecord, Arc<JobVersion>, Reply)>,
     deferred: Deferred,
@@ -80,6 +85,7 @@ impl Persistence {
             in_flight,
             last_sent: 0,
             last_written: 0,
+            last_tried: watch::Sender::new(0),
             retry_at,
             write_at: None,
         })
@@ -145,6 +151,16 @@ impl Persistence {
 }
 
 impl Reconciler {
+    /// Ends once all that has changed so far would outlive us, or the store has failed or stalled.
+    pub(super) fn stored(&self) -> impl Future<Output = ()> + use<> {
+        let store = &self.store;
+        let batch = if store.dirty.is_empty() { store.last_sent } else { store.next_batch() };
+        let spent = store.in_flight.as_ref().map(|batch| clock::now().instant.since(batch.sent));
+        let patience = ANSWER_PATIENCE.saturating_sub(spent.unwrap_or_default());
+        let mut tried = store.last_tried.subscribe();
+        async move { _ = tokio::time::timeout(patience, tried.wait_for(|&last| last >= batch)).await }
+    }
+
     /// Sends the next batch, if there is one and the store is free.
     pub(super) fn flush(&mut self) {
         let now = clock::now().instant;
@@ -186,7 +202,7 @@ impl Reconciler {
         }
         contents.jobs.extend(proposals.iter().map(|(record, ..)| record.clone()));
         let durable = deferred.durable || !contents.jobs.is_empty();
-        let batch = Batch { records, proposals, deferred };
+        let batch = Batch { sent: now, records, proposals, deferred };
         // There is room, as nothing is in flight. If the thread has ended, `written` says so.
         let _ = store.writer.try_send((contents, removed, durable));
         store.last_sent += 1;
@@ -211,6 +227,7 @@ impl Reconciler {
 
     pub(super) fn on_written(&mut self, result: Result<(), store::Error>) {
         let Some(batch) = self.store.in_flight.take() else { return };
+        self.store.last_tried.send_replace(self.store.last_sent);
         if let Err(error) = result {
             return self.on_store_failure(batch, &error.to_string());
         }

@@ -7,12 +7,13 @@ mod tail;
 
 use std::sync::Arc;
 
+use anyhow::Context;
 use taskward_config::acl::Access;
 use taskward_config::acl::Capability::{self, *};
 use taskward_model::ids::{AllocId, TaskName};
 use taskward_model::job::DriverName;
 use taskward_model::job::{Hook, Signal};
-use taskward_model::lifecycle::Alloc;
+use taskward_model::lifecycle::{Alloc, Collection};
 use taskward_nomad::messages::calls::{Answer, Arguments};
 use taskward_nomad::{Incoming, Opened, Receiver, Sender};
 use tokio::time::timeout;
@@ -37,6 +38,8 @@ enum Error {
     Invalid(String),
     #[error("the node's disk has not answered within {PATIENCE:?}")]
     Stalled,
+    #[error("the collection of allocation {0} is stuck: {1}")]
+    Stuck(AllocId, String),
     #[error(transparent)]
     Refused(#[from] crate::reconciler::Refusal),
     #[error(transparent)]
@@ -58,7 +61,12 @@ impl Error {
             Self::UnknownAlloc(_) => 404,
             Self::System(error) if error.is(rustix::io::Errno::NOENT) => 404,
             Self::UnknownTask(_) | Self::Unsupported(_) | Self::Invalid(_) | Self::Refused(_) => 400,
-            Self::Stalled | Self::Exec(_) | Self::System(_) | Self::Wire(_) | Self::Other(_) => 500,
+            Self::Stalled
+            | Self::Stuck(..)
+            | Self::Exec(_)
+            | Self::System(_)
+            | Self::Wire(_)
+            | Self::Other(_) => 500,
         }
     }
 }
@@ -112,8 +120,7 @@ impl Call {
             }
             "Allocations.GarbageCollect" => {
                 let id = self.alloc(&[SubmitJob, CollectAlloc]).await?.state.id;
-                if member.ask(move |reconciler| reconciler.collect_now(|other| other == id)).await.is_empty()
-                {
+                if self.collect(move |other| other == id).await? == 0 {
                     return Err(Error::Invalid(
                         "the allocation is live, needed by its successor, or already collected".into(),
                     ));
@@ -121,7 +128,7 @@ impl Call {
             }
             "Allocations.GarbageCollectAll" => {
                 self.node(Access::Write)?;
-                member.ask(|reconciler| reconciler.collect_now(|_| true)).await;
+                self.collect(|_| true).await?;
             }
             "ClientStats.Stats" => {
                 self.node(Access::Read)?;
@@ -201,6 +208,16 @@ impl Call {
         self.task(alloc)?.ok_or_else(|| Error::Invalid("no task is named".into()))
     }
 
+    /// Returns how many there were.
+    async fn collect(&self, wanted: impl Fn(AllocId) -> bool + Send + 'static) -> Result<usize> {
+        let outcomes = self.member.reconciler.collect(wanted).await.context("the agent is ending")?;
+        let stuck = outcomes.iter().find_map(|(id, outcome)| match outcome {
+            Collection::Stuck(cause) => Some(Error::Stuck(*id, cause.clone())),
+            Collection::Done(_) => None,
+        });
+        stuck.map_or(Ok(outcomes.len()), Err)
+    }
+
     async fn restart(&self, alloc: Alloc) -> Result<()> {
         let is_finished = |(name, task): (_, &taskward_model::lifecycle::TaskState)| {
             task.is_dead() && alloc.task(name).is_some_and(|task| task.hook != Hook::Poststop)
@@ -211,7 +228,8 @@ impl Call {
             ));
         }
         let task = self.task(&alloc)?;
-        Ok(self.member.ask(move |reconciler| reconciler.restart(alloc.state.id, task)).await?)
+        self.member.ask(move |reconciler| reconciler.restart(alloc.state.id, task)).await?.await;
+        Ok(())
     }
 
     async fn signal(&self, alloc: Alloc) -> Result<()> {

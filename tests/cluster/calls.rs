@@ -52,7 +52,8 @@ fn tasks_are_measured_signalled_restarted_stopped_and_collected() {
 
 #[test]
 fn a_collection_is_answered_when_it_is_done_or_with_why_it_is_stuck() {
-    let cluster = need!(Cluster::start(""));
+    // So it is forgotten as soon as it is collected.
+    let cluster = need!(Cluster::start("taskward { history = \"1ms\" }"));
     cluster.register(Job::batch("done", Task::workload(&["exit 0"])));
     let id = cluster.await_one("done", "complete").id;
     let directory = cluster.alloc_dir(&cluster.await_alloc("done", "end", |alloc| alloc.has_ended()));

@@ -196,3 +196,12 @@ fn only_so_many_collected_allocations_are_remembered_also_of_an_earlier_agents()
     let jobs = || node.all_allocs().into_iter().map(|alloc| alloc.job_id).collect::<Vec<_>>();
     taskward_tests::wait_until("the oldest to be forgotten", || jobs() == ["fourth", "third"]);
 }
+
+#[test]
+fn the_gc_command_counts_what_it_forgets_at_once() {
+    let node = need!(Node::start("taskward { history = \"1ms\" }"));
+    node.run_errand("first");
+    node.run_errand("second");
+
+    assert_eq!(node.cli(&["gc"]).success(), "Collected 2 allocations.\n");
+}

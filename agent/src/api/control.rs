@@ -9,7 +9,6 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::Deserialize;
 use taskward_model::ids::{AllocId, TaskName};
 use taskward_model::job::Signal;
-use taskward_model::lifecycle::Collection;
 
 use super::error::{Error, Result};
 use super::query::{Body, Scope};
@@ -93,12 +92,5 @@ pub async fn dispatch(
 }
 
 pub async fn collect(State(api): State<Api>) -> Result<Json<Collected>> {
-    let mut report = Collected { collected: Vec::new(), stuck: BTreeMap::new() };
-    for (id, outcome) in api.reconciler.collect(|_| true).await.ok_or_else(Error::ending)? {
-        match outcome {
-            Collection::Done(_) => report.collected.push(id),
-            Collection::Stuck(cause) => _ = report.stuck.insert(id, cause),
-        }
-    }
-    Ok(Json(report))
+    Ok(Json(api.reconciler.collect(|_| true).await.ok_or_else(Error::ending)?))
 }

@@ -247,6 +247,7 @@ json_objects! {
         pub dispatched_job_id: JobId,
     }
 
+    #[derive(Default)]
     pub struct Collected {
         pub collected: Vec<AllocId>,
         pub stuck: BTreeMap<AllocId, String>,

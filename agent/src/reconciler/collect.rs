@@ -13,6 +13,7 @@ use taskward_model::lifecycle::{Alloc, ClientStatus, Collection, Input, Stage};
 use taskward_model::time::{Instant, Span};
 
 use super::{Done, Handle, Reconciler};
+use crate::api::types::Collected;
 use crate::blocking::aside;
 use crate::{allocdir, clock};
 
@@ -66,18 +67,15 @@ pub(super) fn is_collected(alloc: &Alloc) -> bool {
 impl Handle {
     /// Collects those of the `wanted` that can be. Returns when each has finished or been given up, and that
     /// is stored, or with `None` if the agent is ending.
-    pub async fn collect(
-        &self,
-        wanted: impl Fn(AllocId) -> bool + Send + 'static,
-    ) -> Option<Vec<(AllocId, Collection)>> {
+    pub async fn collect(&self, wanted: impl Fn(AllocId) -> bool + Send + 'static) -> Option<Collected> {
         let ids: Arc<[AllocId]> = self.call(|reconciler| reconciler.collect_now(wanted)).await?.into();
         loop {
             let ids = Arc::clone(&ids);
             let look =
                 move |reconciler: &mut Reconciler| Some((reconciler.collected(&ids)?, reconciler.stored()));
-            if let Some((outcomes, stored)) = self.call(look).await? {
+            if let Some((report, stored)) = self.call(look).await? {
                 stored.await;
-                return Some(outcomes);
+                return Some(report);
             }
             tokio::time::sleep(POLL).await;
         }
@@ -101,14 +99,29 @@ impl Reconciler {
     }
 
     /// What has become of each, or `None` while any is still under way.
-    fn collected(&self, ids: &[AllocId]) -> Option<Vec<(AllocId, Collection)>> {
+    fn collected(&self, ids: &[AllocId]) -> Option<Collected> {
         let collector = &self.collector;
         let is_pending = |id: &AllocId| {
             collector.forced.contains(id)
                 || collector.threads.get(id).is_some_and(|(_, deadline)| deadline.is_some())
         };
-        let outcome = |id: &AllocId| Some((*id, self.alloc(*id)?.state.collection.clone()?));
-        (!ids.iter().any(is_pending)).then(|| ids.iter().filter_map(outcome).collect())
+        if ids.iter().any(is_pending) {
+            return None;
+        }
+        let mut report = Collected::default();
+        for &id in ids {
+            match self.alloc(id).map(|alloc| &alloc.state.collection) {
+                // One that ended long ago is forgotten as soon as it is collected.
+                None | Some(Some(Collection::Done(_))) => report.collected.push(id),
+                Some(Some(Collection::Stuck(cause))) => _ = report.stuck.insert(id, cause.clone()),
+                Some(None) if collector.threads.len() >= MAX_THREADS => {
+                    report.stuck.insert(id, format!("{MAX_THREADS} earlier removals have not returned"));
+                }
+                // A successor has come to need it.
+                Some(None) => {}
+            }
+        }
+        Some(report)
     }
 
     pub(super) fn tend_collector(&mut self) {

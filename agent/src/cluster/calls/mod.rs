@@ -13,7 +13,7 @@ use taskward_config::acl::Capability::{self, *};
 use taskward_model::ids::{AllocId, TaskName};
 use taskward_model::job::DriverName;
 use taskward_model::job::{Hook, Signal};
-use taskward_model::lifecycle::{Alloc, Collection};
+use taskward_model::lifecycle::Alloc;
 use taskward_nomad::messages::calls::{Answer, Arguments};
 use taskward_nomad::{Incoming, Opened, Receiver, Sender};
 use tokio::time::timeout;
@@ -210,12 +210,11 @@ impl Call {
 
     /// Returns how many there were.
     async fn collect(&self, wanted: impl Fn(AllocId) -> bool + Send + 'static) -> Result<usize> {
-        let outcomes = self.member.reconciler.collect(wanted).await.context("the agent is ending")?;
-        let stuck = outcomes.iter().find_map(|(id, outcome)| match outcome {
-            Collection::Stuck(cause) => Some(Error::Stuck(*id, cause.clone())),
-            Collection::Done(_) => None,
-        });
-        stuck.map_or(Ok(outcomes.len()), Err)
+        let mut report = self.member.reconciler.collect(wanted).await.context("the agent is ending")?;
+        report
+            .stuck
+            .pop_first()
+            .map_or(Ok(report.collected.len()), |(id, cause)| Err(Error::Stuck(id, cause)))
     }
 
     async fn restart(&self, alloc: Alloc) -> Result<()> {

@@ -93,3 +93,19 @@ fn an_exit_that_could_not_be_stored_outlives_the_agent() {
     assert_eq!(node.await_status("work", "failed").main().exit(), (7, 0));
     assert_eq!(node.tasks_cgroup().pids(), [0; 0]);
 }
+
+#[test]
+fn restarts_are_not_each_held_for_another_try_at_the_store() {
+    let node = need!(on_small_disk());
+    let task = Task::workload(&["hold"]).with("resources {\ncpu = 1\nmemory = 16\n}");
+    node.submit(Job::service("web", task).with("count = 20"));
+    node.await_count("web", 20, "running");
+    use_up_room(&node);
+    node.cli(&["run", "--detach", &node.job_file(Job::batch("refused", Task::shell("true")))]).failure();
+    let failures = || node.metric("taskward_store_failures_total", &[]);
+    let before = failures();
+
+    node.cli(&["restart", "web"]).success();
+
+    assert!(before > 0.0 && failures() - before < 20.0, "from {before} to {}", failures());
+}

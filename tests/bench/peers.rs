@@ -63,8 +63,11 @@ impl Scanner {
         let running =
             node.spawn(command.arg(node.path("scan")).envs(reports.variables.clone()).env(wire::NOTIFY, "1"));
         wait_until("s6 to start", || node.path("scan/.s6-svscan/control").exists());
-        // Its first scan must find nothing, and it gives no sign of that one's end.
-        std::thread::sleep(std::time::Duration::from_millis(100));
+        // Its first scan must find nothing. Once it has taken its signals, it sleeps only after that.
+        let scanner = running.process();
+        wait_until("s6 to rest", || {
+            scanner.takes(Signal::SIGALRM) && scanner.status("State").starts_with('S')
+        });
         (0..work.tasks).for_each(|index| {
             symlink(node.path(&format!("services/{index}")), node.path(&format!("scan/{index}")))
                 .expect("link");

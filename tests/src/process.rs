@@ -55,8 +55,17 @@ impl Process {
 
     /// Whether it has been sent a signal that it blocks, and has not taken it yet.
     pub fn has_pending(&self, signal: Signal) -> bool {
-        let pending = u64::from_str_radix(&self.status("ShdPnd"), 16).expect("a live process");
-        pending & (1 << (signal as i32 - 1)) != 0
+        self.has_in("ShdPnd", signal)
+    }
+
+    /// Whether it blocks the signal or has a handler for it.
+    pub fn takes(&self, signal: Signal) -> bool {
+        self.has_in("SigBlk", signal) || self.has_in("SigCgt", signal)
+    }
+
+    fn has_in(&self, field: &str, signal: Signal) -> bool {
+        let set = u64::from_str_radix(&self.status(field), 16).expect("a live process");
+        set & (1 << (signal as i32 - 1)) != 0
     }
 
     pub fn descriptors(&self) -> usize {

@@ -1,9 +1,12 @@
 //! What a service manager sees, and an upgrade. `cargo xtask systemd` tries the real one.
 
-use std::os::unix::net::UnixDatagram;
+use std::io::Write;
+use std::os::unix::net::{UnixDatagram, UnixListener};
 use std::time::Duration;
 
-use taskward_tests::{Job, Node, Signal, Task, assert_mentions, need, patient, read, taskward};
+use taskward_tests::{
+    Job, Node, Signal, Task, assert_mentions, need, patient, read, taskward, wait_for, wait_until,
+};
 
 use super::{checkout, json_lines};
 
@@ -25,18 +28,24 @@ fn the_agent_says_when_it_is_ready_and_that_it_lives() {
     assert!(!environment.contains("NOTIFY_SOCKET") && !environment.contains("WATCHDOG"), "{environment}");
 }
 
-#[test]
-fn a_new_agent_works_with_the_old_supervisor_and_then_replaces_it() {
-    let node = need!(Node::start_with_bpf(""));
-    let (task, old) = (node.service("web", &[]), node.supervisor());
+/// Replaces the agent with one that runs from another file.
+fn upgrade(node: &Node) {
     let _ = node.end_agent(Signal::SIGTERM);
-
     // By a process of its own: a child that another test forks would keep our copy open for writing.
     node.spawn(node.outsider("cp".as_ref()).arg(taskward()).arg(node.path("upgraded"))).finish().success();
     let usual = node.command(&["agent"]);
     let mut upgraded = node.outsider(&node.path("upgraded"));
     node.spawn_agent(upgraded.args(usual.get_args()).env("DOCKER_HOST", "unix:///nonexistent"));
     node.await_agent();
+}
+
+#[test]
+fn a_new_agent_works_with_the_old_supervisor_and_then_replaces_it() {
+    let node = need!(Node::start_with_bpf(""));
+    let (task, old) = (node.service("web", &[]), node.supervisor());
+
+    upgrade(&node);
+
     assert_eq!(node.alloc("web").client_status, "running");
     let errand = node.output_of(Job::batch("errand", Task::shell("echo $PPID")));
     // On a slow machine the handover may have come first.
@@ -47,6 +56,43 @@ fn a_new_agent_works_with_the_old_supervisor_and_then_replaces_it() {
     task.ends("exit 7");
     assert_eq!(node.await_status("web", "failed").main().exit(), (7, 0));
     assert_eq!(node.metric("taskward_supervisor_starts_total", &[]), 1.0);
+}
+
+#[test]
+fn without_bpf_a_new_agent_keeps_the_old_supervisor_of_running_tasks() {
+    let node = need!(Node::start(r#"taskward { bpf = "off" }"#));
+    let (task, old) = (node.service("web", &[]), node.supervisor());
+
+    upgrade(&node);
+
+    wait_until("the warning", || node.agent_log().contains("keeping an earlier build's supervisor"));
+    task.ends("exit 7");
+    assert_eq!(node.await_status("web", "failed").main().exit(), (7, 0));
+    assert!(old.is_alive());
+}
+
+#[test]
+fn a_supervisor_of_another_protocol_is_replaced_and_its_tasks_are_kept() {
+    let node = need!(Node::start_with_bpf(""));
+    let (task, old) = (node.service("web", &[]), node.supervisor());
+    let _ = node.end_agent(Signal::SIGTERM);
+    // No build speaks another protocol, so the test greets in the supervisor's place.
+    let socket = node.data_dir().join("run/supervisor.sock");
+    std::fs::remove_file(&socket).unwrap();
+    let listener = UnixListener::bind(&socket).unwrap();
+    listener.set_nonblocking(true).unwrap();
+
+    node.spawn_agent(&mut node.command(&["agent"]));
+    let (mut agent, _) = wait_for("the agent to call", || listener.accept().ok());
+    drop(listener);
+    agent.write_all(b"{\"Hello\":{\"version\":999}}\n").unwrap();
+
+    old.await_death();
+    node.await_agent();
+    wait_until("the reason", || node.agent_log().contains("it speaks protocol 999"));
+    node.await_metric("taskward_supervisor_connected", &[], 1.0);
+    task.ends("exit 7");
+    assert_eq!(node.await_status("web", "failed").main().exit(), (7, 0));
 }
 
 #[test]

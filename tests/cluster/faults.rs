@@ -115,6 +115,8 @@ fn after_a_partition_each_allocation_gets_what_its_disconnect_block_asks_for() {
 
     cluster.await_node(&cluster, "ready");
     wait_until("a fresh heartbeat", || cluster.metric("taskward_heartbeat_age_seconds", &[]) < 5.0);
+    cluster.await_metric("taskward_servers_connected", &[], 1.0);
+    cluster.await_metric("taskward_heartbeat_seconds_count", &[], 1.0);
     cluster.puppet("lost").does("await-signal SIGINT");
     // Reports are in order, so one that came later shows that none was made of this.
     cluster.register(Job::batch("errand", Task::workload(&["exit 0"])));

@@ -1,9 +1,12 @@
 //! The API's conventions and bounds.
 
-use std::io::Read;
+use std::io::{Read, Write};
+use std::net::TcpStream;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
 
 use serde_json::{Value, json};
-use taskward_tests::{Job, Node, Task, assert_mentions, need, wait_until};
+use taskward_tests::{Job, Node, Signal, Task, assert_mentions, need, wait_until};
 
 use super::{Answer, ask, get, json_lines, send};
 
@@ -107,6 +110,35 @@ fn a_large_or_endless_body_is_refused() {
     assert_eq!(large.status, 413);
     assert_mentions!(large.body, "4194304");
     assert_eq!(Answer::read(endless).status, 408);
+}
+
+#[test]
+fn the_tcp_port_takes_only_a_small_body() {
+    let _node = need!(Node::start(""));
+    for (length, status) in [(1024, 200), (1025, 413)] {
+        let mut stream = TcpStream::connect("127.0.0.1:4646").unwrap();
+        let body = " ".repeat(length);
+        let request = format!("GET /metrics HTTP/1.0\r\nContent-Length: {length}\r\n\r\n{body}");
+        stream.write_all(request.as_bytes()).unwrap();
+        assert_eq!(Answer::read(stream).status, status);
+    }
+}
+
+#[test]
+fn the_socket_is_for_root_and_the_group_that_is_named() {
+    const NOBODY: u32 = 65534;
+    let node = need!(Node::start(""));
+    let admits = |group| {
+        let mut test = Command::new("test");
+        test.arg("-w").arg(node.data_dir().join("api.sock")).uid(NOBODY).gid(group);
+        node.spawn(&mut test).finish().status.success()
+    };
+    assert_eq!([0, NOBODY].map(admits), [false, false]);
+
+    let _ = node.end_agent(Signal::SIGTERM);
+    node.configure(r#"taskward { api_group = "nogroup" }"#);
+    node.start_agent();
+    assert_eq!([0, NOBODY].map(admits), [false, true]);
 }
 
 #[test]

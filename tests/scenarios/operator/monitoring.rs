@@ -46,6 +46,9 @@ fn metrics_are_clean_documented_and_go_with_their_allocation() {
     assert_eq!(node.metric("taskward_task_start_seconds_count", &[]), 2.0);
     assert_eq!(node.metric("taskward_exit_notice_seconds_count", &[]), 1.0);
     assert_eq!(node.metric("taskward_tasks_unreported", &[]), 0.0);
+    for name in ["taskward_store_write_seconds_sum", "taskward_api_request_seconds_sum"] {
+        assert!(node.metric(name, &[]) > 0.0, "{name}");
+    }
 
     let (_, text) = node.http("GET", "/metrics");
     std::fs::write(node.path("metrics"), &text).unwrap();

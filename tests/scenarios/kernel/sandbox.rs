@@ -77,6 +77,13 @@ fn a_task_sees_its_own_files_and_the_systems_and_no_others() {
 }
 
 #[test]
+fn by_default_a_task_has_the_capabilities_that_nomad_gives() {
+    let node = need!(Node::start(""));
+    let bounding = node.output_of(script("default", "grep ^CapBnd /proc/self/status | cut -f2"));
+    assert_eq!(bounding, "00000000a80405fb\n");
+}
+
+#[test]
 fn a_task_has_nomads_capabilities_as_changed_within_what_the_operator_allows() {
     let node = need!(Node::start(
         r#"plugin "exec" { config { allow_caps = ["chown", "kill", "net_bind_service", "sys_time"] } }"#

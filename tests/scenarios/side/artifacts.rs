@@ -177,11 +177,17 @@ fn a_stalled_download_holds_up_only_its_task_and_ends_with_a_stop_the_agent_or_i
     second.await_death();
 
     node.kill_both();
-    node.configure("client {\nartifact { http_read_timeout = \"200ms\" }\n}");
+    node.configure("client {\nartifact {\nhttp_read_timeout = \"200ms\"\ngit_timeout = \"300ms\"\n}\n}");
     node.start_agent();
-    node.submit(Job::batch("late", Task::shell("true").with(&artifact(&format!("{SITE}/app"), ""))));
-    assert_mentions!(
-        node.await_status("late", "failed").main().only("Driver Failure").display_message,
-        "longer than 200ms"
-    );
+    need!(program("git"));
+    for (name, prefix, cause) in [("http", "", "longer than 200ms"), ("git", "git::", "longer than 300ms")] {
+        node.submit(Job::batch(
+            name,
+            Task::shell("true").with(&artifact(&format!("{prefix}{SITE}/app"), "")),
+        ));
+        assert_mentions!(
+            node.await_status(name, "failed").main().only("Driver Failure").display_message,
+            cause
+        );
+    }
 }

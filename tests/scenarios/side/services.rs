@@ -1,6 +1,6 @@
 //! Registrations and checks, with both providers.
 
-use serde_json::json;
+use serde_json::{Value, json};
 use taskward_tests::{
     Consul, Driver, Engine, Job, Node, Signal, Task, assert_mentions, await_answer, need, read, wait_for,
     wait_until,
@@ -91,6 +91,9 @@ fn checks_gate_a_deployment_and_restart_a_task_at_the_cost_of_an_attempt() {
     for (name, ..) in jobs {
         node.await_alloc(name, "health", |alloc| alloc.healthy() == Some(true));
     }
+    let checks: Value =
+        serde_json::from_str(&node.cli(&["checks", "--json", "nomad-http"]).success()).unwrap();
+    assert_mentions!(checks, r#""Check":"ready""#, r#""Status":"success""#);
     wait_until("Consul to hear of the script", || {
         consul.get("health/state/passing").to_string().contains("\"Output\":\"fine\"")
     });
@@ -148,5 +151,46 @@ fn a_template_follows_local_services_at_the_addresses_of_each_mode() {
         assert!(address.starts_with("172.") && await_answer(&address) == name, "{address}");
         node.cli(&["stop", &name]).success();
         await_file(&node, "reader", "local/web", "");
+    }
+}
+
+#[test]
+fn a_groups_local_service_goes_before_the_groups_shutdown_delay() {
+    let node = need!(Node::start(""));
+    let data = r#"{{ len (nomadService "web") }}"#;
+    node.submit(Job::service("reader", listener().template("local/web", data, "change_mode = \"noop\"")));
+    let job = Job::service("slow", listener()).with(service("nomad", "")).with("shutdown_delay = \"1h\"");
+    node.submit(job.port_with("http", ""));
+    node.await_status("slow", "running");
+    await_file(&node, "reader", "local/web", "1");
+
+    node.cli(&["stop", "--detach", "slow"]).success();
+
+    await_file(&node, "reader", "local/web", "0");
+    assert_eq!(node.alloc("slow").main().state, "running");
+}
+
+#[test]
+fn script_checks_and_change_scripts_run_inside_an_isolated_task() {
+    let node = need!(Node::start(""));
+    let (_consul, _engine) = (need!(Consul::start(&node)), need!(Engine::start(&node)));
+    // Only from inside is the task's directory at this path.
+    let changed = "change_mode = \"script\"\nchange_script {\ncommand = \"sh\"\nargs = [\"-c\", \"cat /local/v > /local/seen\"]\n}";
+    let seen = "type = \"script\"\ninterval = \"1s\"\ntimeout = \"30s\"\ncommand = \"sh\"\nargs = [\"-c\", \"cat /local/seen || exit 2\"]";
+    let drivers = [("exec", Driver::Exec), ("docker", Driver::Docker)];
+    node.cli(&["var", "put", "v", "k=1"]).success();
+    for (name, driver) in drivers {
+        let task = Task::workload(&["hold"]).on(driver, &node);
+        let task = task.template("local/v", r#"{{ (nomadVar "v").k }}"#, changed);
+        let task = task.with(&service("consul", &format!("check {{\n{seen}\n}}")));
+        node.submit(Job::service(name, task).port_with("http", "").update(DEPLOYED));
+        assert_eq!(node.await_status(name, "running").healthy(), None);
+    }
+
+    node.cli(&["var", "put", "v", "k=2"]).success();
+
+    for (name, _) in drivers {
+        await_file(&node, name, "local/seen", "2");
+        node.await_alloc(name, "health", |alloc| alloc.healthy() == Some(true));
     }
 }

@@ -57,13 +57,8 @@ impl Reports {
     pub fn time(&self, count: usize, act: impl FnOnce()) -> f64 {
         let began = wire::now();
         act();
-        millis(
-            (0..count)
-                .map(|_| self.next())
-                .max()
-                .and_then(|last| last.checked_sub(began))
-                .expect("a report after the act"),
-        )
+        let last = (0..count).map(|_| self.next()).max().expect("a report");
+        millis(last.checked_sub(began).expect("a report after the act"))
     }
 
     /// Kills each in turn, and times its replacement.

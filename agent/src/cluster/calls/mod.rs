@@ -211,10 +211,10 @@ impl Call {
     /// Returns how many there were.
     async fn collect(&self, wanted: impl Fn(AllocId) -> bool + Send + 'static) -> Result<usize> {
         let mut report = self.member.reconciler.collect(wanted).await.context("the agent is ending")?;
-        report
-            .stuck
-            .pop_first()
-            .map_or(Ok(report.collected.len()), |(id, cause)| Err(Error::Stuck(id, cause)))
+        match report.stuck.pop_first() {
+            Some((id, cause)) => Err(Error::Stuck(id, cause)),
+            None => Ok(report.collected.len()),
+        }
     }
 
     async fn restart(&self, alloc: Alloc) -> Result<()> {

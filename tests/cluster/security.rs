@@ -167,19 +167,18 @@ fn certificates_are_checked_and_reloaded_on_sighup() {
             &(Cluster::client_config(Cluster::rpc_port(0)) + &tls(&cluster, "ours", "client", verify)),
         )
     };
-    let await_log = |text: &str| wait_until(text, || cluster.agent_log().contains(text));
     configure(false);
     cluster.start_agent();
-    await_log("invalid peer certificate");
+    cluster.await_log("invalid peer certificate");
 
     fs::remove_dir_all(cluster.path("ours")).unwrap();
     cluster.agent().signal(Signal::SIGHUP);
-    await_log("keeping the earlier TLS settings");
+    cluster.await_log("keeping the earlier TLS settings");
 
     std::os::unix::fs::symlink("good", cluster.path("ours")).unwrap();
     configure(true);
     cluster.agent().signal(Signal::SIGHUP);
-    await_log("not valid for name");
+    cluster.await_log("not valid for name");
     assert_eq!(cluster.api("GET", "/v1/nodes"), serde_json::json!([]));
 
     configure(false);
@@ -208,7 +207,7 @@ fn strict_servers_admit_a_node_once_it_is_introduced_and_again_after_forgetting_
         Cluster::client_config(Cluster::rpc_port(0))
     ));
     cluster.start_agent();
-    wait_until("a refusal", || cluster.agent_log().contains("NOMAD_CLIENT_INTRO_TOKEN"));
+    cluster.await_log("NOMAD_CLIENT_INTRO_TOKEN");
     cluster.end_agent(Signal::SIGTERM).success();
 
     let created = cluster.nomad(&["node", "intro", "create", "-json"]).success();

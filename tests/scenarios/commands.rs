@@ -126,7 +126,7 @@ fn validate_needs_no_agent_and_shows_where_a_mistake_is() {
     let bad = node.job_file(Job::batch("typo", Task::shell("true").with(r#"kill_timout = "1s""#)));
 
     // The warning must not get into the JSON.
-    let printed: Value = serde_json::from_str(&node.cli(&["validate", &good, "--json"]).success()).unwrap();
+    let printed: Value = node.json(&["validate", &good, "--json"]);
     assert_eq!(printed["Job"]["ID"], "fine");
     assert_eq!(printed["Job"]["TaskGroups"][0]["Tasks"][0]["Driver"], "raw_exec");
 

@@ -66,7 +66,13 @@ impl Node {
     }
 
     #[track_caller]
-    fn json<T: DeserializeOwned>(&self, args: &[&str]) -> T {
+    pub fn await_log(&self, text: &str) {
+        wait_until(&format!("the agent to log {text:?}"), || self.agent_log().contains(text));
+    }
+
+    /// What a command that must succeed prints.
+    #[track_caller]
+    pub fn json<T: DeserializeOwned>(&self, args: &[&str]) -> T {
         let text = self.cli(args).success();
         serde_json::from_str(&text).unwrap_or_else(|error| panic!("{args:?}: {error} in:\n{text}"))
     }

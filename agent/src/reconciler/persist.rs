@@ -156,9 +156,9 @@ impl Reconciler {
         let store = &self.store;
         let batch = if store.dirty.is_empty() { store.last_sent } else { store.next_batch() };
         let spent = store.in_flight.as_ref().map(|batch| clock::now().instant.since(batch.sent));
-        let patience = match store.retry_at {
-            Some(_) => Duration::ZERO,
-            None => ANSWER_PATIENCE.saturating_sub(spent.unwrap_or_default()),
+        let patience = match self.is_store_failing() {
+            true => Duration::ZERO,
+            false => ANSWER_PATIENCE.saturating_sub(spent.unwrap_or_default()),
         };
         let mut tried = store.last_tried.subscribe();
         async move { _ = tokio::time::timeout(patience, tried.wait_for(|&last| last >= batch)).await }

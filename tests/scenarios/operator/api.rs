@@ -1,14 +1,13 @@
 //! The API's conventions and bounds.
 
-use std::io::{Read, Write};
-use std::net::TcpStream;
+use std::io::Read;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 use serde_json::{Value, json};
 use taskward_tests::{Job, Node, Signal, Task, assert_mentions, need, wait_until};
 
-use super::{Answer, ask, get, json_lines, send};
+use super::{Answer, ask, get, json_lines, over_tcp, send};
 
 #[test]
 fn a_blocking_query_returns_when_something_changes_or_its_time_is_up() {
@@ -116,11 +115,9 @@ fn a_large_or_endless_body_is_refused() {
 fn the_tcp_port_takes_only_a_small_body() {
     let _node = need!(Node::start(""));
     for (length, status) in [(1024, 200), (1025, 413)] {
-        let mut stream = TcpStream::connect("127.0.0.1:4646").unwrap();
         let body = " ".repeat(length);
         let request = format!("GET /metrics HTTP/1.0\r\nContent-Length: {length}\r\n\r\n{body}");
-        stream.write_all(request.as_bytes()).unwrap();
-        assert_eq!(Answer::read(stream).status, status);
+        assert_eq!(over_tcp(&request).status, status);
     }
 }
 

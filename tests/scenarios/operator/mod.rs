@@ -10,6 +10,7 @@ mod service_manager;
 mod terminal;
 
 use std::io::{Read, Write};
+use std::net::TcpStream;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -64,6 +65,13 @@ impl Answer {
 #[track_caller]
 fn get(node: &Node, path: &str) -> Answer {
     Answer::read(ask(node, "GET", path, ""))
+}
+
+#[track_caller]
+fn over_tcp(request: &str) -> Answer {
+    let mut stream = TcpStream::connect("127.0.0.1:4646").expect("connect");
+    stream.write_all(request.as_bytes()).expect("send");
+    Answer::read(stream)
 }
 
 fn json_lines(text: &str) -> Vec<Value> {

@@ -1,11 +1,8 @@
 //! The status page. `TASKWARD_SCREENSHOT` names a PNG file to write of it.
 
-use std::io::Write;
-use std::net::TcpStream;
-
 use taskward_tests::{Job, Missing, Node, Signal, Task, assert_mentions, need, program};
 
-use super::Answer;
+use super::{Answer, over_tcp};
 
 /// The document as the browser has built it.
 fn browse(node: &Node, more: &[String]) -> Result<String, Missing> {
@@ -27,9 +24,7 @@ fn browse(node: &Node, more: &[String]) -> Result<String, Missing> {
 }
 
 fn get_as(host: &str) -> Answer {
-    let mut stream = TcpStream::connect("127.0.0.1:4646").expect("connect");
-    write!(stream, "GET / HTTP/1.0\r\n{host}\r\n\r\n").expect("send");
-    Answer::read(stream)
+    over_tcp(&format!("GET / HTTP/1.0\r\n{host}\r\n\r\n"))
 }
 
 #[test]

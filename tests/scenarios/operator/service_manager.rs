@@ -4,9 +4,7 @@ use std::io::Write;
 use std::os::unix::net::{UnixDatagram, UnixListener};
 use std::time::Duration;
 
-use taskward_tests::{
-    Job, Node, Signal, Task, assert_mentions, need, patient, read, taskward, wait_for, wait_until,
-};
+use taskward_tests::{Job, Node, Signal, Task, assert_mentions, need, patient, read, taskward, wait_for};
 
 use super::{checkout, json_lines};
 
@@ -65,7 +63,7 @@ fn without_bpf_a_new_agent_keeps_the_old_supervisor_of_running_tasks() {
 
     upgrade(&node);
 
-    wait_until("the warning", || node.agent_log().contains("keeping an earlier build's supervisor"));
+    node.await_log("keeping an earlier build's supervisor");
     task.ends("exit 7");
     assert_eq!(node.await_status("web", "failed").main().exit(), (7, 0));
     assert!(old.is_alive());
@@ -89,7 +87,7 @@ fn a_supervisor_of_another_protocol_is_replaced_and_its_tasks_are_kept() {
 
     old.await_death();
     node.await_agent();
-    wait_until("the reason", || node.agent_log().contains("it speaks protocol 999"));
+    node.await_log("it speaks protocol 999");
     node.await_metric("taskward_supervisor_connected", &[], 1.0);
     task.ends("exit 7");
     assert_eq!(node.await_status("web", "failed").main().exit(), (7, 0));

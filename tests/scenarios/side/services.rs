@@ -91,8 +91,7 @@ fn checks_gate_a_deployment_and_restart_a_task_at_the_cost_of_an_attempt() {
     for (name, ..) in jobs {
         node.await_alloc(name, "health", |alloc| alloc.healthy() == Some(true));
     }
-    let checks: Value =
-        serde_json::from_str(&node.cli(&["checks", "--json", "nomad-http"]).success()).unwrap();
+    let checks: Value = node.json(&["checks", "--json", "nomad-http"]);
     assert_mentions!(checks, r#""Check":"ready""#, r#""Status":"success""#);
     wait_until("Consul to hear of the script", || {
         consul.get("health/state/passing").to_string().contains("\"Output\":\"fine\"")
@@ -121,9 +120,7 @@ fn a_frozen_consul_restarts_nothing_and_delays_no_stop() {
         .for_each(|name| _ = node.await_alloc(name, "health", |alloc| alloc.healthy() == Some(true)));
     consul.process().signal(Signal::SIGSTOP);
     node.cli(&["stop", "goes"]).success();
-    wait_until("the agent to give up on a call", || {
-        node.agent_log().contains("services in Consul may be out of date")
-    });
+    node.await_log("services in Consul may be out of date");
     consul.process().signal(Signal::SIGCONT);
     wait_until("the late deregistration", || consul.services("web").len() == 1);
     assert_eq!((&*node.alloc("stays").client_status, node.alloc("stays").main().restarts), ("running", 0));

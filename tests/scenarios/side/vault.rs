@@ -82,7 +82,7 @@ fn leases_are_renewed_through_our_restart_and_a_freeze_and_never_after_the_task(
     );
 
     vault.process().signal(Signal::SIGSTOP);
-    wait_until("a renewal to time out", || node.agent_log().contains("look up the Vault secret"));
+    node.await_log("look up the Vault secret");
     assert_eq!((&*node.alloc("web").client_status, node.alloc("web").main().restarts), ("running", 0));
     node.cli(&["stop", "web"]).success();
     vault.process().signal(Signal::SIGCONT);

@@ -45,7 +45,7 @@ impl Agent {
         let driver = if let Kind::Standalone(driver) = kind { driver } else { Driver::RawExec };
         let (world, api) = if matches!(kind, Kind::Standalone(_) | Kind::WithPorts) {
             let node = have(Node::start_with_bpf(""));
-            let api = Endpoint::Socket(node.data_dir().join("api.sock"));
+            let api = Endpoint::Socket(node.api_socket());
             (World::Alone(node), api)
         } else {
             let cluster = have(Cluster::new(Release::Current));
@@ -96,7 +96,7 @@ impl Agent {
                 }
                 _ => {
                     node.spawn_agent(&mut node.command(&["agent"]));
-                    Endpoint::Socket(node.data_dir().join("api.sock"))
+                    Endpoint::Socket(node.api_socket())
                 }
             };
             for id in &ids {

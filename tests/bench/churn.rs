@@ -16,7 +16,7 @@ const READINGS: usize = 5;
 pub fn run(effort: &Effort) {
     // The default, which the harness turns off.
     let node = have(Node::start_with_bpf("client { gc_max_allocs = 50 }"));
-    let api = Endpoint::Socket(node.data_dir().join("api.sock"));
+    let api = Endpoint::Socket(node.api_socket());
     let job = Job::batch("NAME", Task::workload(&["bind tcp 127.0.0.1:0"]))
         .dynamic_ports(1)
         .with(format!("count = {AT_ONCE}"));

@@ -158,6 +158,10 @@ impl Node {
         self.path("data")
     }
 
+    pub fn api_socket(&self) -> PathBuf {
+        self.data_dir().join("api.sock")
+    }
+
     pub fn tasks_cgroup(&self) -> Cgroup {
         self.cgroup.child("runs")
     }

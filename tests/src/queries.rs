@@ -60,8 +60,7 @@ impl Node {
     /// What a command would print, in a guest, where emulation makes each start of the CLI take a second.
     pub(crate) fn shortcut<T: DeserializeOwned>(&self, route: &str) -> Option<T> {
         crate::is_guest().then_some(())?;
-        let body =
-            crate::Endpoint::Socket(self.data_dir().join("api.sock")).try_call("GET", route, "").ok()?;
+        let body = crate::Endpoint::Socket(self.api_socket()).try_call("GET", route, "").ok()?;
         Some(serde_json::from_str(&body).expect("JSON"))
     }
 

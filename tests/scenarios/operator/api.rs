@@ -127,7 +127,7 @@ fn the_socket_is_for_root_and_the_group_that_is_named() {
     let node = need!(Node::start(""));
     let admits = |group| {
         let mut test = Command::new("test");
-        test.arg("-w").arg(node.data_dir().join("api.sock")).uid(NOBODY).gid(group);
+        test.arg("-w").arg(node.api_socket()).uid(NOBODY).gid(group);
         node.spawn(&mut test).finish().status.success()
     };
     assert_eq!([0, NOBODY].map(admits), [false, false]);

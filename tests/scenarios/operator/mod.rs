@@ -24,7 +24,7 @@ fn checkout(path: &str) -> PathBuf {
 
 /// A connection to `api.sock` on which this much has been sent.
 fn send(node: &Node, text: &str) -> UnixStream {
-    let mut stream = UnixStream::connect(node.data_dir().join("api.sock")).expect("connect to the API");
+    let mut stream = UnixStream::connect(node.api_socket()).expect("connect to the API");
     stream.set_read_timeout(Some(patient(Duration::from_secs(30)))).expect("set a timeout");
     // A refusal may come before the end.
     let _ = stream.write_all(text.as_bytes());

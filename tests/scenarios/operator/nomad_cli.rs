@@ -14,7 +14,7 @@ impl<'a> Nomad<'a> {
     fn command(&self, line: &str) -> Command {
         let mut command = self.0.outsider(&self.1);
         command.args(line.split(' ')).env_clear().env("CHECKPOINT_DISABLE", "1");
-        command.env("NOMAD_ADDR", format!("unix://{}/api.sock", self.0.data_dir().display()));
+        command.env("NOMAD_ADDR", format!("unix://{}", self.0.api_socket().display()));
         command
     }
 

@@ -63,7 +63,7 @@ fn a_prefix_names_what_to_read_and_never_a_job_to_change() {
     }
     node.await_output("web-front", "one\ntwo");
     let id = node.await_status("web-front", "running").id;
-    let json = |args: &[&str]| serde_json::from_str::<Value>(&node.cli(args).success()).unwrap();
+    let json = |args: &[&str]| node.json::<Value>(args);
     assert_eq!(json(&["status", "web-f", "--json"])[0]["ID"], id);
     assert_eq!(json(&["status", &id[..6], "--json"])[0]["ID"], id);
     assert_eq!(json(&["why", "web-f", "--json"])["Tasks"][0]["AllocID"], id);

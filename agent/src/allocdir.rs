@@ -5,13 +5,14 @@
 //! alloc/<id>/<task>/{local,private,secrets,tmp}  the task's own, and its working directory
 //! ```
 
+use std::collections::BTreeSet;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use rustix::io::Errno;
 use taskward_model::collection::Usage;
 use taskward_model::ids::{AllocId, TaskName};
-use taskward_model::job::{DriverName, Task};
+use taskward_model::job::{Capabilities, CapabilityChange, Driver, DriverName, Task};
 use taskward_model::lifecycle::Alloc;
 use taskward_supervisor::protocol::Name;
 use taskward_sys::confined::Dir;
@@ -66,18 +67,21 @@ pub fn build(allocs: &Path, alloc: &Alloc, sticky: &[AllocId]) -> Result<()> {
         }
     };
 
-    // Only a task without a root of its own has to walk here from the host's.
-    let is_walked = tasks.iter().any(|(_, task, _)| task.driver.name() == DriverName::RawExec);
-    let root = allocs.ensure_dir(&id.to_string(), if is_walked { 0o755 } else { 0o700 }, ROOT)?;
+    let root = close_to_strangers(&allocs, id, &tasks)?;
     let shared_dir = root.ensure_dir("alloc", shared_mode, shared_owner)?;
     inherit(&shared, "data", &shared_dir)?;
     for name in ["data", "logs", "tmp"] {
         shared_dir.ensure_dir(name, shared_mode, shared_owner)?;
     }
+    let has_raw_exec_user = tasks.iter().any(|&(_, task, owner)| is_raw_exec(task) && owner != ROOT);
     for (name, spec, owner) in tasks {
+        // A task that changes its user must still reach its secrets, but no other task's user may.
+        let opens_secrets = can_change_user(spec, owner) && !has_raw_exec_user;
         // A container's directories are open within, and closed to the host's users from above.
-        let (task_mode, local_mode, secrets_mode) =
-            if is_container(spec) { (0o700, 0o777, 0o777) } else { (0o755, 0o755, 0o700) };
+        let (task_mode, local_mode, secrets_mode) = match is_container(spec) {
+            true => (0o700, 0o777, 0o777),
+            false => (0o755, 0o755, if opens_secrets { 0o755 } else { 0o700 }),
+        };
         let task_dir = root.ensure_dir(Name::escape(&name.0).as_str(), task_mode, owner)?;
         inherit(&|source| task(source, name), "local", &task_dir)?;
         let local = task_dir.ensure_dir("local", local_mode, owner)?;
@@ -92,11 +96,52 @@ pub fn build(allocs: &Path, alloc: &Alloc, sticky: &[AllocId]) -> Result<()> {
             &task_dir.ensure_dir("secrets", secrets_mode, owner)?.handle_path(),
             &options,
         )?;
+        let (users, groups) = named_in_templates(spec, owner);
+        if secrets_mode == 0o700 && !(users.is_empty() && groups.is_empty()) {
+            task_dir.dir_or_mount("secrets")?.admit(&users, &groups)?;
+        }
         if let Some(file) = spec.payload_file.as_ref().filter(|_| !alloc.job.payload.is_empty()) {
             write_payload(local, file, &alloc.job.payload, owner)?;
         }
     }
     Ok(())
+}
+
+/// Makes the allocation's directory, which keeps the host's users from all that is in it.
+///
+/// Only a `raw_exec` task has to pass through it. The kernel cannot tell such a task from another process
+/// of the same user, so it opens to just those users and groups that the job names.
+fn close_to_strangers(allocs: &Dir, id: AllocId, tasks: &[(&TaskName, &Task, Owner)]) -> Result<Dir> {
+    let (mut users, mut groups) = (BTreeSet::new(), BTreeSet::new());
+    for &(_, task, owner) in tasks.iter().filter(|(_, task, _)| is_raw_exec(task)) {
+        let named = named_in_templates(task, owner);
+        users.extend(named.0.into_iter().chain([owner.0]));
+        groups.extend(named.1);
+    }
+    users.remove(&ROOT.0);
+    groups.remove(&ROOT.1);
+    // One user needs no ACL, which some filesystems lack.
+    let root = allocs.ensure_dir(&id.to_string(), 0o700, (users.pop_first().unwrap_or(ROOT.0), ROOT.1))?;
+    if !users.is_empty() || !groups.is_empty() {
+        root.admit(&users, &groups)?;
+    }
+    Ok(root)
+}
+
+fn is_raw_exec(task: &Task) -> bool {
+    task.driver.name() == DriverName::RawExec
+}
+
+/// The users and groups that a task's templates are for, if the task can become them.
+fn named_in_templates(task: &Task, owner: Owner) -> (BTreeSet<u32>, BTreeSet<u32>) {
+    let templates = || task.templates.iter().filter(|_| can_change_user(task, owner));
+    (templates().filter_map(|it| it.uid).collect(), templates().filter_map(|it| it.gid).collect())
+}
+
+/// If it does, the modes of its files decide what it can still read.
+fn can_change_user(task: &Task, owner: Owner) -> bool {
+    let has_setuid = |change: &CapabilityChange| change.add.without(Capabilities::SETUID) != change.add;
+    owner.0 == ROOT.0 || matches!(&task.driver, Driver::Exec(_, change) if has_setuid(change))
 }
 
 fn write_payload(local: Dir, path: &str, payload: &[u8], owner: Owner) -> Result<()> {

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 pub use taskward_sys::controllers::Limits;
 
 /// Raised for any change that an older peer would misread.
-pub const VERSION: u32 = 2;
+pub const VERSION: u32 = 3;
 
 /// The longest line. The kernel takes much less than this as arguments and environment.
 pub const MAX_LINE: usize = 16 << 20;
@@ -144,11 +144,7 @@ pub struct Launch {
 pub struct Sandbox {
     /// The directory that becomes its root.
     pub root: PathBuf,
-    /// The host's programs and libraries.
-    pub system: Vec<Bind>,
-    /// What is covered up before `system` is bound.
-    pub hidden: Vec<PathBuf>,
-    /// Mounted last, in this order.
+    /// Mounted in this order.
     pub binds: Vec<Bind>,
     /// A bit for each.
     pub capabilities: u64,

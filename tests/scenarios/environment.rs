@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::os::fd::AsRawFd;
 use std::os::unix::process::CommandExt;
 
-use taskward_tests::{Job, Node, Process, Task, assert_mentions, names, need, read};
+use taskward_tests::{Driver, Job, Node, Process, Task, assert_mentions, names, need, program, read};
 
 #[test]
 fn a_task_has_nomads_variables_and_directories() {
@@ -144,4 +144,55 @@ fn arguments_that_expand_beyond_what_linux_takes_fail_the_start_and_nothing_else
     let alloc = node.await_status("job", "failed");
     assert_mentions!(alloc.main().only("Driver Failure").display_message, "bytes");
     assert!(supervisor.is_alive());
+}
+
+#[test]
+fn an_exec_task_inherits_only_the_path_the_language_and_the_time_zone() {
+    let node = need!(Node::new());
+    let variables = [("DATABASE_URL", "postgres://u:hunter2@db"), ("TZ", "UTC"), ("LC_TIME", "C")];
+    node.spawn_agent(node.command(&["agent"]).envs(variables));
+    node.await_agent();
+    let task = Task::shell("env; cat /local/seen").by(Driver::Exec).template(
+        "local/seen",
+        r#"{{ env "DATABASE_URL" }}"#,
+        "",
+    );
+
+    let environment = node.output_of(Job::batch("env", task));
+
+    assert_mentions!(environment, "TZ=UTC", "LC_TIME=C", "PATH=");
+    assert!(!environment.contains("hunter2"), "{environment}");
+}
+
+#[test]
+fn an_allocation_is_closed_to_all_users_of_the_host_but_those_that_its_job_names() {
+    let node = need!(Node::start(""));
+    need!(program("setpriv"));
+    let become_user = |uid, gid| format!("setpriv --reuid={uid} --regid={gid} --clear-groups");
+    let script = format!(
+        "{} cat $NOMAD_SECRETS_DIR/by-uid; {} cat $NOMAD_TASK_DIR/by-uid; {} cat $NOMAD_SECRETS_DIR/by-gid; {} cat secrets/by-perms",
+        become_user(4001, 4001),
+        become_user(4002, 4002),
+        become_user(4003, 5000),
+        become_user(4004, 4004),
+    );
+    let dropper = Task::shell(&script)
+        .template("secrets/by-uid", "1", "uid = 4001\nperms = \"600\"")
+        .template("local/by-uid", "2", "uid = 4002\nperms = \"600\"")
+        .template("secrets/by-gid", "3", "gid = 5000\nperms = \"640\"")
+        .template("secrets/by-perms", "4", "");
+    assert_eq!(node.output_of(Job::batch("dropper", dropper)), "1234");
+
+    for (job, user) in [("as-root", ""), ("as-nobody", "user = \"nobody\"")] {
+        node.output_of(Job::batch(job, Task::shell("echo private | tee $NOMAD_TASK_DIR/by-uid").with(user)));
+    }
+    for job in ["dropper", "as-root", "as-nobody"] {
+        for file in ["main/local/by-uid", "alloc/logs/main.stdout.0"] {
+            let path = node.alloc_dir(&node.alloc(job)).join(file);
+            let mut cat = node.outsider("/bin/sh".as_ref());
+            cat.arg("-c").arg(format!("LC_ALL=C {} cat {path:?}", become_user(4100, 4100)));
+            let said = node.spawn(&mut cat).finish().failure();
+            assert_mentions!(said, "Permission denied");
+        }
+    }
 }

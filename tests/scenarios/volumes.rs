@@ -1,12 +1,14 @@
 //! Host volumes, for the drivers that have a root of their own.
 
 use std::fs;
+use std::os::unix::fs::PermissionsExt;
 
 use taskward_tests::{Driver, Engine, Job, Node, Task, assert_mentions, bind_mount, need, read};
 
 fn configure(node: &Node) {
     let volumes = [("open", false), ("closed", true), ("each[0]", false)].map(|(name, read_only)| {
         fs::create_dir_all(node.path(name).join("inner")).expect("prepare the volume");
+        fs::set_permissions(node.path(name), PermissionsExt::from_mode(0o777)).expect("prepare the volume");
         fs::write(node.path(name).join("name"), name).expect("prepare the volume");
         format!("host_volume {name:?} {{\npath = {:?}\nread_only = {read_only}\n}}\n", node.path(name))
     });

@@ -109,7 +109,9 @@ async fn one(site: &Site, artifact: Artifact, source: Source, place: Place) -> R
         let fetched = Dir::trusted(&workspace.0)?.dir(child::OUTPUT)?.descend(&within, None)?;
         let copier = Copier { owner: place.owner(), wanted };
         if is_file {
-            let [only] = &entries(&fetched)?[..] else { bail!("`mode` is \"file\", and it is not one file") };
+            let [only] = &fetched.names()?.collect::<Vec<_>>()[..] else {
+                bail!("`mode` is \"file\", and it is not one file")
+            };
             let (parent, name) = place.parent(Some(copier.owner))?;
             copier.file(&fetched, only, &parent, name)?;
         } else {
@@ -125,10 +127,6 @@ async fn one(site: &Site, artifact: Artifact, source: Source, place: Place) -> R
     aside(install).await?
 }
 
-fn entries(directory: &Dir) -> Result<Vec<String>> {
-    Ok(directory.names()?.filter(|name| name != "." && name != "..").collect())
-}
-
 struct Copier {
     owner: (u32, u32),
     /// Gone once nobody waits for the copy, which then stops.
@@ -141,7 +139,7 @@ impl Copier {
     }
 
     fn tree(&self, from: &Dir, to: &Dir, depth: u32) -> Result<()> {
-        for name in entries(from)? {
+        for name in from.names()?.collect::<Vec<_>>() {
             self.check()?;
             match FileType::from_raw_mode(from.status(&name)?.st_mode) {
                 FileType::Directory if depth == MAX_DEPTH => {

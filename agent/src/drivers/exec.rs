@@ -5,30 +5,35 @@
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 
-use taskward_model::job::{Capabilities, CapabilityChange, Command, DriverName, Propagation};
+use taskward_model::environment::{Node, Variables};
+use taskward_model::job::{
+    Capabilities, CapabilityChange, Command, DriverName, Propagation, matches_pattern,
+};
 use taskward_supervisor::protocol::{Bind, Launch, Sandbox};
 
-use super::{Error, Result, Site, account, clean, process, staging};
+use super::{Error, Result, Site, account, clean, overlay, process, staging};
 use crate::allocdir;
 use crate::host::Host;
+use crate::supplies::Place;
 
-/// The default capabilities can read any file, whatever its mode.
-const SECRETS: [&str; 7] = [
-    "/etc/shadow",
-    "/etc/shadow-",
-    "/etc/gshadow",
-    "/etc/gshadow-",
-    "/etc/ssl/private",
-    "/etc/nomad.d",
-    "/etc/docker",
-];
+/// All that a task gets of the agent's environment. No list of denied names could know every secret.
+const INHERITED: [&str; 5] = ["PATH", "LANG", "LANGUAGE", "LC_*", "TZ"];
 
-pub fn capabilities(host: &Host, change: CapabilityChange) -> Result<Capabilities> {
+pub fn inherited(node: &Node) -> Variables {
+    let mut variables = node.inherited.clone();
+    variables.retain(|name, _| INHERITED.iter().any(|pattern| matches_pattern(pattern, name)));
+    variables
+}
+
+/// Nomad's defaults would make any user as good as root, so only root gets them.
+pub fn capabilities(host: &Host, change: CapabilityChange, is_root: bool) -> Result<Capabilities> {
+    let defaults = if is_root { Capabilities::DEFAULT } else { Capabilities::NET_BIND_SERVICE };
     change
-        .apply(Capabilities::DEFAULT, host.config.exec.allow_caps)
+        .apply(defaults, host.config.exec.allow_caps)
         .map_err(|denied| Error::capabilities(DriverName::Exec, denied))
 }
 
+/// Its sandbox has no mounts yet. A new run gets them from [`mounts`], and a command beside a run shares the run's.
 pub fn launch(
     site: &Site,
     config: &Command,
@@ -38,31 +43,10 @@ pub fn launch(
     let (host, node) = (&site.host, site.host.node());
     let (user, account) = account::resolve(host, &site.task, &host.config.exec.accounts)?;
     let base =
-        node.inherited.clone().into_iter().chain(account).chain([("TMPDIR".into(), "/tmp".into())]).collect();
+        inherited(&node).into_iter().chain(account).chain([("TMPDIR".into(), "/tmp".into())]).collect();
     let environment = site.inner_environment(&node, base, address);
-
-    let shared = host.layout.allocs().join(allocdir::shared(site.alloc.state.id));
-    let mut binds =
-        vec![bind(shared.clone(), "/alloc", false), bind(shared.join("logs"), "/alloc/logs", true)];
-    for (mount, source, read_only) in site.volumes()? {
-        let target = clean(Path::new("/"), &environment.expand_config(&mount.destination)?);
-        binds.push(Bind {
-            source,
-            target,
-            read_only,
-            follows_host: mount.propagation == Propagation::HostToTask,
-        });
-    }
-    // Outer ones first, so that none covers another.
-    binds.sort_by_key(|bind| bind.target.components().count());
-    let system = system(host);
-    let sandbox = Sandbox {
-        root: site.task_dir(),
-        hidden: hidden(host, &system),
-        system,
-        binds,
-        capabilities: capabilities(host, change)?.0,
-    };
+    let capabilities = capabilities(host, change, user.as_ref().is_none_or(|user| user.uid == 0))?.0;
+    let sandbox = Sandbox { root: site.task_dir(), binds: Vec::new(), capabilities };
 
     let mut launch = process::launch(site, config, environment, user, "/".into(), &[])?;
     // As in Nomad, the task's own directories come before the path.
@@ -72,8 +56,32 @@ pub fn launch(
     Ok(Launch { sandbox: Some(sandbox), ..launch })
 }
 
+/// Makes ready all that is mounted in the task's root, and lists it in the order in which to mount it.
+pub fn mounts(site: &Site, address: Option<IpAddr>) -> Result<Vec<Bind>> {
+    let node = site.host.node();
+    let environment = site.environment(&node);
+    let shared = site.host.layout.allocs().join(allocdir::shared(site.alloc.state.id));
+    let mut binds =
+        vec![bind(shared.clone(), "/alloc", false), bind(shared.join("logs"), "/alloc/logs", true)];
+    for (mount, source, read_only) in site.volumes()? {
+        let target = clean(Path::new("/"), &environment.expand_config(&mount.destination)?);
+        let follows_host = mount.propagation == Propagation::HostToTask;
+        binds.push(Bind { source, target, read_only, follows_host });
+    }
+    // Outer ones first, so that none covers another.
+    binds.sort_by_key(|bind| bind.target.components().count());
+
+    let templates = site.task.templates.iter().map(|template| &template.destination);
+    let tokens = site.task.identities.iter().filter_map(|identity| identity.file.as_ref());
+    // A path that is refused here fails the start when it is written, with a better message.
+    let written: Vec<_> =
+        templates.chain(tokens).filter_map(|path| Place::new(site, path).ok()?.in_root()).collect();
+    binds.extend(name_files(site, address)?.into_iter().filter(|file| !written.contains(&file.target)));
+    Ok([overlay::system(site, &binds, &written)?, binds].concat())
+}
+
 /// Writes the task's `hosts` and `resolv.conf`, where it has its own.
-pub fn name_files(site: &Site, address: Option<IpAddr>) -> Result<Vec<Bind>> {
+fn name_files(site: &Site, address: Option<IpAddr>) -> Result<Vec<Bind>> {
     let mut names = staging::Names::of_group(site, address);
     // It shares the host's name, and many programs look their own name up.
     if let Some(hosts) = &mut names.hosts {
@@ -86,30 +94,4 @@ pub fn name_files(site: &Site, address: Option<IpAddr>) -> Result<Vec<Bind>> {
 
 fn bind(source: PathBuf, target: impl Into<PathBuf>, read_only: bool) -> Bind {
     Bind { source, target: target.into(), read_only, follows_host: false }
-}
-
-/// What the host lacks is left out, as in Nomad.
-fn system(host: &Host) -> Vec<Bind> {
-    let present = host
-        .config
-        .client
-        .chroot_env
-        .iter()
-        .filter_map(|(source, target)| Some(bind(source.canonicalize().ok()?, target, true)));
-    let mut binds: Vec<Bind> = present.collect();
-    binds.sort_by_key(|bind| bind.target.components().count());
-    binds
-}
-
-/// Our own files and the host's secrets, where the binds would show them.
-fn hidden(host: &Host, system: &[Bind]) -> Vec<PathBuf> {
-    let keys = std::fs::read_dir("/etc/ssh").into_iter().flatten().flatten().map(|entry| entry.path());
-    let keys = keys.filter(|path| path.to_string_lossy().ends_with("_key"));
-    let paths = SECRETS.into_iter().map(PathBuf::from).chain(keys).chain(host.private_paths.iter().cloned());
-    // A bind that lies within one is the operator's own wish.
-    let is_shown = |path: &PathBuf| {
-        system.iter().any(|bind| path.starts_with(&bind.source))
-            && !system.iter().any(|bind| bind.source.starts_with(path))
-    };
-    paths.filter_map(|path| path.canonicalize().ok()).filter(is_shown).collect()
 }

@@ -14,6 +14,7 @@
 pub mod account;
 pub mod docker;
 mod exec;
+pub mod overlay;
 mod process;
 mod raw_exec;
 mod site;
@@ -158,7 +159,7 @@ pub fn admit(host: &Host, task: &Task) -> Result<()> {
         _ if !host.config.is_enabled(driver) => Err(Error::Disabled(driver)),
         Driver::RawExec(command) => check_pids(host, driver, command.pids_limit),
         Driver::Exec(command, change) => {
-            exec::capabilities(host, *change).and(check_pids(host, driver, command.pids_limit))
+            exec::capabilities(host, *change, false).and(check_pids(host, driver, command.pids_limit))
         }
         Driver::Docker(docker) => docker::admit(host, &docker.settings, None),
     }
@@ -169,6 +170,12 @@ pub async fn prepare(site: Site) -> Result<Request> {
     admit(&site.host, &site.task)?;
     let address = network::ensure(&site).await.map_err(Error::Network)?;
     artifacts::fetch(&site).await?;
+    // Artifacts may add to a system directory, and templates are written through its overlay.
+    let own = site.clone();
+    let mounts = match site.task.driver.name() {
+        DriverName::Exec => spawn_blocking(move || exec::mounts(&own, address)).await??,
+        _ => Vec::new(),
+    };
     supplies::ready(&site).await?;
     if let Driver::Docker(config) = &site.task.driver {
         docker::prepare(&site, config, address).await?;
@@ -180,7 +187,7 @@ pub async fn prepare(site: Site) -> Result<Request> {
     let launch = move || {
         let mut launch = beside(&site)?;
         match &mut launch.sandbox {
-            Some(sandbox) => sandbox.binds.extend(exec::name_files(&site, address)?),
+            Some(sandbox) => sandbox.binds = mounts,
             None => raw_exec::find_program(&site, &mut launch)?,
         }
         Ok(Request::Start(site.id(), Box::new(launch)))

@@ -11,7 +11,7 @@ use taskward_model::lifecycle::{Alloc, Input, Wait};
 use taskward_supervisor::protocol::{Limits, RunId};
 use taskward_sys::On;
 
-use super::{Result, host_volume, pids_limit};
+use super::{Result, exec, host_volume, pids_limit};
 use crate::host::Host;
 use crate::reconciler::Handle;
 use crate::supplies::Shelf;
@@ -58,7 +58,7 @@ impl Site {
         let address = network::address(&self.host.layout, self.alloc.state.id);
         match self.task.driver.name() {
             DriverName::RawExec => self.outer_environment(node, node.inherited.clone()),
-            DriverName::Exec => self.inner_environment(node, node.inherited.clone(), address),
+            DriverName::Exec => self.inner_environment(node, exec::inherited(node), address),
             DriverName::Docker => self.inner_environment(node, Variables::new(), address),
         }
     }

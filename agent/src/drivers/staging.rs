@@ -3,10 +3,12 @@
 //! ```text
 //! run/staging/<alloc>/<task>/{hosts,resolv.conf}
 //! run/staging/<alloc>/<task>/<n>                   a mount of something in the allocation
+//! run/staging/<alloc>/<task>/{merged,layers}<path> an overlay for `exec`, and its layers
 //! ```
 
 use std::fmt::Write;
 use std::net::IpAddr;
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{CWD, FileType};
@@ -57,9 +59,13 @@ impl Names {
     }
 }
 
-fn directory(site: &Site) -> Result<PathBuf> {
+pub fn path(site: &Site) -> PathBuf {
     let task = site.id().task;
-    let path = site.host.layout.staging().join(task.group.as_str()).join(task.name.as_str());
+    site.host.layout.staging().join(task.group.as_str()).join(task.name.as_str())
+}
+
+fn directory(site: &Site) -> Result<PathBuf> {
+    let path = path(site);
     std::fs::create_dir_all(&path).on("create", &path)?;
     Ok(path)
 }
@@ -82,7 +88,9 @@ pub fn name_files(site: &Site, names: &Names) -> Result<Vec<(PathBuf, &'static s
     for (name, target, text) in [("hosts", "/etc/hosts", hosts), ("resolv.conf", RESOLVERS, resolvers)] {
         let Some(text) = text else { continue };
         let path = directory(site)?.join(name);
-        std::fs::write(&path, text).on("write", &path)?;
+        std::fs::write(&path, text)
+            .and_then(|()| std::fs::set_permissions(&path, PermissionsExt::from_mode(0o644)))
+            .on("write", &path)?;
         files.push((path, target));
     }
     Ok(files)
@@ -157,25 +165,28 @@ impl Pins {
     }
 }
 
-/// Nothing here is removed with its contents, which beneath a mount would be a task's files.
-fn empty(directory: &Path) -> Result<()> {
-    for entry in std::fs::read_dir(directory).on("list", directory)?.flatten() {
-        let path = entry.path();
-        match mount::detach(&path) {
-            Err(error) if error.is(Errno::INVAL) => {}
-            other => other?,
-        }
-        std::fs::remove_file(&path).or_else(|_| std::fs::remove_dir(&path)).on("remove", &path)?;
+/// Unmounts a file or directory and removes it. No mount is crossed, since a task's files lie beneath those.
+pub fn remove(path: &Path) -> Result<()> {
+    match mount::detach(path) {
+        Err(error) if error.is(Errno::NOENT) => return Ok(()),
+        Err(error) if error.is(Errno::INVAL) => {}
+        other => other?,
     }
-    Ok(())
+    match path.parent().zip(path.file_name()) {
+        Some((parent, name)) if path.is_dir() => Dir::trusted(parent)?.remove_tree(name.as_ref()),
+        _ => std::fs::remove_file(path).on("remove", path),
+    }
+}
+
+fn empty(directory: &Path) -> Result<()> {
+    std::fs::read_dir(directory).on("list", directory)?.flatten().try_for_each(|entry| remove(&entry.path()))
 }
 
 pub fn clear(layout: &Layout, alloc: AllocId) -> Result<()> {
     let directory = layout.staging().join(alloc.to_string());
     let Ok(tasks) = std::fs::read_dir(&directory) else { return Ok(()) };
     tasks.flatten().try_for_each(|task| empty(&task.path()))?;
-    empty(&directory)?;
-    std::fs::remove_dir(&directory).on("remove", &directory)
+    remove(&directory)
 }
 
 #[cfg(test)]

@@ -10,7 +10,7 @@ use taskward_template::MAX_OUTPUT;
 
 use crate::allocdir;
 use crate::blocking::aside;
-use crate::drivers::{Site, account, clean};
+use crate::drivers::{Site, account, clean, overlay};
 
 #[derive(Clone)]
 pub struct Place {
@@ -40,6 +40,12 @@ impl Place {
 
     pub fn is_secret(&self) -> bool {
         self.path.starts_with(allocdir::task(self.site.alloc.state.id, &self.site.name).join("secrets"))
+    }
+
+    /// Its path as seen from a root that is the task's directory. `None` if it is among the group's files.
+    pub fn in_root(&self) -> Option<PathBuf> {
+        let own = allocdir::task(self.site.alloc.state.id, &self.site.name);
+        Some(Path::new("/").join(self.path.strip_prefix(own).ok()?))
     }
 
     /// It blocks, as do the next two.
@@ -89,7 +95,13 @@ impl Place {
                 return Ok(());
             }
             let owner = self.owner();
-            let (parent, name) = self.parent(Some(owner))?;
+            let (mut parent, name) = self.parent(Some(owner))?;
+            // Only writes go through an overlay, since a read there could return a file of the host's.
+            if let Some((merged, rest)) =
+                self.in_root().and_then(|path| overlay::containing(&self.site, path.parent()?))
+            {
+                parent = Dir::trusted(&merged)?.descend(&rest, Some(owner))?;
+            }
             Ok(parent.replace_file(
                 name,
                 text.as_bytes(),

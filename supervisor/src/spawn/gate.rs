@@ -123,7 +123,7 @@ impl Gate {
     fn explain(&self, [step, errno, low, high]: [u8; 4]) -> String {
         let Launch { program, directory, sandbox, search, .. } = &*self.launch;
         let cause = io::Error::from_raw_os_error(errno.into());
-        let mut binds = sandbox.iter().flat_map(|sandbox| sandbox.system.iter().chain(&sandbox.binds));
+        let mut binds = sandbox.iter().flat_map(|sandbox| &sandbox.binds);
         let bind = binds.nth(u16::from_le_bytes([low, high]).into());
         let places: Vec<_> = search.iter().map(|directory| directory.to_string_lossy()).collect();
         // In the order of the steps.
@@ -145,7 +145,7 @@ impl Gate {
             // The file was found, so what is missing is something that the file names.
             libc::ENOENT if step == Step::Exec as u8 => "; is its interpreter installed?",
             libc::EROFS if step == Step::Mount as u8 => {
-                "; within the host's directories the destination must exist"
+                "; within a read-only volume the destination must exist"
             }
             _ => "",
         };

@@ -20,7 +20,7 @@ use super::c_path;
 use super::gate::{During, Failure, Step};
 use crate::protocol::{Bind, Sandbox};
 
-/// With these the default capabilities cannot reach a disk through a device node of their own.
+/// With these a task that has `mknod` cannot reach a disk through a device node of their own.
 const HARMLESS: MountAttrFlags = MountAttrFlags::MOUNT_ATTR_NOSUID.union(MountAttrFlags::MOUNT_ATTR_NODEV);
 const INERT: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV).union(MountFlags::NOEXEC);
 
@@ -39,7 +39,7 @@ const LINKS: [(&CStr, &CStr); 5] = [
     (c"/dev/stderr", c"/proc/self/fd/2"),
     (c"/dev/ptmx", c"pts/ptmx"),
 ];
-/// The kernel guards these by user id alone, and the default capabilities let a task become root.
+/// The kernel guards these by user id alone, and a task may be root.
 const READ_ONLY: [&CStr; 5] = [c"/proc/sys", c"/proc/sysrq-trigger", c"/proc/irq", c"/proc/bus", c"/proc/fs"];
 const HIDDEN: [&CStr; 8] = [
     c"/proc/acpi",
@@ -54,8 +54,6 @@ const HIDDEN: [&CStr; 8] = [
 
 pub struct Root {
     directory: CString,
-    system: Vec<Graft>,
-    hidden: Vec<CString>,
     binds: Vec<Graft>,
 }
 
@@ -73,32 +71,26 @@ impl Root {
     pub fn new(sandbox: &Sandbox) -> io::Result<Self> {
         Ok(Self {
             directory: c_path(&sandbox.root)?,
-            system: sandbox.system.iter().map(Graft::new).collect::<io::Result<_>>()?,
-            hidden: sandbox.hidden.iter().map(|path| c_path(path)).collect::<io::Result<_>>()?,
             binds: sandbox.binds.iter().map(Graft::new).collect::<io::Result<_>>()?,
         })
     }
 
     /// The init shares the mount namespace, and its root changes with ours.
     pub fn enter(&self) -> std::result::Result<(), Failure> {
-        let each = |grafts: &[Graft], first: usize, act: fn(&Graft) -> Result<()>| {
-            (first..)
-                .zip(grafts)
-                .try_for_each(|(index, graft)| act(graft).map_err(|errno| Failure::of_mount(index, errno)))
+        let each = |act: fn(&Graft) -> Result<()>| {
+            let mut binds = self.binds.iter().enumerate();
+            binds.try_for_each(|(index, bind)| act(bind).map_err(|errno| Failure::of_mount(index, errno)))
         };
         // From here on, nothing that we mount reaches the host.
         rustix::mount::mount_change(c"/", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC)
             .during(Step::Root)?;
         let root = take(&self.directory, HARMLESS, MountPropagationFlags::PRIVATE).during(Step::Root)?;
-        each(&self.binds, self.system.len(), Graft::take)?;
-        self.hidden.iter().try_for_each(|path| hide(path)).during(Step::Root)?;
-        each(&self.system, 0, Graft::take)?;
+        each(Graft::take)?;
         let kernels = kernel_filesystems().during(Step::Root)?;
 
         pivot(&root).during(Step::Root)?;
-        each(&self.system, 0, Graft::attach)?;
         kernels.iter().try_for_each(|(target, tree)| attach(tree, target)).during(Step::Root)?;
-        each(&self.binds, self.system.len(), Graft::attach)
+        each(Graft::attach)
     }
 }
 

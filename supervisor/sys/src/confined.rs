@@ -4,6 +4,7 @@
 //! beneath a handle with no link followed and no mount crossed, nothing is opened before its type
 //! is known, and no open waits.
 
+use std::collections::BTreeSet;
 use std::ffi::OsStr;
 use std::fs::File;
 use std::io;
@@ -11,7 +12,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{AtFlags, FileType, Gid, Mode, OFlags, RenameFlags, ResolveFlags, Uid, openat2};
+use rustix::fs::{AtFlags, FileType, Gid, Mode, OFlags, RenameFlags, ResolveFlags, Uid, XattrFlags, openat2};
 use rustix::io::Errno;
 
 use crate::{Error, On, Result};
@@ -133,6 +134,27 @@ impl Dir {
         Ok(())
     }
 
+    /// Lets these users and groups pass through the directory, and nobody else but its owner.
+    pub fn admit(&self, users: &BTreeSet<u32>, groups: &BTreeSet<u32>) -> Result<()> {
+        // The layout and the tags of `linux/posix_acl_xattr.h`. The kernel wants the entries in this order.
+        const VERSION: u32 = 2;
+        const NO_ID: u32 = u32::MAX;
+        let (owner, user, owning_group, group, mask, others) = (0x01_u16, 0x02, 0x04, 0x08, 0x10, 0x20);
+        let (all, search, nothing) = (7_u16, 1, 0);
+        let entries = [(owner, all, NO_ID)]
+            .into_iter()
+            .chain(users.iter().map(|&id| (user, search, id)))
+            .chain([(owning_group, nothing, NO_ID)])
+            .chain(groups.iter().map(|&id| (group, search, id)))
+            .chain([(mask, search, NO_ID), (others, nothing, NO_ID)]);
+        let mut acl = VERSION.to_le_bytes().to_vec();
+        for (tag, rights, id) in entries {
+            acl.extend([&tag.to_le_bytes()[..], &rights.to_le_bytes(), &id.to_le_bytes()].concat());
+        }
+        rustix::fs::fsetxattr(&self.fd, "system.posix_acl_access", &acl, XattrFlags::empty())
+            .on("set a POSIX ACL on", &self.path)
+    }
+
     /// A path to this very directory, for calls that take no handle.
     pub fn handle_path(&self) -> PathBuf {
         handle_path(self.fd.as_fd())
@@ -240,7 +262,8 @@ impl Dir {
     pub fn names(&self) -> Result<impl Iterator<Item = String>> {
         let entries = rustix::fs::Dir::read_from(&self.fd).on("list", &self.path)?;
         let entries = entries.take(MAX_ENTRIES).map_while(std::result::Result::ok);
-        Ok(entries.filter_map(|entry| Some(entry.file_name().to_str().ok()?.to_owned())))
+        let names = entries.filter_map(|entry| Some(entry.file_name().to_str().ok()?.to_owned()));
+        Ok(names.filter(|name| name != "." && name != ".."))
     }
 }
 

@@ -11,6 +11,7 @@ mod holders;
 pub mod limits;
 mod pid_namespace;
 mod sandbox;
+mod system_files;
 mod teardown;
 mod upgrade;
 mod without_bpf;

@@ -77,14 +77,18 @@ fn a_task_sees_its_own_files_and_the_systems_and_no_others() {
 }
 
 #[test]
-fn by_default_a_task_has_the_capabilities_that_nomad_gives() {
-    let node = need!(Node::start(""));
-    let bounding = node.output_of(script("default", "grep ^CapBnd /proc/self/status | cut -f2"));
-    assert_eq!(bounding, "00000000a80405fb\n");
+fn only_root_has_nomads_default_capabilities() {
+    let node = need!(Node::start("client {\noptions { \"user.denylist\" = \"daemon\" }\n}"));
+    let sets = |name, user: &str| {
+        let task = Task::shell("grep ^Cap /proc/self/status | cut -f2 | uniq").by(Driver::Exec).with(user);
+        node.output_of(Job::batch(name, task))
+    };
+    assert_eq!(sets("nobody", ""), "0000000000000400\n");
+    assert_eq!(sets("root", "user = \"root\""), "00000000a80405fb\n");
 }
 
 #[test]
-fn a_task_has_nomads_capabilities_as_changed_within_what_the_operator_allows() {
+fn a_task_has_the_capabilities_that_it_asks_for_within_what_the_operator_allows() {
     let node = need!(Node::start(
         r#"plugin "exec" { config { allow_caps = ["chown", "kill", "net_bind_service", "sys_time"] } }"#
     ));
@@ -94,10 +98,10 @@ fn a_task_has_nomads_capabilities_as_changed_within_what_the_operator_allows() {
             .with_config(config);
         node.output_of(Job::batch(name, task))
     };
-    assert_eq!(status("default", ""), "0000000000000421\n1\n");
+    assert_eq!(status("default", ""), "0000000000000400\n1\n");
     assert_eq!(
-        status("changed", "cap_add = [\"CAP_SYS_TIME\"]\ncap_drop = [\"kill\"]"),
-        "0000000002000401\n1\n"
+        status("changed", "cap_add = [\"CAP_SYS_TIME\", \"chown\"]\ncap_drop = [\"net_bind_service\"]"),
+        "0000000002000001\n1\n"
     );
     assert_eq!(status("none", "cap_drop = [\"all\"]"), "0000000000000000\n1\n");
 

@@ -12,7 +12,7 @@ use crate::executables::Executables;
 use crate::host;
 
 /// Socket diagnostics, in the order of loading.
-const MODULES: &[&str] = &["inet_diag", "tcp_diag", "udp_diag"];
+const MODULES: &[&str] = &["inet_diag", "tcp_diag", "udp_diag", "overlay"];
 
 /// Where the package busybox-static puts it. `PATH` may lead to another build.
 const BUSYBOX: &str = "/bin/busybox";

@@ -22,6 +22,8 @@ impl Capabilities {
     pub const ALL: Self = Self((1 << NAMES.len()) - 1);
     /// Nomad's default, which is Docker's without `NET_RAW`.
     pub const DEFAULT: Self = Self(0xa804_05fb);
+    pub const NET_BIND_SERVICE: Self = Self(1 << 10);
+    pub const SETUID: Self = Self(1 << 7);
     /// What a container has unless told otherwise.
     pub const DOCKER: Self = Self(0xa804_25fb);
 
@@ -100,6 +102,10 @@ mod tests {
         let defaults = "audit_write chown dac_override fowner fsetid kill mknod net_bind_service setfcap setgid setpcap setuid sys_chroot";
         assert_eq!(Capabilities::DEFAULT, set(defaults));
         assert_eq!(Capabilities::DOCKER.without(Capabilities::DEFAULT), set("CAP_NET_RAW"));
+        assert_eq!(
+            [Capabilities::NET_BIND_SERVICE, Capabilities::SETUID],
+            ["net_bind_service", "setuid"].map(set)
+        );
         let apply = |add, drop, allowed| {
             CapabilityChange { add: set(add), drop: set(drop) }.apply(Capabilities::DEFAULT, set(allowed))
         };

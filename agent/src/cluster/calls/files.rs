@@ -55,7 +55,7 @@ impl Place {
     pub fn list(&self) -> Result<Vec<FileInfo>> {
         let (parent, name) = self.parent()?;
         let directory = parent.dir(name).map_err(explain)?;
-        let names = directory.names()?.filter(|name| name != "." && name != "..");
+        let names = directory.names()?;
         let mut files: Vec<_> = names
             .filter_map(|name| directory.status(&name).ok().map(|status| describe(name, &status)))
             .collect();

@@ -1,4 +1,5 @@
-# Two web servers behind a proxy. It needs nginx, a local Consul, and the agent's `vault` block.
+# Two web servers behind a proxy. It needs nginx, a local Consul, the agent's `vault` block, and a Vault policy
+# named `stack` that can read the secret.
 #
 #   vault kv put secret/stack greeting=hello
 #   taskward run examples/stack.nomad.hcl
@@ -65,7 +66,9 @@ job "stack" {
         args    = local.arguments
       }
 
-      vault {}
+      vault {
+        policies = ["stack"]
+      }
 
       template {
         destination = "secrets/nginx.conf"

@@ -48,6 +48,11 @@ pub struct Refusal {
     text: String,
 }
 
+/// The server has understood, and asking again would not help.
+pub fn is_denial(error: &anyhow::Error) -> bool {
+    error.downcast_ref::<Refusal>().is_some_and(|refusal| matches!(refusal.status.as_u16(), 400 | 401 | 403))
+}
+
 impl Api {
     pub fn consul(endpoint: Endpoint) -> Self {
         Self { name: "Consul", token_header: "X-Consul-Token", endpoint, client: OnceCell::new() }

@@ -57,12 +57,16 @@ paths! {
     pulled_images = "records/images.v1.json";
     /// What tasks have been given, tokens included, for as long as their allocations live.
     supplies = "run/supplies-v1";
+    /// The tokens of tasks that have ended, until their issuers have revoked them.
+    revocations = "run/revocations-v1";
+    /// A directory for each live allocation whose templates have a `source`.
+    template_sources = "records/template-sources-v1";
     variables = "records/variables.v1.json";
     /// Names the Consul that has, or had, services of ours.
     consul_record = "records/consul_address";
     /// The services that the servers may have of ours.
     nomad_services = "records/services.v1.json";
-    /// Downloads, each named by its checksum.
+    /// Downloads, each named by a digest of the request for it.
     artifact_cache = "records/artifacts";
     /// Where artifacts are unpacked, by a user that is not root.
     fetches = "fetch";

@@ -10,6 +10,7 @@ mod ports;
 mod predecessors;
 mod security;
 mod side;
+mod tokens;
 
 use taskward_tests::{Job, Task};
 

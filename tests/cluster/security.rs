@@ -1,6 +1,8 @@
 //! Mutual TLS, introduction tokens and ACLs.
 
 use std::fs;
+use std::io::Write;
+use std::net::TcpStream;
 
 use serde_json::Value;
 use taskward_tests::{Cluster, Job, Outcome, Proxy, Release, Signal, assert_mentions, need, wait_until};
@@ -224,4 +226,21 @@ fn strict_servers_admit_a_node_once_it_is_introduced_and_again_after_forgetting_
     cluster.api("PUT", &format!("/v1/node/{}/purge", Cluster::node_id(&cluster)));
     cluster.start_agent();
     cluster.await_node(&cluster, "ready");
+}
+
+#[test]
+fn with_acls_the_status_page_is_served_to_loopback_alone() {
+    let cluster = need!(Cluster::new(Release::Current));
+    taskward_tests::add_address([192, 0, 2, 1].into());
+    cluster.start_servers(1, "");
+    cluster.join(&cluster, &format!("{ACL}\nbind_addr = \"0.0.0.0\""));
+    let status = |address: &str, path: &str| {
+        let mut stream = TcpStream::connect((address, 4646)).unwrap();
+        write!(stream, "GET {path} HTTP/1.0\r\nHost: {address}\r\n\r\n").unwrap();
+        std::io::read_to_string(stream).unwrap()[9..12].to_owned()
+    };
+    assert_eq!(
+        [status("127.0.0.1", "/"), status("192.0.2.1", "/"), status("192.0.2.1", "/metrics")],
+        ["200", "403", "200"]
+    );
 }

@@ -10,13 +10,13 @@ use taskward_tests::{
 use crate::idle;
 use crate::parity::drain;
 
-const VAULT: &str = "vault {\nenabled = true\naddress = \"http://127.0.0.1:8200\"\n}\n";
-const SIGNS_FOR_VAULT: &str =
+pub const VAULT: &str = "vault {\nenabled = true\naddress = \"http://127.0.0.1:8200\"\n}\n";
+pub const SIGNS_FOR_VAULT: &str =
     "vault {\nenabled = true\ndefault_identity {\naud = [\"vault.io\"]\nttl = \"1h\"\n}\n}\n";
 /// The servers want a newer Consul than the one that is tested.
-const NEWER_CONSUL: &str = "taskward { consul_version = \"1.8.0\" }\n";
+pub const NEWER_CONSUL: &str = "taskward { consul_version = \"1.8.0\" }\n";
 
-fn trust_the_servers(vault: &Vault) {
+pub fn trust_the_servers(vault: &Vault) {
     vault.put("sys/auth/jwt-nomad", json!({"type": "jwt"}));
     vault.put(
         "auth/jwt-nomad/config",

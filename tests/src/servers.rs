@@ -13,7 +13,8 @@ pub fn installed(variable: &'static str) -> Result<PathBuf, Missing> {
 }
 
 fn call(port: u16, method: &str, path: &str, body: &str) -> Option<Value> {
-    let (status, text) = request_with(port, method, &format!("/v1/{path}"), "X-Vault-Token: root", body)?;
+    let header = if port == 8500 { "X-Consul-Token: root" } else { "X-Vault-Token: root" };
+    let (status, text) = request_with(port, method, &format!("/v1/{path}"), header, body)?;
     (status < 300).then(|| serde_json::from_str(&text).unwrap_or_default())
 }
 
@@ -22,10 +23,24 @@ pub struct Consul(Running);
 impl Consul {
     /// It keeps nothing on the disk, so each starts empty.
     pub fn start(node: &Node) -> Result<Self, Missing> {
+        Self::start_with(node, "")
+    }
+
+    /// One that denies all to a caller without a token. The token `root` may do anything.
+    pub fn start_with_acls(node: &Node) -> Result<Self, Missing> {
+        let consul = Self::start_with(
+            node,
+            "acl {\nenabled = true\ndefault_policy = \"deny\"\ntokens { master = \"root\" }\n}",
+        )?;
+        wait_until("Consul to have ACLs", || call(8500, "GET", "acl/policies", "").is_some());
+        Ok(consul)
+    }
+
+    fn start_with(node: &Node, config: &str) -> Result<Self, Missing> {
         let mut command = node.outsider(&installed("TASKWARD_CONSUL")?);
         command.args(["agent", "-dev", "-node=test", "-bind=127.0.0.1", "-log-level=warn"]);
         command
-            .args(["-hcl", "disable_update_check = true\nconnect { enabled = false }"])
+            .args(["-hcl", &format!("disable_update_check = true\nconnect {{ enabled = false }}\n{config}")])
             .env("CHECKPOINT_DISABLE", "1");
         let consul = Self(node.spawn(&mut command));
         wait_until("Consul to have a leader", || call(8500, "PUT", "kv/up", "").is_some());
@@ -94,6 +109,16 @@ impl Vault {
         wait_until(&format!("Vault to take {path}"), || {
             call(8200, "POST", path, &body.to_string()).is_some()
         });
+    }
+
+    /// `None` if the token is not valid.
+    #[track_caller]
+    pub fn policies(&self, token: &str) -> Option<Value> {
+        let header = format!("X-Vault-Token: {token}");
+        let (status, text) =
+            request_with(8200, "GET", "/v1/auth/token/lookup-self", &header, "").expect("Vault");
+        (status == 200)
+            .then(|| serde_json::from_str::<Value>(&text).expect("JSON")["data"]["policies"].take())
     }
 
     /// The paths of all that it has been asked, in order.

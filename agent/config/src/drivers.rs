@@ -40,6 +40,10 @@ pub struct Docker {
     pub allow_privileged: bool,
     pub allow_caps: Capabilities,
     pub allow_runtimes: Vec<String>,
+    /// Patterns of the host's paths that `devices` may name.
+    pub allow_devices: Vec<String>,
+    /// Patterns of the `security_opt` values that may weaken a container's confinement.
+    pub allow_security_opts: Vec<String>,
     /// Patterns for `pid_mode` and its like, by their first words.
     pub allowed_modes: BTreeMap<&'static str, Vec<String>>,
     /// Whether jobs may mount the host's paths and Docker's volumes.
@@ -82,6 +86,8 @@ impl Default for Docker {
             allow_privileged: false,
             allow_caps: Capabilities::DEFAULT,
             allow_runtimes: vec!["runc".into(), "nvidia".into()],
+            allow_devices: Vec::new(),
+            allow_security_opts: Vec::new(),
             allowed_modes: BTreeMap::new(),
             volumes_enabled: false,
             selinux_label: None,

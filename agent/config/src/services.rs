@@ -31,6 +31,8 @@ pub struct Consul {
     /// Find the servers through it if none is named.
     pub auto_join: bool,
     pub server_service: String,
+    /// The auth method with which a task's identity is exchanged for a token.
+    pub task_auth_method: String,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -38,6 +40,8 @@ pub struct Vault {
     pub endpoint: Endpoint,
     pub namespace: Option<String>,
     pub login_path: String,
+    /// In a cluster, the role of a task that names none.
+    pub default_role: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -52,7 +56,12 @@ pub struct ArtifactLimits {
 impl Default for Consul {
     fn default() -> Self {
         let endpoint = Endpoint { url: "http://127.0.0.1:8500".into(), ..Endpoint::default() };
-        Self { endpoint, auto_join: true, server_service: "nomad".into() }
+        Self {
+            endpoint,
+            auto_join: true,
+            server_service: "nomad".into(),
+            task_auth_method: "nomad-workloads".into(),
+        }
     }
 }
 

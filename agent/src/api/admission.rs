@@ -73,11 +73,11 @@ pub fn check(host: &Host, job: &Job, source: &Value) -> Vec<Finding> {
                     "set `enabled`, `address` and `token` in the agent's `vault` block",
                 );
             }
-            if !task.identities.is_empty() {
+            if !task.identities.is_empty() || task.has_consul_identity {
                 refuse(
                     place.clone(),
                     "only Nomad's servers can sign an `identity`".into(),
-                    "remove its `env` and `file`",
+                    "remove the block",
                 );
             }
             let asked = task.resources.declared;

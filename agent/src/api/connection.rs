@@ -39,19 +39,19 @@ pub fn stay() -> Result<SemaphorePermit<'static>> {
     STAYS.try_acquire().map_err(|_| Error::new(StatusCode::SERVICE_UNAVAILABLE, message))
 }
 
-pub async fn serve<S, F>(accept: impl Fn() -> F, router: Router, bounds: Bounds)
+/// `accept` gives a client's stream, and the routes that this client may use.
+pub async fn serve<S, F>(accept: impl Fn() -> F, bounds: Bounds)
 where
-    F: Future<Output = std::io::Result<S>>,
+    F: Future<Output = std::io::Result<(S, Router)>>,
     S: AsyncRead + AsyncWrite + Unpin + Send + 'static,
 {
     let places = Arc::new(Semaphore::new(bounds.clients));
     while let Ok(place) = Arc::clone(&places).acquire_owned().await {
-        let Ok(stream) = accept().await else {
+        let Ok((stream, router)) = accept().await else {
             // Out of descriptors, most likely, and the client is still in the queue.
             sleep(Duration::from_millis(100)).await;
             continue;
         };
-        let router = router.clone();
         tokio::spawn(async move {
             converse(stream, router, bounds).await;
             drop(place);

@@ -65,18 +65,24 @@ impl Listeners {
     pub fn serve(self, host: &Arc<Host>, reconciler: Handle) {
         let state = routes::Api { host: Arc::clone(host), reconciler };
         if let Some(listener) = self.public.map(Arc::new) {
+            let has_acls = host.config.cluster().is_some_and(|cluster| cluster.acl);
+            let routers = (routes::public(state.clone()), routes::without_page(state.clone()));
             let accept = move || {
-                let listener = Arc::clone(&listener);
-                async move { Ok(listener.accept().await?.0) }
+                let (listener, (public, without_page)) = (Arc::clone(&listener), routers.clone());
+                async move {
+                    let (stream, peer) = listener.accept().await?;
+                    let is_local = peer.ip().to_canonical().is_loopback();
+                    Ok((stream, if is_local || !has_acls { public } else { without_page }))
+                }
             };
-            tokio::spawn(serve(accept, routes::public(state.clone()), PUBLIC));
+            tokio::spawn(serve(accept, PUBLIC));
         }
-        let listener = Arc::new(self.api);
+        let (listener, router) = (Arc::new(self.api), routes::full(state));
         let accept = move || {
-            let listener = Arc::clone(&listener);
-            async move { Ok(listener.accept().await?.0) }
+            let (listener, router) = (Arc::clone(&listener), router.clone());
+            async move { Ok((listener.accept().await?.0, router)) }
         };
-        tokio::spawn(serve(accept, routes::full(state), API));
+        tokio::spawn(serve(accept, API));
     }
 }
 

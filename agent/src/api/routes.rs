@@ -38,13 +38,19 @@ pub async fn large(value: impl serde::Serialize + Send + 'static) -> Result<Resp
     tokio::task::spawn_blocking(move || Json(value).into_response()).await.map_err(Error::internal)
 }
 
+fn monitoring() -> Router<Api> {
+    Router::new().route("/metrics", get(node::metrics)).route("/v1/agent/health", get(node::health))
+}
+
 pub fn public(api: Api) -> Router {
-    Router::new()
-        .route("/", get(page::show))
-        .route("/style.css", get(page::style))
-        .route("/metrics", get(node::metrics))
-        .route("/v1/agent/health", get(node::health))
-        .with_state(api)
+    monitoring().route("/", get(page::show)).route("/style.css", get(page::style)).with_state(api)
+}
+
+/// For other machines where ACLs are on. A token would cross the network in the clear, so none is taken.
+pub fn without_page(api: Api) -> Router {
+    const REFUSAL: &str =
+        "ACLs are on, so the status page is served only to this machine's loopback addresses";
+    monitoring().route("/", get(async || Error::new(StatusCode::FORBIDDEN, REFUSAL))).with_state(api)
 }
 
 pub fn full(api: Api) -> Router {

@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::{Seek, Write};
+use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -44,7 +45,8 @@ fn fetch(Order { artifact, limits, workspace, cached }: &Order) -> Result<()> {
         |file: &File| source.checksum.as_ref().is_some_and(|checksum| checksum.check(file).is_ok());
     let cached = cached.as_ref().and_then(|path| File::open(path).ok()).filter(is_whole);
     let is_cached = cached.is_some();
-    let mut file = cached.map_or_else(|| File::create_new(workspace.join(DOWNLOAD)), Ok)?;
+    let create = |path: &Path| File::options().read(true).write(true).create_new(true).mode(0o600).open(path);
+    let mut file = cached.map_or_else(|| create(&workspace.join(DOWNLOAD)), Ok)?;
     std::env::set_current_dir(workspace.join(OUTPUT))?;
     helper::confine(MEMORY_BYTES)?;
 

@@ -16,10 +16,13 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::{Result, anyhow, bail};
 use rustix::fs::FileType;
+use serde_json::json;
+use sha2::{Digest, Sha256};
 use taskward_model::job::Artifact;
 use taskward_model::lifecycle::{Awaited, Input, Wait};
 use taskward_supervisor::layout::Layout;
 use taskward_sys::confined::Dir;
+use taskward_sys::mount;
 
 use self::child::Order;
 use self::source::{Protocol, Source};
@@ -70,6 +73,8 @@ impl Drop for Workspace {
 }
 
 fn remove(path: &Path) -> Option<()> {
+    // That of a secret is a tmpfs.
+    let _ = mount::detach(path);
     Dir::trusted(path.parent()?).ok()?.remove_tree(path.file_name()?.as_ref()).ok()
 }
 
@@ -86,14 +91,17 @@ async fn one(site: &Site, artifact: Artifact, source: Source, place: Place) -> R
     .await;
 
     let workspace = Arc::new(Workspace(layout.fetches().join(uuid::Uuid::new_v4().to_string())));
-    let cached = source
-        .checksum
-        .as_ref()
-        .filter(|_| !place.is_secret())
-        .map(|checksum| layout.artifact_cache().join(checksum.to_string()));
+    let is_secret = place.is_secret();
+    let cached =
+        cache_key(&artifact, &source).filter(|_| !is_secret).map(|key| layout.artifact_cache().join(key));
+    // There is room for the download and for what it unpacks to, which must then fit in `secrets`.
+    let in_memory = format!("size={}m,mode=711", u64::from(site.task.resources.secrets_mb) * 2 + 1);
     let own = Arc::clone(&workspace);
     aside(move || {
         fs::DirBuilder::new().recursive(true).mode(0o711).create(&own.0)?;
+        if is_secret {
+            mount::ensure("tmpfs", &own.0, &in_memory)?;
+        }
         Ok::<_, anyhow::Error>(
             Dir::trusted(&own.0)?.ensure_dir(child::OUTPUT, 0o700, (helper::USER, helper::USER)).map(drop)?,
         )
@@ -125,6 +133,12 @@ async fn one(site: &Site, artifact: Artifact, source: Source, place: Place) -> R
         Ok(())
     };
     aside(install).await?
+}
+
+/// Knowing a checksum is no right to the file. So a download serves only the same request, credentials and all.
+fn cache_key(artifact: &Artifact, source: &Source) -> Option<String> {
+    let request = json!([source.checksum.as_ref()?.to_string(), source.url.as_str(), artifact.headers]);
+    Some(hex::encode(Sha256::digest(request.to_string())))
 }
 
 struct Copier {
@@ -193,5 +207,7 @@ fn keep(layout: &Layout, download: &Path, cached: &Path) -> Result<()> {
 
 /// What an earlier agent was fetching. It blocks.
 pub fn clear(layout: &Layout) {
-    remove(&layout.fetches());
+    for workspace in fs::read_dir(layout.fetches()).into_iter().flatten().flatten() {
+        remove(&workspace.path());
+    }
 }

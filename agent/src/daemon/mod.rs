@@ -219,6 +219,7 @@ async fn serve(
         tracing::info!(data_dir = %host.layout.root().display(), "ready");
         // Only now is the catalog whole, and what is not in it fit to remove.
         tokio::spawn(services::consul::tend(Arc::clone(&host)));
+        tokio::spawn(crate::supplies::revocation::tend(Arc::clone(&host)));
         if let Some(member) = &member {
             tokio::spawn(Arc::clone(member).run());
             tokio::spawn(services::nomad::tend(Arc::clone(&host)));

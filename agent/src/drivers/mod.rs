@@ -216,11 +216,16 @@ pub fn leaves_traces(group: &Group) -> bool {
 
 /// The allocations that [`release`] has yet to be called for, live ones included.
 pub fn traces(host: &Host) -> BTreeSet<AllocId> {
-    let entries = [host.layout.staging(), host.layout.networks(), host.layout.supplies()]
-        .into_iter()
-        .flat_map(std::fs::read_dir)
-        .flatten()
-        .flatten();
+    let entries = [
+        host.layout.staging(),
+        host.layout.networks(),
+        host.layout.supplies(),
+        host.layout.template_sources(),
+    ]
+    .into_iter()
+    .flat_map(std::fs::read_dir)
+    .flatten()
+    .flatten();
     entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
 }
 
@@ -229,6 +234,9 @@ pub async fn release(host: Arc<Host>, alloc: AllocId) {
     host.docker.images.release(alloc);
     Shelf::clear(&host.layout, alloc);
     let layout = host.layout.clone();
-    spawn_blocking(move || staging::clear(&layout, alloc).unwrap_or_else(|error| tracing::warn!("{error}")));
+    spawn_blocking(move || {
+        staging::clear(&layout, alloc).unwrap_or_else(|error| tracing::warn!("{error}"));
+        supplies::forget_sources(&layout, alloc);
+    });
     network::dismantle(&host, alloc).await;
 }

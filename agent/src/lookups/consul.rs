@@ -10,7 +10,7 @@ use super::HOLD;
 use crate::host::Host;
 use crate::web::PATIENCE;
 
-pub async fn fetch(host: &Host, query: &Query, index: u64) -> Result<(Value, u64)> {
+pub async fn fetch(host: &Host, query: &Query, token: Option<String>, index: u64) -> Result<(Value, u64)> {
     let (path, datacenter) = match query {
         Query::Key { path, datacenter } | Query::Tree { prefix: path, datacenter } => {
             (format!("kv/{path}"), datacenter)
@@ -20,6 +20,7 @@ pub async fn fetch(host: &Host, query: &Query, index: u64) -> Result<(Value, u64
         _ => bail!("that is not Consul's"),
     };
     let mut call = host.consul.call(Method::GET, path);
+    call.token = token;
     call.query = vec![("index".into(), index.to_string()), ("wait".into(), format!("{}s", HOLD.as_secs()))];
     call.query.extend(datacenter.clone().map(|name| ("dc".into(), name)));
     call.query.extend(matches!(query, Query::Tree { .. }).then(|| ("recurse".into(), String::new())));

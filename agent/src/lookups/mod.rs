@@ -30,8 +30,8 @@ const SHORTEST_ROUND: Duration = Duration::from_millis(100);
 /// On whose authority a query is made.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub enum Asker {
-    /// With the agent's own Consul token.
-    Node,
+    /// With this token, or as an anonymous caller.
+    Consul(Option<String>),
     /// In a cluster, with a task's identity.
     Workload(Namespace, Option<String>),
     /// A lease is its task's alone.
@@ -76,7 +76,7 @@ async fn follow(host: &Host, query: &Query, asker: &Asker, answers: &watch::Send
         let earliest = Instant::now() + SHORTEST_ROUND;
         // Each answers at once for index 0, and otherwise when there may be news.
         let fetched = match asker {
-            Asker::Node => consul::fetch(host, query, index).await,
+            Asker::Consul(token) => consul::fetch(host, query, token.clone(), index).await,
             Asker::Workload(namespace, token) => {
                 nomad::fetch(host, query, namespace, token.as_deref(), index).await
             }

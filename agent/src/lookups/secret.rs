@@ -13,7 +13,8 @@ use tokio::time::sleep;
 
 use crate::host::Host;
 use crate::supplies::Shelf;
-use crate::supplies::vault::{Lease, Pass, is_denial};
+use crate::supplies::vault::{Lease, Pass};
+use crate::web::is_denial;
 
 pub async fn fetch(
     host: &Host,

@@ -17,10 +17,10 @@ use tokio::sync::watch;
 use super::Reconciler;
 use crate::blocking::Errand;
 use crate::drivers::Site;
-use crate::exec;
 use crate::services::checks::{self, Subject, Verdict};
 use crate::services::{self, Registration};
-use crate::supplies::{Keeper, States};
+use crate::supplies::{Keeper, Shelf, States, revocation};
+use crate::{exec, naming};
 
 #[derive(Default)]
 pub(super) struct SideWork {
@@ -50,6 +50,9 @@ impl Reconciler {
         let running = alloc.state.tasks.iter().filter(|(name, task)| task.is_running() && is_supplied(name));
         let adopted = running.filter(|(name, _)| !self.allocs[&id].side.keepers.contains_key(name));
         let adopted: Vec<Site> = adopted.filter_map(|(name, task)| self.site(id, name, task.run)).collect();
+        for (name, _) in alloc.state.tasks.iter().filter(|(name, task)| task.is_dead() && is_supplied(name)) {
+            revocation::queue(&self.host.layout, &Shelf::new(&self.host.layout, &naming::task(id, name)));
+        }
 
         let Some(entry) = self.allocs.get_mut(&id) else { return };
         let tasks = &entry.alloc.state.tasks;

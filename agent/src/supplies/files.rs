@@ -77,11 +77,8 @@ impl Place {
         Ok(found)
     }
 
-    pub async fn read(self) -> Result<String> {
-        aside(move || self.contents()).await?
-    }
-
-    fn contents(&self) -> Result<String> {
+    /// It blocks.
+    pub fn contents(&self) -> Result<String> {
         let (parent, name) = self.parent(None)?;
         let text = std::io::read_to_string(parent.read_file(name)?.take(MAX_OUTPUT as u64 + 1))?;
         ensure!(text.len() <= MAX_OUTPUT, "{name} is larger than {} MiB", MAX_OUTPUT >> 20);

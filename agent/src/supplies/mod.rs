@@ -1,11 +1,14 @@
-//! Keeps a task supplied with its identities, its Vault token and its templates.
+//! Keeps a task supplied with its identities, its tokens and its templates.
 //!
 //! One [`Keeper`] does so from the task's first start until it is dead, across its restarts. It
 //! only writes, and tells the lifecycle what it wrote; what follows from a change is decided there.
 
+mod consul;
 mod files;
 mod identity;
+pub mod revocation;
 mod shelf;
+mod source;
 pub mod templates;
 pub mod vault;
 
@@ -16,6 +19,7 @@ pub use files::Place;
 use futures_util::future::join_all;
 use sha2::{Digest, Sha256};
 pub use shelf::Shelf;
+pub use source::forget_sources;
 use taskward_model::job::Supply;
 use taskward_model::lifecycle::{Awaited, Input, Wait};
 use tokio::sync::watch;
@@ -77,6 +81,7 @@ impl Desk {
         match self.supply {
             Supply::Identity(index) => identity::keep(&self, index).await,
             Supply::VaultToken => vault::keep(&self).await,
+            Supply::ConsulToken => consul::keep(&self).await,
             Supply::Template(index) => templates::keep(&self, index).await,
         }
     }

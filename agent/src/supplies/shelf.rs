@@ -11,6 +11,7 @@ use taskward_model::environment::Variables;
 use taskward_model::ids::AllocId;
 use taskward_model::job::Supply;
 use taskward_supervisor::layout::Layout;
+use taskward_supervisor::protocol::TaskId;
 
 use crate::drivers::Site;
 use crate::records::{read_record, write_record};
@@ -19,9 +20,16 @@ use crate::records::{read_record, write_record};
 pub struct Shelf(PathBuf);
 
 impl Shelf {
+    pub fn new(layout: &Layout, task: &TaskId) -> Self {
+        Self(layout.supplies().join(task.group.as_str()).join(task.name.as_str()))
+    }
+
     pub fn of(site: &Site) -> Self {
-        let task = site.id().task;
-        Self(site.host.layout.supplies().join(task.group.as_str()).join(task.name.as_str()))
+        Self::new(&site.host.layout, &site.id().task)
+    }
+
+    pub(super) fn path(&self, name: &str) -> PathBuf {
+        self.0.join(name)
     }
 
     pub fn get<T: DeserializeOwned + Default>(&self, name: &str) -> T {
@@ -43,7 +51,11 @@ impl Shelf {
     }
 
     pub fn clear(layout: &Layout, alloc: AllocId) {
-        let _ = std::fs::remove_dir_all(layout.supplies().join(alloc.to_string()));
+        let directory = layout.supplies().join(alloc.to_string());
+        for task in std::fs::read_dir(&directory).into_iter().flatten().flatten() {
+            super::revocation::queue(layout, &Self(task.path()));
+        }
+        let _ = std::fs::remove_dir_all(directory);
     }
 }
 
@@ -51,6 +63,7 @@ fn exports(supply: Supply) -> String {
     match supply {
         Supply::Identity(index) => format!("env-identity-{index}"),
         Supply::VaultToken => "env-vault".into(),
+        Supply::ConsulToken => "env-consul".into(),
         Supply::Template(index) => format!("env-template-{index}"),
     }
 }

@@ -12,7 +12,7 @@ use tokio::sync::{Semaphore, watch};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use super::vault::Pass;
-use super::{Desk, Place, Shelf, State, identity};
+use super::{Desk, Place, Shelf, State, consul, identity, source};
 use crate::drivers::Site;
 use crate::helper;
 use crate::lookups::{self, Answer, Asker};
@@ -106,7 +106,7 @@ async fn round(
 ) -> Result<Option<String>> {
     let text = match &template.source {
         Source::Text(text) => text.clone(),
-        Source::File(path) => Place::new(site, path)?.read().await?,
+        Source::File(path) => source::read(site, index, path).await?,
     };
     let destination = Place::new(site, &template.destination)?;
     let mut request = Request {
@@ -181,7 +181,7 @@ async fn round(
 async fn asker(site: &Site, query: &Query, pass: Option<&Pass>) -> Result<Asker> {
     Ok(match query {
         Query::Key { .. } | Query::Tree { .. } | Query::Service { .. } | Query::Services { .. } => {
-            Asker::Node
+            Asker::Consul(consul::token(site))
         }
         Query::Secret { .. } => {
             let pass = pass.context("`secret` needs a `vault` block in the task")?;

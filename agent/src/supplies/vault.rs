@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use reqwest::Method;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -10,18 +10,19 @@ use taskward_model::job::Vault;
 use taskward_model::lifecycle::Input;
 use taskward_model::time::Instant;
 
+use super::revocation::{self, Token};
 use super::{Desk, Place, Shelf, State, identity};
 use crate::clock;
 use crate::drivers::Site;
 use crate::host::Host;
-use crate::web::{Backoff, Call, Refusal};
+use crate::web::{Backoff, Call, is_denial};
 
-/// Of a token that we make. It is renewed, so this is how long it outlasts its task or the agent.
+/// Of a token that we make. It is renewed, so this is how long it outlasts the agent or a power cut.
 const LIFETIME: &str = "24h";
-const KEPT: &str = "vault-token";
+pub(super) const KEPT: &str = "vault-token";
 
 /// A task's authority in Vault.
-#[derive(Clone, PartialEq, Eq, Hash)]
+#[derive(Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Pass {
     pub token: String,
     namespace: Option<String>,
@@ -75,11 +76,6 @@ impl Lease {
     }
 }
 
-/// Vault has understood, and asking again would not help.
-pub fn is_denial(error: &anyhow::Error) -> bool {
-    error.downcast_ref::<Refusal>().is_some_and(|refusal| matches!(refusal.status.as_u16(), 400 | 403))
-}
-
 pub(super) async fn keep(desk: &Desk) {
     let (site, mut backoff) = (desk.site(), Backoff::default());
     let Some(wanted) = &site.task.vault else { return };
@@ -94,7 +90,7 @@ pub(super) async fn keep(desk: &Desk) {
                 format!("Its Vault token could not be renewed: {error:#}"),
             ))
             .await;
-        } else if is_denial(&error) {
+        } else if is_denial(&error) || error.is::<UnaskedRoot>() {
             desk.set(State::Failed(format!("get a Vault token: {error:#}")));
         } else {
             desk.wait(format!("a Vault token: {error:#}"));
@@ -125,23 +121,39 @@ async fn round(desk: &Desk, site: &Site, wanted: &Vault) -> Result<()> {
             },
         }
     }
-    let granted = log_in(site, wanted, namespace).await?;
+    let granted = log_in(site, wanted, namespace.clone()).await?;
     let token =
         granted["client_token"].as_str().context("Vault gave no token; is its auth method mounted?")?;
+    // A role that lists no policies passes on those of the agent's token.
+    let is_root = granted["policies"].as_array().is_some_and(|policies| policies.contains(&json!("root")));
+    if is_root && !wanted.policies.iter().any(|policy| policy == "root") {
+        revocation::revoke(host, Token::Vault(Pass { token: token.into(), namespace })).await?;
+        bail!(UnaskedRoot);
+    }
     shelf.put(KEPT, &(token, Lease::of(&granted)))
 }
+
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "its role gave it the `root` policy, which the job did not ask for; set the role's `allowed_policies`"
+)]
+struct UnaskedRoot;
 
 async fn log_in(site: &Site, wanted: &Vault, namespace: Option<String>) -> Result<Value> {
     let config = site.host.config.vault.as_ref().context("this node has no `vault` block that is enabled")?;
     let (token, path, body) = if site.host.config.cluster().is_some() {
         let jwt = identity::sign(site, "vault_default").await?;
-        (String::new(), format!("auth/{}/login", config.login_path), json!({"jwt": jwt, "role": wanted.role}))
+        let role = wanted.role.as_ref().or(config.default_role.as_ref());
+        (String::new(), format!("auth/{}/login", config.login_path), json!({"jwt": jwt, "role": role}))
     } else {
         let path = wanted
             .role
             .as_ref()
             .map_or("auth/token/create".into(), |role| format!("auth/token/create/{role}"));
-        let body = json!({"policies": wanted.policies, "ttl": LIFETIME, "display_name": site.alloc.name()});
+        // With no policy named, Vault would give it all those of the agent's token.
+        let is_bare = wanted.role.is_none() && wanted.policies.is_empty();
+        let policies = if is_bare { json!(["default"]) } else { json!(wanted.policies) };
+        let body = json!({"policies": policies, "ttl": LIFETIME, "display_name": site.alloc.name()});
         (config.endpoint.token.clone().unwrap_or_default(), path, body)
     };
     Ok(Pass { token, namespace }.call(&site.host, Method::POST, &path)?.with(body).send().await?.json["auth"]
@@ -152,6 +164,7 @@ async fn hand_over(desk: &Desk, site: &Site, wanted: &Vault, pass: &Pass) -> Res
     if desk.pass.borrow().as_ref() == Some(pass) {
         return Ok(());
     }
+    revocation::note(&Shelf::of(site), &Token::Vault(pass.clone()))?;
     if wanted.in_file {
         Place::new(site, "secrets/vault_token")?.write(pass.token.clone(), 0o644, (None, None)).await?;
     }

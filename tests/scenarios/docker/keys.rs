@@ -165,6 +165,9 @@ fn privileges_and_host_paths_are_off_unless_the_operator_allows_them() {
         ("cap_add = [\"net_raw\"]", "allow_caps"),
         ("runtime = \"other\"", "allow_runtimes"),
         ("pid_mode = \"host\"", "allowed_modes"),
+        ("devices = [{host_path = \"/dev/zero\"}]", "allow_devices"),
+        ("security_opt = [\"seccomp=unconfined\"]", "allow_security_opts"),
+        ("security_opt = [\"no-new-privileges=false\"]", "allow_security_opts"),
         ("volumes = [\"/etc:/host\"]", "volumes { enabled = true }"),
         ("volumes = [\"../../other:/host\"]", "volumes { enabled = true }"),
         ("mount {\ntype = \"bind\"\nsource = \"/etc\"\ntarget = \"/host\"\n}", "volumes { enabled = true }"),
@@ -195,4 +198,23 @@ fn privileges_and_host_paths_are_off_unless_the_operator_allows_them() {
         "a link leads out of the allocation"
     );
     assert_eq!(read(node.alloc_dir(&node.alloc("link")).join("alloc/logs/main.stdout.0")), "");
+}
+
+#[test]
+fn the_operator_can_allow_single_devices_and_security_options() {
+    let allowed = "allow_devices = [\"/dev/z*\"]\nallow_security_opts = [\"seccomp=unconfined\"]";
+    let node = need!(Node::start(&format!("plugin \"docker\" {{\nconfig {{\n{allowed}\n}}\n}}")));
+    let _engine = need!(Engine::start(&node));
+    let config = "devices = [{host_path = \"/dev/zero\", container_path = \"/dev/mine\"}]\n\
+                  security_opt = [\"seccomp=unconfined\", \"no-new-privileges\"]";
+    let task = script("head -c3 /dev/mine | wc -c; grep Seccomp: /proc/self/status").with_config(config);
+    assert_eq!(node.output_of(Job::batch("allowed", task)), "3\nSeccomp:\t0\n");
+
+    let beside = Task::image(IMAGE).with_config("devices = [{host_path = \"/dev/zero/../null\"}]");
+    assert_mentions!(node.refusal(Job::batch("beside", beside)), "\"/dev/null\"", "allow_devices");
+    let hidden = script("true")
+        .with_config("security_opt = [\"${OPTION}\"]")
+        .with("env { OPTION = \"label=disable\" }");
+    node.submit(Job::batch("reference", hidden));
+    assert_mentions!(node.await_event("reference", "Driver Failure").display_message, "label=disable");
 }

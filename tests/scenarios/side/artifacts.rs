@@ -1,22 +1,28 @@
 //! Downloads, from a real web server.
 
+use std::io::{BufRead, BufReader, Write};
 use std::net::{TcpListener, TcpStream};
 use std::process::Command;
 
 use taskward_tests::{
-    Driver, Job, Missing, Node, Process, Running, Task, assert_mentions, names, need, program, wait_for,
-    wait_until,
+    Driver, Job, Missing, Node, Process, Running, Task, assert_mentions, mounts_under, names, need, program,
+    wait_for, wait_until,
 };
 
 const SITE: &str = "http://127.0.0.1:8080";
 
 /// Serves what the script makes, and returns what that prints.
 fn serve(node: &Node, script: &str) -> Result<(Running, String), Missing> {
+    serve_with(node, script, &[])
+}
+
+fn serve_with(node: &Node, script: &str, flags: &[&str]) -> Result<(Running, String), Missing> {
     let (site, busybox) = (node.path("site"), program("busybox")?);
     std::fs::create_dir(&site).expect("create a directory");
     let made = node.spawn(Command::new("sh").args(["-ec", script]).current_dir(&site)).finish().success();
-    let server =
-        node.spawn(node.outsider(&busybox).args(["httpd", "-f", "-p", "127.0.0.1:8080", "-h"]).arg(site));
+    let server = node.spawn(
+        node.outsider(&busybox).args(["httpd", "-f", "-p", "127.0.0.1:8080", "-h"]).arg(site).args(flags),
+    );
     wait_until("the server", || TcpStream::connect("127.0.0.1:8080").is_ok());
     Ok((server, made.trim().into()))
 }
@@ -190,4 +196,40 @@ fn a_stalled_download_holds_up_only_its_task_and_ends_with_a_stop_the_agent_or_i
             cause
         );
     }
+}
+
+#[test]
+fn the_cache_gives_nothing_to_a_job_that_has_only_the_checksum() {
+    let node = need!(Node::start(""));
+    let script = "echo private > file; echo '/:ada:word' > httpd.conf; sha256sum < file | cut -c-64";
+    let (_server, checksum) = need!(serve_with(&node, script, &["-c", "httpd.conf"]));
+    let job = |name, source: &str| {
+        let block = artifact(source, &format!("options {{ checksum = \"sha256:{checksum}\" }}"));
+        Job::batch(name, Task::shell("cat local/file").with(&block))
+    };
+    assert_eq!(node.output_of(job("owner", "http://ada:word@127.0.0.1:8080/file")), "private\n");
+
+    for (name, source) in
+        [("same-place", format!("{SITE}/file")), ("elsewhere", "http://127.0.0.1:1/file".into())]
+    {
+        node.submit(job(name, &source));
+        node.await_status(name, "failed");
+    }
+}
+
+#[test]
+fn a_download_for_secrets_never_touches_the_disk() {
+    let node = need!(Node::start(""));
+    let server = TcpListener::bind("127.0.0.1:8080").unwrap();
+    let task =
+        Task::shell("cat secrets/key").with(&artifact(&format!("{SITE}/key"), "destination = \"secrets\""));
+    node.submit(Job::batch("job", task));
+    let (mut client, _) = server.accept().unwrap();
+    BufReader::new(&client).lines().map_while(Result::ok).take_while(|line| !line.is_empty()).for_each(drop);
+
+    assert_eq!(mounts_under(&node.data_dir().join("fetch")).len(), 1);
+    client.write_all(b"HTTP/1.0 200 OK\r\nContent-Length: 7\r\n\r\nhunter2").unwrap();
+
+    node.await_output("job", "hunter2");
+    wait_until("the workspace to go", || names(node.data_dir().join("fetch")).is_empty());
 }

@@ -9,6 +9,10 @@ fn a_rolling_update_of_the_example_drops_no_request() {
     // A new Consul keeps its checks' results out of its catalog for up to 3 s, which the stack must bear.
     let (vault, consul) = (need!(Vault::start(&node, &[])), need!(Consul::start(&node)));
     vault.put("secret/data/stack", json!({"data": {"greeting": "hello"}}));
+    vault.put(
+        "sys/policy/stack",
+        json!({"policy": "path \"secret/data/stack\" { capabilities = [\"read\"] }"}),
+    );
     // Where `nobody` can reach it.
     let nginx = node.path("nginx");
     let prefix = need!(installed("TASKWARD_NGINX")).ancestors().nth(2).unwrap().to_owned();

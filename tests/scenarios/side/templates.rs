@@ -244,3 +244,30 @@ fn runaway_templates_hold_up_no_other() {
     assert!(node.allocs("slow").iter().all(|alloc| alloc.client_status == "pending"), "it waited for one");
     node.cli(&["stop", "slow"]).success();
 }
+
+#[test]
+fn a_task_that_rewrites_its_templates_source_reads_no_more_than_before() {
+    let node = need!(Node::start(""));
+    let put = |path, item| node.cli(&["var", "put", path, item]).success();
+    put("own", "v=1");
+    put("other", "v=hunter2");
+    let read = |path: &str| format!("{{{{ (nomadVar \"{path}\").v }}}}");
+    let author =
+        Task::shell(&format!("echo '{}' > ../alloc/source", read("own"))).named("author").hook("prestart");
+    let task = (node.puppet_task("web")).with(
+        "template {\nsource = \"../alloc/source\"\ndestination = \"local/out\"\nchange_mode = \"noop\"\n}",
+    );
+    node.submit(Job::service("web", task).with(author));
+    node.puppet("web").does(&format!("sh echo '{}' > ../alloc/source", read("other")));
+
+    put("own", "v=2");
+    await_file(&node, "web", "local/out", "2\n");
+    let _ = node.end_agent(Signal::SIGKILL);
+    node.start_agent();
+    put("own", "v=3");
+    await_file(&node, "web", "local/out", "3\n");
+
+    node.cli(&["stop", "web"]).success();
+    let copies = node.data_dir().join("records/template-sources-v1");
+    wait_until("the copy to go", || taskward_tests::names(&copies).is_empty());
+}

@@ -34,7 +34,15 @@ fn both_versions_of_the_store_are_read_with_the_tasks_own_token_and_no_secret_is
     assert!(token.starts_with("hvs."), "it was not given a token of its own");
 
     let data = r#"{{ (secret "auth/token/create" "ttl=1h").Auth.ClientToken }}"#;
-    let writer = Task::shell("cut -c-4 secrets/made").with("vault {}").template("secrets/made", data, "");
+    vault.put(
+        "sys/policy/maker",
+        json!({"policy": "path \"auth/token/create\" { capabilities = [\"update\"] }"}),
+    );
+    let writer = Task::shell("cut -c-4 secrets/made").with("vault { policies = [\"maker\"] }").template(
+        "secrets/made",
+        data,
+        "",
+    );
     assert_eq!(node.output_of(Job::batch("writes", writer)), "hvs.\n");
     assert_eq!(count(&vault, "auth/token/create"), 3, "one for each task, and the template's");
 
@@ -94,6 +102,7 @@ fn leases_are_renewed_through_our_restart_and_a_freeze_and_never_after_the_task(
     );
     node.submit(Job::service("next", listener().with("vault { role = \"final\" }")));
     node.await_output("next", "up\n");
+    wait_until("the first token to be revoked", || count(&vault, "auth/token/revoke-self") > 0);
     let before = vault.requests().len();
     node.await_output("next", "up\nup\n");
     assert_eq!(vault.requests()[before..], ["auth/token/create/final"]);
@@ -107,7 +116,10 @@ fn a_template_that_fails_before_its_secret_keeps_the_lease_that_the_task_has() {
     vault.put("leased/web", json!({"word": "web", "ttl": "4s"}));
     node.cli(&["var", "put", "app", "n=1"]).success();
     let data = r#"{{ (nomadVar "app").n.Value | parseInt }} {{ (secret "leased/web").Data.word }}"#;
-    node.submit(Job::service("web", listener().with("vault {}").template("secrets/file", data, "")));
+    node.submit(Job::service(
+        "web",
+        listener().with("vault { policies = [\"reader\"] }").template("secrets/file", data, ""),
+    ));
     node.await_output("web", "up\n");
     // Two, since one may be on its way already.
     let await_renewals = || {
@@ -132,4 +144,26 @@ fn a_node_without_vault_or_servers_refuses_what_needs_them() {
         node.refusal(Job::batch("b", Task::shell("true").with("identity { env = true }"))),
         "`identity`"
     );
+}
+
+#[test]
+fn a_bare_block_gets_the_default_policy_and_a_token_is_revoked_when_its_task_ends() {
+    let node = need!(node());
+    let vault = need!(Vault::start(&node, &[]));
+    let setup = Task::shell("echo $VAULT_TOKEN").named("setup").hook("prestart").with("vault {}");
+    node.submit(Job::service("web", node.puppet_task("web").with("vault {}")).with(setup));
+    let token = node.puppet("web").ask("env VAULT_TOKEN");
+    assert_eq!(vault.policies(&token), Some(json!(["default"])));
+    let setups = node.cli(&["logs", "web", "setup"]).success();
+    wait_until("the prestart task's token to be revoked", || vault.policies(setups.trim()).is_none());
+
+    // The task ends while the agent is down.
+    let _ = node.end_agent(Signal::SIGKILL);
+    node.puppet("web").process().kill();
+    node.start_agent();
+    wait_until("the main task's token to be revoked", || vault.policies(&token).is_none());
+
+    vault.put("auth/token/roles/unbounded", json!({}));
+    node.submit(Job::batch("heir", Task::shell("true").with("vault { role = \"unbounded\" }")));
+    assert_mentions!(node.await_event("heir", "Driver Failure").display_message, "`root` policy");
 }

@@ -36,6 +36,8 @@ pub fn read(mut config: Block, warnings: &mut Warnings) -> Result<Docker, Error>
         allow_privileged: config.boolean("allow_privileged")?.unwrap_or(false),
         allow_caps: capabilities(config.list("allow_caps")?)?,
         allow_runtimes: config.list("allow_runtimes")?.map_or(defaults.allow_runtimes, |list| list.value),
+        allow_devices: config.list("allow_devices")?.map(|list| list.value).unwrap_or_default(),
+        allow_security_opts: config.list("allow_security_opts")?.map(|list| list.value).unwrap_or_default(),
         allowed_modes: ["pid", "ipc", "uts", "userns"]
             .into_iter()
             .map(&mut patterns)

@@ -46,6 +46,7 @@ pub fn consul(root: &mut Block, warnings: &mut Warnings) -> Result<Consul, Error
             block.boolean("verify_ssl")?.map_or(consul.endpoint.skips_tls_check, |verifies| !verifies);
         consul.auto_join = block.boolean("client_auto_join")?.unwrap_or(consul.auto_join);
         consul.server_service = block.string("server_service_name")?.unwrap_or(consul.server_service);
+        consul.task_auth_method = block.string("task_auth_method")?.unwrap_or(consul.task_auth_method);
         block.finish_lacking(warnings);
     }
     if !consul.endpoint.url.contains("://") {
@@ -56,8 +57,10 @@ pub fn consul(root: &mut Block, warnings: &mut Warnings) -> Result<Consul, Error
 
 pub fn vault(root: &mut Block, warnings: &mut Warnings) -> Result<Option<Vault>, Error> {
     let address = Endpoint { url: "https://vault.service.consul:8200".into(), ..Endpoint::default() };
-    let (mut vault, mut enabled) =
-        (Vault { endpoint: address, namespace: None, login_path: "jwt-nomad".into() }, false);
+    let (mut vault, mut enabled) = (
+        Vault { endpoint: address, namespace: None, login_path: "jwt-nomad".into(), default_role: None },
+        false,
+    );
     for mut block in defaults(root, "vault", warnings)? {
         enabled = block.boolean("enabled")?.unwrap_or(enabled);
         endpoint(&mut block, &mut vault.endpoint)?;
@@ -65,6 +68,7 @@ pub fn vault(root: &mut Block, warnings: &mut Warnings) -> Result<Option<Vault>,
             block.boolean("tls_skip_verify")?.unwrap_or(vault.endpoint.skips_tls_check);
         vault.namespace = block.string("namespace")?.or(vault.namespace);
         vault.login_path = block.string("jwt_auth_backend_path")?.unwrap_or(vault.login_path);
+        vault.default_role = block.string("create_from_role")?.or(vault.default_role);
         block.finish_lacking(warnings);
     }
     Ok(enabled.then_some(vault))

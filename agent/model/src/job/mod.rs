@@ -29,7 +29,7 @@ pub use network::{Dns, Network, NetworkMode, PortRequest};
 pub use policy::{Growth, Parameters, Periodic, Reschedule, Update};
 pub use schedule::Schedule;
 pub use signal::Signal;
-pub use supply::{Identity, OnChange, Script, Source, Supply, Template, Vault};
+pub use supply::{CONSUL_IDENTITY, Identity, OnChange, Script, Source, Supply, Template, Vault};
 pub use volume::{Propagation, Volume, VolumeMount};
 
 use crate::ids::{GroupName, JobKey, TaskName};
@@ -86,6 +86,7 @@ pub struct Task {
     pub templates: Vec<Template>,
     pub vault: Option<Vault>,
     pub identities: Vec<Identity>,
+    pub has_consul_identity: bool,
     pub hook: Hook,
     /// Runs beside the main tasks for as long as they do.
     pub sidecar: bool,

@@ -249,6 +249,7 @@ fn task(task: &Cursor<'_>, restart: RestartPolicy, meta: &Meta, volumes: &BTreeM
         templates: supply::templates(&task.at("Templates")),
         vault: supply::vault(&task.at("Vault")),
         identities: supply::identities(task),
+        has_consul_identity: supply::has_consul_identity(task),
         driver,
         hook,
         sidecar,

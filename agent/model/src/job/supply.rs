@@ -1,4 +1,4 @@
-//! What a task is given and that can change while it runs: templates, a Vault token and identities.
+//! What a task is given and that can change while it runs: templates, tokens and identities.
 
 use std::time::Duration;
 
@@ -8,11 +8,15 @@ use super::cursor::Cursor;
 use super::support::{check_rest, only_default, refuse};
 use super::{Signal, Task};
 
+/// The identity with which a task logs in to Consul. The servers add it to a task with a `consul` block.
+pub const CONSUL_IDENTITY: &str = "consul_default";
+
 /// One such thing, by its place in the task.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Supply {
     Identity(usize),
     VaultToken,
+    ConsulToken,
     Template(usize),
 }
 
@@ -81,7 +85,8 @@ impl Task {
     pub fn supplies(&self) -> impl Iterator<Item = Supply> + use<> {
         let identities = (0..self.identities.len()).map(Supply::Identity);
         let token = self.vault.as_ref().map(|_| Supply::VaultToken);
-        identities.chain(token).chain((0..self.templates.len()).map(Supply::Template))
+        let consul = self.has_consul_identity.then_some(Supply::ConsulToken);
+        identities.chain(token).chain(consul).chain((0..self.templates.len()).map(Supply::Template))
     }
 
     /// What a change of it calls for, and within how long.
@@ -89,6 +94,7 @@ impl Task {
         match supply {
             Supply::Identity(index) => Some((&self.identities.get(index)?.on_change, Duration::ZERO)),
             Supply::VaultToken => Some((&self.vault.as_ref()?.on_change, Duration::ZERO)),
+            Supply::ConsulToken => Some((&OnChange::Nothing, Duration::ZERO)),
             Supply::Template(index) => {
                 self.templates.get(index).map(|template| (&template.on_change, template.splay))
             }
@@ -102,6 +108,7 @@ impl Task {
             }
             Supply::Template(_) => "a template".into(),
             Supply::VaultToken => "the Vault token".into(),
+            Supply::ConsulToken => "the Consul token".into(),
             Supply::Identity(_) => "the identity token".into(),
         }
     }
@@ -208,6 +215,13 @@ pub(super) fn vault(block: &Cursor<'_>) -> Option<Vault> {
         renews: !block.at("AllowTokenExpiration").is_set(),
         on_change: on_change(block, "restart"),
     })
+}
+
+pub(super) fn has_consul_identity(task: &Cursor<'_>) -> bool {
+    task.at("Identities")
+        .items()
+        .iter()
+        .any(|block| block.at("Name").text().as_deref() == Some(CONSUL_IDENTITY))
 }
 
 /// Their audiences and lifetimes are for the servers, which sign them.

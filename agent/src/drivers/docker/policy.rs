@@ -8,6 +8,15 @@ use taskward_model::job::{Capabilities, DriverName, matches_pattern};
 use crate::drivers::{Error, Result, Site, account, check_pids, clean};
 use crate::host::Host;
 
+/// The values of `security_opt` that cannot weaken confinement. A profile or label of the job's choice can.
+const CONFINING: [&str; 5] = [
+    "no-new-privileges",
+    "no-new-privileges=true",
+    "no-new-privileges:true",
+    "apparmor=docker-default",
+    "apparmor:docker-default",
+];
+
 /// Without a site the settings are as written, and what holds a reference is left for the start to judge.
 pub fn admit(host: &Host, settings: &Settings, site: Option<&Site>) -> Result<()> {
     let config = &host.config.docker;
@@ -34,6 +43,22 @@ pub fn admit(host: &Host, settings: &Settings, site: Option<&Site>) -> Result<()
             && !patterns.any(|pattern| matches_pattern(pattern, mode))
         {
             return deny(format!("set `{kind}_mode = {mode:?}`; see the plugin's `allowed_modes`"));
+        }
+    }
+    let is_allowed = |patterns: &[String], text: &str| {
+        config.allow_privileged || !is_judged(text) || patterns.iter().any(|it| matches_pattern(it, text))
+    };
+    for device in &settings.devices {
+        let path = clean(Path::new("/"), &device.host_path);
+        if !is_allowed(&config.allow_devices, &path.to_string_lossy()) {
+            return deny(format!("use the device {path:?}; see the plugin's `allow_devices`"));
+        }
+    }
+    for option in settings.security_opt.iter().filter(|option| !CONFINING.contains(&option.as_str())) {
+        if !is_allowed(&config.allow_security_opts, option) {
+            return deny(format!(
+                "set the `security_opt` {option:?}; see the plugin's `allow_security_opts`"
+            ));
         }
     }
     if let Some(user) = site.and_then(|site| site.task.user.as_deref()) {

@@ -1,0 +1,108 @@
+//! Revokes the tokens of tasks that have ended.
+//!
+//! A token waits in a directory in memory until its issuer has answered. So neither the agent's death nor
+//! an outage of Vault or Consul leaves it valid, and no task's end waits for them.
+
+use std::fs;
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::Result;
+use reqwest::Method;
+use serde::{Deserialize, Serialize};
+use taskward_supervisor::layout::Layout;
+use tokio::sync::Notify;
+
+use super::vault::{self, Pass};
+use super::{Shelf, consul};
+use crate::host::Host;
+use crate::records::read_record;
+use crate::web::{Backoff, is_denial};
+
+const VAULT: &str = "revoke-vault";
+const CONSUL: &str = "revoke-consul";
+
+static QUEUED: Notify = Notify::const_new();
+
+#[derive(Serialize, Deserialize)]
+pub(super) enum Token {
+    Vault(Pass),
+    Consul(String),
+}
+
+/// Records a token that a task has, to be revoked when the task ends.
+pub(super) fn note(shelf: &Shelf, token: &Token) -> Result<()> {
+    shelf.put(if matches!(token, Token::Vault(_)) { VAULT } else { CONSUL }, token)
+}
+
+/// Takes a task's tokens away. If it is ever started again it gets new ones.
+pub fn queue(layout: &Layout, shelf: &Shelf) {
+    for (noted, kept) in [(VAULT, vault::KEPT), (CONSUL, consul::KEPT)] {
+        if shelf.path(noted).exists() {
+            let _ = fs::remove_file(shelf.path(kept));
+            let queued = layout.revocations().join(uuid::Uuid::new_v4().to_string());
+            match fs::create_dir_all(layout.revocations())
+                .and_then(|()| fs::rename(shelf.path(noted), queued))
+            {
+                Ok(()) => QUEUED.notify_one(),
+                Err(error) => tracing::warn!("queue a token to be revoked: {error}"),
+            }
+        }
+    }
+}
+
+/// For as long as the agent runs.
+pub async fn tend(host: Arc<Host>) {
+    let (mut backoff, mut has_warned) = (Backoff::default(), false);
+    loop {
+        match revoke_queued(&host).await {
+            Ok(()) => {
+                (backoff, has_warned) = (Backoff::default(), false);
+                QUEUED.notified().await;
+            }
+            Err(error) => {
+                if !std::mem::replace(&mut has_warned, true) {
+                    tracing::warn!(
+                        "revoke the token of a task that has ended, which is tried again: {error:#}"
+                    );
+                }
+                backoff.pause().await;
+            }
+        }
+    }
+}
+
+/// Tries each once, and returns the last failure.
+pub async fn revoke_queued(host: &Host) -> Result<()> {
+    let mut result = Ok(());
+    for entry in fs::read_dir(host.layout.revocations()).into_iter().flatten().flatten() {
+        match revoke_file(host, &entry.path()).await {
+            Ok(()) => _ = fs::remove_file(entry.path()),
+            failure => result = failure,
+        }
+    }
+    result
+}
+
+async fn revoke_file(host: &Host, path: &Path) -> Result<()> {
+    match read_record(path)? {
+        Some(token) => revoke(host, token).await,
+        None => Ok(()),
+    }
+}
+
+pub(super) async fn revoke(host: &Host, token: Token) -> Result<()> {
+    let call = match token {
+        Token::Vault(pass) => pass.call(host, Method::POST, "auth/token/revoke-self")?,
+        Token::Consul(secret) => {
+            let mut call = host.consul.call(Method::POST, "acl/logout");
+            call.token = Some(secret);
+            call
+        }
+    };
+    match call.send().await {
+        // It has expired or been revoked already, or is of a kind that cannot be.
+        Err(error) if is_denial(&error) => Ok(()),
+        other => other.map(drop),
+    }
+}

@@ -7,8 +7,8 @@ use std::process::Command;
 const SOURCE: &str = "init/main.rs";
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
-    println!("cargo::rerun-if-changed={SOURCE}");
-    for name in ["init", "anchor"] {
+    println!("cargo::rerun-if-changed=init");
+    for name in ["init", "anchor", "entrypoint"] {
         let mut rustc = Command::new(var("RUSTC")?);
         rustc.args([SOURCE, "--edition=2024", "--cfg", name, "--target", &var("TARGET")?]);
         for option in [

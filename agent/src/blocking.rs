@@ -31,8 +31,6 @@ pub struct Lane(Semaphore);
 
 /// Users' reads of tasks' files.
 pub static READING: Lane = Lane(Semaphore::const_new(8));
-/// Containers' output.
-pub static WRITING: Lane = Lane(Semaphore::const_new(8));
 /// Allocations' directories.
 pub static BUILDING: Lane = Lane(Semaphore::const_new(12));
 /// What allocations leave behind.

@@ -31,6 +31,8 @@ use crate::web::Api;
 pub struct Host {
     pub config: Config,
     pub starter: Starter,
+    /// This agent runs only to stop the tasks before the machine goes down.
+    pub is_shutting_down: bool,
     pub layout: Layout,
     pub tree: Cgroup,
     pub controllers: Controllers,

@@ -6,12 +6,14 @@
 use std::convert::Infallible;
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::CommandExt;
+use std::path::Path;
 use std::process::{Command, Stdio};
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
 use taskward_supervisor::layout::{Layout, with_socket_path};
+use taskward_supervisor::logs::open_all_pipes;
 use taskward_supervisor::protocol::{self, Name, Notice, Request, RunId, RunState, VERSION};
 use taskward_sys::lock::{self, Holder};
 use taskward_sys::process::Pidfd;
@@ -34,8 +36,8 @@ const MAX_QUEUED: usize = 65_536;
 /// thus leaves the old supervisor in place.
 const HANDOVER: Duration = Duration::from_secs(5);
 
-/// Who starts supervisors. Either way it is the agent that kills them.
-#[derive(Clone, Copy, PartialEq)]
+/// Who starts supervisors and holders. Either way it is the agent that kills them.
+#[derive(Clone, Copy, PartialEq, serde::Serialize, serde::Deserialize)]
 pub enum Starter {
     Agent,
     Systemd,
@@ -51,6 +53,10 @@ pub enum LinkEvent {
 /// Dropping it ends the connection, and the next one starts from the whole state.
 pub type Requests = mpsc::Sender<Request>;
 
+#[derive(Debug, thiserror::Error)]
+#[error("it speaks protocol {0}, and this agent {VERSION}")]
+struct OtherProtocol(u32);
+
 struct Connection {
     notices: Lines<BufReader<OwnedReadHalf>>,
     writer: OwnedWriteHalf,
@@ -61,15 +67,22 @@ struct Connection {
 pub fn start(host: Arc<Host>) -> mpsc::Receiver<LinkEvent> {
     let (events, receiver) = mpsc::channel(256);
     tokio::spawn(async move {
-        let (mut patience, mut is_first) = (PATIENCE, true);
+        crate::holder::start(&host).await;
+        let (mut patience, mut is_first, mut pipes) = (PATIENCE, true, Vec::new());
         while !events.is_closed() {
             let outcome = match timeout(patience, connect(&host)).await.context("it did not answer").flatten()
             {
                 Ok((connection, runs, groups)) => {
                     patience = PATIENCE;
+                    if !pipes.is_empty() {
+                        // Closing a pipe waits while the supervisor is moving its contents to a disk.
+                        let pipes = std::mem::take(&mut pipes);
+                        tokio::task::spawn_blocking(move || drop(pipes));
+                    }
                     let (requests, queue) = mpsc::channel(MAX_QUEUED);
                     // Only once, since the file that systemd starts may be newer than ours.
-                    let is_outdated = std::mem::take(&mut is_first) && connection.is_other_build;
+                    let is_outdated =
+                        std::mem::take(&mut is_first) && connection.is_other_build && !host.is_shutting_down;
                     let hand_over = is_outdated && (host.bpf == Bpf::Active || runs.is_empty());
                     if is_outdated && !hand_over {
                         tracing::warn!(
@@ -85,6 +98,11 @@ pub fn start(host: Arc<Host>) -> mpsc::Receiver<LinkEvent> {
                     error
                 }
                 Err(error) => {
+                    // Such a supervisor may not have given its pipes to the holder.
+                    if error.is::<OtherProtocol>() {
+                        let layout = host.layout.clone();
+                        pipes = aside(move || open_all_pipes(&layout)).await.unwrap_or_default();
+                    }
                     // Adopting very many runs on a slow machine must not be cut short for ever.
                     patience = (patience * 2).min(Duration::from_secs(60));
                     error
@@ -123,7 +141,7 @@ async fn connect(host: &Host) -> Result<(Connection, Vec<(RunId, RunState)>, Vec
     loop {
         match decode(connection.notices.next_line().await)? {
             Notice::Hello { version: VERSION } => {}
-            Notice::Hello { version } => bail!("it speaks protocol {version}, and this agent {VERSION}"),
+            Notice::Hello { version } => bail!(OtherProtocol(version)),
             Notice::Run(run, state) => runs.push((run, state)),
             Notice::Synced { groups } => return Ok((connection, runs, groups)),
             other => bail!("it opened with {other:?}"),
@@ -159,17 +177,22 @@ fn dial(
     }
 }
 
-fn spawn(layout: &Layout) -> Result<Option<Pidfd>> {
-    // Not our own standard error: it outlives us, and must hold nobody's pipe open.
-    let errors = layout.supervisor_errors();
-    let errors = std::fs::File::create(&errors).on("create", &errors)?;
+/// The command for a process of ours that outlives the agent.
+pub fn own_command(layout: &Layout, role: &str, errors: &Path) -> Result<Command> {
+    // Not our own standard error: it must hold nobody's pipe open.
+    let errors = std::fs::File::create(errors).on("create", errors)?;
     // This very binary, even if its file has been replaced since.
     let mut command = Command::new("/proc/self/exe");
-    command.arg0("taskward").arg("supervisor").arg("--data-dir").arg(layout.root());
+    command.arg0("taskward").arg(role).arg("--data-dir").arg(layout.root());
+    command.env_clear().current_dir("/").stdin(Stdio::null()).stdout(Stdio::null()).stderr(errors);
+    Ok(command)
+}
+
+fn spawn(layout: &Layout) -> Result<Option<Pidfd>> {
+    let mut command = own_command(layout, "supervisor", &layout.supervisor_errors())?;
     if let Some(limit) = limits::inherited_open_files().current {
         command.args(["--open-files", &limit.to_string()]);
     }
-    command.env_clear().current_dir("/").stdin(Stdio::null()).stdout(Stdio::null()).stderr(errors);
     let pid = command.spawn().context("start the supervisor")?.id();
     tracing::info!(pid, "started a supervisor");
     crate::metrics::METRICS.supervisor_starts.inc();

@@ -2,17 +2,18 @@
 
 use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};
-use std::path::PathBuf;
+use std::os::unix::fs::MetadataExt;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::json;
 use taskward_model::ids::{AllocId, TaskName};
+use taskward_supervisor::layout::Layout;
 use taskward_supervisor::logs::{self, Stream};
 use taskward_supervisor::protocol::Name;
 use taskward_sys::confined::Dir;
 use taskward_sys::{On, Result};
 
-use crate::allocdir;
+use crate::{allocdir, kept_output};
 
 const CHUNK: usize = 64 * 1024;
 
@@ -24,7 +25,7 @@ pub fn frame(file: &str, offset: u64, data: &[u8], event: Option<&str>) -> Vec<u
 }
 
 pub struct Reader {
-    allocs: PathBuf,
+    layout: Layout,
     alloc: AllocId,
     task: Name,
     stream: Stream,
@@ -32,8 +33,8 @@ pub struct Reader {
 }
 
 impl Reader {
-    pub fn new(allocs: PathBuf, alloc: AllocId, task: &TaskName, stream: Stream) -> Self {
-        Self { allocs, alloc, task: Name::escape(&task.0), stream, current: None }
+    pub fn new(layout: Layout, alloc: AllocId, task: &TaskName, stream: Stream) -> Self {
+        Self { layout, alloc, task: Name::escape(&task.0), stream, current: None }
     }
 
     /// Goes to so many bytes from the start of what is kept, or back from its end.
@@ -83,6 +84,26 @@ impl Reader {
         }
     }
 
+    /// The last so many bytes.
+    pub fn read_end(&mut self, length: usize) -> Result<Vec<u8>> {
+        self.seek(length as u64, true)?;
+        let mut end = Vec::new();
+        while end.len() < length {
+            match self.read()? {
+                chunk if chunk.is_empty() => break,
+                chunk => end.extend(chunk),
+            }
+        }
+        end.truncate(length);
+        Ok(end)
+    }
+
+    /// When the file that was last read was written, in nanoseconds since the epoch.
+    pub fn modified(&self) -> Option<i64> {
+        let status = self.current.as_ref()?.1.metadata().ok()?;
+        Some(status.mtime().saturating_mul(1_000_000_000).saturating_add(status.mtime_nsec()))
+    }
+
     fn read_current(&mut self) -> Result<Vec<u8>> {
         let mut chunk = Vec::new();
         if let Some((_, file)) = &mut self.current {
@@ -99,7 +120,9 @@ impl Reader {
 
     /// `None` if the directory is not made yet, or the task has replaced it, which an event reports.
     fn list(&self) -> Result<Option<(Dir, Vec<u64>)>> {
-        let Ok(directory) = Dir::trusted(&self.allocs)?.dir(allocdir::logs(self.alloc)) else {
+        let own = Dir::trusted(&self.layout.allocs())?.dir(allocdir::logs(self.alloc));
+        let Ok(directory) = own.or_else(|_| Dir::trusted(&kept_output::directory(&self.layout, self.alloc)))
+        else {
             return Ok(None);
         };
         let indexes = logs::indexes(&directory, &self.task, self.stream)?;

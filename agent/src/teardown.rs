@@ -12,7 +12,7 @@ use taskward_sys::{lock, mount};
 use crate::daemon::CREATED_MARK;
 use crate::drivers::docker;
 use crate::network;
-use crate::store::{Contents, Store};
+use crate::store::{Store, unstored};
 
 const PATIENCE: Duration = Duration::from_secs(30);
 
@@ -35,6 +35,7 @@ pub fn run(layout: &Layout) -> Result<bool> {
             }
         });
     }
+    lock::kill_holder(&layout.holder_lock(), PATIENCE)?;
     if let Err(error) = stop_jobs(layout) {
         eprintln!("warning: the jobs could not be marked as stopped, so a new agent may run them: {error:#}");
     }
@@ -74,8 +75,9 @@ pub fn run(layout: &Layout) -> Result<bool> {
 fn stop_jobs(layout: &Layout) -> Result<()> {
     if layout.store().exists() {
         let (mut store, mut contents) = Store::open(layout)?;
+        unstored::merge(layout, &mut contents);
         contents.jobs.iter_mut().for_each(|job| job.stopped = true);
-        store.write(&Contents { allocs: Vec::new(), ..contents }, &[], true)?;
+        store.write(&contents, &[], true)?;
     }
     Ok(())
 }

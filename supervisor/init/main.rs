@@ -1,27 +1,38 @@
-//! Two static programs of a few hundred bytes, which `build.rs` builds and the binary carries.
+//! Three static programs of a few hundred bytes, which `build.rs` builds and the binary carries.
 //!
-//! - The init of an `exec` task's pid namespace.
+//! - With `--cfg init`, the init of an `exec` task's pid namespace.
 //! - With `--cfg anchor`, what a container runs to lend another a network namespace of ours.
+//! - With `--cfg entrypoint`, what starts the program of a container that has secrets.
 //!
 //! They use no library, so they run in any root, and hold next to no memory.
 
 #![no_std]
 #![no_main]
+#![no_builtins]
 
 use core::arch::{asm, global_asm};
 
+#[cfg(entrypoint)]
+mod entrypoint;
+#[cfg(entrypoint)]
+use entrypoint::main;
+
+// `main` is given the stack as the kernel made it.
 #[cfg(target_arch = "x86_64")]
-global_asm!(".globl _start", "_start: call {}", sym main);
+global_asm!(".globl _start", "_start: mov rdi, rsp", "call {}", sym main);
 #[cfg(target_arch = "aarch64")]
-global_asm!(".globl _start", "_start: bl {}", sym main);
+global_asm!(".globl _start", "_start: mov x0, sp", "bl {}", sym main);
 #[cfg(target_arch = "riscv64")]
-global_asm!(".globl _start", "_start: call {}", sym main);
+global_asm!(".globl _start", "_start: mv a0, sp", "call {}", sym main);
 
 /// A system call's number on x86-64, and in the table that the other architectures share.
 #[derive(Clone, Copy)]
 struct Call(usize, usize);
 
 const EXIT: Call = Call(231, 94);
+#[cfg(not(init))]
+const OPENAT: Call = Call(257, 56);
+#[cfg(not(entrypoint))]
 const PPOLL: Call = Call(271, 73);
 
 /// # Safety
@@ -53,7 +64,7 @@ fn exit(code: isize) -> ! {
 
 /// Reaps every orphan, but never the task. That stays a zombie, whose status any later supervisor
 /// can read, until the cgroup is killed.
-#[cfg(not(anchor))]
+#[cfg(init)]
 extern "C" fn main() -> ! {
     const PRCTL: Call = Call(157, 167);
     const WAITID: Call = Call(247, 95);
@@ -86,7 +97,6 @@ extern "C" fn main() -> ! {
 /// Enters the namespace that is mounted at `/netns`, and stays long enough for a container to join it.
 #[cfg(anchor)]
 extern "C" fn main() -> ! {
-    const OPENAT: Call = Call(257, 56);
     const SETNS: Call = Call(308, 268);
     const CLONE_NEWNET: usize = 0x4000_0000;
 

@@ -1,16 +1,16 @@
-//! Takes over the runs that the cgroup tree holds.
+//! Takes over the runs that the cgroup tree holds, and those that only the journal remembers.
 
 use std::time::Duration;
 
 use taskward_sys::Result;
-use taskward_sys::process::{self, Pidfd};
 
 use crate::exit::{self, Evidence};
+use crate::journal::Exit;
 use crate::protocol::{End, Outcome, RunId};
-use crate::record::{Main, Record};
+use crate::record::{Main, Record, RelayState};
 use crate::run::{Context, Phase, Run};
 
-pub fn all(context: &mut Context) -> Result<Vec<Run>> {
+pub fn all(mut journaled: Vec<Exit>, context: &mut Context) -> Result<Vec<Run>> {
     let mut runs = Vec::new();
     for (group, _) in context.tree.children()? {
         for (leaf, cgroup_id) in context.tree.child(&group).children()? {
@@ -19,7 +19,23 @@ pub fn all(context: &mut Context) -> Result<Vec<Run>> {
             }
         }
     }
+    journaled.retain(|exit| runs.iter().all(|run| run.id != exit.run));
+    runs.extend(journaled.into_iter().map(|exit| without_cgroup(exit, context)));
     Ok(runs)
+}
+
+/// A run of an earlier boot.
+fn without_cgroup(Exit { run: id, started, end }: Exit, context: &Context) -> Run {
+    let main = started.map(|started| Main { started, pid_namespace: 0, forked_by: Duration::ZERO });
+    let record = Record { main, end: Some(end), settled: true, ..Record::default() };
+    Run {
+        cgroup: context.tree.child(&id.cgroup()),
+        id,
+        cgroup_id: None,
+        record,
+        phase: Phase::Ended,
+        init: None,
+    }
 }
 
 fn one(id: RunId, cgroup_id: u64, context: &mut Context) -> Result<Run> {
@@ -33,13 +49,16 @@ fn one(id: RunId, cgroup_id: u64, context: &mut Context) -> Result<Run> {
     }
 
     let mut run = Run { id, cgroup, cgroup_id: Some(cgroup_id), record, phase: Phase::Ended, init: None };
+    if context.logs.has_relay(&run.id) {
+        run.set_relay(RelayState::Begun, context);
+    }
     run.phase = match (read, run.record.end.clone(), run.record.main) {
         (Some(None), ..) => run.finish(exit::now(Outcome::NeverRan), context),
         (_, Some(_), _) if run.record.settled => Phase::Ended,
         (_, Some(end), _) => finish_unheld(&mut run, end, context),
         (_, None, None) if run.record.reserved => Phase::Reserved,
         (_, None, Some(main)) if main.pid_namespace == context.pid_namespace => {
-            let found = find(main)?;
+            let found = main.find()?;
             let is_dead = found.as_ref().is_none_or(|main| main.wait_for_exit(Duration::ZERO));
             // The slot is read second, so that a death in between is not missed.
             match (run.evidence(found.as_ref().filter(|_| is_dead), context), found) {
@@ -54,14 +73,6 @@ fn one(id: RunId, cgroup_id: u64, context: &mut Context) -> Result<Run> {
 }
 
 fn finish_unheld(run: &mut Run, end: End, context: &mut Context) -> Phase {
-    run.finish(End { pipes_unheld: run.record.logs.is_some(), ..end }, context)
-}
-
-/// The run's main process, alive or not yet reaped, unless the pid has passed to a stranger.
-/// Its cgroup is no test of that, since a root task can move itself out.
-pub fn find(main: Main) -> Result<Option<Pidfd>> {
-    let pid = main.started.pid;
-    // Opened first: the process that it names is no younger than the one that is looked at.
-    let pidfd = Pidfd::open(pid)?;
-    Ok(pidfd.filter(|_| process::start_time(pid).is_some_and(|started| started <= main.forked_by)))
+    let pipes_unheld = run.record.logs.is_some() && !context.logs.was_held(&run.id.task);
+    run.finish(End { pipes_unheld, ..end }, context)
 }

@@ -18,7 +18,6 @@ use taskward_sys::controllers::Controllers;
 use taskward_sys::process::{self, Pidfd};
 use taskward_sys::{On, Result};
 
-use crate::adopt;
 use crate::protocol::Launch;
 use crate::record::Record;
 use crate::spawn::{self, Place, Streams};
@@ -62,7 +61,7 @@ pub fn fork(
 ) -> Result<Option<(Session, Gate, Ends)>> {
     let main = Record::read(cgroup).ok().flatten().and_then(|record| record.main);
     let beside = match (&launch.sandbox, main) {
-        (Some(_), Some(main)) => adopt::find(main)?,
+        (Some(_), Some(main)) => main.find()?,
         _ => None,
     };
     if launch.sandbox.is_some() && beside.is_none() {

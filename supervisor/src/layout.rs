@@ -43,15 +43,24 @@ paths! {
     runtime = "run";
     supervisor_socket = "run/supervisor.sock";
     supervisor_errors = "run/supervisor.err";
+    holder_lock = "run/holder.lock";
+    holder_errors = "run/holder.err";
+    holder_socket = "run/holder-v1.sock";
     pipes = "run/pipes";
+    /// The exits that the agent has not stored.
+    exit_journal = "records/exits.v1.json";
+    /// Changes that the store could not take, for the next agent of this boot.
+    unstored = "run/unstored-v1.json";
+    /// Where the latest agent read its configuration.
+    config_record = "run/config-paths-v1.json";
+    /// The end of each collected allocation's output.
+    kept_output = "records/output-v1";
     /// A directory for each allocation that has a network namespace.
     networks = "run/networks-v1";
     /// Where the CNI plugins note the addresses in use.
     addresses = "run/addresses";
     /// Files and mounts made for allocations, beyond their tasks' reach.
     staging = "run/staging";
-    /// How much of each container's output has been copied.
-    log_marks = "run/log-marks-v1";
     /// Names the Engine that has, or had, containers of ours.
     engine_record = "records/docker_socket";
     pulled_images = "records/images.v1.json";

@@ -4,14 +4,16 @@
 //! until the agent has stored it. All that it knows is also on the cgroups and in the pinned exit
 //! slots, so it can be killed at any instant and its successor carries on.
 //!
-//! Two threads last. The control thread (`control`) never waits on a disk; the log thread
-//! (`logs`) does nothing else. On a large node each fork has a brief one of its own.
+//! Three threads last. The control thread (`control`) never waits on a disk, so the log thread
+//! (`logs`) and the journal's (`journal`) do. On a large node each fork has a brief one of its own.
 
 mod adopt;
 mod connection;
 mod control;
 pub mod exec;
 mod exit;
+pub mod holder;
+mod journal;
 pub mod layout;
 pub mod logs;
 pub mod protocol;
@@ -22,24 +24,27 @@ mod spawn;
 use taskward_sys::{On, limits, lock};
 
 use crate::layout::Layout;
-pub use crate::record::main_cgroup;
+pub use crate::record::{main_cgroup, signal_main};
 
 /// A static program that enters the network namespace at `/netns`, and waits there.
 pub const ANCHOR: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/anchor"));
 
+/// A static program that runs the command and adds the variables that are in a file. See `init/main.rs`.
+pub const ENTRYPOINT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/entrypoint"));
+
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("another supervisor is running on this data directory")]
-    AlreadyRunning,
+    #[error("another {0} is running on this data directory")]
+    AlreadyRunning(&'static str),
     #[error("no agent has prepared this data directory")]
     Unprepared,
     #[error(transparent)]
     System(#[from] taskward_sys::Error),
 }
 
-/// Adopts the data directory's runs and serves the agent, until killed.
-pub fn serve(layout: Layout) -> Result<std::convert::Infallible, Error> {
-    let _lock = lock::acquire(&layout.supervisor_lock())?.ok_or(Error::AlreadyRunning)?;
+/// Adopts the data directory's runs and serves the agent, until SIGTERM.
+pub fn serve(layout: Layout) -> Result<(), Error> {
+    let _lock = lock::acquire(&layout.supervisor_lock())?.ok_or(Error::AlreadyRunning("supervisor"))?;
     let tree = layout.cgroup_tree()?.ok_or(Error::Unprepared)?;
     let pid_file = layout.supervisor_pid();
     std::fs::write(&pid_file, format!("{}\n", std::process::id()))

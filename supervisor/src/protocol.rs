@@ -106,10 +106,6 @@ pub enum Request {
         signal: i32,
         timeout: Duration,
     },
-    Signal {
-        run: RunId,
-        signal: i32,
-    },
     /// The run's end is stored: remove its cgroup and free its slot.
     Acknowledge(RunId),
     /// The group will have no more runs: remove its cgroup and pipes.
@@ -214,6 +210,12 @@ pub enum Notice {
         dropped_bytes: u64,
         cause: String,
     },
+    /// Nothing carries the output of this run's container. Repeated on every connection while that is so.
+    Detached {
+        run: RunId,
+        /// Something did before.
+        was_attached: bool,
+    },
     Warning(String),
     Pong,
 }
@@ -243,7 +245,7 @@ pub struct Started {
 pub struct End {
     pub outcome: Outcome,
     pub unix_nanos: i64,
-    /// No supervisor held the pipes when the run ended, so output is lost unless someone else did.
+    /// Neither a supervisor nor the holder had the pipes when the run ended, so output may be lost.
     pub pipes_unheld: bool,
     /// The OOM killer ended some process of the run, which need not be the main one.
     #[serde(default)]

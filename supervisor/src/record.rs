@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use taskward_sys::cgroup::Cgroup;
+use taskward_sys::process::{self, Pidfd};
 use taskward_sys::{On, Result};
 
 use crate::protocol::{End, LogSpec, Started, Tag};
@@ -34,6 +35,18 @@ pub struct Record {
     pub owed_signal: Option<i32>,
     #[serde(default)]
     pub lodging: Option<Lodging>,
+    #[serde(default)]
+    pub relay: RelayState,
+}
+
+/// How far a guest's output has come.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub enum RelayState {
+    #[default]
+    NotBegun,
+    Begun,
+    /// It was read to its end.
+    Complete,
 }
 
 /// The cgroup that a guest was given by whoever started it.
@@ -58,12 +71,39 @@ pub fn main_cgroup(run: &Cgroup) -> Option<Cgroup> {
     if record.reserved { record.lodging?.cgroup() } else { Some(run.clone()) }
 }
 
+/// Signals a run's main process, with no help from a supervisor. A run that has ended is no error.
+pub fn signal_main(run: &Cgroup, signal: i32) -> Result<()> {
+    let record = match Record::read(run) {
+        Err(_) if !run.exists() => None,
+        other => other?,
+    };
+    let Some(main) = record.filter(|record| record.end.is_none()).and_then(|record| record.main) else {
+        return Ok(());
+    };
+    if main.pid_namespace != process::pid_namespace()? {
+        return Err(std::io::Error::other("it is in another pid namespace"))
+            .on("signal the task in", run.path());
+    }
+    main.find()?.map_or(Ok(()), |process| process.signal(signal))
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Main {
     pub started: Started,
     pub pid_namespace: u32,
     /// On `CLOCK_BOOTTIME`. A process with this pid that started later is a stranger.
     pub forked_by: Duration,
+}
+
+impl Main {
+    /// The process, alive or not yet reaped, unless the pid has passed to a stranger.
+    /// Its cgroup is no test of that, since a root task can move itself out.
+    pub fn find(&self) -> Result<Option<Pidfd>> {
+        let pid = self.started.pid;
+        // Opened first: the process that it names is no younger than the one that is looked at.
+        let pidfd = Pidfd::open(pid)?;
+        Ok(pidfd.filter(|_| process::start_time(pid).is_some_and(|started| started <= self.forked_by)))
+    }
 }
 
 impl Record {

@@ -26,8 +26,8 @@ fn a_replacement_waits_for_its_predecessor_on_another_node_and_says_that_its_dis
 #[test]
 fn a_job_that_is_replaced_and_stopped_over_and_over_ends_up_running_once_for_each_index() {
     // Predecessors are collected as soon as they end.
-    let cluster = need!(Cluster::start("client { gc_max_allocs = 1 }"));
-    let other = need!(cluster.second_node("client { gc_max_allocs = 1 }"));
+    let cluster = need!(Cluster::start("client { gc_disk_usage_threshold = 0.001 }"));
+    let other = need!(cluster.second_node("client { gc_disk_usage_threshold = 0.001 }"));
     let version = |name: &str| {
         let job = fleet("web", Task::workload(&[&cluster.append_step("ran", name), "hold"]), 4);
         job.with_top("spread { attribute = \"${node.unique.id}\" }")
@@ -52,7 +52,9 @@ fn a_job_that_is_replaced_and_stopped_over_and_over_ends_up_running_once_for_eac
 
 #[test]
 fn with_every_collection_hung_a_node_starts_new_work_and_is_drained() {
-    let cluster = need!(Cluster::start("client { gc_max_allocs = 1 }\ntaskward { gc_timeout = \"10m\" }"));
+    let cluster = need!(Cluster::start(
+        "client { gc_disk_usage_threshold = 0.001 }\ntaskward { gc_timeout = \"10m\" }"
+    ));
     cluster.register(fleet("resident", idle(), 1));
     let mut blockers = Vec::new();
     for job in ["hung-a", "hung-b"] {

@@ -3,7 +3,8 @@
 use std::fs;
 
 use taskward_tests::{
-    Job, Node, Task, assert_mentions, bind_mount, mounts_under, names, need, read, unmount, wait_until,
+    Job, Node, Signal, Task, assert_mentions, bind_mount, mounts_under, names, need, read, unmount,
+    wait_until,
 };
 
 const STUCK: &str = "taskward_collections_stuck";
@@ -48,7 +49,7 @@ fn a_collected_batch_job_stays_complete_and_never_runs_again() {
 
 #[test]
 fn beyond_gc_max_allocs_the_allocations_that_ended_first_are_taken() {
-    let node = need!(Node::start("client { gc_max_allocs = 3 }"));
+    let node = need!(Node::start("client { gc_max_allocs = 2 }"));
     node.service("web", &[]);
 
     for job in ["a", "b", "c", "d"] {
@@ -60,18 +61,6 @@ fn beyond_gc_max_allocs_the_allocations_that_ended_first_are_taken() {
     let mut kept = ["web", "c", "d"].map(|job| node.alloc(job).id);
     kept.sort();
     assert_eq!(names(node.data_dir().join("alloc")), kept);
-}
-
-#[test]
-fn gc_max_allocs_never_holds_up_a_start_or_takes_what_runs() {
-    let node = need!(Node::start("client { gc_max_allocs = 1 }"));
-
-    let pids = ["a", "b", "c"].map(|job| node.service(job, &[]).process());
-    node.run_errand("done");
-
-    await_collected(&node, "done", "gc_max_allocs");
-    assert!(pids.iter().all(|process| process.is_alive()));
-    assert_eq!(names(node.data_dir().join("alloc")).len(), 3);
 }
 
 #[test]
@@ -204,4 +193,35 @@ fn the_gc_command_counts_what_it_forgets_at_once() {
     node.run_errand("second");
 
     assert_eq!(node.cli(&["gc"]).success(), "Collected 2 allocations.\n");
+}
+
+#[test]
+fn running_allocations_do_not_count_against_gc_max_allocs() {
+    let node = need!(Node::start("client { gc_max_allocs = 1 }"));
+    node.submit(Job::service("web", Task::workload(&["hold"])).with("count = 3"));
+    node.await_count("web", 3, "running");
+    let (first, second) = (node.run_errand("first"), node.run_errand("second"));
+
+    assert_mentions!(node.await_event("first", "Collected").display_message, "2 ended allocations");
+    assert!(!node.alloc_dir(&first).exists() && node.alloc_dir(&second).exists());
+}
+
+#[test]
+fn the_end_of_a_collected_allocations_output_stays_until_it_is_forgotten() {
+    let node = need!(Node::start("client { gc_disk_usage_threshold = 0.001 }"));
+    node.submit(Job::batch("work", Task::workload(&["lines 2000", "complain why it failed", "exit 1"])));
+    node.await_event("work", "Collected");
+    let _ = node.end_agent(Signal::SIGKILL);
+    node.start_agent();
+
+    let shown = node.cli(&["logs", "work"]);
+    assert_mentions!(shown.stderr, "collected", "gc_disk_usage_threshold", "64 KiB");
+    assert!(shown.success() == (1345..2000).map(|number| format!("{number:099}\n")).collect::<String>());
+    assert_eq!(node.cli(&["logs", "work", "--stderr"]).success(), "why it failed\n");
+
+    let _ = node.end_agent(Signal::SIGKILL);
+    node.configure("taskward { history = \"1ms\" }");
+    node.start_agent();
+    let kept = node.data_dir().join("records/output-v1");
+    wait_until("the output to go with the allocation", || taskward_tests::names(&kept).is_empty());
 }

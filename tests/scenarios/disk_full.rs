@@ -17,6 +17,15 @@ fn use_up_room(node: &Node) {
 
 fn make_room(node: &Node) {
     fs::remove_file(node.data_dir().join("ballast")).expect("remove the ballast");
+    let _ = fs::remove_file(node.data_dir().join("more-ballast"));
+}
+
+/// Makes every write of the store fail, as on a filesystem that cannot reserve room.
+fn overrun_reserve(node: &Node) {
+    let log =
+        fs::File::options().write(true).open(node.data_dir().join("state.db-wal")).expect("open the log");
+    log.set_len(log.metadata().expect("measure the log").len()).expect("free what lies beyond the log's end");
+    fill(&node.data_dir().join("more-ballast"));
 }
 
 #[track_caller]
@@ -84,8 +93,10 @@ fn an_exit_that_could_not_be_stored_outlives_the_agent() {
     node.await_status("work", "running");
     use_up_room(&node);
 
+    overrun_reserve(&node);
+
     node.puppet("work").ends("exit 7");
-    await_health(&node, 500);
+    node.await_status("work", "failed");
     let _ = node.end_agent(Signal::SIGKILL);
     make_room(&node);
     node.start_agent();
@@ -101,6 +112,7 @@ fn restarts_are_not_each_held_for_another_try_at_the_store() {
     node.submit(Job::service("web", task).with("count = 20"));
     node.await_count("web", 20, "running");
     use_up_room(&node);
+    overrun_reserve(&node);
     node.cli(&["run", "--detach", &node.job_file(Job::batch("refused", Task::shell("true")))]).failure();
     let failures = || node.metric("taskward_store_failures_total", &[]);
     let before = failures();
@@ -108,4 +120,46 @@ fn restarts_are_not_each_held_for_another_try_at_the_store() {
     node.cli(&["restart", "web"]).success();
 
     assert!(before > 0.0 && failures() - before < 20.0, "from {before} to {}", failures());
+}
+
+#[test]
+fn the_store_has_room_of_its_own_for_stops_and_restarts() {
+    let node = need!(on_small_disk());
+    let (first, _) = (node.service("web", &[]).process(), node.service("old", &[]));
+    use_up_room(&node);
+
+    node.cli(&["stop", "old"]).success();
+    node.cli(&["restart", "web"]).success();
+
+    first.await_death();
+    node.await_alloc("web", "to run again", |alloc| alloc.events("Started").len() == 2);
+    assert_eq!(node.metric("taskward_store_failures_total", &[]), 0.0);
+    node.kill_both();
+    node.start_agent();
+    assert_eq!(node.alloc("old").client_status, "complete");
+    assert_eq!(node.tasks_cgroup().pids(), [node.puppet("web").pid()]);
+}
+
+#[test]
+fn a_stop_and_a_restart_that_could_not_be_stored_outlive_the_agent() {
+    let node = need!(on_small_disk());
+    let processes = ["web", "old"].map(|name| node.service(name, &[]).process());
+    use_up_room(&node);
+    overrun_reserve(&node);
+
+    assert_mentions!(node.cli(&["stop", "old"]).failure(), "being stopped", "after a reboot");
+    node.cli(&["restart", "web"]).success();
+    processes.iter().for_each(|process| process.await_death());
+    // The second agent cannot store them either.
+    for _ in 0..2 {
+        let _ = node.end_agent(Signal::SIGKILL);
+        node.start_agent();
+    }
+    let _ = node.end_agent(Signal::SIGKILL);
+    make_room(&node);
+    node.start_agent();
+
+    assert_eq!(node.await_status("web", "running").main().restarts, 1);
+    assert_eq!(node.await_status("old", "complete").desired_status, "stop");
+    assert_eq!(node.all_allocs().len(), 2);
 }

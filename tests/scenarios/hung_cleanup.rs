@@ -12,7 +12,7 @@ const HUNG: [&str; 2] = ["hung-a", "hung-b"];
 /// Starts a node that is always over its limit, and blocks both of its collector's slots in the kernel.
 fn hang_both_slots(node: &Node, timeout: &str) -> Result<Vec<Blocker>, Missing> {
     node.configure(&format!(
-        "client {{\ngc_max_allocs = 1\ngc_parallel_destroys = 2\ngc_interval = \"300ms\"\n}}\n\
+        "client {{\ngc_disk_usage_threshold = 0.001\ngc_parallel_destroys = 2\ngc_interval = \"300ms\"\n}}\n\
          taskward {{ gc_timeout = {timeout:?} }}"
     ));
     node.start_agent();

@@ -115,3 +115,15 @@ fn an_allocation_that_refuses_a_signal_does_not_keep_it_from_the_others() {
 
     node.puppet("web").does("await-signal SIGHUP");
 }
+
+#[test]
+fn a_signal_is_delivered_while_the_supervisor_is_being_replaced() {
+    let node = need!(Node::start(""));
+    let web = node.service("web", &[]);
+    let process = web.does("block SIGUSR1").process();
+    node.freeze_supervisor();
+
+    node.cli(&["signal", "web", "--signal", "SIGUSR1"]).success();
+
+    taskward_tests::wait_until("the signal", || process.has_pending(Signal::SIGUSR1));
+}

@@ -42,7 +42,7 @@ fn without_it_a_replacement_starts_empty() {
 
 #[test]
 fn collection_does_not_take_a_sticky_disk_before_it_is_handed_on() {
-    let node = need!(Node::start("client { gc_max_allocs = 1 }"));
+    let node = need!(Node::start("client { gc_disk_usage_threshold = 0.001 }"));
 
     let new = replace(&node, true, WRITE);
 

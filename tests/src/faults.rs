@@ -48,9 +48,7 @@ impl Blocker {
 impl Node {
     /// Puts the data directory on 16 MiB and 2,000 inodes of its own. The mount goes with the node.
     pub fn use_small_disk(&self) -> Result<(), Missing> {
-        let options = "size=16m,nr_inodes=2000,mode=755";
-        mount(Some("tmpfs"), &self.data_dir(), Some("tmpfs"), MsFlags::empty(), Some(options))
-            .map_err(|_| Missing("the right to mount a tmpfs"))
+        mount_small_disk(&self.data_dir())
     }
 
     /// Freezes the cgroup of the run that this process belongs to.
@@ -72,6 +70,12 @@ impl Node {
         freezer.take(self.supervisor().pid);
         freezer.freeze();
     }
+}
+
+/// The directory must be the node's, so that the mount goes with it.
+pub fn mount_small_disk(directory: &Path) -> Result<(), Missing> {
+    mount(Some("tmpfs"), directory, Some("tmpfs"), MsFlags::empty(), Some("size=16m,nr_inodes=2000,mode=755"))
+        .map_err(|_| Missing("the right to mount a tmpfs"))
 }
 
 /// Writes a file that takes all the room left on a small disk.

@@ -268,6 +268,14 @@ impl Node {
     }
 
     #[track_caller]
+    pub fn holder(&self) -> Process {
+        let is_holder = |pid: &u32| read(format!("/proc/{pid}/cmdline")).split('\0').nth(1) == Some("holder");
+        wait_for("a holder", || {
+            self.pids().into_iter().filter(is_holder).filter_map(Process::open).find(Process::is_alive)
+        })
+    }
+
+    #[track_caller]
     pub fn end_agent(&self, signal: Signal) -> Outcome {
         self.agent().signal(signal);
         self.await_agents_end()

@@ -291,3 +291,13 @@ pub(crate) fn request_with(
     let (head, body) = response.split_once("\r\n\r\n")?;
     Some((head.split(' ').nth(1)?.parse().ok()?, body.into()))
 }
+
+impl Node {
+    /// All that the files of the task `main` hold of `stdout` or `stderr`.
+    pub fn log_bytes(&self, alloc: &Alloc, stream: &str) -> Vec<u8> {
+        let file = |index| {
+            std::fs::read(self.alloc_dir(alloc).join(format!("alloc/logs/main.{stream}.{index}"))).ok()
+        };
+        (0..).map_while(file).collect::<Vec<_>>().concat()
+    }
+}

@@ -16,7 +16,7 @@ pub struct Usage {
 }
 
 impl Limits {
-    /// Why the oldest ended allocation should go, if it should. `directories` counts live ones too.
+    /// Why the oldest ended allocation should go, if it should. `directories` counts only ended ones.
     pub fn pressure(&self, directories: usize, usage: Usage) -> Option<String> {
         let over = |what, used: f64, setting, limit: f64| {
             (used > limit)
@@ -25,7 +25,7 @@ impl Limits {
         let crowded = || {
             (directories > self.max_allocs as usize).then(|| {
                 format!(
-                    "the node had {directories} allocations, which is above gc_max_allocs ({})",
+                    "the node had {directories} ended allocations, which is above gc_max_allocs ({})",
                     self.max_allocs
                 )
             })

@@ -57,7 +57,7 @@ pub async fn stream(
         StreamName::Stdout => Stream::Stdout,
         StreamName::Stderr => Stream::Stderr,
     };
-    let mut reader = Reader::new(api.host.layout.allocs(), id, &task, stream);
+    let mut reader = Reader::new(api.host.layout.clone(), id, &task, stream);
     let _place = stay()?;
     let seek = move || reader.seek(offset, origin == Some(Origin::End)).map(|()| reader);
     let reader = READING.run(seek).await.map_err(Error::internal)?.map_err(Error::internal)?;

@@ -27,7 +27,15 @@ pub struct Args {
 }
 
 pub async fn run(client: &Client, args: Args) -> Result<()> {
-    let (alloc, task) = target::task(&target::resolve(client, &args.target).await?, &args.target, args.task)?;
+    let allocs = target::resolve(client, &args.target).await?;
+    let (alloc, task) = target::task(&allocs, &args.target, args.task)?;
+    let state = allocs.iter().find(|it| it.id == alloc).and_then(|it| it.task_states.get(&task));
+    if let Some(event) =
+        state.into_iter().flat_map(|state| &state.events).find(|event| event.kind == "Collected")
+    {
+        let kept = crate::kept_output::MAX_BYTES >> 10;
+        remark!("{}. At most the last {kept} KiB of this output remain.", event.display_message);
+    }
     let stream = if args.stderr { Stream::Stderr } else { Stream::Stdout };
     let print = |line: &[u8]| {
         let line = String::from_utf8_lossy(line);

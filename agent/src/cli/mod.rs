@@ -150,7 +150,7 @@ enum Command {
         #[arg(long)]
         detach: bool,
     },
-    /// Remove the directories and logs of all ended allocations now
+    /// Remove the directories of all ended allocations now, and keep only the end of their output
     Gc,
     /// Say what a job or an allocation waits for or why it ended, since when, and what to do
     Why {
@@ -200,6 +200,8 @@ enum Command {
         #[arg(long)]
         json: bool,
     },
+    /// Stop every task in its proper order before the machine goes down. Services return with the next agent
+    Shutdown,
     /// Kill everything of this data directory, and remove its cgroups, mounts and pins
     Teardown,
     /// Print the script that completes these commands in a shell
@@ -219,6 +221,13 @@ enum Command {
         /// The soft limit on open files that tasks get
         #[arg(long)]
         open_files: Option<u64>,
+        /// Wait for the agent's unit to name and prepare the data directory
+        #[arg(long)]
+        systemd: bool,
+    },
+    /// The process that keeps the pipes of tasks open. The agent starts it
+    #[command(hide = true)]
+    Holder {
         /// Wait for the agent's unit to name and prepare the data directory
         #[arg(long)]
         systemd: bool,
@@ -244,6 +253,8 @@ fn dispatch(Cli { data_dir: given, command }: Cli) -> Result<()> {
     match command {
         Command::Agent { config, role } => serve::agent(given, &config.paths, role),
         Command::Supervisor { open_files, systemd } => serve::supervisor(&data_dir, open_files, systemd),
+        Command::Holder { systemd } => serve::holder(&data_dir, systemd),
+        Command::Shutdown => serve::shutdown(&data_dir),
         Command::Completions { shell } => manual::completions(shell),
         Command::Man { directory } => manual::pages(&directory),
         Command::Dev { file, config } => dev::run(&file, &config.paths, given),

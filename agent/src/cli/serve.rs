@@ -1,4 +1,4 @@
-//! The two commands that become long-lived processes.
+//! The commands that become long-lived processes.
 
 use std::path::{Path, PathBuf};
 
@@ -9,7 +9,7 @@ use taskward_supervisor::layout::Layout;
 use tracing::level_filters::LevelFilter;
 
 use super::{DEFAULT_DATA_DIR, require_root};
-use crate::daemon::{self, systemd};
+use crate::daemon::{self, Invocation, Purpose, systemd};
 use crate::link::Starter;
 use crate::log_queue::LogQueue;
 
@@ -25,7 +25,27 @@ pub struct Role {
     throwaway: bool,
 }
 
-pub fn agent(data_dir: Option<PathBuf>, paths: &[PathBuf], Role { systemd, throwaway }: Role) -> Result<()> {
+pub fn agent(data_dir: Option<PathBuf>, paths: &[PathBuf], role: Role) -> Result<()> {
+    start_agent(data_dir, paths, role, Purpose::Serve)
+}
+
+/// Becomes an agent with the configuration of the last one, only to stop the tasks.
+pub fn shutdown(data_dir: &Path) -> Result<()> {
+    require_root("shutdown stops tasks")?;
+    let last = match data_dir.exists() {
+        true => Invocation::read(&Layout::open(data_dir)?)?,
+        false => None,
+    };
+    let Some(Invocation { paths, starter }) = last else {
+        say!("No agent has run in {} since the boot, so there is nothing to stop.", data_dir.display());
+        return Ok(());
+    };
+    let role = Role { systemd: starter == Starter::Systemd, throwaway: false };
+    start_agent(Some(data_dir.into()), &paths, role, Purpose::ShutDown)
+}
+
+fn start_agent(data_dir: Option<PathBuf>, paths: &[PathBuf], role: Role, purpose: Purpose) -> Result<()> {
+    let Role { systemd, throwaway } = role;
     // First, since all before it is done twice.
     let shielded = daemon::shield_program();
     taskward_sys::memory::use_one_arena();
@@ -57,8 +77,13 @@ pub fn agent(data_dir: Option<PathBuf>, paths: &[PathBuf], Role { systemd, throw
     shielded.unwrap_or_else(|error| tracing::warn!("{UNSHIELDED}: {error:#}"));
 
     let data_dir = data_dir.or(config.data_dir.clone()).unwrap_or_else(|| DEFAULT_DATA_DIR.into());
-    let result =
-        daemon::run(config, paths, &data_dir, if systemd { Starter::Systemd } else { Starter::Agent });
+    let result = daemon::run(
+        config,
+        paths,
+        &data_dir,
+        if systemd { Starter::Systemd } else { Starter::Agent },
+        purpose,
+    );
     // Whatever reads the log must be able to read its most important line.
     let result = result.map_err(|error| match is_json {
         true => {
@@ -76,17 +101,28 @@ pub fn supervisor(data_dir: &Path, open_files: Option<u64>, systemd: bool) -> Re
     if systemd {
         daemon::shield_program().unwrap_or_else(|error| remark!("warning: {UNSHIELDED}: {error:#}"));
     }
-    // It outlives the agent, so it keeps neither the agent's terminal nor anything left open in it.
-    let _ = rustix::process::setsid();
-    // SAFETY: nothing of ours has a descriptor open, so no value owns one of these.
-    unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, 0) };
-    // It would otherwise be `exe`, from the path by which the agent starts it.
-    rustix::thread::set_name(c"taskward")?;
+    detach()?;
     if open_files.is_some() {
         let limit = Rlimit { current: open_files, ..rustix::process::getrlimit(Resource::Nofile) };
         rustix::process::setrlimit(Resource::Nofile, limit)?;
     }
     let layout = if systemd { systemd::await_prepared() } else { Layout::open(data_dir)? };
-    let Err(error) = taskward_supervisor::serve(layout);
+    Ok(taskward_supervisor::serve(layout)?)
+}
+
+pub fn holder(data_dir: &Path, systemd: bool) -> Result<()> {
+    require_root("the holder keeps the output of tasks")?;
+    detach()?;
+    let layout = if systemd { systemd::await_prepared() } else { Layout::open(data_dir)? };
+    let Err(error) = taskward_supervisor::holder::serve(&layout);
     Err(error.into())
+}
+
+/// A process that outlives the agent keeps neither the agent's terminal nor anything left open in it.
+fn detach() -> Result<()> {
+    let _ = rustix::process::setsid();
+    // SAFETY: nothing of ours has a descriptor open, so no value owns one of these.
+    unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, 0) };
+    // It would otherwise be `exe`, from the path by which the agent starts it.
+    Ok(rustix::thread::set_name(c"taskward")?)
 }

@@ -3,6 +3,7 @@
 mod kernel;
 mod node;
 mod runtime;
+mod shutdown;
 pub mod systemd;
 
 use std::collections::BTreeMap;
@@ -14,6 +15,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, bail, ensure};
 pub use kernel::{Bpf, CREATED_MARK, install_bpf, shield_program};
 pub use node::{ephemeral_overlap, ephemeral_ports};
+pub use shutdown::Invocation;
 use taskward_config::Config;
 use taskward_supervisor::layout::Layout;
 use taskward_sys::lock::{self, Holder, Lock};
@@ -34,8 +36,20 @@ use crate::variables::Variables;
 use crate::web::Api;
 use crate::{api, artifacts, link};
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Purpose {
+    Serve,
+    ShutDown,
+}
+
 /// `paths` are where the configuration came from.
-pub fn run(config: Config, paths: &[PathBuf], data_dir: &Path, starter: Starter) -> Result<()> {
+pub fn run(
+    config: Config,
+    paths: &[PathBuf],
+    data_dir: &Path,
+    starter: Starter,
+    purpose: Purpose,
+) -> Result<()> {
     let own_pid =
         fs::read_link("/proc/self").is_ok_and(|pid| pid == Path::new(&std::process::id().to_string()));
     ensure!(own_pid, "/proc is not this pid namespace's; mount its own, as `unshare --mount-proc` does");
@@ -47,6 +61,7 @@ pub fn run(config: Config, paths: &[PathBuf], data_dir: &Path, starter: Starter)
     check_mode(&config, &contents)?;
     let membership = Membership::load(&config, paths, &layout)?;
     mount::ensure("tmpfs", &layout.runtime(), "mode=700,size=256m,nr_inodes=200k")?;
+    Invocation::write(&layout, paths, starter)?;
     if starter == Starter::Systemd {
         systemd::clear_tasks_cgroup()?;
     }
@@ -101,6 +116,7 @@ pub fn run(config: Config, paths: &[PathBuf], data_dir: &Path, starter: Starter)
         identities: Default::default(),
         config,
         starter,
+        is_shutting_down: purpose == Purpose::ShutDown,
         layout,
         tree,
         controllers,
@@ -119,9 +135,18 @@ pub fn run(config: Config, paths: &[PathBuf], data_dir: &Path, starter: Starter)
     });
 
     let runtime = runtime::build()?;
-    let result = runtime.block_on(serve(Arc::clone(&host), store, contents, membership));
+    let result = runtime.block_on(async {
+        reap_children()?;
+        match purpose {
+            Purpose::Serve => serve(Arc::clone(&host), store, contents, membership).await,
+            Purpose::ShutDown => shutdown::run(Arc::clone(&host), store, contents).await,
+        }
+    });
     // Waiting for a stalled disk would gain nothing: ending at any instant is safe.
     runtime.shutdown_background();
+    if purpose == Purpose::ShutDown {
+        services::consul::remove_all(&host.layout).unwrap_or_else(|error| tracing::warn!("{error:#}"));
+    }
     for path in [host.layout.api_socket(), host.layout.agent_pid()] {
         let _ = fs::remove_file(path);
     }
@@ -187,6 +212,17 @@ fn claim(data_dir: &Path) -> Result<(Layout, Lock)> {
     Ok((layout, lock))
 }
 
+/// Those are our supervisors and holders, the commands of `exec`, and every orphan if we are a namespace's pid 1.
+fn reap_children() -> Result<()> {
+    let mut children = signal(SignalKind::child())?;
+    tokio::spawn(async move {
+        while children.recv().await.is_some() {
+            taskward_sys::children::reap_all();
+        }
+    });
+    Ok(())
+}
+
 async fn serve(
     host: Arc<Host>,
     store: Store,
@@ -198,13 +234,6 @@ async fn serve(
     let mut restart = signal(SignalKind::user_defined2())?;
     // Nomad's signal to reload, which must not end us.
     let mut reload = signal(SignalKind::hangup())?;
-    let mut children = signal(SignalKind::child())?;
-    // Our supervisors, the commands of `exec`, and every orphan if we are a namespace's pid 1.
-    tokio::spawn(async move {
-        while children.recv().await.is_some() {
-            taskward_sys::children::reap_all();
-        }
-    });
 
     let listeners = api::Listeners::bind(&host).await?;
     let (mut reconciler, handle) =

@@ -43,12 +43,14 @@ pub fn publish(layout: &Layout) -> Result<()> {
         tracing::warn!(
             "the data directory was {path}; to end what runs there: taskward teardown --data-dir {path}"
         );
-        lock::kill_holder(&earlier.supervisor_lock(), Duration::from_secs(10))?;
+        for lock in [earlier.supervisor_lock(), earlier.holder_lock()] {
+            lock::kill_holder(&lock, Duration::from_secs(10))?;
+        }
     }
     Ok(())
 }
 
-/// For the supervisor, whose unit starts before the agent's, and so must count as ready meanwhile.
+/// For the supervisor and the holder, whose units start before the agent's, and so must count as ready meanwhile.
 pub fn await_prepared() -> Layout {
     let prepared = || -> Result<Layout> {
         let layout = Layout::open(DATA_LINK.as_ref())?;
@@ -67,11 +69,13 @@ pub fn await_prepared() -> Layout {
     }
 }
 
-/// Before a teardown, which systemd would otherwise undo by starting both again.
+/// Before a teardown, which systemd would otherwise undo by starting them again.
 pub fn stop_units(layout: &Layout) -> Result<()> {
     if std::fs::read_link(DATA_LINK).is_ok_and(|path| path == layout.root()) {
         let mut stop = std::process::Command::new("systemctl");
-        let status = stop.args(["stop", "taskward.service", "taskward-supervisor.service"]).status();
+        let status = stop
+            .args(["stop", "taskward.service", "taskward-supervisor.service", "taskward-holder.service"])
+            .status();
         ensure!(status.context("run systemctl")?.success(), "the units could not be stopped");
     }
     Ok(())

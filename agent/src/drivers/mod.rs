@@ -9,7 +9,7 @@
 //! | [`release`] | files and the network | the same, and the image |
 //!
 //! From there on every run is watched, signalled and ended alike. A reserved run also needs its
-//! container started and its output copied, for which see [`docker`].
+//! container started and attached to, for which see [`docker`].
 
 pub mod account;
 pub mod docker;

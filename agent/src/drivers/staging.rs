@@ -3,6 +3,7 @@
 //! ```text
 //! run/staging/<alloc>/<task>/{hosts,resolv.conf}
 //! run/staging/<alloc>/<task>/<n>                   a mount of something in the allocation
+//! run/staging/<alloc>/<task>/entrypoint            what starts a container that has secrets
 //! run/staging/<alloc>/<task>/{merged,layers}<path> an overlay for `exec`, and its layers
 //! ```
 

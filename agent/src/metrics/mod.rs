@@ -42,6 +42,7 @@ pub struct Metrics {
     pub binds_dropped: IntCounter,
     pub port_scans: IntCounter,
     pub log_bytes_dropped: IntCounter,
+    log_gaps: IntCounter,
     pub supervisor_starts: IntCounter,
     pub store_failures: IntCounter,
     pub own_lines_dropped: IntCounter,
@@ -116,6 +117,7 @@ impl Metrics {
                 "log_dropped_bytes_total",
                 "Output of tasks that could not be written.",
             )?,
+            log_gaps: counter("log_gaps_total", "Times that output of a task was or may have been lost.")?,
             supervisor_starts: counter(
                 "supervisor_starts_total",
                 "Supervisors that this agent has started.",
@@ -160,6 +162,7 @@ impl Metrics {
                 let witness = witness.map_or("none", |witness| witness.as_str());
                 self.exits.with_label_values(&[cause, witness]).inc();
             }
+            EventKind::LogGap(_) => self.log_gaps.inc(),
             EventKind::Restarting { .. } => self.restarts.inc(),
             EventKind::PortCollision(collision) => {
                 self.collisions.with_label_values(&[collision.kind.as_str()]).inc()

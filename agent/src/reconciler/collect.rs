@@ -15,7 +15,7 @@ use taskward_model::time::{Instant, Span};
 use super::{Done, Handle, Reconciler};
 use crate::api::types::Collected;
 use crate::blocking::aside;
-use crate::{allocdir, clock};
+use crate::{allocdir, clock, kept_output};
 
 /// Many allocations that end together cause one look.
 const GATHER: Duration = Duration::from_millis(100);
@@ -155,7 +155,11 @@ impl Reconciler {
         self.collector.forced =
             collectable.iter().copied().filter(|id| self.collector.forced.contains(id)).collect();
         let mut active = self.collector.threads.values().filter(|(_, deadline)| deadline.is_some()).count();
-        let kept = self.allocs.values().filter(|entry| !is_collected(&entry.alloc)).count();
+        let kept = self
+            .allocs
+            .values()
+            .filter(|entry| entry.alloc.has_ended() && !is_collected(&entry.alloc))
+            .count();
 
         for id in collectable {
             let collector = &mut self.collector;
@@ -216,9 +220,14 @@ impl Reconciler {
     }
 
     fn collect(&mut self, id: AllocId, reason: String) {
-        let (allocs, tasks) = (self.host.layout.allocs(), self.task_names(id));
+        let (layout, tasks) = (self.host.layout.clone(), self.task_names(id));
         self.work.spawn(async move {
-            let removed = aside(move || Ok(allocdir::remove(&allocs, id, &tasks)?)).await.flatten();
+            let removed = aside(move || {
+                let remove = || allocdir::remove(&layout.allocs(), id, &tasks);
+                Ok(kept_output::keep_across(&layout, id, &tasks, remove)?)
+            })
+            .await
+            .flatten();
             Done::Collected(id, removed.map_err(|error| error.to_string()))
         });
         self.collector

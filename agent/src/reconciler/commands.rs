@@ -21,15 +21,12 @@ impl Reconciler {
             !is_stopping && matches!(task.phase, Phase::Running | Phase::Backoff { .. })
         })?;
         self.step(id, Input::Restart(task));
+        self.note_unstored_if_behind();
         Ok(self.stored())
     }
 
     pub fn signal(&mut self, id: AllocId, task: Option<TaskName>, signal: Signal) -> Result<(), Refusal> {
         self.require(id, task.as_ref(), TaskState::is_running)?;
-        // A signal is no state that the next supervisor could be told of.
-        if self.supervisor.is_none() {
-            return Err(Refusal::NotRunning("the supervisor is being replaced; try again".into()));
-        }
         self.step(id, Input::Signal(task, signal));
         Ok(())
     }

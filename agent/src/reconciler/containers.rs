@@ -1,6 +1,6 @@
 //! What a container needs beyond other runs: a start by the Engine, and the Engine's word on its end.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
 use taskward_model::ids::{AllocId, TaskName};
@@ -10,11 +10,15 @@ use taskward_supervisor::protocol::{Name, Request, RunId};
 use tokio::sync::{oneshot, watch};
 
 use super::{Done, Reconciler};
-use crate::drivers::{self, docker};
+use crate::drivers::docker::{self, Boots, Detachment};
 use crate::naming;
 
 #[derive(Default)]
-pub struct Containers(HashMap<RunId, Errand>);
+pub struct Containers {
+    errands: HashMap<RunId, Errand>,
+    /// Runs that may be of an earlier boot, whose containers stay until their ends are stored.
+    pub unread: BTreeSet<RunId>,
+}
 
 /// Work with the Engine for one run.
 struct Errand {
@@ -35,17 +39,22 @@ enum Stage {
 
 impl Containers {
     pub fn unwant(&self, run: &RunId) {
-        self.0.get(run).inspect(|errand| _ = errand.wanted.send_replace(false));
+        self.errands.get(run).inspect(|errand| _ = errand.wanted.send_replace(false));
+    }
+
+    /// Such a run may have finished the allocation's work, so none of its tasks starts meanwhile.
+    pub fn has_unread(&self, alloc: AllocId) -> bool {
+        self.unread.iter().any(|run| run.task.group == naming::group(alloc))
     }
 
     pub fn is_concluding(&self) -> bool {
-        self.0.values().any(|errand| matches!(errand.stage, Stage::Concluding))
+        self.errands.values().any(|errand| matches!(errand.stage, Stage::Concluding))
     }
 
     /// Whether the allocation may have a container that is not yet known as its own.
     pub fn is_booting(&self, alloc: AllocId) -> bool {
         let group = naming::group(alloc);
-        self.0.iter().any(|(run, errand)| {
+        self.errands.iter().any(|(run, errand)| {
             run.task.group == group && matches!(errand.stage, Stage::Booting | Stage::Booted(_))
         })
     }
@@ -74,7 +83,7 @@ impl Reconciler {
         F: Future<Output = Done> + Send + 'static,
     {
         let ((wanted, wishes), (_keep, called_off)) = (watch::channel(is_wanted), oneshot::channel());
-        self.containers.0.insert(run.clone(), Errand { stage, wanted, _keep });
+        self.containers.errands.insert(run.clone(), Errand { stage, wanted, _keep });
         let work = work(wishes);
         self.work.spawn(async move {
             tokio::select! {
@@ -86,7 +95,8 @@ impl Reconciler {
 
     /// The supervisor waits to be told of the run's container.
     pub(super) fn boot(&mut self, id: AllocId, task: &TaskName, run: &RunId) {
-        match (self.containers.0.get(run).map(|errand| &errand.stage), self.site(id, task, run.number)) {
+        match (self.containers.errands.get(run).map(|errand| &errand.stage), self.site(id, task, run.number))
+        {
             (Some(Stage::Booted(request)), _) => self.send(request.clone()),
             (None, Some(site)) => {
                 // After a crash the supervisor may be ahead of the store.
@@ -105,7 +115,7 @@ impl Reconciler {
 
     pub(super) fn on_booted(&mut self, run: &RunId, request: Request) {
         if let Some(errand) =
-            self.containers.0.get_mut(run).filter(|errand| matches!(errand.stage, Stage::Booting))
+            self.containers.errands.get_mut(run).filter(|errand| matches!(errand.stage, Stage::Booting))
         {
             errand.stage = Stage::Booted(request.clone());
             self.send(request);
@@ -124,23 +134,24 @@ impl Reconciler {
             return status;
         }
         let was_booting = |errand: &Errand| matches!(errand.stage, Stage::Booting | Stage::Booted(_));
-        if self.containers.0.get(run).is_some_and(was_booting) {
-            self.containers.0.remove(run);
+        if self.containers.errands.get(run).is_some_and(was_booting) {
+            self.containers.errands.remove(run);
             self.look_afresh(id);
         }
         if status != RunStatus::Absent {
             self.watch_container(run);
         }
         let RunStatus::Ended(finish) = status else { return status };
-        match (self.containers.0.get(run).map(|errand| &errand.stage), self.phase_of(id, task, run)) {
+        match (self.containers.errands.get(run).map(|errand| &errand.stage), self.phase_of(id, task, run)) {
             (Some(Stage::Concluded(finish)), _) => RunStatus::Ended(finish.clone()),
             (_, None) => RunStatus::Ended(finish),
             (Some(_), _) => RunStatus::Emptying(finish),
             (None, Some(_)) => {
                 let is_wanted = self.alloc(id).is_some_and(|alloc| !alloc.is_stopping());
                 let (host, name, known) = (Arc::clone(&self.host), run.clone(), finish.clone());
+                let boots = if self.containers.unread.contains(run) { Boots::Any } else { Boots::This };
                 self.begin_errand(run, Stage::Concluding, is_wanted, |wanted| async move {
-                    let finish = docker::conclude(&host, &name, known, wanted).await;
+                    let finish = docker::conclude(&host, &name, boots, known, wanted).await;
                     Done::Concluded(name, finish)
                 });
                 RunStatus::Emptying(finish)
@@ -150,7 +161,7 @@ impl Reconciler {
 
     pub(super) fn on_concluded(&mut self, run: &RunId, finish: Finish) {
         if let (Some(errand), Some((id, task))) =
-            (self.containers.0.get_mut(run), naming::parse_task(&run.task))
+            (self.containers.errands.get_mut(run), naming::parse_task(&run.task))
         {
             errand.stage = Stage::Concluded(finish.clone());
             self.step(id, Input::Run(task, run.number, RunStatus::Ended(finish)));
@@ -169,19 +180,57 @@ impl Reconciler {
         }
     }
 
+    /// Adds to the supervisor's runs those that it has lost, and whose end the Engine may still know.
+    pub(super) fn add_unconcluded_containers(
+        &mut self,
+        id: AllocId,
+        runs: &mut Vec<(TaskName, u32, RunStatus)>,
+    ) {
+        for (task, number) in self.open_containers(id) {
+            let is_lost = runs.iter().all(|(name, run, _)| (name, *run) != (&task, number));
+            if let Some(finish) = self.unconcluded(id, &task).filter(|_| is_lost) {
+                let run = naming::run(id, &task, number);
+                self.containers.unread.insert(run.clone());
+                let status = self.review_container(id, &task, &run, RunStatus::Ended(finish));
+                runs.push((task, number, status));
+            }
+        }
+    }
+
+    /// Nothing carries the output of the run's container.
+    pub(super) fn reattach(&mut self, run: &RunId, detachment: Detachment) {
+        let Some((id, task)) = naming::parse_task(&run.task) else { return };
+        let spec = self.alloc(id).and_then(|alloc| alloc.task(&task));
+        let Some(logs) = spec.and_then(|spec| docker::log_spec(&self.host, id, spec)) else { return };
+        let is_news = docker::reattach(&self.host, &self.handle, run, logs, detachment);
+        if is_news && detachment == Detachment::Cut {
+            let text = "The connection to the container's output broke. What the Docker Engine has logged since is \
+                        added, but some output may be missing";
+            self.step(id, Input::LogGap(task, text.into()));
+        }
+        if !self.launched.contains(run) && detachment != Detachment::Reboot {
+            docker::release(&self.host, run);
+        }
+    }
+
     fn watch_container(&self, run: &RunId) {
-        let logs = naming::parse_task(&run.task)
-            .and_then(|(id, task)| drivers::log_spec(id, self.alloc(id)?.task(&task)?));
-        docker::watch(&self.host, &self.handle, run, logs);
+        docker::watch(&self.host, &self.handle, run);
     }
 
     pub(super) fn release_container(&mut self, run: &RunId) {
-        self.containers.0.remove(run);
+        self.containers.errands.remove(run);
         docker::release(&self.host, run);
+        if let Some((id, _)) = naming::parse_task(&run.task).filter(|_| self.containers.unread.remove(run)) {
+            self.step(id, Input::Tick);
+        }
     }
 
-    /// Whether a container of this run is of no use to anyone. One that only has output left to copy is
-    /// given to its keeper.
+    /// Whether an earlier boot's container of this run still has something to tell.
+    pub fn is_unread(&self, run: &RunId) -> bool {
+        self.containers.unread.contains(run) || docker::is_reattaching(&self.host, run)
+    }
+
+    /// Whether a container of this run is of no use to anyone. One whose run is over is given to its keeper.
     pub fn is_stray(&mut self, run: &RunId) -> bool {
         if self.supervisor.is_none() || self.launched.contains(run) {
             return false;

@@ -1,10 +1,12 @@
 //! Carries out what the lifecycle asks for, and takes in the results.
 
 use taskward_model::ids::{AllocId, TaskName};
+use taskward_model::job::Signal;
 use taskward_model::lifecycle::{Effect, Event, EventKind, Input};
-use taskward_supervisor::main_cgroup;
 use taskward_supervisor::protocol::Request;
+use taskward_supervisor::{main_cgroup, signal_main};
 use taskward_sys::cgroup::Cgroup;
+use tokio::sync::Mutex;
 
 use super::release::cleaned;
 use super::{Done, Reconciler};
@@ -22,9 +24,7 @@ impl Reconciler {
             Effect::ClaimPorts { movable } => self.claim_ports(id, movable),
             Effect::Inspect => self.inspect(id),
             Effect::Save => self.touch(id),
-            Effect::Signal { task, run, signal } => {
-                self.send(Request::Signal { run: naming::run(id, &task, run), signal: signal.0.into() })
-            }
+            Effect::Signal { task, run, signal } => self.send_signal(id, &task, run, signal),
             Effect::Stop { ref task, run, .. } => {
                 self.call_off(id, task, run);
                 self.store.defer(id, effect, false);
@@ -85,7 +85,7 @@ impl Reconciler {
                     self.send(Request::Release(naming::group(id)));
                 }
             }
-            Effect::Release => self.release(id),
+            Effect::Release => self.send(Request::Release(naming::group(id))),
             other => self.carry_out(id, other),
         }
     }
@@ -103,19 +103,26 @@ impl Reconciler {
             }
             Done::Measured(usage) => self.on_measured(usage),
             Done::Collected(id, result) => self.on_collected(id, result),
-            Done::Resolved { alloc, task, run, request, pipes } => {
-                self.hold(alloc, task.clone(), pipes);
-                self.start(alloc, task, run, request);
-            }
+            Done::Resolved { alloc, task, run, request } => self.start(alloc, task, run, request),
             Done::CalledOff => {}
             Done::Booted(run, request) => self.on_booted(&run, request),
             Done::Concluded(run, finish) => self.on_concluded(&run, finish),
             Done::Released(id) => self.lease(id, Vec::new()),
             Done::Fenced => self.fence.is_busy = false,
-            Done::Held(alloc, task, pipes) => self.hold(alloc, task, pipes),
             Done::Scanned(scanned) => self.on_scanned(*scanned),
             Done::Cleaned(result) => result.unwrap_or_else(|error| tracing::warn!("{error}")),
         }
+    }
+
+    /// It needs no supervisor, so one that is being replaced cannot lose it.
+    fn send_signal(&mut self, id: AllocId, task: &TaskName, run: u32, signal: Signal) {
+        // The lock is fair, which keeps signals in order.
+        static ONE_AT_A_TIME: Mutex<()> = Mutex::const_new(());
+        let cgroup = self.host.cgroup(id, task, run);
+        self.work.spawn(cleaned(async move {
+            let _turn = ONE_AT_A_TIME.lock().await;
+            aside(move || signal_main(&cgroup, signal.0.into())).await
+        }));
     }
 
     fn announce(&self, id: AllocId, task: &TaskName, event: &Event) {

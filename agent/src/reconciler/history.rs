@@ -8,9 +8,11 @@ use taskward_model::lifecycle::{Alloc, AllocState};
 use taskward_model::time::Instant;
 
 use super::collect::is_collected;
+use super::release::cleaned;
 use super::{JobEntry, Reconciler};
-use crate::clock;
+use crate::blocking::CLEANING;
 use crate::store::{Origin, RecordId};
+use crate::{clock, kept_output};
 
 impl Reconciler {
     pub(super) fn is_over(&self, job: &JobEntry) -> bool {
@@ -71,11 +73,25 @@ impl Reconciler {
         forgotten.into_iter().for_each(|id| self.forget(id));
     }
 
+    fn remove_output(&mut self, id: AllocId) {
+        let layout = self.host.layout.clone();
+        self.work.spawn(cleaned(CLEANING.run(move || kept_output::remove(&layout, id))));
+    }
+
+    /// An earlier agent may have died between forgetting an allocation and removing its output.
+    pub(super) fn remove_leftover_output(&mut self) {
+        let ids = kept_output::list(&self.host.layout);
+        for id in ids.into_iter().filter(|id| !self.allocs.contains_key(id)).collect::<Vec<_>>() {
+            self.remove_output(id);
+        }
+    }
+
     fn forget(&mut self, id: RecordId) {
         match &id {
             RecordId::Alloc(id) => {
                 self.ledger.forget(*id);
                 self.collector.forget(*id);
+                self.remove_output(*id);
                 let job = self.allocs.remove(id).and_then(|entry| self.jobs.get_mut(&entry.alloc.state.job));
                 job.into_iter().for_each(|job| job.allocs.retain(|other| other != id));
             }

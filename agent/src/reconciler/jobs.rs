@@ -56,7 +56,9 @@ pub enum Refusal {
     Busy,
     #[error("the job was not accepted, because it could not be stored: {0}")]
     NotStored(String),
-    #[error("the job is being stopped, but that could not be stored, so a new agent may start it again: {0}")]
+    #[error(
+        "the job is being stopped, but that could not be stored, so it may start again after a reboot: {0}"
+    )]
     StopNotStored(String),
 }
 

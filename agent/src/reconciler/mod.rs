@@ -20,6 +20,7 @@
 //! | `seats` | how many tasks there are descriptors for |
 //! | `side` | supplies, services, checks and scripts |
 //! | `runs` | what the supervisor reports |
+//! | `reboot`, `shutdown` | the start and the end of a boot |
 //! | `ports` | leases, binds and scans |
 //! | `persist` | the store, and what must wait for it |
 //! | `queries` | what the API asks |
@@ -38,16 +39,17 @@ mod persist;
 mod planning;
 mod ports;
 mod queries;
+mod reboot;
 mod release;
 mod runs;
 mod seats;
+mod shutdown;
 mod side;
 mod starts;
 mod sticky;
 
 use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
-use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -75,7 +77,7 @@ use self::ports::{PortDesk, Scanned};
 use self::seats::Seats;
 use crate::host::Host;
 use crate::link::{LinkEvent, Requests};
-use crate::store::{Contents, RecordId, Store};
+use crate::store::{Contents, RecordId, Store, unstored};
 use crate::{clock, drivers};
 
 /// The last agent may have shown indexes that it had not stored, and no client may see one twice.
@@ -102,11 +104,6 @@ impl Handle {
         self.calls.send(Box::new(move |reconciler| _ = reply.send(call(reconciler)))).await.ok()?;
         answer.await.ok()
     }
-
-    /// For news that may be dropped when the reconciler is too busy for it.
-    pub fn tell(&self, call: impl FnOnce(&mut Reconciler) + Send + 'static) {
-        let _ = self.calls.try_send(Box::new(call));
-    }
 }
 
 struct Entry {
@@ -118,8 +115,6 @@ struct Entry {
     ports_batch: u64,
     /// Its directory is being made.
     preparing: bool,
-    /// Held so that unread output survives the death of the supervisor and the task together.
-    pipes: HashMap<TaskName, [OwnedFd; 2]>,
     /// The run that each task's driver is preparing. Dropping the sender calls it off.
     starts: HashMap<TaskName, (u32, oneshot::Sender<()>)>,
     /// When each task's latest run was decided on, until its start has been timed.
@@ -135,7 +130,6 @@ enum Done {
         task: TaskName,
         run: u32,
         request: drivers::Result<Request>,
-        pipes: Option<[OwnedFd; 2]>,
     },
     CalledOff,
     /// With what to tell the supervisor of the container.
@@ -144,7 +138,6 @@ enum Done {
     /// Its drivers have nothing left, so its ports are free.
     Released(AllocId),
     Fenced,
-    Held(AllocId, TaskName, Option<[OwnedFd; 2]>),
     Scanned(Box<Scanned>),
     Measured(Usage),
     Collected(AllocId, Result<(), String>),
@@ -193,9 +186,10 @@ impl Reconciler {
     pub fn restore(
         host: Arc<Host>,
         store: Store,
-        contents: Contents,
+        mut contents: Contents,
         link: mpsc::Receiver<LinkEvent>,
     ) -> Result<(Self, Handle)> {
+        let unstored = unstored::merge(&host.layout, &mut contents);
         let (sender, calls) = mpsc::channel(64);
         let index =
             watch::Sender::new(if contents.index == 0 { 1 } else { contents.index + UNSTORED_INDEXES });
@@ -229,6 +223,7 @@ impl Reconciler {
             host,
         };
 
+        this.store.dirty.extend(unstored);
         let mut versions = HashMap::new();
         for mut record in contents.jobs {
             let version = record.read();
@@ -282,7 +277,6 @@ impl Reconciler {
                 deadline: None,
                 ports_batch: 0,
                 preparing: false,
-                pipes: HashMap::new(),
                 starts: HashMap::new(),
                 untimed: HashMap::new(),
                 side: Default::default(),
@@ -294,13 +288,14 @@ impl Reconciler {
     pub async fn catch_up(&mut self) -> Result<()> {
         let first = self.link.recv().await.context("the link to the supervisor has ended")?;
         let ids: Vec<AllocId> = self.jobs.values().flat_map(|job| job.allocs.iter().copied()).collect();
-        if self.rebooted {
-            ids.iter().for_each(|&id| self.step(id, Input::Rebooted));
+        if let (true, LinkEvent::Connected(_, runs, _)) = (self.rebooted, &first) {
+            self.take_in_reboot(&ids, runs);
         }
         self.on_link(first);
         ids.iter().for_each(|&id| self.step(id, Input::Tick));
         self.drop_leftover_secrets();
         self.release_leftovers();
+        self.remove_leftover_output();
         self.collector.look_soon();
 
         // Exits that were found wait for one look at the ports. It is short, and has a deadline.
@@ -358,9 +353,11 @@ impl Reconciler {
             while let Some((id, effect)) = self.agenda.pop_front() {
                 self.carry_out(id, effect);
             }
-            for (id, stop) in self.store.take_overdue_stops() {
-                self.carry_out_stored(id, stop);
+            let stops = self.store.take_overdue_stops();
+            if !stops.is_empty() {
+                self.note_unstored();
             }
+            stops.into_iter().for_each(|(id, stop)| self.carry_out_stored(id, stop));
             self.tend_ports();
             self.tend_fence();
             self.flush();
@@ -430,7 +427,9 @@ impl Reconciler {
         World {
             now: clock::now(),
             predecessor: waiting.then(predecessor).flatten(),
-            unconfirmed: self.ledger.unconfirmed.contains(&alloc.state.id),
+            unconfirmed: self.ledger.unconfirmed.contains(&alloc.state.id)
+                || self.containers.has_unread(alloc.state.id),
+            shutting_down: self.host.is_shutting_down,
             hindered: self.problem().is_some(),
             able_since: self.able_since(),
             port_wait: self.host.config.taskward.port_wait,

@@ -140,6 +140,12 @@ impl Persistence {
         self.last_sent + 1
     }
 
+    /// Has the next batch written at once and synced, even if it is empty. Returns its number.
+    pub fn sync_next_batch(&mut self) -> u64 {
+        (self.deferred.durable, self.deferred.urgent) = (true, true);
+        self.next_batch()
+    }
+
     pub fn has(&self, batch: u64) -> bool {
         batch <= self.last_written
     }
@@ -174,7 +180,7 @@ impl Reconciler {
         }
         let proposals = self.take_proposals();
         let store = &mut self.store;
-        let idle = store.dirty.is_empty() && store.deferred.effects.is_empty();
+        let idle = store.dirty.is_empty() && store.deferred.effects.is_empty() && !store.deferred.durable;
         let due = match store.retry_at {
             Some(at) => at <= now,
             None => !idle && (store.deferred.urgent || *store.write_at.get_or_insert(now + GATHER) <= now),
@@ -185,13 +191,26 @@ impl Reconciler {
         store.write_at = None;
 
         let (records, deferred) = (std::mem::take(&mut store.dirty), std::mem::take(&mut store.deferred));
+        let (mut contents, removed) = self.contents_of(&records);
+        let store = &mut self.store;
+        contents.jobs.extend(proposals.iter().map(|(record, ..)| record.clone()));
+        let durable = deferred.durable || !contents.jobs.is_empty();
+        let batch = Batch { sent: now, records, proposals, deferred };
+        // There is room, as nothing is in flight. If the thread has ended, `written` says so.
+        let _ = store.writer.try_send((contents, removed, durable));
+        store.last_sent += 1;
+        store.in_flight = Some(batch);
+    }
+
+    /// The records as they are now, and those of them that are gone.
+    fn contents_of<'a>(&self, records: impl IntoIterator<Item = &'a RecordId>) -> (Contents, Vec<RecordId>) {
         let mut contents = Contents {
             boot_id: self.host.boot_id.clone(),
             index: *self.index.borrow(),
             ..Contents::default()
         };
         let mut removed = Vec::new();
-        for id in &records {
+        for id in records {
             let found = match id {
                 RecordId::Alloc(id) => {
                     self.allocs.get(id).map(|entry| contents.allocs.push(entry.alloc.state.clone()))
@@ -203,13 +222,25 @@ impl Reconciler {
             };
             removed.extend(found.is_none().then(|| id.clone()));
         }
-        contents.jobs.extend(proposals.iter().map(|(record, ..)| record.clone()));
-        let durable = deferred.durable || !contents.jobs.is_empty();
-        let batch = Batch { sent: now, records, proposals, deferred };
-        // There is room, as nothing is in flight. If the thread has ended, `written` says so.
-        let _ = store.writer.try_send((contents, removed, durable));
-        store.last_sent += 1;
-        store.in_flight = Some(batch);
+        (contents, removed)
+    }
+
+    /// Leaves for the next agent what the store does not have, before something happens that depends on it.
+    pub(super) fn note_unstored(&self) {
+        // So the note is newer than any batch that has been sent.
+        self.raise_index();
+        let in_flight = self.store.in_flight.iter().flat_map(|batch| &batch.records);
+        let (changes, _) =
+            self.contents_of(self.store.dirty.iter().chain(in_flight).collect::<BTreeSet<_>>());
+        store::unstored::write(&self.host.layout, &changes)
+            .unwrap_or_else(|error| tracing::warn!("{error:#}"));
+    }
+
+    /// For a command that may be answered before the store has taken it.
+    pub(super) fn note_unstored_if_behind(&self) {
+        if self.store.retry_at.is_some() || self.store.in_flight.is_some() {
+            self.note_unstored();
+        }
     }
 
     /// At most one change to each job, since the next must build on it.
@@ -263,14 +294,19 @@ impl Reconciler {
             ..batch.deferred
         };
 
+        let mut answers = Vec::new();
         for (record, current, reply) in batch.proposals {
             let refusal = if record.stopped { Refusal::StopNotStored } else { Refusal::NotStored };
-            let _ = reply.send(Err(refusal(error.to_owned())));
+            answers.push((reply, refusal(error.to_owned())));
             // Stopping may be the very way to free the disk.
             if record.stopped {
                 self.store.dirty.insert(record.id());
                 self.adopt_job(record, current);
             }
+        }
+        self.note_unstored();
+        for (reply, refusal) in answers {
+            let _ = reply.send(Err(refusal));
         }
     }
 }

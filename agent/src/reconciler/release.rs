@@ -1,16 +1,11 @@
-//! What is held for an allocation until its end: its pipes, its secrets, and what its drivers made.
+//! What is held for an allocation until its end: its secrets, and what its drivers made.
 
-use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-use taskward_model::ids::{AllocId, TaskName};
+use taskward_model::ids::AllocId;
 use taskward_model::job::NetworkMode;
-use taskward_model::lifecycle::Effect;
-use taskward_supervisor::logs::hold_pipes;
-use taskward_supervisor::protocol::Request;
 use taskward_sys::mount;
 
-use super::starts::has_pipes;
 use super::{Done, Reconciler};
 use crate::blocking::CLEANING;
 use crate::{allocdir, drivers, naming};
@@ -20,39 +15,6 @@ pub(super) async fn cleaned(work: impl Future<Output = anyhow::Result<taskward_s
 }
 
 impl Reconciler {
-    /// Takes hold of the pipes of a run that an earlier agent started.
-    pub(super) fn rehold_pipes(&mut self, id: AllocId, task: &TaskName) {
-        let Some(entry) = self.allocs.get(&id) else { return };
-        let has_logs = entry.alloc.task(task).is_some_and(has_pipes);
-        if has_logs && !entry.pipes.contains_key(task) {
-            let (directory, task) = (self.host.layout.pipes(), task.clone());
-            self.work.spawn_blocking(move || {
-                let pipes = hold_pipes(&directory, &naming::task(id, &task)).ok();
-                Done::Held(id, task, pipes)
-            });
-        }
-    }
-
-    pub(super) fn hold(&mut self, id: AllocId, task: TaskName, pipes: Option<[OwnedFd; 2]>) {
-        if let (Some(entry), Some(pipes)) = (self.allocs.get_mut(&id), pipes) {
-            entry.pipes.entry(task).or_insert(pipes);
-            if entry.alloc.has_ended() {
-                self.store.defer(id, Effect::Release, false);
-            }
-        }
-    }
-
-    pub(super) fn release(&mut self, id: AllocId) {
-        self.send(Request::Release(naming::group(id)));
-        if let Some(pipes) = self.allocs.get_mut(&id).map(|entry| std::mem::take(&mut entry.pipes)) {
-            // Closing a pipe waits while the supervisor is moving its contents to a disk.
-            self.work.spawn(cleaned(CLEANING.run(move || {
-                drop(pipes);
-                Ok(())
-            })));
-        }
-    }
-
     /// Forwarded ports stay leased until their rules are gone, or those would catch the next holder's traffic.
     pub(super) fn release_drivers(&mut self, id: AllocId) {
         let Some(entry) = self.allocs.get_mut(&id) else { return };

@@ -1,12 +1,13 @@
 //! Takes in what the supervisor reports.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::HashMap;
 
 use taskward_model::ids::{AllocId, TaskName};
 use taskward_model::lifecycle::{Effect, Exit, Finish, Input, Outcome, Process, RunStatus, Witness};
 use taskward_supervisor::protocol::{self, End, Name, Notice, Request, RunId, RunState, Started, TaskId};
 
 use super::Reconciler;
+use crate::drivers::docker::Detachment;
 use crate::link::LinkEvent;
 use crate::metrics::METRICS;
 use crate::naming;
@@ -24,12 +25,15 @@ impl Reconciler {
             LinkEvent::Notice(Notice::LogTrouble { task, dropped_bytes, cause }) => {
                 self.lost_output(&task, dropped_bytes, cause)
             }
+            LinkEvent::Notice(Notice::Detached { run, was_attached }) => {
+                self.reattach(&run, if was_attached { Detachment::Cut } else { Detachment::NeverAttached })
+            }
             LinkEvent::Notice(Notice::Warning(warning)) => tracing::warn!("supervisor: {warning}"),
             LinkEvent::Notice(Notice::Hello { .. } | Notice::Synced { .. } | Notice::Pong) => {}
         }
     }
 
-    pub fn lost_output(&mut self, task: &TaskId, bytes: u64, cause: String) {
+    fn lost_output(&mut self, task: &TaskId, bytes: u64, cause: String) {
         METRICS.log_bytes_dropped.inc_by(bytes);
         if let Some((id, task)) = naming::parse_task(task) {
             self.step(id, Input::LogTrouble(task, cause));
@@ -43,7 +47,7 @@ impl Reconciler {
             RunState::Running(_) => self.fence.admit(run),
             _ => {}
         }
-        let status = status(state, self.allocs.get(&id).is_some_and(|entry| entry.pipes.contains_key(task)));
+        let status = status(state);
         self.time_start(id, task, run.number, &status);
         if self.is_container(id, task) { self.review_container(id, task, run, status) } else { status }
     }
@@ -62,22 +66,13 @@ impl Reconciler {
                 None => self.on_run(&run, state),
             }
         }
-        for (id, runs) in found {
-            let tasks: BTreeSet<TaskName> = runs.iter().map(|(task, ..)| task.clone()).collect();
+        for (id, mut runs) in found {
+            self.add_unconcluded_containers(id, &mut runs);
             // What is still running has not been cut off, and goes on as if we had never been down.
             if runs.iter().any(|(.., status)| matches!(status, RunStatus::Running(_))) {
                 self.ledger.unconfirmed.remove(&id);
             }
             self.step(id, Input::Reconnected(runs));
-            for task in tasks {
-                if self
-                    .alloc(id)
-                    .and_then(|alloc| alloc.state.tasks.get(&task))
-                    .is_some_and(|task| task.has_open_run())
-                {
-                    self.rehold_pipes(id, &task);
-                }
-            }
         }
         for id in groups.iter().filter_map(|group| group.as_str().parse().ok()) {
             if self.has_ended(id) {
@@ -114,13 +109,13 @@ impl Reconciler {
     }
 }
 
-fn status(state: RunState, held: bool) -> RunStatus {
+pub(super) fn status(state: RunState) -> RunStatus {
     match state {
         RunState::Absent => RunStatus::Absent,
         RunState::Reserved | RunState::Starting => RunStatus::Starting,
         RunState::Running(started) => RunStatus::Running(process(started)),
-        RunState::Emptying(started, end) => RunStatus::Emptying(finish(started, end, held)),
-        RunState::Ended(started, end) => RunStatus::Ended(finish(started, end, held)),
+        RunState::Emptying(started, end) => RunStatus::Emptying(finish(started, end)),
+        RunState::Ended(started, end) => RunStatus::Ended(finish(started, end)),
     }
 }
 
@@ -128,7 +123,7 @@ fn process(started: Started) -> Process {
     Process { pid: started.pid, started: started.unix_nanos }
 }
 
-fn finish(started: Option<Started>, end: End, pipes_held: bool) -> Finish {
+fn finish(started: Option<Started>, end: End) -> Finish {
     let outcome = match end.outcome {
         protocol::Outcome::Exited(exit, witness) => {
             let witness = match witness {
@@ -152,7 +147,7 @@ fn finish(started: Option<Started>, end: End, pipes_held: bool) -> Finish {
         process: started.map(process),
         time: end.unix_nanos,
         outcome,
-        log_gap: end.pipes_unheld && !pipes_held,
+        log_gap: end.pipes_unheld,
         oom_killed: end.oom_killed,
     }
 }

@@ -3,21 +3,13 @@
 use std::sync::Arc;
 
 use taskward_model::ids::{AllocId, TaskName};
-use taskward_model::job::{DriverName, Task};
 use taskward_model::lifecycle::{Finish, Input, Outcome, Phase, RunStatus, Wait};
-use taskward_supervisor::logs::hold_pipes;
 use taskward_supervisor::protocol::Request;
 use tokio::sync::oneshot;
-use tokio::task::spawn_blocking;
 
 use super::{Done, Reconciler};
 use crate::drivers::{self, Site};
 use crate::{clock, naming};
-
-/// A container's output comes through the Engine.
-pub(super) fn has_pipes(task: &Task) -> bool {
-    task.logs.is_some() && task.driver.name() != DriverName::Docker
-}
 
 impl Reconciler {
     pub(super) fn site(&self, id: AllocId, name: &TaskName, run: u32) -> Option<Site> {
@@ -59,21 +51,12 @@ impl Reconciler {
         }
         let (keep, called_off) = oneshot::channel();
         entry.starts.insert(task.clone(), (run, keep));
-        let pipes = (has_pipes(&site.task) && !entry.pipes.contains_key(&task))
-            .then(|| (self.host.layout.pipes(), site.id().task));
         self.work.spawn(async move {
             let request = tokio::select! {
                 request = drivers::prepare(site) => request,
                 _ = called_off => return Done::CalledOff,
             };
-            // If they cannot be held, the only cost is a `Log Gap` event after a double death.
-            let pipes = match pipes.filter(|_| request.is_ok()) {
-                Some((directory, name)) => {
-                    spawn_blocking(move || hold_pipes(&directory, &name).ok()).await.ok().flatten()
-                }
-                None => None,
-            };
-            Done::Resolved { alloc: id, task, run, request, pipes }
+            Done::Resolved { alloc: id, task, run, request }
         });
     }
 

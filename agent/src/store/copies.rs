@@ -25,6 +25,8 @@ pub struct Copies {
     root: PathBuf,
     /// A digest of what matters in each file.
     written: HashMap<PathBuf, u64>,
+    /// Newer contents of files, for which the disk had no room.
+    owed: HashMap<PathBuf, (u64, Vec<u8>)>,
 }
 
 /// A file's contents.
@@ -43,11 +45,14 @@ pub struct Found {
 
 /// Files that are written, and not yet in place. Dropping them removes them.
 #[derive(Default)]
-pub struct Staged(Vec<(PathBuf, u64)>);
+pub struct Staged {
+    files: Vec<(PathBuf, u64)>,
+    owed: HashMap<PathBuf, (u64, Vec<u8>)>,
+}
 
 impl Copies {
     pub fn open(root: &Path) -> Result<(Self, Found)> {
-        let mut copies = Self { root: root.to_owned(), written: HashMap::new() };
+        let mut copies = Self { root: root.to_owned(), written: HashMap::new(), owed: HashMap::new() };
         let found = Found {
             boot_id: read(&copies.boot_path()).unwrap_or_default(),
             jobs: read_all(&root.join("jobs"))?,
@@ -120,23 +125,29 @@ impl Copies {
         value: &impl Serialize,
         sync: bool,
     ) -> Result<()> {
-        if self.written.get(&path) == Some(&digest) {
+        if self.written.get(&path) == Some(&digest) && !self.owed.contains_key(&path) {
             return Ok(());
         }
-        let partial = partial(&path);
-        staged.0.retain(|(earlier, _)| *earlier != path);
-        staged.0.push((path, digest));
-        let write = || -> io::Result<()> {
-            let mut file =
-                File::options().write(true).create(true).truncate(true).mode(0o600).open(&partial)?;
-            file.write_all(&serde_json::to_vec(value)?)?;
-            if sync { file.sync_data() } else { Ok(()) }
-        };
-        write().on("write", &partial)
+        let bytes = serde_json::to_vec(value).on("encode", &path)?;
+        staged.files.retain(|(earlier, _)| *earlier != path);
+        match write_partial(&path, &bytes, sync) {
+            Ok(()) => staged.files.push((path, digest)),
+            // The database has room reserved for changes to what exists. Only new work is refused.
+            Err(error) if error.kind() == io::ErrorKind::StorageFull && self.written.contains_key(&path) => {
+                staged.owed.insert(path, (digest, bytes));
+            }
+            Err(error) => return Err(error).on("write", partial(&path)),
+        }
+        Ok(())
     }
 
     pub fn commit(&mut self, mut staged: Staged) -> Result<()> {
-        for (path, digest) in std::mem::take(&mut staged.0) {
+        self.owed.retain(|path, _| staged.files.iter().all(|(newer, _)| newer != path));
+        self.owed.extend(std::mem::take(&mut staged.owed));
+        let has_room =
+            |path: &PathBuf, (_, bytes): &mut (u64, Vec<u8>)| write_partial(path, bytes, true).is_ok();
+        staged.files.extend(self.owed.extract_if(has_room).map(|(path, (digest, _))| (path, digest)));
+        for (path, digest) in std::mem::take(&mut staged.files) {
             fs::rename(partial(&path), &path).on("replace", &path)?;
             self.written.insert(path, digest);
         }
@@ -147,6 +158,7 @@ impl Copies {
         for id in ids {
             let path = self.path(id);
             self.written.remove(&path);
+            self.owed.remove(&path);
             match fs::remove_file(&path) {
                 Err(error) if error.kind() == io::ErrorKind::NotFound => {}
                 other => other.on("remove", &path)?,
@@ -158,7 +170,7 @@ impl Copies {
 
 impl Drop for Staged {
     fn drop(&mut self) {
-        for (path, _) in &self.0 {
+        for (path, _) in &self.files {
             let _ = fs::remove_file(partial(path));
         }
     }
@@ -170,6 +182,16 @@ pub fn alloc_path(root: &Path, id: AllocId) -> PathBuf {
 
 fn partial(path: &Path) -> PathBuf {
     path.with_extension("new")
+}
+
+fn write_partial(path: &Path, bytes: &[u8], sync: bool) -> io::Result<()> {
+    let write = || {
+        let mut file =
+            File::options().write(true).create(true).truncate(true).mode(0o600).open(partial(path))?;
+        file.write_all(bytes)?;
+        if sync { file.sync_data() } else { Ok(()) }
+    };
+    write().inspect_err(|_| _ = fs::remove_file(partial(path)))
 }
 
 fn digest(value: &impl Serialize) -> u64 {

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use rusqlite::{Connection, ErrorCode, OptionalExtension, params};
 use serde::de::DeserializeOwned;
 
+use super::reserve::{LOG_PAGES, Reserve};
 use super::{Contents, Error, RecordId};
 
 /// Kept as SQLite's `user_version`.
@@ -48,6 +49,8 @@ impl Fault {
 
 pub struct Database {
     connection: Connection,
+    /// After the connection, so that it is dropped later.
+    reserve: Reserve,
     path: PathBuf,
 }
 
@@ -55,8 +58,10 @@ impl Database {
     /// With the number of its last write. If it is `expected` to have contents, an empty one is damaged.
     pub fn open(path: &Path, expected: bool) -> Result<(Self, Contents, u64), Error> {
         let path = path.to_owned();
-        match load(&path, expected) {
-            Ok((connection, contents, writes)) => Ok((Self { connection, path }, contents, writes)),
+        match load(&path, expected).and_then(|loaded| Ok((loaded, Reserve::open(&path)?))) {
+            Ok(((connection, contents, writes), reserve)) => {
+                Ok((Self { connection, reserve, path }, contents, writes))
+            }
             Err(Fault::Newer(format)) => Err(Error::Newer(path, format)),
             Err(fault) if fault.is_damage() => Err(Error::Damaged(path, fault.to_string())),
             Err(fault) => Err(Error::Failed("open the store", path, fault.to_string())),
@@ -70,6 +75,7 @@ impl Database {
         removed: &[RecordId],
         durable: bool,
     ) -> Result<(), Error> {
+        self.reserve.top_up();
         write(&mut self.connection, number, changes, removed, durable)
             .map_err(|fault| Error::Failed("write", self.path.clone(), fault.to_string()))
     }
@@ -100,6 +106,7 @@ fn load(path: &Path, expected: bool) -> Result<(Connection, Contents, u64), Faul
         connection.execute_batch(&format!("BEGIN; {SCHEMA} PRAGMA user_version = {FORMAT}; COMMIT;"))?;
     }
     connection.execute_batch("PRAGMA journal_mode = WAL;")?;
+    connection.pragma_update(None, "wal_autocheckpoint", LOG_PAGES)?;
     let node = connection.query_row("SELECT boot_id, last_index, writes FROM node", [], |row| {
         Ok((row.get(0)?, row.get(1)?, row.get(2)?))
     });

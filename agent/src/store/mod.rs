@@ -6,6 +6,8 @@
 mod copies;
 mod database;
 mod recovery;
+mod reserve;
+pub mod unstored;
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -55,7 +57,7 @@ pub enum Origin {
     },
 }
 
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Contents {
     /// The boot to which the allocations' instants and pids belong.
     pub boot_id: String,

@@ -1,37 +1,68 @@
-//! Moves tasks' output from named pipes into rotating files.
+//! Moves tasks' output into rotating files.
+//!
+//! ```text
+//! a process ──────────────────────────► named pipes ─► sink ─► files
+//! a container ─► the Engine ─► relay ───────┘
+//! ```
 //!
 //! [`Logs`] is the control thread's handle, and `mover` the thread that does the work. They talk
 //! through mailboxes keyed by task, so a stalled disk makes no queue grow.
 
-mod appender;
 mod files;
+pub mod frames;
+mod held;
 mod mailbox;
 mod mover;
+mod relay;
 mod sink;
 
 use std::collections::{HashMap, HashSet};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{CWD, Mode, OFlags, Uid};
 use rustix::io::Errno;
-use taskward_sys::{On, Result};
+use taskward_sys::{On, Result, clock};
 
-pub use self::appender::{Appender, Position};
 pub use self::files::{Stream, file_name, indexes};
+pub use self::held::Label;
+use self::held::{Entry, Held};
 use self::mailbox::Mailbox;
-pub use self::sink::Loss;
+pub use self::relay::Attachment;
+pub(crate) use self::relay::Relay;
+use crate::holder::Key;
 use crate::layout::Layout;
 use crate::protocol::{LogSpec, Name, RunId, TaskId};
+
+/// How long a new supervisor waits for what the holder has, before it adopts the runs without that.
+const HOLDER_TIMEOUT: Duration = Duration::from_secs(1);
+
+type Pipes = [Arc<OwnedFd>; 2];
 
 fn pipe_paths(pipes: &Path, task: &TaskId) -> [PathBuf; 2] {
     Stream::BOTH.map(|stream| pipes.join(task.group.as_str()).join(format!("{}.{stream}", task.name)))
 }
 
-/// Opens a task's two pipes, making them if need be. Unread output lasts while anyone holds them.
-/// Opening waits while another thread is moving their contents to a disk.
-pub fn hold_pipes(pipes: &Path, task: &TaskId) -> Result<[OwnedFd; 2]> {
+fn pipes_key(task: &TaskId) -> Key {
+    Key { name: format!("pipes/{}/{}", task.group, task.name), serial: 0 }
+}
+
+/// Opening waits while another thread is moving the pipe's contents to a disk.
+fn open_pipe(path: &Path) -> Result<OwnedFd> {
+    rustix::fs::open(path, OFlags::RDWR | OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty()).on("open", path)
+}
+
+/// Opens every task's pipes. Unread output lasts while anyone has them open.
+pub fn open_all_pipes(layout: &Layout) -> Vec<OwnedFd> {
+    let list = |directory: PathBuf| std::fs::read_dir(directory).into_iter().flatten().flatten();
+    let pipes = list(layout.pipes()).flat_map(|group| list(group.path()));
+    pipes.filter_map(|pipe| open_pipe(&pipe.path()).ok()).collect()
+}
+
+fn make_pipes(pipes: &Path, task: &TaskId) -> Result<Pipes> {
     let directory = pipes.join(task.group.as_str());
     std::fs::create_dir_all(&directory).on("create", &directory)?;
     let [stdout, stderr] = pipe_paths(pipes, task).map(|path| {
@@ -39,18 +70,18 @@ pub fn hold_pipes(pipes: &Path, task: &TaskId) -> Result<[OwnedFd; 2]> {
             Err(Errno::EXIST) => {}
             other => other.on("create the pipe", &path)?,
         }
-        rustix::fs::open(&path, OFlags::RDWR | OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty())
-            .on("open", &path)
+        open_pipe(&path).map(Arc::new)
     });
     Ok([stdout?, stderr?])
 }
 
-/// What the log thread has yet to do for one task, in this order.
-#[derive(Default)]
+/// What the log thread has yet to do for one task.
 struct Order {
-    pipes: Option<[OwnedFd; 2]>,
-    spec: Option<LogSpec>,
+    pipes: Pipes,
+    spec: LogSpec,
+    relays: Vec<Relay>,
     flush: Option<u32>,
+    abandoned: Option<u32>,
     close: bool,
 }
 
@@ -62,38 +93,109 @@ pub(crate) struct Trouble {
 
 #[derive(Default)]
 struct News {
+    ended_relays: Vec<Relay>,
     flushed: HashMap<TaskId, u32>,
+    closed: HashSet<TaskId>,
     trouble: HashMap<TaskId, Trouble>,
+}
+
+impl News {
+    fn add_trouble(&mut self, task: &TaskId, dropped_bytes: u64, cause: String) {
+        let trouble = self.trouble.entry(task.clone()).or_default();
+        trouble.dropped_bytes += dropped_bytes;
+        trouble.cause = cause;
+    }
+}
+
+/// A task whose output the log thread moves.
+struct Open {
+    pipes: Pipes,
+    spec: LogSpec,
+    /// The holder had its pipes before this supervisor did.
+    was_held: bool,
+    /// The run of each relay that has not ended.
+    relays: Vec<u32>,
+    is_closing: bool,
 }
 
 /// Readable when there is news to take.
 pub(crate) struct Logs {
-    pipes: PathBuf,
-    /// The tasks of each group whose pipes the log thread has.
-    open: HashMap<Name, HashSet<Name>>,
+    directory: PathBuf,
+    open: HashMap<Name, HashMap<Name, Open>>,
     orders: Arc<Mailbox<HashMap<TaskId, Order>>>,
     news: Arc<Mailbox<News>>,
+    pub held: Held,
 }
 
 impl Logs {
+    /// Carries on with all that the holder has.
     pub fn start(layout: &Layout) -> Result<Self> {
         let (orders, news) = (Arc::new(Mailbox::new()?), Arc::new(Mailbox::new()?));
         mover::spawn(&layout.allocs(), Arc::clone(&orders), Arc::clone(&news))?;
-        Ok(Self { pipes: layout.pipes(), open: HashMap::new(), orders, news })
+        let held = Held::new(layout.holder_socket())?;
+        let mut logs = Self { directory: layout.pipes(), open: HashMap::new(), orders, news, held };
+        let until = clock::monotonic() + HOLDER_TIMEOUT;
+        loop {
+            logs.hear_holder();
+            let left = Timespec::try_from(until.saturating_sub(clock::monotonic())).unwrap_or_default();
+            // It has a deadline if there is no holder, and then there is nothing to wait for.
+            if logs.held.is_synced()
+                || logs.held.deadline().is_some()
+                || poll(&mut [PollFd::new(&logs.held, PollFlags::IN)], Some(&left)) == Ok(0)
+            {
+                return Ok(logs);
+            }
+        }
+    }
+
+    /// Starts to move what the holder has been given, and returns the runs that have a new relay.
+    pub fn hear_holder(&mut self) -> Vec<RunId> {
+        let mut relayed = Vec::new();
+        for Entry { key, label, descriptors } in self.held.exchange() {
+            match label {
+                Label::Pipes(task, spec) => {
+                    let Ok(pipes) = descriptors.try_into() else { continue };
+                    let open = Open { pipes, spec, was_held: true, relays: Vec::new(), is_closing: false };
+                    // A relay that came first has opened them already.
+                    let tasks = self.open.entry(task.group.clone()).or_default();
+                    tasks.entry(task.name.clone()).or_insert(open).was_held = true;
+                    self.order(&task, |_| {});
+                }
+                Label::Sockets(attachment) => {
+                    let run = attachment.run.clone();
+                    if let Err(error) = self.open(&run.task, &attachment.logs, None) {
+                        // A socket that nobody reads would block the container.
+                        self.held.forget(key);
+                        self.report_trouble(&run.task, error.to_string());
+                        continue;
+                    }
+                    self.get_mut(&run.task).into_iter().for_each(|open| open.relays.push(run.number));
+                    self.order(&run.task, |order| {
+                        order.relays.push(Relay::new(key, attachment, descriptors))
+                    });
+                    relayed.push(run);
+                }
+            }
+        }
+        relayed
     }
 
     /// Starts moving a task's output, and returns the paths of its pipes.
     pub fn open(&mut self, task: &TaskId, spec: &LogSpec, owner: Option<u32>) -> Result<[PathBuf; 2]> {
-        // Only pipes that the log thread does not have yet, so it cannot be busy with them.
-        let pipes = if self.is_open(task) { None } else { Some(hold_pipes(&self.pipes, task)?) };
-        self.open.entry(task.group.clone()).or_default().insert(task.name.clone());
-        self.order(task, |order| {
-            order.pipes = pipes.or(order.pipes.take());
-            order.spec = Some(spec.clone());
-            order.close = false;
-        });
+        if let Some(open) = self.get_mut(task) {
+            (open.spec, open.is_closing) = (spec.clone(), false);
+        } else {
+            // The log thread does not have these pipes, so it cannot be busy with them.
+            let pipes = make_pipes(&self.directory, task)?;
+            let label = Label::Pipes(task.clone(), spec.clone());
+            self.held.keep(Entry { key: pipes_key(task), label, descriptors: pipes.to_vec() });
+            let open =
+                Open { pipes, spec: spec.clone(), was_held: false, relays: Vec::new(), is_closing: false };
+            self.open.entry(task.group.clone()).or_default().insert(task.name.clone(), open);
+        }
+        self.order(task, |_| {});
 
-        let paths = pipe_paths(&self.pipes, task);
+        let paths = pipe_paths(&self.directory, task);
         if let Some(owner) = owner {
             // Writing to `/dev/stdout` opens the pipe anew, as the task's user.
             for path in &paths {
@@ -103,43 +205,115 @@ impl Logs {
         Ok(paths)
     }
 
-    /// Asks for what the run wrote to be moved. `false` if it has no logs, so no answer will come.
-    pub fn flush(&self, run: &RunId) -> bool {
-        let open = self.is_open(&run.task);
-        if open {
-            self.order(&run.task, |order| order.flush = order.flush.max(Some(run.number)));
-        }
-        open
+    /// Whether the task's pipes stayed open while there was no supervisor.
+    pub fn was_held(&self, task: &TaskId) -> bool {
+        self.get(task).is_some_and(|open| open.was_held)
     }
 
-    pub fn close(&mut self, group: &Name) {
-        for name in self.open.remove(group).into_iter().flatten() {
-            self.order(&TaskId { group: group.clone(), name }, |order| order.close = true);
+    pub fn has_relay(&self, run: &RunId) -> bool {
+        self.get(&run.task).is_some_and(|open| open.relays.contains(&run.number))
+    }
+
+    /// The run has no container, so nothing will come through its relay.
+    pub fn abandon_relay(&self, run: &RunId) {
+        if self.has_relay(run) {
+            self.order(&run.task, |order| order.abandoned = order.abandoned.max(Some(run.number)));
         }
-        // A group whose tasks discard their output has no such directory.
-        let _ = std::fs::remove_dir_all(self.pipes.join(group.as_str()));
+    }
+
+    /// Asks for what the run wrote to be moved. `false` if it has no logs, so no answer will come.
+    pub fn flush(&self, run: &RunId) -> bool {
+        self.order(&run.task, |order| order.flush = order.flush.max(Some(run.number)));
+        self.get(&run.task).is_some()
+    }
+
+    /// The pipes go once the log thread has moved all that is left.
+    pub fn close(&mut self, group: &Name) {
+        let Some(tasks) = self.open.get_mut(group) else { return self.remove_pipes(group) };
+        tasks.values_mut().for_each(|open| open.is_closing = true);
+        for name in tasks.keys().cloned().collect::<Vec<_>>() {
+            self.order(&TaskId { group: group.clone(), name }, |_| {});
+        }
     }
 
     /// Those that have pipes, open or not.
     pub fn groups(&self) -> impl Iterator<Item = String> {
-        let entries = std::fs::read_dir(&self.pipes).into_iter().flatten().flatten();
-        entries.filter_map(|entry| entry.file_name().into_string().ok())
+        let entries = std::fs::read_dir(&self.directory).into_iter().flatten().flatten();
+        entries
+            .filter_map(|entry| entry.file_name().into_string().ok())
+            .chain(self.open.keys().map(Name::to_string))
     }
 
-    pub fn take_flushed(&self) -> Vec<RunId> {
-        self.news.take(|news| news.flushed.drain().map(|(task, number)| RunId { task, number }).collect())
+    /// Returns the relays that have ended, and the runs whose output has been moved.
+    pub fn take_news(&mut self) -> (Vec<Relay>, Vec<RunId>) {
+        use std::mem::take;
+        let (ended, flushed, closed) = self
+            .news
+            .take(|news| (take(&mut news.ended_relays), take(&mut news.flushed), take(&mut news.closed)));
+        for Relay { key, attachment: Attachment { run, .. }, .. } in &ended {
+            self.held.forget(key.clone());
+            if let Some(open) = self.get_mut(&run.task)
+                && let Some(place) = open.relays.iter().position(|&number| number == run.number)
+            {
+                open.relays.remove(place);
+            }
+        }
+        closed.iter().for_each(|task| self.forget_closed(task));
+        (ended, flushed.into_iter().map(|(task, number)| RunId { task, number }).collect())
+    }
+
+    /// For a loss of unknown size.
+    pub fn report_trouble(&self, task: &TaskId, cause: String) {
+        self.news.post(|news| news.add_trouble(task, 0, cause));
     }
 
     pub fn take_trouble(&self) -> HashMap<TaskId, Trouble> {
         self.news.peek(|news| std::mem::take(&mut news.trouble))
     }
 
-    fn is_open(&self, task: &TaskId) -> bool {
-        self.open.get(&task.group).is_some_and(|names| names.contains(&task.name))
+    fn forget_closed(&mut self, task: &TaskId) {
+        let Some(tasks) = self.open.get_mut(&task.group) else { return };
+        // It may have been opened again since.
+        if tasks.get(&task.name).is_some_and(|open| open.is_closing && open.relays.is_empty()) {
+            tasks.remove(&task.name);
+            self.held.forget(pipes_key(task));
+        }
+        if tasks.is_empty() {
+            self.open.remove(&task.group);
+            self.remove_pipes(&task.group);
+        }
     }
 
+    fn remove_pipes(&self, group: &Name) {
+        // A group whose tasks discard their output has no such directory.
+        let _ = std::fs::remove_dir_all(self.directory.join(group.as_str()));
+    }
+
+    fn get(&self, task: &TaskId) -> Option<&Open> {
+        self.open.get(&task.group)?.get(&task.name)
+    }
+
+    fn get_mut(&mut self, task: &TaskId) -> Option<&mut Open> {
+        self.open.get_mut(&task.group)?.get_mut(&task.name)
+    }
+
+    /// Every order carries the task's whole state, so the log thread needs no earlier one.
     fn order(&self, task: &TaskId, change: impl FnOnce(&mut Order)) {
-        self.orders.post(|orders| change(orders.entry(task.clone()).or_default()));
+        let Some(Open { pipes, spec, is_closing, .. }) = self.get(task) else { return };
+        self.orders.post(|orders| {
+            let earlier = orders.remove(task).map(|order| (order.relays, order.flush, order.abandoned));
+            let (relays, flush, abandoned) = earlier.unwrap_or_default();
+            let mut order = Order {
+                pipes: pipes.clone(),
+                spec: spec.clone(),
+                relays,
+                flush,
+                abandoned,
+                close: *is_closing,
+            };
+            change(&mut order);
+            orders.insert(task.clone(), order);
+        });
     }
 }
 

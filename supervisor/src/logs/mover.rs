@@ -1,10 +1,10 @@
 //! The log thread. It takes one pipeful from each ready stream in turn, so a flood delays the
 //! others by one write.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::convert::Infallible;
 use std::ops::Range;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,10 +16,15 @@ use taskward_sys::confined::Dir;
 use taskward_sys::{On, Result};
 
 use super::mailbox::Mailbox;
+use super::relay::Relay;
 use super::sink::Sink;
 use super::{News, Order, Stream};
 use crate::protocol::TaskId;
 
+/// An epoll token is an output's number times this, plus the index of a sink or `RELAY`.
+const TOKENS_PER_OUTPUT: u64 = 3;
+const RELAY: u64 = 2;
+/// Outputs are numbered from 1, so this token is none of theirs.
 const ORDERS: u64 = 0;
 /// A splice holds the pipe's lock, on which the writer spins. So after a move of about one write, a
 /// flood is given a moment to fill its pipe.
@@ -31,10 +36,23 @@ struct Mover {
     epoll: OwnedFd,
     orders: Arc<Mailbox<HashMap<TaskId, Order>>>,
     news: Arc<Mailbox<News>>,
-    /// By epoll token.
-    sinks: HashMap<u64, (TaskId, Sink)>,
-    tokens: HashMap<TaskId, [u64; 2]>,
-    last_token: u64,
+    outputs: HashMap<u64, Output>,
+    numbers: HashMap<TaskId, u64>,
+    last_number: u64,
+}
+
+/// All that is moved for one task.
+struct Output {
+    task: TaskId,
+    sinks: [Sink; 2],
+    /// Only the first is read, which keeps the output of successive containers in order.
+    relays: VecDeque<Relay>,
+    watched_socket: Option<Arc<OwnedFd>>,
+    /// The run that waits for its output to be moved.
+    flush: Option<u32>,
+    /// The latest run that is known to have had no container.
+    abandoned: Option<u32>,
+    is_closing: bool,
 }
 
 pub fn spawn(
@@ -44,9 +62,9 @@ pub fn spawn(
 ) -> Result<()> {
     let epoll = epoll::create(CreateFlags::CLOEXEC).on("create", "an epoll instance")?;
     epoll::add(&epoll, &*orders, EventData::new_u64(ORDERS), EventFlags::IN).on("watch", "the log orders")?;
-    let (sinks, tokens) = Default::default();
+    let (outputs, numbers) = Default::default();
     let mover =
-        Mover { allocs: Dir::trusted(allocs)?, epoll, orders, news, sinks, tokens, last_token: ORDERS };
+        Mover { allocs: Dir::trusted(allocs)?, epoll, orders, news, outputs, numbers, last_number: 0 };
     let work = move || {
         let Err(error) = mover.run();
         // Tasks would block for ever on their pipes. A successor starts afresh.
@@ -71,7 +89,10 @@ impl Mover {
                         let orders = self.orders.take(std::mem::take);
                         orders.into_iter().try_for_each(|(task, order)| self.obey(task, order))?;
                     }
-                    token => moved += self.pump(token),
+                    token if token % TOKENS_PER_OUTPUT == RELAY => self.relay(token / TOKENS_PER_OUTPUT)?,
+                    token => {
+                        moved += self.pump(token / TOKENS_PER_OUTPUT, (token % TOKENS_PER_OUTPUT) as usize)
+                    }
                 }
             }
             if PART_OF_A_FLOOD.contains(&moved) {
@@ -80,54 +101,102 @@ impl Mover {
         }
     }
 
-    fn obey(&mut self, task: TaskId, order: Order) -> Result<()> {
-        if let (Some(pipes), Some(spec)) = (order.pipes, &order.spec) {
-            self.close(&task);
-            let tokens = [self.last_token + 1, self.last_token + 2];
-            self.last_token += 2;
-            for ((pipe, stream), token) in pipes.into_iter().zip(Stream::BOTH).zip(tokens) {
-                epoll::add(&self.epoll, &pipe, EventData::new_u64(token), EventFlags::IN)
-                    .on("watch the pipe of", task.name.as_str())?;
-                self.sinks
-                    .insert(token, (task.clone(), Sink::new(pipe, spec.clone(), task.name.clone(), stream)));
-            }
-            self.tokens.insert(task.clone(), tokens);
-        }
+    fn watch(&self, descriptor: impl AsFd, number: u64, offset: u64) -> Result<()> {
+        let token = EventData::new_u64(number * TOKENS_PER_OUTPUT + offset);
+        epoll::add(&self.epoll, descriptor, token, EventFlags::IN).on("watch", "a task's output")
+    }
 
+    /// Closing is not enough, since the holder has the descriptor too.
+    fn unwatch(&self, descriptor: impl AsFd) {
+        let _ = epoll::delete(&self.epoll, descriptor);
+    }
+
+    fn obey(&mut self, task: TaskId, order: Order) -> Result<()> {
+        let number = match self.numbers.get(&task) {
+            Some(&number) => number,
+            None => self.open(task, &order)?,
+        };
+        if let Some(output) = self.outputs.get_mut(&number) {
+            output.sinks.iter_mut().for_each(|sink| sink.spec = order.spec.clone());
+            output.relays.extend(order.relays);
+            output.flush = output.flush.max(order.flush);
+            output.abandoned = output.abandoned.max(order.abandoned);
+            output.is_closing = order.close;
+        }
         // Every order moves what is there, which also makes the files of a task that never prints.
-        for token in self.tokens.get(&task).copied().into_iter().flatten() {
-            if let (Some((_, sink)), Some(spec)) = (self.sinks.get_mut(&token), &order.spec) {
-                sink.spec = spec.clone();
-            }
-            self.pump(token);
+        self.pump_both(number);
+        self.relay(number)
+    }
+
+    fn open(&mut self, task: TaskId, order: &Order) -> Result<u64> {
+        self.last_number += 1;
+        let sinks = Stream::BOTH.map(|stream| {
+            Sink::new(
+                Arc::clone(&order.pipes[stream as usize]),
+                order.spec.clone(),
+                task.name.clone(),
+                stream,
+            )
+        });
+        sinks.iter().try_for_each(|sink| self.watch(&sink.pipe, self.last_number, sink.stream as u64))?;
+        self.numbers.insert(task.clone(), self.last_number);
+        let (relays, watched_socket, flush, abandoned) = Default::default();
+        let output = Output { task, sinks, relays, watched_socket, flush, abandoned, is_closing: false };
+        self.outputs.insert(self.last_number, output);
+        Ok(self.last_number)
+    }
+
+    /// Moves what the task's relays have, and then does what was waiting for their end.
+    fn relay(&mut self, number: u64) -> Result<()> {
+        while let Some(ended) = self.outputs.get_mut(&number).and_then(Output::pump_relay) {
+            self.pump_both(number);
+            self.news.post(|news| news.ended_relays.push(ended));
         }
-        if order.close {
-            self.close(&task);
+        let Some(mut output) = self.outputs.remove(&number) else { return Ok(()) };
+        let socket = output.relays.front().and_then(Relay::socket).cloned();
+        if socket.as_ref().map(Arc::as_ptr) != output.watched_socket.as_ref().map(Arc::as_ptr) {
+            output.watched_socket.inspect(|socket| self.unwatch(socket));
+            socket.iter().try_for_each(|socket| self.watch(socket, number, RELAY))?;
+            output.watched_socket = socket;
         }
-        if let Some(run) = order.flush {
-            self.news.post(|news| _ = news.flushed.insert(task, run));
+        let is_moved = |run: &mut u32| output.relays.iter().all(|relay| relay.attachment.run.number > *run);
+        if let Some(run) = output.flush.take_if(is_moved) {
+            self.news.post(|news| _ = news.flushed.insert(output.task.clone(), run));
+        }
+        if output.is_closing && output.relays.is_empty() {
+            output.sinks.iter().for_each(|sink| self.unwatch(&sink.pipe));
+            self.numbers.remove(&output.task);
+            self.news.post(|news| _ = news.closed.insert(output.task));
+        } else {
+            self.outputs.insert(number, output);
         }
         Ok(())
     }
 
-    fn close(&mut self, task: &TaskId) {
-        for token in self.tokens.remove(task).into_iter().flatten() {
-            if let Some((_, sink)) = self.sinks.remove(&token) {
-                // Closing is not enough, since a child that has just forked has the pipe too.
-                let _ = epoll::delete(&self.epoll, &sink.pipe);
-            }
+    fn pump_both(&mut self, number: u64) {
+        for stream in Stream::BOTH {
+            self.pump(number, stream as usize);
         }
     }
 
-    fn pump(&mut self, token: u64) -> u64 {
-        let Some((task, sink)) = self.sinks.get_mut(&token) else { return 0 };
-        sink.pump(&self.allocs).unwrap_or_else(|loss| {
-            self.news.post(|news| {
-                let trouble = news.trouble.entry(task.clone()).or_default();
-                trouble.dropped_bytes += loss.bytes;
-                trouble.cause = loss.cause.to_string();
-            });
+    fn pump(&mut self, number: u64, sink: usize) -> u64 {
+        let Some(output) = self.outputs.get_mut(&number) else { return 0 };
+        output.sinks[sink].pump(&self.allocs).unwrap_or_else(|loss| {
+            self.news.post(|news| news.add_trouble(&output.task, loss.bytes, loss.cause.to_string()));
             0
+        })
+    }
+}
+
+impl Output {
+    /// Reads from the first relay, and returns it if it has ended or will never carry anything.
+    fn pump_relay(&mut self) -> Option<Relay> {
+        let latest = self.relays.back()?.attachment.run.number;
+        self.relays.pop_front_if(|relay| {
+            relay.pump(self.sinks.each_ref().map(|sink| sink.pipe.as_fd()));
+            let run = relay.attachment.run.number;
+            let is_over = run < latest || Some(run) <= self.abandoned;
+            relay.socket().is_none() || (is_over && relay.has_carried_nothing())
         })
     }
 }

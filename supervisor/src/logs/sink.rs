@@ -6,6 +6,7 @@
 use std::fs::File;
 use std::io::{self, Seek, SeekFrom};
 use std::os::fd::OwnedFd;
+use std::sync::Arc;
 
 use rustix::io::Errno;
 use rustix::pipe::{PipeFlags, SpliceFlags, pipe_with, splice, tee};
@@ -24,7 +25,7 @@ const FIRST_PIPE_BYTES: u64 = 64 * 1024;
 const MAX_SKIPS: u64 = 64;
 
 pub struct Sink {
-    pub pipe: OwnedFd,
+    pub pipe: Arc<OwnedFd>,
     pub spec: LogSpec,
     pub task: Name,
     pub stream: Stream,
@@ -38,7 +39,7 @@ pub struct Loss {
 }
 
 impl Sink {
-    pub fn new(pipe: OwnedFd, spec: LogSpec, task: Name, stream: Stream) -> Self {
+    pub fn new(pipe: Arc<OwnedFd>, spec: LogSpec, task: Name, stream: Stream) -> Self {
         Self { pipe, spec, task, stream, file: None, enlarged: false }
     }
 
@@ -156,7 +157,8 @@ mod tests {
         let (reader, writer) = pipe_with(PipeFlags::NONBLOCK).unwrap();
         let spec = LogSpec { directory: ".".into(), max_files, max_file_bytes: LIMIT };
         let task = Name::escape("t");
-        let new_sink = || Sink::new(reader.try_clone().unwrap(), spec.clone(), task.clone(), Stream::Stdout);
+        let new_sink =
+            || Sink::new(reader.try_clone().unwrap().into(), spec.clone(), task.clone(), Stream::Stdout);
 
         let (mut random, mut sink, mut rest) = (fastrand::Rng::with_seed(seed), new_sink(), text);
         while !rest.is_empty() {

@@ -9,7 +9,7 @@ use taskward_sys::{cgroup, clock};
 use super::{Context, Phase, Run};
 use crate::exit;
 use crate::protocol::{End, Guest, Launch, Limits, Outcome, RunId, Started, Tag};
-use crate::record::{Lodging, Main, Record};
+use crate::record::{Lodging, Main, Record, RelayState};
 use crate::spawn::{self, Gate, Place, Progress, Streams};
 
 #[derive(Debug, thiserror::Error)]
@@ -140,6 +140,10 @@ impl Run {
             return self.phase = self.finish(End { oom_killed, ..exit::now(outcome) }, context);
         };
         (self.phase, self.record.lodging) = (Phase::Running { main }, Some(lodging));
+        if self.record.relay == RelayState::Complete {
+            // The Engine hung up on a container that is still running.
+            self.record.relay = RelayState::Begun;
+        }
         let armed = self.arm(context);
         context.tolerate(armed);
         if let Some(signal) = self.record.owed_signal.take() {

@@ -10,6 +10,7 @@
 //! kernel's state and not at what woke it, so a needless call does no harm.
 
 mod begin;
+mod output;
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
@@ -168,7 +169,7 @@ impl Run {
         }
     }
 
-    pub fn signal(&self, signal: i32, context: &mut Context) {
+    fn signal(&self, signal: i32, context: &mut Context) {
         if let Phase::Launching { main, .. } | Phase::Running { main } = &self.phase {
             context.tolerate(main.signal(signal));
         }
@@ -319,6 +320,9 @@ impl Run {
     /// Removes the cgroup first: a slot without one is swept up, while a cgroup without its slot
     /// might be reported again.
     pub fn remove(mut self, context: &mut Context) {
+        if self.record.main.is_none() {
+            context.logs.abandon_relay(&self.id);
+        }
         context.unreaped.extend(self.init.take());
         context.unreaped.retain(|init| init.reap().is_none());
         if self.cgroup_id.is_some() {

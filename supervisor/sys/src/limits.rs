@@ -12,7 +12,7 @@ pub fn inherited_open_files() -> Rlimit {
 
 /// How many tasks the hard limit has room for. `None` if there is no limit.
 pub fn room_for_tasks() -> Option<u64> {
-    // In the supervisor: two pipes, two files, and pidfds for the task and its init.
+    // In the supervisor: two pipes, two files, the task's pidfd, and its init's or its container's socket.
     const FOR_EACH_TASK: u64 = 6;
     // For starts, stops and rotations that are under way.
     const RESERVE: u64 = 128;

@@ -33,6 +33,12 @@ impl Notifier {
         self.watchdog.map(|watchdog| watchdog / 3)
     }
 
+    /// Asks for this much more time for a start or a stop.
+    pub fn extend_timeout(&self, time: Duration) {
+        let message = format!("EXTEND_TIMEOUT_USEC={}", time.as_micros());
+        let _ = self.socket.send_to_addr(message.as_bytes(), &self.address);
+    }
+
     /// It also repeats that we are ready, in case that was lost, and gives a drain the time that it needs.
     pub fn alive(&self) {
         let mut message = "READY=1".to_owned();

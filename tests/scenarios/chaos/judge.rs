@@ -6,6 +6,7 @@ use taskward_tests::{Alloc, Driver, Engine, Node, Signal, mounts_under, names, p
 
 use super::jobs::{Job, Jobs, State};
 use super::ledger::{Exit, Ledger, Live, Run};
+use super::output;
 
 const KILLED: Exit = (137, 9);
 const TERMINATED: Exit = (143, 15);
@@ -39,7 +40,9 @@ pub fn complaints(node: &Node, jobs: &Jobs, ledger: &mut Ledger) -> Vec<String> 
         let runs = |alloc: &Alloc| ledger.runs.get(&alloc.id).map_or(&[][..], Vec::as_slice);
         let own: Vec<_> = allocs.iter().filter(|it| it.job_id == job.name).map(|it| (it, runs(it))).collect();
         for (alloc, runs) in &own {
-            if let Err(complaint) = judge_alloc(job, alloc, runs, &live) {
+            if let Err(complaint) =
+                judge_alloc(job, alloc, runs, &live).and_then(|()| judge_output(node, alloc, runs))
+            {
                 found.push(format!("{complaint}: {}\n  {job:?}", describe(alloc, runs)));
             }
         }
@@ -120,6 +123,27 @@ fn judge_alloc(job: &Job, alloc: &Alloc, runs: &[Run], live: &Live) -> Result<()
     Ok(())
 }
 
+/// Each stream's files must hold just what the runs printed, in order.
+fn judge_output(node: &Node, alloc: &Alloc, runs: &[Run]) -> Result<(), &'static str> {
+    for (first, stream) in [(0, "stdout"), (1, "stderr")] {
+        let saved = node.log_bytes(alloc, stream);
+        let mut rest = &saved[..];
+        for run in runs {
+            let mut number = first;
+            while let Some(after) = rest.strip_prefix(&*output::chunk(&run.who, number)) {
+                (rest, number) = (after, number + 2);
+            }
+            if number < run.printed {
+                return Err("output is lost or changed");
+            }
+        }
+        if !rest.is_empty() {
+            return Err("output is repeated or invented");
+        }
+    }
+    if alloc.events("Log Gap").is_empty() { Ok(()) } else { Err("a gap is reported where there is none") }
+}
+
 fn describe(alloc: &Alloc, runs: &[Run]) -> String {
     let Alloc { id, name, desired_status, client_status, .. } = alloc;
     let events = alloc.task_states.values().flat_map(|task| &task.events);
@@ -129,9 +153,9 @@ fn describe(alloc: &Alloc, runs: &[Run]) -> String {
     format!("{name} {id}, desired {desired_status}, {client_status}\n  ledger: {runs:?}{events}")
 }
 
-/// What the descriptors of the agent and of the supervisor lead to.
-pub fn descriptors(node: &Node) -> [Vec<String>; 2] {
-    [node.agent(), node.supervisor()].map(|process| {
+/// What the descriptors of the agent, the supervisor and the holder lead to.
+pub fn descriptors(node: &Node) -> [Vec<String>; 3] {
+    [node.agent(), node.supervisor(), node.holder()].map(|process| {
         let directory = format!("/proc/{}/fd", process.pid);
         let links =
             names(&directory).into_iter().flat_map(|fd| std::fs::read_link(format!("{directory}/{fd}")));
@@ -140,17 +164,16 @@ pub fn descriptors(node: &Node) -> [Vec<String>; 2] {
 }
 
 /// What remains of allocations, when all have ended.
-pub fn leaks(node: &Node, engine: Option<&Engine<'_>>, idle: &[Vec<String>; 2]) -> Vec<String> {
+pub fn leaks(node: &Node, engine: Option<&Engine<'_>>, idle: &[Vec<String>; 3]) -> Vec<String> {
     fn listed(what: &str, items: &[impl std::fmt::Debug]) -> Option<String> {
         (!items.is_empty()).then(|| format!("{what}: {items:?}"))
     }
-    let daemons = [node.agent().pid, node.supervisor().pid];
-    let staged = ["staging", "networks-v1", "log-marks-v1"]
-        .map(|name| names(node.data_dir().join("run").join(name)))
-        .concat();
+    let daemons = [node.agent().pid, node.supervisor().pid, node.holder().pid];
+    let staged =
+        ["staging", "networks-v1"].map(|name| names(node.data_dir().join("run").join(name))).concat();
     let processes: Vec<u32> = node.pids().into_iter().filter(|pid| !daemons.contains(pid)).collect();
     let pipes = node.data_dir().join("run/pipes");
-    assert!(engine.is_some() || pipes.is_dir(), "the pipes are no longer in {}", pipes.display());
+    assert!(pipes.is_dir(), "the pipes are no longer in {}", pipes.display());
     let pipes: Vec<_> = names(&pipes).into_iter().map(|alloc| (names(pipes.join(&alloc)), alloc)).collect();
     let open = descriptors(node);
     let grown: Vec<_> = open.iter().zip(idle).filter(|(now, idle)| now.len() > idle.len()).collect();

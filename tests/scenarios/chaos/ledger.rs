@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader};
+use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 
 use fastrand::Rng;
@@ -18,9 +19,11 @@ pub type Exit = (i32, i32);
 
 #[derive(Debug)]
 pub struct Run {
-    who: String,
+    pub who: String,
     pub job: String,
     pub version: u32,
+    /// How many chunks it is known to have printed. A kill may have come just after one more.
+    pub printed: u64,
     /// How it was about to end, by its own account.
     pub end: Option<Exit>,
     /// What the test sent it.
@@ -60,6 +63,10 @@ impl Ledger {
     pub fn create(directory: PathBuf) -> Self {
         fs::create_dir(&directory).expect("create a directory");
         File::create(directory.join("lines")).expect("create the ledger");
+        // The tasks of `exec` run as nobody.
+        for (path, mode) in [(directory.clone(), 0o777), (directory.join("lines"), 0o666)] {
+            fs::set_permissions(path, PermissionsExt::from_mode(mode)).expect("set a mode");
+        }
         let reader = BufReader::new(File::open(directory.join("lines")).expect("open the ledger"));
         Self { directory, reader, line: String::new(), runs: BTreeMap::new(), problems: Vec::new() }
     }
@@ -74,7 +81,11 @@ impl Ledger {
             match words[2..] {
                 ["start", job, version] => {
                     let version = version.parse().expect("a version");
-                    runs.push(Run { who, job: job.into(), version, end: None, sent: None });
+                    runs.push(Run { who, job: job.into(), version, printed: 0, end: None, sent: None });
+                }
+                ["printed", count] => {
+                    let run = runs.iter_mut().rfind(|run| run.who == who).expect("a start before output");
+                    run.printed = count.parse().expect("a count");
                 }
                 ["end", code, signal] => {
                     let run = runs.iter_mut().rfind(|run| run.who == who).expect("a start before an end");

@@ -7,6 +7,7 @@ mod faults;
 mod jobs;
 mod judge;
 mod ledger;
+mod output;
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
@@ -188,7 +189,7 @@ impl Round<'_> {
         supervisor.await_death();
     }
 
-    fn judge(mut self, name: &str, engine: Option<&Engine<'_>>, idle: &[Vec<String>; 2]) {
+    fn judge(mut self, name: &str, engine: Option<&Engine<'_>>, idle: &[Vec<String>; 3]) {
         let node = self.node;
         judge::await_none(&format!("{name}, once faults had ceased"), || {
             judge::complaints(node, &self.jobs, &mut self.ledger)

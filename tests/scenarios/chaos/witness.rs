@@ -1,15 +1,19 @@
 //! The task of the chaos scenario. It writes its own start and end in a ledger, a line for each:
-//! `ALLOC WHO start JOB VERSION`, `ALLOC WHO end CODE SIGNAL` or `ALLOC WHO problem TEXT`. `WHO` is its
+//! `ALLOC WHO start JOB VERSION`, `ALLOC WHO printed CHUNKS`, `ALLOC WHO end CODE SIGNAL` or
+//! `ALLOC WHO problem TEXT`. `WHO` is its
 //! pid as it sees it, and the tick at which it started.
 //!
 //! Its arguments are the ledger's directory, the job's version, its lifetime in milliseconds, and any of
 //! `stubborn` (it ignores SIGTERM) and `daemon` (it leaves a child behind). SIGUSR1 ends it early.
+
+mod output;
 
 use std::fs::File;
 use std::io::Write;
 use std::net::TcpListener;
 use std::path::Path;
 use std::process::{self, Command};
+use std::sync::Mutex;
 use std::time::Duration;
 
 use nix::sys::signal::{SigSet, Signal, raise};
@@ -57,15 +61,40 @@ fn main() {
         #[expect(clippy::zombie_processes, reason = "the child is there to be left behind")]
         daemon.stdin(seat.try_clone().expect("share the lock")).spawn().expect("start a child");
     }
-    println!("output, so that the pipes are in use");
 
+    let printed = Mutex::new(0);
+    let print = || {
+        let mut count = printed.lock().expect("the count");
+        let chunk = output::chunk(&format!("{alloc} {who}"), *count);
+        let written = match *count % 2 {
+            0 => rustix::io::write(std::io::stdout(), &chunk),
+            _ => rustix::io::write(std::io::stderr(), &chunk),
+        };
+        assert_eq!(written, Ok(chunk.len()));
+        *count += 1;
+        note(&format!("printed {count}"));
+        count
+    };
     let lifetime = Duration::from_millis(lifetime.parse().expect("a lifetime"));
     std::thread::spawn(move || {
         std::thread::sleep(lifetime);
         nix::sys::signal::kill(Pid::this(), Signal::SIGUSR1).expect("signal itself");
     });
-    while signals.wait().expect("wait for a signal") == Signal::SIGTERM && has("stubborn") {}
+    std::thread::scope(|threads| {
+        threads.spawn(|| {
+            loop {
+                drop(print());
+                std::thread::sleep(Duration::from_millis(20));
+            }
+        });
+        while signals.wait().expect("wait for a signal") == Signal::SIGTERM && has("stubborn") {}
+        // The lock keeps these its last words.
+        let _count = print();
+        end(note)
+    })
+}
 
+fn end(note: impl Fn(&str)) -> ! {
     // Mostly distinct, so that one run's exit cannot pass for another's.
     let code = match fastrand::u8(..8) {
         // A namespace's first process cannot signal itself to death.

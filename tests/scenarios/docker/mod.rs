@@ -8,6 +8,7 @@ mod lives;
 mod output;
 mod outside;
 mod ports;
+mod secrets;
 
 use taskward_tests::{Driver, Job, Node, Puppet, Task};
 

@@ -1,90 +1,178 @@
-//! A container's output reaches its files whole, and once.
+//! A container's output reaches its files whole, once and unchanged.
 
-use std::fs;
-
-use taskward_tests::{Driver, Engine, Job, Node, Signal, Task, need, read, wait_until};
+use taskward_tests::{Driver, Engine, Job, Node, Signal, assert_mentions, fill, need, wait_until};
 
 use super::{script, service};
 
+fn output(node: &Node, job: &str) -> Vec<u8> {
+    node.log_bytes(&node.alloc(job), "stdout")
+}
+
+fn numbers(range: std::ops::Range<u64>) -> Vec<u8> {
+    range.flat_map(|number| format!("{number}\n").into_bytes()).collect()
+}
+
+/// Disturbs a container that counts, and returns the count once the last number has been saved.
+#[track_caller]
+fn count_through(node: &Node, rounds: usize, disturb: impl Fn(usize)) -> u64 {
+    let counter = service(node, "counter");
+    counter.does("complain once").does("count");
+    for round in 0..rounds {
+        let before = output(node, "counter").len();
+        wait_until("more lines", || output(node, "counter").len() > before + 20);
+        disturb(round);
+    }
+    let before = output(node, "counter").len();
+    wait_until("more lines", || output(node, "counter").len() > before + 20);
+    let count: u64 = counter.ask("finish").parse().unwrap();
+    wait_until("the last line", || output(node, "counter").ends_with(&numbers(count - 1..count)));
+    assert_eq!(node.cli(&["logs", "counter", "--stderr"]).success(), "once\n");
+    count
+}
+
 #[test]
-fn no_line_is_lost_or_repeated_across_kills_of_the_agent_and_the_engine() {
+fn no_line_is_lost_or_repeated_across_kills_of_the_agent_and_the_supervisor() {
     let node = need!(Node::start(""));
     let engine = need!(Engine::start(&node));
-    let counter = service(&node, "counter");
-    let file = node.alloc_dir(&node.alloc("counter")).join("alloc/logs/main.stdout.0");
-    counter.does("complain once").does("count");
-    for round in 0..12 {
-        let before = read(&file).len();
-        wait_until("more lines", || read(&file).len() > before + 20);
-        match round {
-            4 | 8 => {
-                engine.end(if round == 4 { Signal::SIGTERM } else { Signal::SIGKILL });
-                engine.resume();
-            }
-            _ => {
-                node.kill_both();
-                node.start_agent();
-            }
-        }
-    }
-    let count: u64 = counter.ask("finish").parse().unwrap();
-    let copied = || read(&file).lines().map(|line| line.parse().unwrap()).collect::<Vec<u64>>();
-    wait_until("the last line", || copied().last() == Some(&(count - 1)));
-    // An Engine that is killed loses what it had read and not written, so only its own record can be asked for.
-    let recorded = engine.docker(&["logs", &format!("main-{}", node.alloc("counter").id)]);
-    assert_eq!(read(&file), recorded);
-    assert!(copied().is_sorted() && copied().len() as u64 > count / 2);
-    assert_eq!(node.cli(&["logs", "counter", "--stderr"]).success(), "once\n");
+    let count = count_through(&node, 8, |_| {
+        node.kill_both();
+        node.start_agent();
+    });
+
+    assert!(output(&node, "counter") == numbers(0..count));
     assert!(node.alloc("counter").events("Log Gap").is_empty());
+    let name = format!("main-{}", node.alloc("counter").id);
+    wait_until("the Engine's own log", || engine.docker(&["logs", &name]).into_bytes() == numbers(0..count));
 }
 
 #[test]
-fn a_flood_is_rotated_and_whole_though_the_agent_dies_in_the_middle() {
-    const LINES: u64 = 100_000;
+fn what_is_printed_while_every_process_of_ours_is_dead_comes_from_the_engines_log() {
     let node = need!(Node::start(""));
     let _engine = need!(Engine::start(&node));
-    let task = Task::workload(&[&format!("lines {LINES}")])
-        .on(Driver::Docker, &node)
-        .with("logs {\nmax_files = 50\nmax_file_size = 1\n}");
+    let count = count_through(&node, 3, |_| {
+        node.kill_both();
+        node.holder().kill();
+        node.start_agent();
+    });
+
+    assert!(output(&node, "counter") == numbers(0..count));
+    assert_eq!(node.alloc("counter").events("Log Gap").len(), 3);
+}
+
+#[test]
+fn each_restart_of_the_engine_is_reported_and_counted_and_repeats_nothing() {
+    let node = need!(Node::start(""));
+    let engine = need!(Engine::start(&node));
+    let count = count_through(&node, 2, |round| {
+        engine.end([Signal::SIGTERM, Signal::SIGKILL][round]);
+        engine.resume();
+    });
+
+    let saved = String::from_utf8(output(&node, "counter")).unwrap();
+    let saved: Vec<u64> = saved.lines().map(|line| line.parse().unwrap()).collect();
+    // An Engine that ends loses what it had read and not passed on.
+    assert!(saved.is_sorted_by(|a, b| a < b) && saved.len() as u64 > count * 9 / 10, "{saved:?}");
+    assert_eq!(node.alloc("counter").events("Log Gap").len(), 2);
+    node.await_metric("taskward_log_gaps_total", &[], 2.0);
+}
+
+#[test]
+fn a_flood_is_whole_though_the_agent_and_the_supervisor_die_in_the_middle() {
+    const LINES: u64 = 2_000_000;
+    let node = need!(Node::start(""));
+    let _engine = need!(Engine::start(&node));
+    // The Engine's own log is far smaller than the flood.
+    let task = script(&format!("seq 0 {}", LINES - 1)).with("logs {\nmax_files = 50\nmax_file_size = 1\n}");
     node.submit(Job::batch("flood", task));
     let logs = node.alloc_dir(&node.alloc("flood")).join("alloc/logs");
-    for index in [0, 2, 4] {
+    for index in [1, 3, 5] {
         wait_until("another file", || logs.join(format!("main.stdout.{index}")).exists());
-        let _ = node.end_agent(Signal::SIGKILL);
+        node.kill_both();
         node.start_agent();
     }
-    node.await_status("flood", "complete");
-    let whole = || {
-        (0..50)
-            .flat_map(|index| fs::read(logs.join(format!("main.stdout.{index}"))))
-            .flatten()
-            .collect::<Vec<u8>>()
-    };
-    wait_until("the last line", || whole().ends_with(format!("{:099}\n", LINES - 1).as_bytes()));
-    assert!(
-        whole() == (0..LINES).flat_map(|number| format!("{number:099}\n").into_bytes()).collect::<Vec<_>>()
-    );
+
+    wait_until("the last file", || logs.join("main.stdout.14").exists());
+    node.await_alloc("flood", "to end", |alloc| alloc.has_ended());
+    wait_until("the last line", || output(&node, "flood").ends_with(&numbers(LINES - 1..LINES)));
+    assert!(output(&node, "flood") == numbers(0..LINES));
 }
 
 #[test]
-fn long_and_unfinished_lines_are_kept_and_what_the_engine_has_dropped_is_told() {
+fn long_lines_and_bytes_that_are_not_text_are_unchanged_with_the_agent_down() {
     let node = need!(Node::start(""));
     let _engine = need!(Engine::start(&node));
-    let long = script("head -c 40000 /dev/zero | tr '\\0' x; echo; printf unfinished");
-    assert_eq!(node.output_of(Job::batch("long", long)), format!("{}\nunfinished", "x".repeat(40_000)));
+    let mut random = fastrand::Rng::with_seed(1);
+    let noise = std::iter::repeat_with(|| random.u8(..)).take(300_000);
+    let bytes: Vec<u8> = [b'x'; 40_000].into_iter().chain(noise).chain(*b"unfinished").collect();
+    std::fs::write(node.path("shared/bytes"), &bytes).unwrap();
+    for (job, config) in
+        [("plain", ""), ("terminal", "tty = true"), ("unlogged", "logging { type = \"none\" }")]
+    {
+        node.submit(Job::batch(job, node.puppet_task(job).on(Driver::Docker, &node).with_config(config)));
+        let alloc = node.await_status(job, "running");
+        let _ = node.end_agent(Signal::SIGKILL);
 
-    let task = node
-        .puppet_task("small")
-        .on(Driver::Docker, &node)
-        .with_config("logging {\ntype = \"json-file\"\nconfig {\nmax-size = \"10k\"\nmax-file = 2\n}\n}");
-    node.submit(Job::service("small", task));
-    node.puppet("small").does("say first");
-    node.await_output("small", "first\n");
-    // Once this shows, the agent has noted how far it came with the first.
-    node.puppet("small").does("say second");
-    node.await_output("small", "first\nsecond\n");
-    let _ = node.end_agent(Signal::SIGKILL);
-    node.puppet("small").does("lines 2000");
+        // A terminal would otherwise change line breaks.
+        let print = format!("sh stty -opost <&1 2>/dev/null; cat {}", node.path("shared/bytes").display());
+        node.puppet(job).does(&print).ends("exit 0");
+
+        wait_until("the output", || node.log_bytes(&alloc, "stdout").len() >= bytes.len());
+        node.start_agent();
+        assert!(node.await_status(job, "complete").events("Log Gap").is_empty());
+        assert!(output(&node, job) == bytes, "{job}");
+    }
+}
+
+#[test]
+fn a_container_that_prints_and_exits_while_both_are_dead_loses_nothing() {
+    let node = need!(Node::start(""));
+    let engine = need!(Engine::start(&node));
+    let task = node.puppet_task("work").on(Driver::Docker, &node).with_config("logging { type = \"none\" }");
+    node.submit(Job::batch("work", task));
+    node.await_status("work", "running");
+    node.kill_both();
+
+    node.puppet("work").does("sh seq 0 99999").ends("exit 0");
+    wait_until("the Engine to see the exit", || engine.docker(&["ps", "--quiet"]).is_empty());
     node.start_agent();
-    taskward_tests::assert_mentions!(node.await_event("small", "Log Gap").display_message, "rotated");
+
+    assert!(node.await_status("work", "complete").events("Log Gap").is_empty());
+    assert!(output(&node, "work") == numbers(0..100_000));
+}
+
+#[test]
+fn output_that_the_engine_gave_up_on_is_reported() {
+    let node = need!(Node::start(""));
+    let engine = need!(Engine::start(&node));
+    let flooder = service(&node, "flooder");
+    let process = flooder.process();
+    node.kill_both();
+
+    flooder.child("lines 100000");
+    let logged = || engine.docker(&["logs", &engine.containers()[0]]).len();
+    wait_until("the Engine's buffer to fill", || logged() > 1_000_000);
+    process.kill();
+    // The Engine gives up after two seconds, and shows no sign of it.
+    std::thread::sleep(std::time::Duration::from_millis(2500));
+    node.start_agent();
+
+    assert_mentions!(node.await_event("flooder", "Log Gap").display_message, "buffer was full");
+}
+
+#[test]
+fn output_goes_on_when_the_engines_disk_is_full() {
+    let node = need!(Node::start(""));
+    let _engine = need!(Engine::start(&node));
+    let containers = node.path("docker/data/containers");
+    need!(taskward_tests::mount_small_disk(&containers));
+    let web = service(&node, "web");
+
+    fill(&containers.join("ballast"));
+    web.does("sh seq 0 4999");
+    std::fs::remove_file(containers.join("ballast")).unwrap();
+    node.kill_both();
+    node.start_agent();
+    web.does("sh seq 5000 9999");
+
+    wait_until("all of the output", || output(&node, "web") == numbers(0..10_000));
 }

@@ -77,7 +77,6 @@ fn an_exit_while_agent_and_supervisor_are_dead_has_its_exact_cause_and_time() {
         let node = need!(Node::start_with_bpf(""));
         every_exit_is_exact(&node, driver, || node.kill_both(), || node.start_agent());
         node.await_metric("taskward_task_exits_total", &[("witness", "slot")], CASES.len() as f64);
-        // Its pipe had no holder left, so its last words may be gone.
-        node.alloc("code").main().only("Log Gap");
+        assert!(node.alloc("code").events("Log Gap").is_empty());
     }
 }

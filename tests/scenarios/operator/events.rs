@@ -37,8 +37,8 @@ fn a_follower_gets_each_event_once_through_the_death_of_both() {
     assert_mentions!(follower.stderr(), "Waiting for it to return");
 
     let web = events(&node, &["web"]);
-    assert_eq!(kinds(&web), ["Received", "Task Setup", "Started", "Log Gap", "Terminated", "Not Restarting"]);
-    assert_eq!(web[4]["Event"]["ExitCode"], 42);
+    assert_eq!(kinds(&web), ["Received", "Task Setup", "Started", "Terminated", "Not Restarting"]);
+    assert_eq!(web[3]["Event"]["ExitCode"], 42);
     assert_eq!(
         events(&node, &[&node.alloc("web").id[..8], "--index", &web[2]["Index"].to_string()]),
         web[3..]

@@ -27,6 +27,8 @@ pub enum Ailment {
     FailingCheck,
     /// It fails the task.
     FailedScript,
+    /// The machine is going down. That is no fault of a service, so it costs a service no attempt.
+    Shutdown,
 }
 
 impl Supplied {

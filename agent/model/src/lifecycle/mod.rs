@@ -54,6 +54,8 @@ pub struct World {
     pub able_since: Instant,
     /// It may have been replaced while we were down, so nothing starts until the servers have said.
     pub unconfirmed: bool,
+    /// The machine is going down. Every run is stopped, and none starts.
+    pub shutting_down: bool,
     pub port_wait: Duration,
     pub max_kill_timeout: Duration,
 }
@@ -75,8 +77,9 @@ pub enum Input {
     Signal(Option<TaskName>, Signal),
     /// What has become of an ended allocation's directory.
     Collected(Collection),
-    /// The state was saved during another boot.
-    Rebooted,
+    /// The state was saved during another boot. With what is known of how its runs ended, where
+    /// [`RunStatus::Emptying`] means that a better answer may follow.
+    Rebooted(Vec<(TaskName, u32, RunStatus)>),
     /// The supervisor is new to us, and may not have heard what we asked. With all the runs that it
     /// has, in order: one taken in alone could end a sibling whose own run is not known yet.
     Reconnected(Vec<(TaskName, u32, RunStatus)>),
@@ -95,7 +98,10 @@ pub enum Input {
     /// What keeps this run from starting, or that nothing does any more.
     Waiting(TaskName, u32, Option<Wait>),
     Run(TaskName, u32, RunStatus),
+    /// Output is being dropped, for this reason.
     LogTrouble(TaskName, String),
+    /// Some output may be missing, as this text says.
+    LogGap(TaskName, String),
     /// The task's artifacts are in place.
     Fetched(TaskName),
     /// With a digest of what it now is.
@@ -136,6 +142,14 @@ pub struct Finish {
     /// The OOM killer ended some process of the run, which need not be the main one.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub oom_killed: bool,
+}
+
+impl Finish {
+    /// For a run of an earlier boot whose end nobody recorded.
+    pub fn of_reboot(time: Wall) -> Self {
+        let outcome = Outcome::Exited(Exit::Unknown("the machine was restarted".into()));
+        Self { process: None, time, outcome, log_gap: false, oom_killed: false }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -88,12 +88,16 @@ impl Order {
         }
     }
 
+    pub fn is_next_to_stop(&self, task: &Task) -> bool {
+        stop_rank(task) <= self.first_to_stop
+    }
+
     /// Why the task must end, once it is its turn.
     pub fn halt_of(&self, task: &Task, state: &TaskState, any_ran: bool) -> Option<&Halt> {
         let applies = match task.hook {
             // Where nothing was ever set up there is nothing to clean up.
             Hook::Poststop => !self.prepared && !any_ran,
-            _ => !state.has_open_run() || stop_rank(task) <= self.first_to_stop,
+            _ => !state.has_open_run() || self.is_next_to_stop(task),
         };
         self.halt.as_ref().filter(|_| applies)
     }

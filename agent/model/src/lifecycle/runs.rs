@@ -180,6 +180,10 @@ impl Stepper<'_> {
                 match ailment {
                     Ailment::FailingCheck => self.apply_restart_policy(finish.time),
                     Ailment::FailedScript => self.give_up("Its change script failed".into(), finish.time),
+                    Ailment::Shutdown if finish.outcome == Outcome::NeverRan => self.enter(Phase::Queued),
+                    Ailment::Shutdown if done => self.die(false, finish.time),
+                    Ailment::Shutdown if self.ends_on_success() => self.apply_restart_policy(finish.time),
+                    Ailment::Shutdown => self.restart(Duration::ZERO, "the machine was shut down".into()),
                 }
             }
             _ if stopped && self.state.restart_requested => {
@@ -221,19 +225,27 @@ impl Stepper<'_> {
 
     /// Every process died with the last boot, and every instant saved is from its clock. What
     /// prestart and poststart tasks did may be gone too, so they run again if `mains_return`.
-    pub fn rebooted(&mut self, mains_return: bool) {
+    pub fn rebooted(&mut self, ends: &[(TaskName, u32, RunStatus)], mains_return: bool) {
         self.save();
         self.state.attempts = Attempts::new(self.world.now.instant);
         self.state.collisions.clear();
         // They may not have reached the disk.
         self.state.supplied.has_artifacts = false;
-        let exit = Exit::Unknown("the machine was restarted".into());
+        let name = self.name;
+        let own = || ends.iter().filter(|(task, ..)| task == name);
+        let (finish, is_final) = match own().find(|(_, run, _)| *run == self.state.run) {
+            Some((.., RunStatus::Ended(finish))) => (finish.clone(), true),
+            Some((.., RunStatus::Emptying(finish))) => (finish.clone(), false),
+            _ => (Finish::of_reboot(self.world.now.wall), true),
+        };
         match self.state.phase {
             Phase::Dead { .. } => {}
             Phase::Queued | Phase::AwaitingPorts | Phase::Backoff { .. } => self.enter(Phase::Queued),
             // No fault of the service, so it costs no attempt.
             Phase::Starting | Phase::Running if !self.kind.runs_to_completion() || self.spec.sidecar => {
-                self.record(EventKind::Terminated { exit, likely_cause: None, oom_killed: false });
+                if let Finish { outcome: Outcome::Exited(exit), time, oom_killed, .. } = finish {
+                    self.record_at(time, EventKind::Terminated { exit, likely_cause: None, oom_killed });
+                }
                 self.restart(Duration::ZERO, "the machine was restarted".into());
             }
             Phase::Starting
@@ -241,10 +253,16 @@ impl Stepper<'_> {
             | Phase::Delaying { .. }
             | Phase::Stopping { .. }
             | Phase::Ending(_) => {
-                self.main_is_gone(self.unwitnessed(Outcome::Exited(exit)));
-                self.emptied();
+                self.main_is_gone(finish);
+                if is_final {
+                    self.emptied();
+                }
                 self.inspected();
             }
+        }
+        if !self.state.has_open_run() {
+            // A service's restart does not wait for the store, and no number may be used twice.
+            self.state.run = own().map(|(_, run, _)| *run).fold(self.state.run, u32::max);
         }
         if self.state.phase == (Phase::Dead { failed: false })
             && mains_return

@@ -4,7 +4,10 @@ use std::time::Duration;
 
 use super::order::Order;
 use super::task::Stepper;
-use super::{Alloc, Collection, Effect, EventKind, Health, Input, Obstacle, Phase, Stage, TaskState, World};
+use super::{
+    Ailment, Alloc, Collection, Effect, EventKind, Health, Input, Obstacle, Phase, RunStatus, Stage,
+    TaskState, World,
+};
 use crate::ids::TaskName;
 use crate::job::Hook;
 use crate::time::{Instant, Span};
@@ -66,7 +69,7 @@ impl Alloc {
                 self.each_task(None, world, effects, |task| task.record(event.clone()));
                 self.state.collection = Some(collection);
             }
-            Input::Rebooted => self.rebooted(world, effects),
+            Input::Rebooted(ends) => self.rebooted(&ends, world, effects),
             Input::Reconnected(runs) => self.each_task(None, world, effects, |task| task.reconnected(&runs)),
             Input::DiskLeftBehind(cause) => {
                 let event = EventKind::Setup(format!("Its sticky disk starts empty, because {cause}"));
@@ -103,6 +106,8 @@ impl Alloc {
             Input::LogTrouble(task, cause) => {
                 self.each_task(Some(&task), world, effects, |task| task.lost_output(&cause))
             }
+            Input::LogGap(task, text) => self
+                .each_task(Some(&task), world, effects, |task| task.record(EventKind::LogGap(text.clone()))),
             Input::Fetched(task) => self.each_task(Some(&task), world, effects, |task| {
                 task.state.supplied.has_artifacts = true;
                 task.save();
@@ -130,7 +135,7 @@ impl Alloc {
         }
     }
 
-    fn rebooted(&mut self, world: &World, effects: &mut Vec<Effect>) {
+    fn rebooted(&mut self, ends: &[(TaskName, u32, RunStatus)], world: &World, effects: &mut Vec<Effect>) {
         let (now, state) = (world.now.instant, &mut self.state);
         state.since.instant = now;
         state.failures.fill(now);
@@ -145,7 +150,7 @@ impl Alloc {
         // Main tasks first, to learn whether any of them will run again.
         self.each_task(None, world, effects, |task| {
             if task.spec.hook == Hook::Main {
-                task.rebooted(false);
+                task.rebooted(ends, false);
             }
         });
         let mains_return = self.order().is_some_and(|order| order.halt.is_none())
@@ -157,7 +162,7 @@ impl Alloc {
                 .any(|(task, spec)| spec.hook == Hook::Main && !task.is_dead());
         self.each_task(None, world, effects, |task| {
             if task.spec.hook != Hook::Main {
-                task.rebooted(mains_return);
+                task.rebooted(ends, mains_return);
             }
         });
         self.enter(Stage::AwaitingPredecessor, world, effects);
@@ -255,7 +260,7 @@ impl Alloc {
     }
 
     fn start_queued(&mut self, world: &World, effects: &mut Vec<Effect>) {
-        let Some(order) = self.order().filter(|_| !world.unconfirmed) else { return };
+        let Some(order) = self.order().filter(|_| !world.unconfirmed && !world.shutting_down) else { return };
         let has_ports = self.group().is_some_and(|group| !group.ports.is_empty());
         self.each_in(Phase::Queued, world, effects, |task| match order.may_start(task.spec) {
             true if has_ports => task.enter(Phase::AwaitingPorts),
@@ -337,7 +342,12 @@ impl Alloc {
         let (order, any_ran) = (Order::of(&self.state, group), self.has_run());
         let (kind, seed) = (self.job.job.kind, self.state.id.0.as_u64_pair().0);
         let halted_for = self.state.halted.map_or(Duration::ZERO, |halted| world.now.instant.since(halted));
-        let group_delay = group.shutdown_delay.saturating_sub(halted_for);
+        let is_first_rank = self.state.tasks.values().all(|task| task.ailment != Some(Ailment::Shutdown));
+        // At a shutdown nothing is halted, and only the first tasks to stop wait for the group.
+        let group_delay = match world.shutting_down && !is_first_rank {
+            true => Duration::ZERO,
+            false => group.shutdown_delay.saturating_sub(halted_for),
+        };
         let is_hurried =
             self.state.assignment.as_ref().is_some_and(|assignment| assignment.no_shutdown_delay);
         // Both maps have the same keys.
@@ -346,7 +356,19 @@ impl Alloc {
                 let halt = order.halt_of(spec, state, any_ran);
                 let shutdown_delay =
                     if is_hurried { Duration::ZERO } else { group_delay.saturating_add(spec.shutdown_delay) };
-                act(&mut Stepper { name, spec, state, kind, shutdown_delay, halt, seed, world, effects });
+                let is_next_to_stop = order.is_next_to_stop(spec);
+                act(&mut Stepper {
+                    name,
+                    spec,
+                    state,
+                    kind,
+                    shutdown_delay,
+                    halt,
+                    is_next_to_stop,
+                    seed,
+                    world,
+                    effects,
+                });
             }
         }
     }

@@ -123,6 +123,8 @@ pub(super) struct Stepper<'a> {
     /// Its own, and what is left of the group's.
     pub shutdown_delay: Duration,
     pub halt: Option<&'a Halt>,
+    /// No task that must stop before it still has a run.
+    pub is_next_to_stop: bool,
     pub seed: u64,
     pub world: &'a World,
     pub effects: &'a mut Vec<Effect>,
@@ -315,6 +317,10 @@ impl Stepper<'_> {
             (Phase::Starting | Phase::Running, Some(halt)) => {
                 let reason = self.announce_halt(halt);
                 self.begin_stop(reason);
+            }
+            (Phase::Starting | Phase::Running, None) if self.world.shutting_down && self.is_next_to_stop => {
+                self.state.ailment = Some(Ailment::Shutdown);
+                self.begin_stop("the machine is shutting down".into());
             }
             (Phase::Running, None) if due => self.act_on_changes(),
             (Phase::Delaying { .. }, _) if due => self.enter_stopping(None),

@@ -35,6 +35,7 @@ impl Rig {
             Moment::default(),
         );
         let world = World {
+            shutting_down: false,
             now,
             predecessor: None,
             hindered: false,
@@ -167,7 +168,7 @@ fn a_reboot_restarts_a_service_and_is_no_success_for_a_batch_task() {
     for kind in ["service", "batch"] {
         let mut rig = Rig::starting(kind);
         rig.report(1, RunStatus::Running(PROCESS));
-        assert!(rig.step(Input::Rebooted).contains(&Effect::Prepare));
+        assert!(rig.step(Input::Rebooted(Vec::new())).contains(&Effect::Prepare));
         assert_eq!(rig.events()[..3], ["Started", "Terminated", "Restarting"]);
         assert_eq!(
             rig.step(Input::Prepared(Ok(()))).is_empty(),
@@ -203,7 +204,7 @@ fn after_a_reboot_nothing_starts_until_the_servers_have_confirmed_it() {
     let mut rig = Rig::starting("service");
     rig.report(1, RunStatus::Running(PROCESS));
     rig.world.unconfirmed = true;
-    assert_eq!(rig.step(Input::Rebooted), [Effect::Prepare]);
+    assert_eq!(rig.step(Input::Rebooted(Vec::new())), [Effect::Prepare]);
     assert_eq!(rig.step(Input::Prepared(Ok(()))), []);
     rig.world.unconfirmed = false;
     assert_eq!(rig.step(Input::Tick), [Effect::Start { task: main(), run: 2, durable: false }]);

@@ -156,7 +156,7 @@ impl Sim {
                 self.agent.life = Life::CatchingUp;
                 let ids: Vec<_> = self.agent.allocs.keys().copied().collect();
                 if self.agent.rebooted {
-                    ids.iter().for_each(|&id| self.step(id, Input::Rebooted));
+                    ids.iter().for_each(|&id| self.step(id, Input::Rebooted(Vec::new())));
                 }
                 self.resynchronise(runs);
                 ids.iter().for_each(|&id| self.step(id, Input::Tick));
@@ -286,6 +286,7 @@ impl Sim {
             .filter(|earlier| !earlier.has_ended());
         let hindered = self.agent.store.retry_at.is_some() || !self.agent.connected;
         World {
+            shutting_down: false,
             now: self.now(),
             predecessor: predecessor.map(|earlier| earlier.as_predecessor(MAX_KILL_TIMEOUT)),
             able_since: if hindered { self.now().instant } else { self.agent.recovered },

@@ -330,7 +330,7 @@ impl Sim {
                 let EventKind::Terminated { exit, .. } = &event.kind else { return };
                 let death = ((alloc, task.clone()), event.time);
                 let is_real = self.ledger.exits.get(&death).is_some_and(|exits| exits.contains(exit));
-                let is_cut_off = *input == Input::Rebooted && matches!(exit, Exit::Unknown(_));
+                let is_cut_off = matches!(input, Input::Rebooted(_)) && matches!(exit, Exit::Unknown(_));
                 self.require(
                     &(alloc.short(), task, exit),
                     [("an exit is never invented", is_real || is_cut_off)],

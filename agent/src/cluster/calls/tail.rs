@@ -55,7 +55,7 @@ impl Call {
         let stream =
             stream.ok_or_else(|| Error::Invalid("the log's type must be \"stdout\" or \"stderr\"".into()))?;
         let reader =
-            Reader::new(self.member.host.layout.allocs(), alloc.state.id, &self.one_task(alloc)?, stream);
+            Reader::new(self.member.host.layout.clone(), alloc.state.id, &self.one_task(alloc)?, stream);
         Ok(Source::Log(alloc.state.id, reader, Some(self.start()?)))
     }
 

@@ -20,13 +20,7 @@ pub struct Body {
 
 /// With `nests`, the container's cgroup goes beneath the run's. An Engine that leaves cgroups to
 /// systemd allows only a slice as the parent, and chooses its own.
-pub fn make(
-    site: &Site,
-    settings: &Settings,
-    variables: &[String],
-    address: Option<IpAddr>,
-    nests: bool,
-) -> Result<Body> {
+pub fn make(site: &Site, settings: &Settings, address: Option<IpAddr>, nests: bool) -> Result<Body> {
     let (host, joins) = (&site.host, settings.joins(site.network_mode()));
     let names = names(site, settings, address);
     let mounts = mounts::make(site, settings, &names)?;
@@ -38,10 +32,6 @@ pub fn make(
 
     let mut json = json!({
         "Image": settings.image.to_string(),
-        // An empty list would replace the image's own.
-        "Entrypoint": Some(&settings.entrypoint).filter(|words| !words.is_empty()),
-        "Cmd": Some(&settings.command).filter(|words| !words.is_empty()),
-        "Env": variables,
         "User": site.task.user,
         "WorkingDir": settings.work_dir,
         "Tty": settings.tty,
@@ -201,15 +191,11 @@ fn labels(site: &Site, settings: &Settings) -> Pairs {
         .collect()
 }
 
-/// The Engine's files are all that holds output while we are down, so by default they hold as much as ours.
+/// The default is Nomad's. Our own files do not depend on the Engine's log.
 fn log_config(site: &Site, settings: &Settings) -> Value {
-    match (settings.logging.as_ref().or(site.host.config.docker.logging.as_ref()), site.task.logs) {
-        (Some(logging), _) => json!({"Type": logging.driver, "Config": logging.options}),
-        (None, logs) => {
-            let megabytes =
-                logs.map_or(2, |logs| (u64::from(logs.max_files) * u64::from(logs.max_file_mb)).max(2));
-            json!({"Type": "json-file", "Config": {"max-file": "2", "max-size": format!("{megabytes}m")}})
-        }
+    match settings.logging.as_ref().or(site.host.config.docker.logging.as_ref()) {
+        Some(logging) => json!({"Type": logging.driver, "Config": logging.options}),
+        None => json!({"Type": "json-file", "Config": {"max-file": "2", "max-size": "2m"}}),
     }
 }
 

@@ -14,7 +14,7 @@ use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::engine::{Container, Engine, absent_is_none};
-use super::{Error, anchor, body, noting, settings};
+use super::{Error, anchor, attach, body, entrypoint, keeper, noting, settings};
 use crate::drivers::{self, Site};
 use crate::supplies::Shelf;
 use crate::{network, services};
@@ -50,6 +50,8 @@ fn name(site: &Site) -> String {
 
 async fn guest(site: &Site, wanted: watch::Receiver<bool>) -> drivers::Result<Option<Guest>> {
     let (engine, name) = (&site.host.docker.engine, name(site));
+    // So the output of the last container comes first, and that container is not removed unread.
+    keeper::await_reattached(&site.host, &site.id().task).await;
     let patient_until = Instant::now() + REMOVAL_PATIENCE;
     loop {
         let Some(found) = engine.inspect(&name).await? else {
@@ -71,7 +73,12 @@ async fn guest(site: &Site, wanted: watch::Receiver<bool>) -> drivers::Result<Op
             (Some(unix_nanos), _) => return Ok(Some(describe(site, container, found, unix_nanos).await?)),
             (None, Some(error)) => return Err(Error::Passing(format!("start the container: {error}")).into()),
             (None, None) if !*wanted.borrow() => return Ok(None),
-            (None, None) => _ = start(engine, &container.id).await.transpose()?,
+            (None, None) => {
+                let has_terminal = found.config.and_then(|config| config.tty) == Some(true);
+                if attach::before_start(site, &container.id, has_terminal).await? {
+                    start(engine, &container.id).await.transpose()?;
+                }
+            }
         }
     }
 }
@@ -99,12 +106,13 @@ async fn create(site: &Site, name: &str) -> drivers::Result<()> {
     let nests = info.cgroup_driver == Some(SystemInfoCgroupDriverEnum::CGROUPFS)
         && site.host.controllers.has_one_path(&site.host.tree);
     let (own_site, config) = (site.clone(), config.clone());
-    let make = move || {
+    let make = move || -> drivers::Result<_> {
         let address = network::address(&own_site.host.layout, own_site.alloc.state.id);
         let (settings, variables) = settings(&own_site, &config, address)?;
-        body::make(&own_site, &settings, &variables, address, nests)
+        Ok((body::make(&own_site, &settings, address, nests)?, settings, variables))
     };
-    let mut body = spawn_blocking(make).await??;
+    let (mut body, settings, variables) = spawn_blocking(make).await??;
+    entrypoint::set_command(site, &settings, variables, &mut body.json).await?;
     if let Some(hostname) = &body.anchor {
         body.json["HostConfig"]["NetworkMode"] =
             format!("container:{}", anchor::drop_in(site, hostname).await?).into();
@@ -145,7 +153,7 @@ async fn displace(
         engine.kill(id).await;
         engine.await_stop(id).await.map(drop)
     } else {
-        // Its output may not all be copied yet.
+        // Its end may not be stored yet.
         let options = &RenameContainerOptions { name: format!("{name}-{}", earlier.run.number) };
         absent_is_none(
             engine

@@ -16,6 +16,7 @@ use tokio::io::AsyncWriteExt;
 use tokio::net::unix::pipe;
 use tokio::sync::{oneshot, watch};
 
+use super::{Boots, entrypoint};
 use crate::drivers::Site;
 
 /// Dropping it closes the connection to the Engine.
@@ -28,15 +29,19 @@ pub struct Remote {
 /// The session is `None` if the command has ended already.
 pub async fn start(site: &Site, request: Request) -> Result<(Option<Session>, Remote, Ends)> {
     let engine = &site.host.docker.engine;
-    let container =
-        engine.container_of(&site.id()).await?.context("the Engine has no container for the task")?;
+    let container = engine
+        .container_of(&site.id(), Boots::This)
+        .await?
+        .context("the Engine has no container for the task")?;
     let (docker, tty) = (engine.client()?, request.terminal.is_some());
     let size = watch::Sender::new(
         request.terminal.as_ref().map_or(Size { rows: 0, columns: 0 }, |terminal| terminal.size),
     );
+    let mut variables = entrypoint::secret_variables(site);
+    variables.extend(request.terminal.and_then(|terminal| Some(format!("TERM={}", terminal.name?))));
     let config = ExecConfig {
         cmd: Some(request.command),
-        env: request.terminal.and_then(|terminal| Some(vec![format!("TERM={}", terminal.name?)])),
+        env: Some(variables),
         tty: Some(tty),
         attach_stdin: Some(true),
         attach_stdout: Some(true),

@@ -68,6 +68,13 @@ pub struct Container {
     pub is_of_this_boot: bool,
 }
 
+/// The boots whose containers a search considers.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Boots {
+    This,
+    Any,
+}
+
 pub fn socket(config: &taskward_config::Docker) -> PathBuf {
     let from_environment = || Some(std::env::var("DOCKER_HOST").ok()?.strip_prefix("unix://")?.into());
     config.socket.clone().or_else(from_environment).unwrap_or_else(|| "/var/run/docker.sock".into())
@@ -204,7 +211,7 @@ impl Engine {
         let label = |name| labels?.get(name).cloned();
         let task = TaskId { group: label(ALLOC)?.try_into().ok()?, name: label(TASK)?.try_into().ok()? };
         let container = Container {
-            // It becomes the name of a file.
+            // It becomes part of a request.
             id: id.filter(|id| id.chars().all(|digit| digit.is_ascii_hexdigit()))?,
             run: RunId { task, number: label(RUN)?.parse().ok()? },
             is_anchor: label(ANCHOR)? == "true",
@@ -241,10 +248,11 @@ impl Engine {
     }
 
     /// The container of a run, if it has one.
-    pub async fn container_of(&self, run: &RunId) -> Result<Option<Container>, Error> {
-        let mut containers = self.containers(Some(&run.task)).await?.into_iter();
-        Ok(containers
-            .find(|container| container.run == *run && container.is_of_this_boot && !container.is_anchor))
+    pub async fn container_of(&self, run: &RunId, boots: Boots) -> Result<Option<Container>, Error> {
+        let mut containers = self.containers(Some(&run.task)).await?;
+        containers
+            .retain(|it| it.run == *run && !it.is_anchor && (it.is_of_this_boot || boots == Boots::Any));
+        Ok(containers.into_iter().max_by_key(|container| container.is_of_this_boot))
     }
 
     /// By name or id. `None` if there is none.

@@ -1,44 +1,54 @@
-//! One keeper for each task that has containers: it copies their output in order, and removes them.
+//! One keeper for each task that has containers: it attaches to those whose output nothing carries,
+//! and removes those that are done with.
 //!
 //! It is told only how far the task's runs have come, and asks the Engine what exists. So it may be
 //! told anything twice, and a new agent's keeper carries on where the last one stopped.
 
-use std::collections::HashMap;
-use std::collections::hash_map::Entry;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use taskward_model::lifecycle::{Exit, Finish, Outcome, Witness};
+use taskward_model::lifecycle::Input;
 use taskward_supervisor::protocol::{LogSpec, RunId, TaskId};
 use tokio::sync::watch;
-use tokio::time::{sleep, timeout};
+use tokio::time::sleep;
 
-use super::engine::{Container, Engine};
-use super::{Error, boot, logs};
+use super::attach;
+use super::engine::{Boots, Container};
 use crate::host::Host;
 use crate::reconciler::Handle;
-
-/// How long an exit that is known waits for the Engine's word on it, and for the last output.
-const PATIENCE: Duration = Duration::from_secs(2);
-/// The same for one that only the Engine can tell, unless the task is being stopped.
-const UNKNOWN_PATIENCE: Duration = Duration::from_secs(60);
-/// The same during a stop: nearly all of the 5 s by which a stop may outlast its `kill_timeout`.
-const STOP_PATIENCE: Duration = Duration::from_secs(4);
+use crate::{holder, naming};
 
 #[derive(Default)]
 pub struct Keepers(Mutex<HashMap<TaskId, watch::Sender<Progress>>>);
 
-/// Each number is that of the last run to have come so far.
+/// Why nothing carries a container's output.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Detachment {
+    /// Its connection broke, and the task has an event that says so.
+    Cut,
+    /// It was started without one.
+    NeverAttached,
+    Reboot,
+}
+
 #[derive(Clone, Default, PartialEq)]
 struct Progress {
-    /// Its container has been started, or never will be.
+    /// The last run whose container has been started, or never will be.
     begun: u32,
-    /// Its end is stored, so the Engine's record is no longer needed.
+    /// The last run whose end is stored, so that the Engine's record is no longer needed.
     released: u32,
-    copied: u32,
+    detached: BTreeMap<u32, (LogSpec, Detachment)>,
+    /// A run has left `detached`, and its sockets are on their way to the holder.
+    is_handing_over: bool,
     /// Rises when there is reason to look again.
     nudges: u32,
-    logs: Option<LogSpec>,
+}
+
+impl Progress {
+    fn is_reattaching(&self) -> bool {
+        !self.detached.is_empty() || self.is_handing_over
+    }
 }
 
 impl Keepers {
@@ -48,30 +58,37 @@ impl Keepers {
 }
 
 /// The run's container has been started, or never will be.
-pub fn watch(host: &Arc<Host>, reconciler: &Handle, run: &RunId, logs: Option<LogSpec>) {
-    let progress = match host.docker.keepers.all().entry(run.task.clone()) {
-        Entry::Occupied(keeper) => keeper.get().clone(),
-        Entry::Vacant(place) => {
-            let progress = place.insert(watch::Sender::default()).clone();
-            tokio::spawn(
-                Keeper {
-                    host: Arc::clone(host),
-                    reconciler: reconciler.clone(),
-                    task: run.task.clone(),
-                    progress: progress.clone(),
-                }
-                .keep(),
-            );
-            progress
-        }
-    };
-    progress.send_modify(|progress| {
-        progress.begun = progress.begun.max(run.number);
-        progress.logs = logs.filter(|_| host.config.docker.collects_logs);
+pub fn watch(host: &Arc<Host>, reconciler: &Handle, run: &RunId) {
+    let mut keepers = host.docker.keepers.all();
+    let progress = keepers.entry(run.task.clone()).or_insert_with(|| {
+        let (host, reconciler, progress) = (Arc::clone(host), reconciler.clone(), watch::Sender::default());
+        tokio::spawn(Keeper { host, reconciler, task: run.task.clone(), progress: progress.clone() }.keep());
+        progress
     });
+    progress.send_modify(|progress| progress.begun = progress.begun.max(run.number));
 }
 
-/// The run is over, and its container may go once its output is copied.
+/// Has the run's output carried again. Returns `false` if that was under way already.
+pub fn reattach(host: &Arc<Host>, reconciler: &Handle, run: &RunId, logs: LogSpec, why: Detachment) -> bool {
+    watch(host, reconciler, run);
+    host.docker.keepers.all().get(&run.task).is_some_and(|progress| {
+        progress.send_if_modified(|progress| progress.detached.insert(run.number, (logs, why)).is_none())
+    })
+}
+
+pub fn is_reattaching(host: &Host, run: &RunId) -> bool {
+    host.docker.keepers.all().get(&run.task).is_some_and(|progress| progress.borrow().is_reattaching())
+}
+
+/// Returns once the holder has all that the task's earlier containers printed.
+pub(super) async fn await_reattached(host: &Host, task: &TaskId) {
+    let progress = host.docker.keepers.all().get(task).map(watch::Sender::subscribe);
+    if let Some(mut progress) = progress {
+        let _ = progress.wait_for(|progress| !progress.is_reattaching()).await;
+    }
+}
+
+/// The run is over, and its container may go.
 pub fn release(host: &Host, run: &RunId) {
     if let Some(progress) = host.docker.keepers.all().get(&run.task) {
         progress.send_modify(|progress| {
@@ -79,93 +96,6 @@ pub fn release(host: &Host, run: &RunId) {
             progress.nudges = progress.nudges.wrapping_add(1);
         });
     }
-}
-
-/// Completes the kernel's word on an end with the Engine's, if that comes in time.
-pub async fn conclude(
-    host: &Host,
-    run: &RunId,
-    mut finish: Finish,
-    mut wanted: watch::Receiver<bool>,
-) -> Finish {
-    let is_unknown = matches!(finish.outcome, Outcome::Exited(Exit::Unknown(_)));
-    let copied = host.docker.keepers.all().get(&run.task).map(watch::Sender::subscribe);
-    let is_stopped = !*wanted.borrow();
-    let engine = &host.docker.engine;
-    let ask = async {
-        // The Engine started it after the supervisor had given up on it. `amend` waits for its end.
-        if is_unknown
-            && finish.process.is_none()
-            && let Some(id) = still_running(engine, run).await
-        {
-            engine.kill(&id).await;
-        }
-        if let Err(error) = amend(host, run, &mut finish, is_stopped).await {
-            tracing::warn!(run = run.cgroup(), "{error}");
-        }
-        if let Some(mut progress) = copied {
-            let _ = timeout(PATIENCE, progress.wait_for(|progress| progress.copied >= run.number)).await;
-        }
-    };
-    tokio::select! {
-        () = ask => {}
-        () = patience(is_unknown, &mut wanted) => {}
-    }
-    finish
-}
-
-async fn patience(is_unknown: bool, wanted: &mut watch::Receiver<bool>) {
-    if !is_unknown {
-        sleep(PATIENCE).await;
-    } else if timeout(UNKNOWN_PATIENCE, wanted.wait_for(|wanted| !wanted)).await.is_ok() {
-        sleep(STOP_PATIENCE).await;
-    }
-}
-
-/// Unlike a listing, an inspection waits for a start that is under way.
-async fn still_running(engine: &Engine, run: &RunId) -> Option<String> {
-    let id = engine.container_of(run).await.ok()??.id;
-    engine.inspect(&id).await.ok()??.state?.running?.then_some(id)
-}
-
-async fn amend(host: &Host, run: &RunId, finish: &mut Finish, is_stopped: bool) -> Result<(), Error> {
-    let engine = &host.docker.engine;
-    let Some(container) =
-        engine.container_of(run).await?.filter(|_| matches!(finish.outcome, Outcome::Exited(_)))
-    else {
-        // The stop came before its container was made.
-        if is_stopped
-            && finish.process.is_none()
-            && matches!(finish.outcome, Outcome::Exited(Exit::Unknown(_)))
-        {
-            finish.outcome = Outcome::NeverRan;
-        }
-        return Ok(());
-    };
-    // By then the Engine has also let go of the container's ports.
-    let Some(state) = engine.await_stop(&container.id).await? else { return Ok(()) };
-    finish.oom_killed |= state.oom_killed == Some(true);
-    let code = state.exit_code.and_then(|code| u8::try_from(code).ok());
-    let exit = match (&finish.outcome, boot::unix_nanos(state.finished_at.as_deref()).zip(code)) {
-        (Outcome::Exited(Exit::Unknown(_)), _) if boot::unix_nanos(state.started_at.as_deref()).is_none() => {
-            finish.outcome = Outcome::NeverRan;
-            return Ok(());
-        }
-        // The Engine's own code for a container that it lost.
-        (Outcome::Exited(Exit::Unknown(_)), Some((time, code)))
-            if code != 255 || finish.process.is_some_and(|process| process.pid == 0) =>
-        {
-            finish.time = time;
-            if code == 137 && finish.oom_killed {
-                Exit::OutOfMemory(Witness::Engine)
-            } else {
-                Exit::Code(code, Witness::Engine)
-            }
-        }
-        _ => return Ok(()),
-    };
-    finish.outcome = Outcome::Exited(exit);
-    Ok(())
 }
 
 struct Keeper {
@@ -179,7 +109,7 @@ impl Keeper {
     async fn keep(self) {
         let _interest = self.host.docker.engine.interest();
         tokio::select! {
-            () = self.copy() => {}
+            () = self.reattach_each() => {}
             () = self.remove() => {}
         }
     }
@@ -201,49 +131,62 @@ impl Keeper {
         }
     }
 
-    async fn copy(&self) {
-        let report = |(bytes, cause)| {
-            let task = self.task.clone();
-            self.reconciler.tell(move |reconciler| reconciler.lost_output(&task, bytes, cause));
-        };
+    async fn reattach_each(&self) {
         loop {
-            let Progress { begun, copied, logs, .. } =
-                self.once(|progress| progress.begun > progress.copied).await;
-            let containers = if logs.is_some() { self.containers().await } else { Vec::new() };
-            let due = containers.iter().filter(|container| {
-                !container.is_anchor && (copied + 1..=begun).contains(&container.run.number)
-            });
-            for (container, spec) in due.filter_map(|container| Some((container, logs.as_ref()?))) {
-                if let Err(error) = logs::copy(&self.host, container, spec, &report).await {
-                    report((0, format!("{error:#}")));
+            let detached = self.once(|progress| !progress.detached.is_empty()).await.detached;
+            for (number, (logs, why)) in detached {
+                let gap = match self.reattach(RunId { task: self.task.clone(), number }, logs, why).await {
+                    Ok(is_exact) if is_exact || why == Detachment::Cut => None,
+                    Ok(_) => Some(
+                        "The Docker Engine's log does not reach back to the last output that was saved"
+                            .into(),
+                    ),
+                    Err(error) => Some(format!("The container's output cannot be read: {error:#}")),
+                };
+                if let Some((text, (id, task))) = gap.zip(naming::parse_task(&self.task)) {
+                    self.reconciler
+                        .call(move |reconciler| reconciler.step(id, Input::LogGap(task, text)))
+                        .await;
                 }
-                self.progress.send_modify(|progress| progress.copied = container.run.number);
+                self.progress.send_modify(|progress| progress.is_handing_over = false);
             }
-            self.progress.send_modify(|progress| progress.copied = begun);
         }
+    }
+
+    /// Returns whether the output is known to go on just where it had stopped.
+    async fn reattach(&self, run: RunId, logs: LogSpec, why: Detachment) -> anyhow::Result<bool> {
+        let boots = if why == Detachment::Reboot { Boots::Any } else { Boots::This };
+        let resumed = attach::resume(&self.host, &run, boots, logs).await;
+        // A notice that comes from here on may be about the new sockets, so it counts again.
+        self.progress.send_modify(|progress| {
+            progress.detached.remove(&run.number);
+            progress.is_handing_over = true;
+        });
+        let Some(resumed) = resumed? else { return Ok(true) };
+        if !resumed.sockets.is_empty() {
+            holder::keep(&self.host, resumed.attachment, &resumed.sockets).await?;
+        }
+        Ok(resumed.is_exact)
     }
 
     /// Returns when nothing is left to keep. What it fails to remove, it leaves to a sweep.
     async fn remove(&self) {
-        let (engine, mut seen) = (&self.host.docker.engine, Progress::default());
+        let mut seen = Progress::default();
         loop {
-            seen = self.once(|progress| *progress != seen).await;
+            seen = self.once(|progress| *progress != seen && !progress.is_reattaching()).await;
             for container in self.containers().await {
-                let last = if container.is_anchor { seen.begun } else { seen.released.min(seen.copied) };
+                let last = if container.is_anchor { seen.begun } else { seen.released };
                 if container.run.number <= last {
                     if !super::sweep::remove(&self.host, &container).await {
                         self.host.docker.untidy.notify_one();
                     }
-                } else if container.run.number <= seen.released && container.is_running {
-                    // The Engine started it after we had given up on it.
-                    engine.kill(&container.id).await;
                 }
             }
-            let mut keepers = self.host.docker.keepers.all();
-            if seen.released.min(seen.copied) >= seen.begun && *self.progress.borrow() == seen {
-                keepers.remove(&self.task);
+            if seen.released >= seen.begun && *self.progress.borrow() == seen {
+                self.host.docker.keepers.all().remove(&self.task);
                 let group = self.task.group.clone();
-                return self.reconciler.tell(move |reconciler| reconciler.release_again(group));
+                self.reconciler.call(move |reconciler| reconciler.release_again(group)).await;
+                return;
             }
         }
     }

@@ -1,6 +1,6 @@
 //! The `docker` driver.
 //!
-//! The Engine starts a container and keeps its output. All else is the kernel's: once started, a
+//! The Engine starts a container and passes on its output. All else is the kernel's: once started, a
 //! container is a run like any other, whose state, signals and end need no Engine.
 //!
 //! | Module | Concern |
@@ -10,19 +10,24 @@
 //! | `images`, `auth` | pulls, their credentials, and the removal of what we pulled |
 //! | `body`, `mounts` | a task as the Engine takes it |
 //! | `boot`, `anchor` | the start of a container, in the group's network namespace if it has one |
-//! | `keeper`, `logs` | the rest of a container's life: its output, its end and its removal |
+//! | `entrypoint` | how secrets reach it without lying on the Engine's disk |
+//! | `attach`, `backfill` | the connection to its output, and what was printed while there was none |
+//! | `keeper`, `end` | the rest of its life, and the Engine's word on its end |
 //! | `sweep` | containers that an earlier agent left |
 //! | `command` | `exec` |
 
 mod anchor;
+mod attach;
 mod auth;
+mod backfill;
 mod body;
 mod boot;
 pub mod command;
+mod end;
 mod engine;
+mod entrypoint;
 mod images;
 mod keeper;
-mod logs;
 mod mounts;
 mod policy;
 mod sweep;
@@ -31,15 +36,18 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use taskward_config::Config;
+use taskward_model::environment::Variables;
 use taskward_model::job::docker::{self, Image, Settings};
 use taskward_model::lifecycle::{Awaited, Wait};
 use taskward_supervisor::layout::Layout;
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep};
 
+pub use self::attach::log_spec;
 pub use self::boot::boot;
-pub use self::engine::{Engine, Health};
-pub use self::keeper::{conclude, release, watch};
+pub use self::end::conclude;
+pub use self::engine::{Boots, Engine, Health};
+pub use self::keeper::{Detachment, is_reattaching, reattach, release, watch};
 pub use self::policy::admit;
 pub use self::sweep::{remove_all, tend};
 use super::Site;
@@ -111,12 +119,12 @@ fn settings(
     site: &Site,
     config: &docker::Docker,
     address: Option<IpAddr>,
-) -> super::Result<(Settings, Vec<String>)> {
+) -> super::Result<(Settings, Variables)> {
     let node = site.host.node();
     let environment = site.inner_environment(&node, Default::default(), address);
     let settings = config.expand(&environment).map_err(Error::from)?;
     admit(&site.host, &settings, Some(site))?;
-    Ok((settings, environment.variables.iter().map(|(name, value)| format!("{name}={value}")).collect()))
+    Ok((settings, environment.variables))
 }
 
 /// Gets the images that the start will need.

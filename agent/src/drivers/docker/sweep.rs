@@ -1,6 +1,5 @@
 //! Watches over the Engine as a whole: its health, and the containers and images that we have left in it.
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,7 +9,6 @@ use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep_until, timeout};
 
 use super::engine::{Container, Engine, Health};
-use super::logs::mark_path;
 use crate::host::Host;
 use crate::metrics::METRICS;
 use crate::reconciler::Handle;
@@ -85,18 +83,13 @@ async fn sweep(host: &Arc<Host>, reconciler: &Handle) {
 }
 
 async fn leftovers(host: &Arc<Host>, reconciler: &Handle) -> anyhow::Result<()> {
-    // Before the containers, so that every mark in it had its container by then.
-    let marks = std::fs::read_dir(host.layout.log_marks()).into_iter().flatten().flatten();
-    let marks: Vec<_> = marks.map(|entry| entry.path()).filter(|path| path.extension().is_none()).collect();
-    let containers = host.docker.engine.containers(None).await?;
-    let used: BTreeSet<_> =
-        containers.iter().map(|container| mark_path(&host.layout, &container.id)).collect();
-    marks.iter().filter(|mark| !used.contains(*mark)).for_each(|mark| _ = std::fs::remove_file(mark));
-
-    for container in containers {
-        let run = container.run.clone();
-        let is_stray = !container.is_of_this_boot
-            || reconciler.call(move |reconciler| reconciler.is_stray(&run)).await.unwrap_or(false);
+    for container in host.docker.engine.containers(None).await? {
+        let Container { run, is_of_this_boot, .. } = container.clone();
+        let is_stray = reconciler.call(move |reconciler| match is_of_this_boot {
+            true => reconciler.is_stray(&run),
+            false => !reconciler.is_unread(&run),
+        });
+        let is_stray = is_stray.await.unwrap_or(false);
         if is_stray {
             remove(host, &container).await;
         }
@@ -107,7 +100,7 @@ async fn leftovers(host: &Arc<Host>, reconciler: &Handle) -> anyhow::Result<()> 
 /// Returns whether it is gone.
 pub(super) async fn remove(host: &Host, container: &Container) -> bool {
     match host.docker.engine.remove(&container.id).await {
-        Ok(()) => _ = std::fs::remove_file(mark_path(&host.layout, &container.id)),
+        Ok(()) => {}
         // Another removal is under way, which may yet fail.
         Err(error) if error.is(409) => return false,
         Err(error) => {

@@ -1,11 +1,14 @@
 //! The control thread: one epoll loop over the agent's socket and every run.
 
+mod output;
+
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
-use std::convert::Infallible;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixListener;
 use std::time::Duration;
 
+use nix::sys::signal::{SigSet, Signal};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
 use rustix::buffer::spare_capacity;
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
@@ -18,20 +21,31 @@ use taskward_sys::{On, Result, clock, process};
 
 use crate::adopt;
 use crate::connection::Connection;
+use crate::journal::{Exit, Journal};
 use crate::layout::{Layout, with_socket_path};
 use crate::logs::Logs;
 use crate::protocol::{Name, Notice, Request, RunId, RunState, VERSION};
 use crate::run::{Context, Phase, Run};
 
-/// Names a source of events to epoll. Runs have the numbers after the three below, never reused.
+/// Names a source of events to epoll. Runs have the numbers after those below, never reused.
 type Token = u64;
 const LISTENER: Token = 0;
 const AGENT: Token = 1;
 const LOGS: Token = 2;
+const HOLDER: Token = 3;
+const TERMINATION: Token = 4;
+
+/// How long a connected agent has to store an exit before the journal takes it.
+const JOURNAL_DELAY: Duration = Duration::from_millis(100);
+/// How long SIGTERM waits for the last exits and output to be written, and how often it looks.
+const TERMINATION_TIMEOUT: Duration = Duration::from_secs(2);
+const TERMINATION_INTERVAL: Duration = Duration::from_millis(5);
 
 pub struct Control {
     layout: Layout,
     context: Context,
+    journal: Journal,
+    termination: SignalFd,
     epoll: OwnedFd,
     listener: UnixListener,
     /// Given up for a moment when there is no other descriptor for the agent's connection.
@@ -45,7 +59,14 @@ pub struct Control {
 
 impl Control {
     pub fn new(layout: Layout, tree: Cgroup) -> Result<Self> {
-        // Bound first, so that the agent can connect and wait while we adopt.
+        // Before any thread exists, so that all of them inherit the mask.
+        let signals = SigSet::from(Signal::SIGTERM);
+        let termination = signals
+            .thread_block()
+            .and_then(|()| SignalFd::with_flags(&signals, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC))
+            .on("catch", "SIGTERM")?;
+
+        // Bound early, so that the agent can connect and wait while we adopt.
         let socket = layout.supervisor_socket();
         let _ = std::fs::remove_file(&socket);
         let listener = with_socket_path("listen on", &socket, |path| UnixListener::bind(path))?;
@@ -60,8 +81,11 @@ impl Control {
             logs: Logs::start(&layout)?,
             warning: None,
         };
+        let (journal, journaled) = Journal::open(layout.exit_journal())?;
         let mut control = Self {
             layout,
+            journal,
+            termination,
             context,
             epoll: epoll::create(CreateFlags::CLOEXEC).on("create", "an epoll instance")?,
             spare: listener.as_fd().try_clone_to_owned().ok(),
@@ -69,19 +93,22 @@ impl Control {
             agent: None,
             runs: HashMap::new(),
             tokens: BTreeMap::new(),
-            last_token: LOGS,
+            last_token: TERMINATION,
             deadlines: BTreeSet::new(),
         };
         control.watch(&control.listener, LISTENER, EventFlags::IN)?;
         control.watch(&control.context.logs, LOGS, EventFlags::IN)?;
-        for run in adopt::all(&mut control.context)? {
+        control.watch(&control.context.logs.held, HOLDER, EventFlags::IN)?;
+        control.watch(&control.termination, TERMINATION, EventFlags::IN)?;
+        for run in adopt::all(journaled, &mut control.context)? {
             control.insert(run)?;
         }
         Ok(control)
     }
 
-    /// Returns only if epoll itself fails. Exiting is then the safe thing: a successor adopts.
-    pub fn run(mut self) -> Result<Infallible> {
+    /// Fails only if epoll itself does. Exiting is then the safe thing: a successor adopts.
+    pub fn run(mut self) -> Result<()> {
+        let mut exit_at = None;
         let mut events = Vec::with_capacity(128);
         let notifier = Notifier::from_environment();
         let mut notify_at = Some(Duration::ZERO);
@@ -91,7 +118,16 @@ impl Control {
                 notifier.alive();
                 notify_at = notifier.interval().map(|interval| now + interval);
             }
-            let next = self.deadlines.first().map(|&(at, _)| at).into_iter().chain(notify_at).min();
+            if exit_at.is_some_and(|at| at <= now || self.has_written_everything()) {
+                return Ok(());
+            }
+            let deadlines = [
+                self.deadlines.first().map(|&(at, _)| at),
+                self.context.logs.held.deadline(),
+                notify_at,
+                exit_at.map(|_| now + TERMINATION_INTERVAL),
+            ];
+            let next = deadlines.into_iter().flatten().min();
             let wait = next.map(|at| at.saturating_sub(now));
             // Longer timeouts need `epoll_pwait2`. Waking early is harmless.
             let wait = wait.and_then(|wait| Timespec::try_from(wait.min(Duration::from_secs(86_400))).ok());
@@ -104,8 +140,16 @@ impl Control {
                     LISTENER => self.accept()?,
                     AGENT => self.serve()?,
                     LOGS => self.collect_log_news()?,
+                    HOLDER => self.hear_holder()?,
+                    TERMINATION => {
+                        let _ = self.termination.read_signal();
+                        exit_at.get_or_insert(clock::monotonic() + TERMINATION_TIMEOUT);
+                    }
                     run => self.update(run, |_, _| {})?,
                 }
+            }
+            if self.context.logs.held.deadline().is_some_and(|at| at <= clock::monotonic()) {
+                self.hear_holder()?;
             }
             let due = self.deadlines.range(..(clock::monotonic(), Token::MAX));
             for run in due.map(|&(_, run)| run).collect::<Vec<_>>() {
@@ -113,6 +157,11 @@ impl Control {
             }
             self.flush()?;
         }
+    }
+
+    fn has_written_everything(&self) -> bool {
+        self.journal.is_written()
+            && !self.runs.values().any(|run| matches!(run.state(), RunState::Emptying(..)))
     }
 
     fn watch(&self, fd: impl AsFd, token: Token, flags: EventFlags) -> Result<()> {
@@ -144,6 +193,10 @@ impl Control {
         self.deadlines.extend(run.deadline().map(|at| (at, token)));
         if let Some((fd, flags)) = run.interest() {
             self.watch(fd, token, flags)?;
+        }
+        if let RunState::Emptying(started, end) | RunState::Ended(started, end) = run.state() {
+            let delay = if self.agent.is_some() { JOURNAL_DELAY } else { Duration::ZERO };
+            self.journal.note(Exit { run: run.id.clone(), started, end }, delay);
         }
         // The wait for the logs is short, and not worth a message of its own.
         if run.state() != before && !matches!(run.phase, Phase::Flushing { .. }) {
@@ -182,6 +235,7 @@ impl Control {
         let groups = groups.into_iter().filter_map(|name| name.try_into().ok()).collect();
         notices.push(Notice::Synced { groups });
         notices.iter().for_each(|notice| self.send(notice));
+        self.report_all_detached();
         self.collect_log_news()
     }
 
@@ -223,16 +277,18 @@ impl Control {
             Request::Reserve(id, tag, limits) => {
                 self.begin(id, |id, context| Run::reserve(id, tag, &limits, context))?
             }
-            Request::Attach(id, guest) => self.with_run(id, |run, context| run.attach(&guest, context))?,
+            Request::Attach(id, guest) => {
+                // The holder sent us the container's socket before the agent started the container.
+                self.hear_holder()?;
+                self.with_run(id.clone(), |run, context| run.attach(&guest, context))?;
+                self.report_detached(&id);
+            }
             Request::Abandon(id, outcome) => {
                 self.with_run(id, |run, context| run.abandon(outcome, context))?
             }
             Request::Stop { run, signal, timeout } => {
                 let kill_at = clock::monotonic().saturating_add(timeout);
                 self.with_run(run, |run, context| run.stop(signal, kill_at, context))?;
-            }
-            Request::Signal { run, signal } => {
-                self.with_run(run, |run, context| run.signal(signal, context))?
             }
             Request::Acknowledge(id) => self.acknowledge(&id),
             Request::Release(group) => self.release(&group),
@@ -259,14 +315,19 @@ impl Control {
     }
 
     fn report(&mut self, id: RunId) {
-        let run = self.tokens.get(&id).and_then(|token| self.runs.get(token));
-        self.send(&Notice::Run(id, run.map_or(RunState::Absent, Run::state)));
+        let state = self.find(&id).map_or(RunState::Absent, Run::state);
+        self.send(&Notice::Run(id, state));
+    }
+
+    fn find(&self, id: &RunId) -> Option<&Run> {
+        self.runs.get(self.tokens.get(id)?)
     }
 
     fn acknowledge(&mut self, id: &RunId) {
         let Some(&token) = self.tokens.get(id) else { return };
         if self.runs.get(&token).is_some_and(|run| matches!(run.phase, Phase::Ended)) {
             self.tokens.remove(id);
+            self.journal.forget(id);
             self.runs.remove(&token).into_iter().for_each(|run| run.remove(&mut self.context));
         }
     }
@@ -281,24 +342,6 @@ impl Control {
             self.context.tolerate(self.context.controllers.remove(&cgroup));
             self.context.logs.close(group);
         }
-    }
-
-    fn collect_log_news(&mut self) -> Result<()> {
-        for run in self.context.logs.take_flushed() {
-            if let Some(&token) = self.tokens.get(&run) {
-                self.update(token, Run::flushed)?;
-            }
-        }
-        if self.agent.is_some() {
-            for (task, trouble) in self.context.logs.take_trouble() {
-                self.send(&Notice::LogTrouble {
-                    task,
-                    dropped_bytes: trouble.dropped_bytes,
-                    cause: trouble.cause,
-                });
-            }
-        }
-        Ok(())
     }
 
     fn send(&mut self, notice: &Notice) {

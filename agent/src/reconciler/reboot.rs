@@ -1,0 +1,60 @@
+//! What the first agent of a boot learns about the runs of the boot before.
+
+use std::collections::HashMap;
+
+use taskward_model::ids::{AllocId, TaskName};
+use taskward_model::lifecycle::{Finish, Input, Phase, RunStatus};
+use taskward_supervisor::protocol::{RunId, RunState};
+
+use super::{Reconciler, runs};
+use crate::drivers::docker::Detachment;
+use crate::{clock, naming};
+
+impl Reconciler {
+    /// `journaled` are the supervisor's runs, which it can only have from its journal.
+    pub(super) fn take_in_reboot(&mut self, ids: &[AllocId], journaled: &[(RunId, RunState)]) {
+        let mut ends: HashMap<AllocId, Vec<(TaskName, u32, RunStatus)>> = HashMap::new();
+        for (run, state) in journaled {
+            if let Some((id, task)) = naming::parse_task(&run.task) {
+                ends.entry(id).or_default().push((task, run.number, runs::status(state.clone())));
+            }
+        }
+        for &id in ids {
+            let mut ends = ends.remove(&id).unwrap_or_default();
+            let containers = self.open_containers(id);
+            for (task, run) in &containers {
+                self.reattach(&naming::run(id, task, *run), Detachment::Reboot);
+                // The Engine may know more of its end, so the run is not over yet.
+                let journaled =
+                    ends.extract_if(.., |(name, number, _)| (&*name, *number) == (task, *run)).next();
+                let finish = match journaled {
+                    Some((.., RunStatus::Ended(finish))) => finish,
+                    _ => Finish::of_reboot(clock::now().wall),
+                };
+                ends.push((task.clone(), *run, RunStatus::Emptying(finish)));
+            }
+            self.step(id, Input::Rebooted(ends));
+            for (task, run) in containers {
+                match self.unconcluded(id, &task) {
+                    Some(_) => _ = self.containers.unread.insert(naming::run(id, &task, run)),
+                    None => self.release_container(&naming::run(id, &task, run)),
+                }
+            }
+        }
+    }
+
+    /// The tasks whose current run may have a container, each with that run.
+    pub(super) fn open_containers(&self, id: AllocId) -> Vec<(TaskName, u32)> {
+        let tasks = self.alloc(id).into_iter().flat_map(|alloc| &alloc.state.tasks);
+        let open = tasks.filter(|(name, task)| task.has_open_run() && self.is_container(id, name));
+        open.map(|(name, task)| (name.clone(), task.run)).collect()
+    }
+
+    /// What is known so far of an end that may still be amended.
+    pub(super) fn unconcluded(&self, id: AllocId, task: &TaskName) -> Option<Finish> {
+        match &self.alloc(id)?.state.tasks.get(task)?.phase {
+            Phase::Ending(ending) if !ending.emptied => Some(ending.finish.clone()),
+            _ => None,
+        }
+    }
+}

@@ -3,16 +3,19 @@
 use std::time::Duration;
 
 use anyhow::Result;
+use taskward_config::Config;
 use taskward_supervisor::layout::Layout;
 use taskward_supervisor::main_cgroup;
 use taskward_sys::cgroup::Cgroup;
 use taskward_sys::controllers::Controllers;
 use taskward_sys::{lock, mount};
 
-use crate::daemon::CREATED_MARK;
+use crate::daemon::{CREATED_MARK, Invocation};
 use crate::drivers::docker;
-use crate::network;
 use crate::store::{Store, unstored};
+use crate::supplies::revocation::{self, Issuers};
+use crate::web::Api;
+use crate::{network, services};
 
 const PATIENCE: Duration = Duration::from_secs(30);
 
@@ -50,9 +53,9 @@ pub fn run(layout: &Layout) -> Result<bool> {
         }
         remove_tree(&tree)?;
     }
-    if let Err(error) = crate::services::consul::remove_all(layout) {
-        eprintln!("warning: services may remain in Consul until an agent runs here again: {error:#}");
-    }
+    let invocation = Invocation::read(layout).ok().flatten();
+    let config = invocation.and_then(|last| taskward_config::load(&last.paths).ok());
+    withdraw(layout, config.as_ref().map(|loaded| &loaded.config), |warning| eprintln!("warning: {warning}"));
     network::remove_all(layout)?;
     mount::detach_beneath(&layout.runtime())?;
     mount::detach_beneath(&layout.allocs())?;
@@ -69,6 +72,21 @@ pub fn run(layout: &Layout) -> Result<bool> {
         let _ = std::fs::remove_file(path);
     }
     Ok(true)
+}
+
+/// Removes what tasks that have all ended still have in Consul and Vault. It blocks.
+pub fn withdraw(layout: &Layout, config: Option<&Config>, warn: impl Fn(String)) {
+    let consul = config.map(|config| config.consul.endpoint.clone());
+    if let Err(error) = services::consul::remove_all(layout, consul.clone().unwrap_or_default()) {
+        warn(format!("services may remain in Consul until an agent runs here again: {error:#}"));
+    }
+    // Without the configuration we do not know where a token may be sent.
+    let Some(consul) = consul.map(Api::consul) else { return };
+    let vault =
+        config.and_then(|config| config.vault.as_ref()).map(|vault| Api::vault(vault.endpoint.clone()));
+    if let Err(error) = revocation::revoke_all(layout, Issuers { vault: vault.as_ref(), consul: &consul }) {
+        warn(format!("some tokens stay valid until they expire: {error:#}"));
+    }
 }
 
 /// So that an agent started here later brings nothing back.

@@ -71,7 +71,7 @@ groups:
         annotations:
           summary: "Ports are not guarded, and some exits will be unknown. `taskward doctor` says why."
       - alert: TaskwardOutputDropped
-        expr: increase(taskward_log_dropped_bytes_total[10m]) > 0
+        expr: increase(taskward_log_dropped_bytes_total[10m]) > 0 or increase(taskward_log_gaps_total[10m]) > 0
         labels: {severity: warning}
         annotations:
           summary: "Output of tasks could not be written. `taskward events` has the cause."

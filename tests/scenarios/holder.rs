@@ -8,7 +8,7 @@ fn start(node: &Node, driver: Driver) {
 }
 
 fn pipes(process: &Process) -> usize {
-    let descriptors = std::fs::read_dir(format!("/proc/{}/fd", process.pid)).unwrap().flatten();
+    let descriptors = std::fs::read_dir(format!("/proc/{}/fd", process.pid)).into_iter().flatten().flatten();
     let links = descriptors.flat_map(|entry| entry.path().read_link());
     links.filter(|link| link.to_string_lossy().contains("run/pipes")).count()
 }

@@ -136,3 +136,22 @@ fn pipes_that_outlived_their_allocations_cgroup_are_removed() {
 
     taskward_tests::wait_until("the pipes to go", || !pipes.exists());
 }
+
+#[test]
+fn a_log_file_that_hangs_holds_up_the_output_of_no_other_task() {
+    let node = need!(Node::start(""));
+    let [stuck, other] = ["stuck", "other"].map(|name| node.service(name, &[]));
+    stuck.does("say before");
+    node.await_output("stuck", "before\n");
+    let file = node.alloc_dir(&node.alloc("stuck")).join("alloc/logs/main.stdout.0");
+    let blocker = need!(taskward_tests::Blocker::on_open(&file));
+    node.supervisor().kill();
+    blocker.await_catch();
+
+    stuck.does("say meanwhile");
+    other.does("say unhindered");
+
+    node.await_output("other", "unhindered\n");
+    drop(blocker);
+    node.await_output("stuck", "before\nmeanwhile\n");
+}

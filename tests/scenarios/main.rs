@@ -31,6 +31,7 @@ mod periodic;
 mod placement;
 mod port_collision;
 mod reboot;
+mod released_data;
 mod rescheduling;
 mod restart_and_signal;
 mod restarts;

@@ -35,6 +35,10 @@ fn volumes_are_mounted_as_asked(node: &Node, driver: Driver) {
     ] {
         assert_eq!(node.output_of(job(name, driver, SCRIPT, volume, mount)), expected, "{name}");
     }
+    bind_mount(&node.path("open"), &node.path("closed/inner")).expect("mount beneath the volume");
+    let script = "cat /srv/main/inner/name; touch /srv/main/inner/nested || echo , read-only";
+    let nested = job("nested", driver, script, "source = \"closed\"\nread_only = true", "");
+    assert_eq!(node.output_of(nested), "open, read-only\n");
     node.cli(&["gc"]).success();
     assert_eq!(read(node.path("open/written")), "writes\n");
 

@@ -12,6 +12,7 @@ mod host;
 mod nomad;
 mod package;
 mod test;
+mod upgrade;
 mod vm;
 
 use std::process::ExitCode;
@@ -37,6 +38,8 @@ enum Chore {
     Systemd,
     /// Run every test, installing what it needs
     Test,
+    /// Run tasks of every driver under the latest release, and move them to this checkout
+    Upgrade,
     /// Run the kernel-facing and whole-machine scenarios on Debian's kernels in QEMU
     Vm(vm::Args),
 }
@@ -51,6 +54,7 @@ fn main() -> ExitCode {
         Chore::Package(args) => package::run(&args),
         Chore::Systemd => vm::systemd::run(),
         Chore::Test => test::run(),
+        Chore::Upgrade => upgrade::run(),
         Chore::Vm(args) => vm::run(&args),
     };
     match result {

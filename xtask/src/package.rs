@@ -18,6 +18,7 @@ const FILES: &[(&str, &str)] = &[
     ("packaging/monitoring/dashboard.json", "share/taskward/dashboard.json"),
     ("packaging/taskward.hcl", "share/taskward/taskward.hcl"),
     ("README.md", "share/doc/taskward/README.md"),
+    ("CHANGELOG.md", "share/doc/taskward/CHANGELOG.md"),
     ("docs", "share/doc/taskward/docs"),
     ("examples", "share/taskward/examples"),
     ("LICENSE-MIT", "share/doc/taskward/copyright"),

@@ -145,7 +145,7 @@ pub fn run(
     // Waiting for a stalled disk would gain nothing: ending at any instant is safe.
     runtime.shutdown_background();
     if purpose == Purpose::ShutDown {
-        services::consul::remove_all(&host.layout).unwrap_or_else(|error| tracing::warn!("{error:#}"));
+        crate::teardown::withdraw(&host.layout, Some(&host.config), |warning| tracing::warn!("{warning}"));
     }
     for path in [host.layout.api_socket(), host.layout.agent_pid()] {
         let _ = fs::remove_file(path);

@@ -19,7 +19,6 @@ use crate::reconciler::Reconciler;
 use crate::records::{read_record, write_record};
 use crate::services;
 use crate::store::{Contents, Store};
-use crate::supplies::revocation;
 
 /// For each of the steps before and after the tasks' own stops.
 const STEP_TIMEOUT: Duration = Duration::from_secs(10);
@@ -54,13 +53,6 @@ pub(super) async fn run(host: Arc<Host>, store: Store, contents: Contents) -> Re
     tokio::spawn(services::consul::tend(Arc::clone(&host)));
     let stopped = timeout(time_to_stop, reconciler.await_no_runs()).await;
     let stored = timeout(STEP_TIMEOUT, reconciler.store_durably()).await;
-
-    // The tokens are kept in memory, so nobody could revoke them after the boot.
-    reconciler.give_up_tokens();
-    let revoked = timeout(STEP_TIMEOUT, revocation::revoke_queued(&host)).await;
-    if let Err(error) = revoked.context("there was no answer").flatten() {
-        tracing::warn!("some tokens stay valid until they expire: {error:#}");
-    }
     stopped.context("some tasks outlive SIGKILL")??;
     stored.context("the store cannot be written, so the supervisor's journal keeps the exits")??;
     tracing::info!("every task has stopped");

@@ -9,10 +9,11 @@
 
 use std::fmt::Write;
 use std::net::IpAddr;
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{CWD, FileType};
+use rustix::fs::{CWD, FileType, Mode, OFlags};
 use rustix::io::Errno;
 use rustix::mount::{MountAttrFlags, MountPropagationFlags, MoveMountFlags};
 use taskward_model::ids::AllocId;
@@ -149,19 +150,40 @@ impl Pins {
     /// A source that is missing becomes a directory, as the Engine would make it.
     pub fn pin(&mut self, relative: &Path) -> Result<PathBuf> {
         self.alloc.create_all(relative)?;
-        let source = self.alloc.locate(relative)?;
+        self.mount(
+            self.alloc.locate(relative)?,
+            relative,
+            MountAttrFlags::empty(),
+            MountPropagationFlags::PRIVATE,
+        )
+    }
+
+    /// For a path of the host's. Engines before 25 leave the mounts beneath a read-only bind writable.
+    pub fn pin_read_only(&mut self, path: &Path, propagation: MountPropagationFlags) -> Result<PathBuf> {
+        let source =
+            rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).on("open", path)?;
+        self.mount(source, path, MountAttrFlags::MOUNT_ATTR_RDONLY, propagation)
+    }
+
+    fn mount(
+        &mut self,
+        source: OwnedFd,
+        name: &Path,
+        flags: MountAttrFlags,
+        propagation: MountPropagationFlags,
+    ) -> Result<PathBuf> {
         self.count += 1;
         let target = self.directory.join(self.count.to_string());
-        match FileType::from_raw_mode(rustix::fs::fstat(&source).on("inspect", relative)?.st_mode) {
+        match FileType::from_raw_mode(rustix::fs::fstat(&source).on("inspect", name)?.st_mode) {
             FileType::Directory => std::fs::create_dir(&target),
             _ => std::fs::write(&target, ""),
         }
         .on("create", &target)?;
-        mount::copy_tree(source, MountAttrFlags::empty(), MountPropagationFlags::PRIVATE)
+        mount::copy_tree(source, flags, propagation)
             .and_then(|tree| {
                 rustix::mount::move_mount(tree, c"", CWD, &target, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)
             })
-            .on("mount", relative)?;
+            .on("mount", name)?;
         Ok(target)
     }
 }

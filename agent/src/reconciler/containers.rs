@@ -47,10 +47,6 @@ impl Containers {
         self.unread.iter().any(|run| run.task.group == naming::group(alloc))
     }
 
-    pub fn is_concluding(&self) -> bool {
-        self.errands.values().any(|errand| matches!(errand.stage, Stage::Concluding))
-    }
-
     /// Whether the allocation may have a container that is not yet known as its own.
     pub fn is_booting(&self, alloc: AllocId) -> bool {
         let group = naming::group(alloc);

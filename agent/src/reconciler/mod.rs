@@ -305,7 +305,7 @@ impl Reconciler {
         }
         // So do containers that ended meanwhile, for the Engine's word. A frozen one must not keep us.
         let until = tokio::time::Instant::now() + CONCLUSION_PATIENCE;
-        while self.containers.is_concluding() || self.has_uninspected_exits() {
+        while self.has_unconcluded_containers() || self.has_uninspected_exits() {
             let Ok(turned) = tokio::time::timeout_at(until, self.turn()).await else { break };
             turned?;
         }

@@ -50,6 +50,12 @@ impl Reconciler {
         open.map(|(name, task)| (name.clone(), task.run)).collect()
     }
 
+    pub(super) fn has_unconcluded_containers(&self) -> bool {
+        let is_waiting =
+            |&id| self.open_containers(id).iter().any(|(task, _)| self.unconcluded(id, task).is_some());
+        self.allocs.keys().any(is_waiting)
+    }
+
     /// What is known so far of an end that may still be amended.
     pub(super) fn unconcluded(&self, id: AllocId, task: &TaskName) -> Option<Finish> {
         match &self.alloc(id)?.state.tasks.get(task)?.phase {

@@ -5,8 +5,6 @@ use std::time::Duration;
 use anyhow::Result;
 
 use super::Reconciler;
-use crate::naming;
-use crate::supplies::{Shelf, revocation};
 
 impl Reconciler {
     /// The longest that any allocation may need.
@@ -36,14 +34,5 @@ impl Reconciler {
             self.turn().await?;
         }
         Ok(())
-    }
-
-    pub fn give_up_tokens(&mut self) {
-        for (&id, entry) in &mut self.allocs {
-            entry.side = Default::default();
-            for task in entry.alloc.state.tasks.keys() {
-                revocation::queue(&self.host.layout, &Shelf::new(&self.host.layout, &naming::task(id, task)));
-            }
-        }
     }
 }

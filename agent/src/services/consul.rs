@@ -166,9 +166,12 @@ pub async fn report(host: &Host, id: &str, verdict: &Verdict) -> Result<()> {
 }
 
 /// For a data directory that has no agent, and so no configuration. It blocks.
-pub fn remove_all(layout: &Layout) -> Result<()> {
+pub fn remove_all(layout: &Layout, configured: Endpoint) -> Result<()> {
     let Ok(url) = std::fs::read_to_string(layout.consul_record()) else { return Ok(()) };
-    let consul =
-        Api::consul(Endpoint { url, token: std::env::var("CONSUL_HTTP_TOKEN").ok(), ..Endpoint::default() });
+    let consul = Api::consul(Endpoint {
+        url,
+        token: std::env::var("CONSUL_HTTP_TOKEN").ok().or(configured.token),
+        ..configured
+    });
     block_on(reconcile(&consul, &layout.instance(), &BTreeMap::new()))?.1.map_or(Ok(()), Err)
 }

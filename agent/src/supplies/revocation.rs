@@ -6,21 +6,26 @@
 use std::fs;
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use reqwest::Method;
 use serde::{Deserialize, Serialize};
 use taskward_supervisor::layout::Layout;
 use tokio::sync::Notify;
+use tokio::time::timeout;
 
 use super::vault::{self, Pass};
 use super::{Shelf, consul};
+use crate::blocking::block_on;
 use crate::host::Host;
 use crate::records::read_record;
-use crate::web::{Backoff, is_denial};
+use crate::web::{Api, Backoff, is_denial};
 
 const VAULT: &str = "revoke-vault";
 const CONSUL: &str = "revoke-consul";
+
+const FINAL_TIMEOUT: Duration = Duration::from_secs(10);
 
 static QUEUED: Notify = Notify::const_new();
 
@@ -28,6 +33,18 @@ static QUEUED: Notify = Notify::const_new();
 pub(super) enum Token {
     Vault(Pass),
     Consul(String),
+}
+
+#[derive(Clone, Copy)]
+pub struct Issuers<'a> {
+    pub vault: Option<&'a Api>,
+    pub consul: &'a Api,
+}
+
+impl<'a> Issuers<'a> {
+    pub fn of(host: &'a Host) -> Self {
+        Self { vault: host.vault.as_ref(), consul: &host.consul }
+    }
 }
 
 /// Records a token that a task has, to be revoked when the task ends.
@@ -51,11 +68,20 @@ pub fn queue(layout: &Layout, shelf: &Shelf) {
     }
 }
 
+/// Revokes every task's tokens, once no task runs and no agent does. It blocks.
+pub fn revoke_all(layout: &Layout, issuers: Issuers<'_>) -> Result<()> {
+    let list = |directory| fs::read_dir(directory).into_iter().flatten().flatten().map(|entry| entry.path());
+    list(layout.supplies()).flat_map(list).for_each(|task| queue(layout, &Shelf::at(task)));
+    block_on(async {
+        timeout(FINAL_TIMEOUT, revoke_queued(layout, issuers)).await.context("there was no answer")?
+    })
+}
+
 /// For as long as the agent runs.
 pub async fn tend(host: Arc<Host>) {
     let (mut backoff, mut has_warned) = (Backoff::default(), false);
     loop {
-        match revoke_queued(&host).await {
+        match revoke_queued(&host.layout, Issuers::of(&host)).await {
             Ok(()) => {
                 (backoff, has_warned) = (Backoff::default(), false);
                 QUEUED.notified().await;
@@ -73,10 +99,10 @@ pub async fn tend(host: Arc<Host>) {
 }
 
 /// Tries each once, and returns the last failure.
-pub async fn revoke_queued(host: &Host) -> Result<()> {
+async fn revoke_queued(layout: &Layout, issuers: Issuers<'_>) -> Result<()> {
     let mut result = Ok(());
-    for entry in fs::read_dir(host.layout.revocations()).into_iter().flatten().flatten() {
-        match revoke_file(host, &entry.path()).await {
+    for entry in fs::read_dir(layout.revocations()).into_iter().flatten().flatten() {
+        match revoke_file(issuers, &entry.path()).await {
             Ok(()) => _ = fs::remove_file(entry.path()),
             failure => result = failure,
         }
@@ -84,18 +110,18 @@ pub async fn revoke_queued(host: &Host) -> Result<()> {
     result
 }
 
-async fn revoke_file(host: &Host, path: &Path) -> Result<()> {
+async fn revoke_file(issuers: Issuers<'_>, path: &Path) -> Result<()> {
     match read_record(path)? {
-        Some(token) => revoke(host, token).await,
+        Some(token) => revoke(issuers, token).await,
         None => Ok(()),
     }
 }
 
-pub(super) async fn revoke(host: &Host, token: Token) -> Result<()> {
+pub(super) async fn revoke(issuers: Issuers<'_>, token: Token) -> Result<()> {
     let call = match token {
-        Token::Vault(pass) => pass.call(host, Method::POST, "auth/token/revoke-self")?,
+        Token::Vault(pass) => pass.call_to(issuers.vault, Method::POST, "auth/token/revoke-self")?,
         Token::Consul(secret) => {
-            let mut call = host.consul.call(Method::POST, "acl/logout");
+            let mut call = issuers.consul.call(Method::POST, "acl/logout");
             call.token = Some(secret);
             call
         }

@@ -24,6 +24,10 @@ impl Shelf {
         Self(layout.supplies().join(task.group.as_str()).join(task.name.as_str()))
     }
 
+    pub(super) fn at(directory: PathBuf) -> Self {
+        Self(directory)
+    }
+
     pub fn of(site: &Site) -> Self {
         Self::new(&site.host.layout, &site.id().task)
     }

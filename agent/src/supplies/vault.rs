@@ -15,7 +15,7 @@ use super::{Desk, Place, Shelf, State, identity};
 use crate::clock;
 use crate::drivers::Site;
 use crate::host::Host;
-use crate::web::{Backoff, Call, is_denial};
+use crate::web::{Api, Backoff, Call, is_denial};
 
 /// Of a token that we make. It is renewed, so this is how long it outlasts the agent or a power cut.
 const LIFETIME: &str = "24h";
@@ -30,8 +30,11 @@ pub struct Pass {
 
 impl Pass {
     pub fn call<'a>(&self, host: &'a Host, method: Method, path: &str) -> Result<Call<'a>> {
-        let mut call =
-            host.vault.as_ref().context("this node has no `vault` block that is enabled")?.call(method, path);
+        self.call_to(host.vault.as_ref(), method, path)
+    }
+
+    pub(super) fn call_to<'a>(&self, vault: Option<&'a Api>, method: Method, path: &str) -> Result<Call<'a>> {
+        let mut call = vault.context("this node has no `vault` block that is enabled")?.call(method, path);
         call.token = Some(self.token.clone()).filter(|token| !token.is_empty());
         call.headers.extend(self.namespace.clone().map(|name| ("X-Vault-Namespace", name)));
         Ok(call)
@@ -127,7 +130,11 @@ async fn round(desk: &Desk, site: &Site, wanted: &Vault) -> Result<()> {
     // A role that lists no policies passes on those of the agent's token.
     let is_root = granted["policies"].as_array().is_some_and(|policies| policies.contains(&json!("root")));
     if is_root && !wanted.policies.iter().any(|policy| policy == "root") {
-        revocation::revoke(host, Token::Vault(Pass { token: token.into(), namespace })).await?;
+        revocation::revoke(
+            revocation::Issuers::of(host),
+            Token::Vault(Pass { token: token.into(), namespace }),
+        )
+        .await?;
         bail!(UnaskedRoot);
     }
     shelf.put(KEPT, &(token, Lease::of(&granted)))

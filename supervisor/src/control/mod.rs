@@ -33,7 +33,8 @@ const LISTENER: Token = 0;
 const AGENT: Token = 1;
 const LOGS: Token = 2;
 const HOLDER: Token = 3;
-const TERMINATION: Token = 4;
+const LOG_STALL: Token = 4;
+const TERMINATION: Token = 5;
 
 /// How long a connected agent has to store an exit before the journal takes it.
 const JOURNAL_DELAY: Duration = Duration::from_millis(100);
@@ -99,6 +100,7 @@ impl Control {
         control.watch(&control.listener, LISTENER, EventFlags::IN)?;
         control.watch(&control.context.logs, LOGS, EventFlags::IN)?;
         control.watch(&control.context.logs.held, HOLDER, EventFlags::IN)?;
+        control.watch(&control.context.logs.mover, LOG_STALL, EventFlags::IN)?;
         control.watch(&control.termination, TERMINATION, EventFlags::IN)?;
         for run in adopt::all(journaled, &mut control.context)? {
             control.insert(run)?;
@@ -141,6 +143,7 @@ impl Control {
                     AGENT => self.serve()?,
                     LOGS => self.collect_log_news()?,
                     HOLDER => self.hear_holder()?,
+                    LOG_STALL => _ = self.context.tolerate(self.context.logs.mover.replace_stalled_thread()),
                     TERMINATION => {
                         let _ = self.termination.read_signal();
                         exit_at.get_or_insert(clock::monotonic() + TERMINATION_TIMEOUT);

@@ -13,6 +13,7 @@ pub mod frames;
 mod held;
 mod mailbox;
 mod mover;
+mod output;
 mod relay;
 mod sink;
 
@@ -30,7 +31,7 @@ use taskward_sys::{On, Result, clock};
 pub use self::files::{Stream, file_name, indexes};
 pub use self::held::Label;
 use self::held::{Entry, Held};
-use self::mailbox::Mailbox;
+use self::mover::Mover;
 pub use self::relay::Attachment;
 pub(crate) use self::relay::Relay;
 use crate::holder::Key;
@@ -76,13 +77,23 @@ fn make_pipes(pipes: &Path, task: &TaskId) -> Result<Pipes> {
 }
 
 /// What the log thread has yet to do for one task.
-struct Order {
+pub(crate) struct Order {
     pipes: Pipes,
     spec: LogSpec,
     relays: Vec<Relay>,
     flush: Option<u32>,
     abandoned: Option<u32>,
     close: bool,
+}
+
+impl Order {
+    /// Adds what an earlier order, which was not carried out, asked for.
+    fn after(self, earlier: Option<Self>) -> Self {
+        let Some(mut earlier) = earlier else { return self };
+        earlier.relays.extend(self.relays);
+        let (flush, abandoned) = (self.flush.max(earlier.flush), self.abandoned.max(earlier.abandoned));
+        Self { relays: earlier.relays, flush, abandoned, ..self }
+    }
 }
 
 #[derive(Default)]
@@ -92,7 +103,7 @@ pub(crate) struct Trouble {
 }
 
 #[derive(Default)]
-struct News {
+pub(crate) struct News {
     ended_relays: Vec<Relay>,
     flushed: HashMap<TaskId, u32>,
     closed: HashSet<TaskId>,
@@ -122,18 +133,16 @@ struct Open {
 pub(crate) struct Logs {
     directory: PathBuf,
     open: HashMap<Name, HashMap<Name, Open>>,
-    orders: Arc<Mailbox<HashMap<TaskId, Order>>>,
-    news: Arc<Mailbox<News>>,
+    pub mover: Arc<Mover>,
     pub held: Held,
 }
 
 impl Logs {
     /// Carries on with all that the holder has.
     pub fn start(layout: &Layout) -> Result<Self> {
-        let (orders, news) = (Arc::new(Mailbox::new()?), Arc::new(Mailbox::new()?));
-        mover::spawn(&layout.allocs(), Arc::clone(&orders), Arc::clone(&news))?;
+        let mover = Mover::start(&layout.allocs())?;
         let held = Held::new(layout.holder_socket())?;
-        let mut logs = Self { directory: layout.pipes(), open: HashMap::new(), orders, news, held };
+        let mut logs = Self { directory: layout.pipes(), open: HashMap::new(), mover, held };
         let until = clock::monotonic() + HOLDER_TIMEOUT;
         loop {
             logs.hear_holder();
@@ -248,6 +257,7 @@ impl Logs {
     pub fn take_news(&mut self) -> (Vec<Relay>, Vec<RunId>) {
         use std::mem::take;
         let (ended, flushed, closed) = self
+            .mover
             .news
             .take(|news| (take(&mut news.ended_relays), take(&mut news.flushed), take(&mut news.closed)));
         for Relay { key, attachment: Attachment { run, .. }, .. } in &ended {
@@ -264,11 +274,11 @@ impl Logs {
 
     /// For a loss of unknown size.
     pub fn report_trouble(&self, task: &TaskId, cause: String) {
-        self.news.post(|news| news.add_trouble(task, 0, cause));
+        self.mover.news.post(|news| news.add_trouble(task, 0, cause));
     }
 
     pub fn take_trouble(&self) -> HashMap<TaskId, Trouble> {
-        self.news.peek(|news| std::mem::take(&mut news.trouble))
+        self.mover.news.peek(|news| std::mem::take(&mut news.trouble))
     }
 
     fn forget_closed(&mut self, task: &TaskId) {
@@ -300,18 +310,12 @@ impl Logs {
     /// Every order carries the task's whole state, so the log thread needs no earlier one.
     fn order(&self, task: &TaskId, change: impl FnOnce(&mut Order)) {
         let Some(Open { pipes, spec, is_closing, .. }) = self.get(task) else { return };
-        self.orders.post(|orders| {
-            let earlier = orders.remove(task).map(|order| (order.relays, order.flush, order.abandoned));
-            let (relays, flush, abandoned) = earlier.unwrap_or_default();
-            let mut order = Order {
-                pipes: pipes.clone(),
-                spec: spec.clone(),
-                relays,
-                flush,
-                abandoned,
-                close: *is_closing,
-            };
-            change(&mut order);
+        let (relays, flush, abandoned) = Default::default();
+        let mut order =
+            Order { pipes: pipes.clone(), spec: spec.clone(), relays, flush, abandoned, close: *is_closing };
+        change(&mut order);
+        self.mover.orders.post(|orders| {
+            let order = order.after(orders.remove(task));
             orders.insert(task.clone(), order);
         });
     }
@@ -319,6 +323,6 @@ impl Logs {
 
 impl AsFd for Logs {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.news.as_fd()
+        self.mover.news.as_fd()
     }
 }

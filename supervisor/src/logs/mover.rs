@@ -1,202 +1,219 @@
-//! The log thread. It takes one pipeful from each ready stream in turn, so a flood delays the
-//! others by one write.
+//! The log thread. It takes one pipeful from each ready task in turn, so a flood delays the others by
+//! one write.
+//!
+//! A write may never return. So the thread sets a timer while it works, and if that expires the control
+//! thread starts a replacement. The old thread keeps only the task that it is stuck on, hands that back
+//! if the write does return, and ends.
 
-use std::collections::{HashMap, VecDeque};
-use std::convert::Infallible;
+use std::collections::{BTreeSet, HashMap};
 use std::ops::Range;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use rustix::buffer::spare_capacity;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::io::Errno;
+use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
 use taskward_sys::confined::Dir;
 use taskward_sys::{On, Result};
 
 use super::mailbox::Mailbox;
-use super::relay::Relay;
-use super::sink::Sink;
-use super::{News, Order, Stream};
+use super::output::Output;
+use super::{News, Order};
 use crate::protocol::TaskId;
 
-/// An epoll token is an output's number times this, plus the index of a sink or `RELAY`.
-const TOKENS_PER_OUTPUT: u64 = 3;
-const RELAY: u64 = 2;
-/// Outputs are numbered from 1, so this token is none of theirs.
+/// An epoll token is a task's number, and those start at 1.
 const ORDERS: u64 = 0;
 /// A splice holds the pipe's lock, on which the writer spins. So after a move of about one write, a
 /// flood is given a moment to fill its pipe.
 const PART_OF_A_FLOOD: Range<u64> = 32 << 10..512 << 10;
 const GATHER: Duration = Duration::from_micros(100);
+const STALL_TIMEOUT: Duration = Duration::from_millis(250);
+/// Beyond this the disk itself is stuck, and more threads would not help.
+const MAX_THREADS: usize = 32;
 
-struct Mover {
+/// Readable when the log thread has stalled.
+pub struct Mover {
     allocs: Dir,
     epoll: OwnedFd,
-    orders: Arc<Mailbox<HashMap<TaskId, Order>>>,
-    news: Arc<Mailbox<News>>,
-    outputs: HashMap<u64, Output>,
+    stall_timer: OwnedFd,
+    pub orders: Mailbox<HashMap<TaskId, Order>>,
+    pub news: Mailbox<News>,
+    /// Never locked during anything that can wait on a disk.
+    table: Mutex<Table>,
+}
+
+#[derive(Default)]
+struct Table {
+    slots: HashMap<u64, Slot>,
     numbers: HashMap<TaskId, u64>,
     last_number: u64,
+    /// The tasks that have an order or output waiting.
+    due: BTreeSet<u64>,
+    /// The number of the thread that takes new work.
+    current_thread: u64,
+    threads: usize,
 }
 
-/// All that is moved for one task.
-struct Output {
-    task: TaskId,
-    sinks: [Sink; 2],
-    /// Only the first is read, which keeps the output of successive containers in order.
-    relays: VecDeque<Relay>,
-    watched_socket: Option<Arc<OwnedFd>>,
-    /// The run that waits for its output to be moved.
-    flush: Option<u32>,
-    /// The latest run that is known to have had no container.
-    abandoned: Option<u32>,
-    is_closing: bool,
-}
-
-pub fn spawn(
-    allocs: &Path,
-    orders: Arc<Mailbox<HashMap<TaskId, Order>>>,
-    news: Arc<Mailbox<News>>,
-) -> Result<()> {
-    let epoll = epoll::create(CreateFlags::CLOEXEC).on("create", "an epoll instance")?;
-    epoll::add(&epoll, &*orders, EventData::new_u64(ORDERS), EventFlags::IN).on("watch", "the log orders")?;
-    let (outputs, numbers) = Default::default();
-    let mover =
-        Mover { allocs: Dir::trusted(allocs)?, epoll, orders, news, outputs, numbers, last_number: 0 };
-    let work = move || {
-        let Err(error) = mover.run();
-        // Tasks would block for ever on their pipes. A successor starts afresh.
-        eprintln!("{error}");
-        std::process::exit(1)
-    };
-    std::thread::Builder::new().name("logs".into()).spawn(work).map(drop).on("start", "the log thread")
+struct Slot {
+    /// `None` while a thread works on it.
+    output: Option<Output>,
+    order: Option<Order>,
+    watched: Vec<Arc<OwnedFd>>,
 }
 
 impl Mover {
-    fn run(mut self) -> Result<Infallible> {
+    pub fn start(allocs: &Path) -> Result<Arc<Self>> {
+        let flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;
+        let mover = Arc::new(Self {
+            allocs: Dir::trusted(allocs)?,
+            epoll: epoll::create(CreateFlags::CLOEXEC).on("create", "an epoll instance")?,
+            stall_timer: rustix::time::timerfd_create(TimerfdClockId::Monotonic, flags)
+                .on("create", "a timer")?,
+            orders: Mailbox::new()?,
+            news: Mailbox::new()?,
+            table: Mutex::default(),
+        });
+        mover.watch(&mover.orders, ORDERS)?;
+        mover.start_thread().map(|()| mover)
+    }
+
+    /// Starts another thread if the timer has expired.
+    pub fn replace_stalled_thread(self: &Arc<Self>) -> Result<()> {
+        let has_expired = rustix::io::read(&self.stall_timer, &mut [0; 8]).is_ok();
+        if has_expired && self.table().threads < MAX_THREADS { self.start_thread() } else { Ok(()) }
+    }
+
+    fn start_thread(self: &Arc<Self>) -> Result<()> {
+        let (mover, mut table) = (Arc::clone(self), self.table());
+        let thread = table.current_thread + 1;
+        let work = move || {
+            if let Err(error) = mover.run(thread) {
+                // Tasks would block for ever on their pipes. A successor starts afresh.
+                eprintln!("{error}");
+                std::process::exit(1)
+            }
+            mover.table().threads -= 1;
+            // The current thread may be asleep, with work left that this one had found.
+            mover.orders.post(|_| {});
+        };
+        std::thread::Builder::new().name("logs".into()).spawn(work).on("start", "the log thread")?;
+        (table.current_thread, table.threads) = (thread, table.threads + 1);
+        Ok(())
+    }
+
+    /// Returns once another thread has taken its place.
+    fn run(&self, thread: u64) -> Result<()> {
         let mut events = Vec::with_capacity(64);
         loop {
+            let mut moved = 0;
+            self.set_stall_timer(STALL_TIMEOUT)?;
+            while let Some((number, mut output)) = self.take_due(thread) {
+                moved += output.pump(&self.allocs, &self.news);
+                self.hand_back(number, output)?;
+            }
+            if self.table().current_thread != thread {
+                return Ok(());
+            }
+            self.set_stall_timer(Duration::ZERO)?;
+            if PART_OF_A_FLOOD.contains(&moved) {
+                std::thread::sleep(GATHER);
+            }
+
             match epoll::wait(&self.epoll, spare_capacity(&mut events), None) {
                 Err(Errno::INTR) => continue,
                 other => other.on("wait on", "the log pipes")?,
             };
-            let mut moved = 0;
+            let mut table = self.table();
             for event in events.drain(..) {
                 match event.data.u64() {
-                    ORDERS => {
-                        let orders = self.orders.take(std::mem::take);
-                        orders.into_iter().try_for_each(|(task, order)| self.obey(task, order))?;
-                    }
-                    token if token % TOKENS_PER_OUTPUT == RELAY => self.relay(token / TOKENS_PER_OUTPUT)?,
-                    token => {
-                        moved += self.pump(token / TOKENS_PER_OUTPUT, (token % TOKENS_PER_OUTPUT) as usize)
-                    }
+                    ORDERS => self
+                        .orders
+                        .take(std::mem::take)
+                        .into_iter()
+                        .for_each(|(task, order)| table.add(task, order)),
+                    number => _ = table.due.insert(number),
                 }
-            }
-            if PART_OF_A_FLOOD.contains(&moved) {
-                std::thread::sleep(GATHER);
             }
         }
     }
 
-    fn watch(&self, descriptor: impl AsFd, number: u64, offset: u64) -> Result<()> {
-        let token = EventData::new_u64(number * TOKENS_PER_OUTPUT + offset);
-        epoll::add(&self.epoll, descriptor, token, EventFlags::IN).on("watch", "a task's output")
+    fn take_due(&self, thread: u64) -> Option<(u64, Output)> {
+        let mut table = self.table();
+        while table.current_thread == thread {
+            let number = table.due.pop_first()?;
+            let Some(slot) = table.slots.get_mut(&number) else { continue };
+            if let Some(mut output) = slot.output.take() {
+                slot.order.take().into_iter().for_each(|order| output.obey(order));
+                return Some((number, output));
+            }
+            // A stalled thread has it, and its pipes would wake us again and again.
+            slot.watched.drain(..).for_each(|descriptor| self.unwatch(descriptor));
+        }
+        None
+    }
+
+    fn hand_back(&self, number: u64, output: Output) -> Result<()> {
+        let mut table = self.table();
+        let Some(mut slot) = table.slots.remove(&number) else { return Ok(()) };
+        let is_closed = output.is_closed() && slot.order.is_none();
+        let wanted = if is_closed { Vec::new() } else { output.descriptors() };
+        let lacks =
+            |list: &[Arc<OwnedFd>], one: &Arc<OwnedFd>| !list.iter().any(|other| Arc::ptr_eq(one, other));
+        slot.watched.iter().filter(|old| lacks(&wanted, old)).for_each(|old| self.unwatch(old));
+        wanted.iter().filter(|new| lacks(&slot.watched, new)).try_for_each(|new| self.watch(new, number))?;
+        slot.watched = wanted;
+        if is_closed {
+            table.numbers.remove(&output.task);
+            self.news.post(|news| _ = news.closed.insert(output.task.clone()));
+        } else {
+            table.due.extend(slot.order.is_some().then_some(number));
+            table.slots.insert(number, Slot { output: Some(output), ..slot });
+        }
+        Ok(())
+    }
+
+    fn table(&self) -> MutexGuard<'_, Table> {
+        self.table.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Zero turns it off.
+    fn set_stall_timer(&self, time: Duration) -> Result<()> {
+        let setting =
+            Itimerspec { it_interval: Timespec::default(), it_value: time.try_into().unwrap_or_default() };
+        rustix::time::timerfd_settime(&self.stall_timer, TimerfdTimerFlags::empty(), &setting)
+            .map(drop)
+            .on("set", "a timer")
+    }
+
+    fn watch(&self, descriptor: impl AsFd, token: u64) -> Result<()> {
+        epoll::add(&self.epoll, descriptor, EventData::new_u64(token), EventFlags::IN)
+            .on("watch", "a task's output")
     }
 
     /// Closing is not enough, since the holder has the descriptor too.
     fn unwatch(&self, descriptor: impl AsFd) {
         let _ = epoll::delete(&self.epoll, descriptor);
     }
+}
 
-    fn obey(&mut self, task: TaskId, order: Order) -> Result<()> {
-        let number = match self.numbers.get(&task) {
-            Some(&number) => number,
-            None => self.open(task, &order)?,
-        };
-        if let Some(output) = self.outputs.get_mut(&number) {
-            output.sinks.iter_mut().for_each(|sink| sink.spec = order.spec.clone());
-            output.relays.extend(order.relays);
-            output.flush = output.flush.max(order.flush);
-            output.abandoned = output.abandoned.max(order.abandoned);
-            output.is_closing = order.close;
-        }
-        // Every order moves what is there, which also makes the files of a task that never prints.
-        self.pump_both(number);
-        self.relay(number)
-    }
-
-    fn open(&mut self, task: TaskId, order: &Order) -> Result<u64> {
-        self.last_number += 1;
-        let sinks = Stream::BOTH.map(|stream| {
-            Sink::new(
-                Arc::clone(&order.pipes[stream as usize]),
-                order.spec.clone(),
-                task.name.clone(),
-                stream,
-            )
+impl Table {
+    fn add(&mut self, task: TaskId, order: Order) {
+        let number = *self.numbers.entry(task.clone()).or_insert_with(|| {
+            self.last_number += 1;
+            self.last_number
         });
-        sinks.iter().try_for_each(|sink| self.watch(&sink.pipe, self.last_number, sink.stream as u64))?;
-        self.numbers.insert(task.clone(), self.last_number);
-        let (relays, watched_socket, flush, abandoned) = Default::default();
-        let output = Output { task, sinks, relays, watched_socket, flush, abandoned, is_closing: false };
-        self.outputs.insert(self.last_number, output);
-        Ok(self.last_number)
-    }
-
-    /// Moves what the task's relays have, and then does what was waiting for their end.
-    fn relay(&mut self, number: u64) -> Result<()> {
-        while let Some(ended) = self.outputs.get_mut(&number).and_then(Output::pump_relay) {
-            self.pump_both(number);
-            self.news.post(|news| news.ended_relays.push(ended));
-        }
-        let Some(mut output) = self.outputs.remove(&number) else { return Ok(()) };
-        let socket = output.relays.front().and_then(Relay::socket).cloned();
-        if socket.as_ref().map(Arc::as_ptr) != output.watched_socket.as_ref().map(Arc::as_ptr) {
-            output.watched_socket.inspect(|socket| self.unwatch(socket));
-            socket.iter().try_for_each(|socket| self.watch(socket, number, RELAY))?;
-            output.watched_socket = socket;
-        }
-        let is_moved = |run: &mut u32| output.relays.iter().all(|relay| relay.attachment.run.number > *run);
-        if let Some(run) = output.flush.take_if(is_moved) {
-            self.news.post(|news| _ = news.flushed.insert(output.task.clone(), run));
-        }
-        if output.is_closing && output.relays.is_empty() {
-            output.sinks.iter().for_each(|sink| self.unwatch(&sink.pipe));
-            self.numbers.remove(&output.task);
-            self.news.post(|news| _ = news.closed.insert(output.task));
-        } else {
-            self.outputs.insert(number, output);
-        }
-        Ok(())
-    }
-
-    fn pump_both(&mut self, number: u64) {
-        for stream in Stream::BOTH {
-            self.pump(number, stream as usize);
-        }
-    }
-
-    fn pump(&mut self, number: u64, sink: usize) -> u64 {
-        let Some(output) = self.outputs.get_mut(&number) else { return 0 };
-        output.sinks[sink].pump(&self.allocs).unwrap_or_else(|loss| {
-            self.news.post(|news| news.add_trouble(&output.task, loss.bytes, loss.cause.to_string()));
-            0
-        })
+        let new = || Slot { output: Some(Output::new(task, &order)), order: None, watched: Vec::new() };
+        let slot = self.slots.entry(number).or_insert_with(new);
+        slot.order = Some(order.after(slot.order.take()));
+        self.due.insert(number);
     }
 }
 
-impl Output {
-    /// Reads from the first relay, and returns it if it has ended or will never carry anything.
-    fn pump_relay(&mut self) -> Option<Relay> {
-        let latest = self.relays.back()?.attachment.run.number;
-        self.relays.pop_front_if(|relay| {
-            relay.pump(self.sinks.each_ref().map(|sink| sink.pipe.as_fd()));
-            let run = relay.attachment.run.number;
-            let is_over = run < latest || Some(run) <= self.abandoned;
-            relay.socket().is_none() || (is_over && relay.has_carried_nothing())
-        })
+impl AsFd for Mover {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.stall_timer.as_fd()
     }
 }

@@ -24,7 +24,7 @@ fn count_through(node: &Node, rounds: usize, disturb: impl Fn(usize)) -> u64 {
     }
     let before = output(node, "counter").len();
     wait_until("more lines", || output(node, "counter").len() > before + 20);
-    let count: u64 = counter.ask("finish").parse().unwrap();
+    let count: u64 = counter.ask("finish").parse().expect("a count");
     wait_until("the last line", || output(node, "counter").ends_with(&numbers(count - 1..count)));
     assert_eq!(node.cli(&["logs", "counter", "--stderr"]).success(), "once\n");
     count

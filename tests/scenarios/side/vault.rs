@@ -167,3 +167,20 @@ fn a_bare_block_gets_the_default_policy_and_a_token_is_revoked_when_its_task_end
     node.submit(Job::batch("heir", Task::shell("true").with("vault { role = \"unbounded\" }")));
     assert_mentions!(node.await_event("heir", "Driver Failure").display_message, "`root` policy");
 }
+
+#[test]
+fn a_shutdown_and_a_teardown_revoke_the_tokens_of_the_tasks_that_they_end() {
+    let node = need!(node());
+    let vault = need!(Vault::start(&node, &[]));
+    node.submit(Job::service("web", node.puppet_task("web").with("vault {}")));
+    for command in ["shutdown", "teardown"] {
+        let token = node.puppet("web").ask("env VAULT_TOKEN");
+        assert!(vault.policies(&token).is_some());
+        let _ = node.end_agent(Signal::SIGTERM);
+
+        node.cli(&[command]).success();
+
+        assert_eq!(vault.policies(&token), None, "{command}");
+        node.start_agent();
+    }
+}

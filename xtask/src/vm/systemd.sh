@@ -47,6 +47,7 @@ note_tasks() {
 }
 memory_limit() { cat "/sys/fs/cgroup$(cut -d: -f3 "/proc/$1/cgroup")/memory.max"; }
 says_hello() { "$1" dev hello.nomad.hcl | grep 'Hello, world!'; }
+has_printed() { [ "$(taskward logs polite | xargs)" = "$*" ]; }
 nothing_is_left() {
     [ ! -e /sys/fs/cgroup/system.slice/taskward-tasks.service ] && lacks taskward /proc/mounts
 }
@@ -55,7 +56,7 @@ examples=/usr/share/taskward/examples
 first_boot() {
     step "The package installs, and its units become ready"
     dpkg --install old/*.deb
-    for unit in taskward taskward-supervisor taskward-tasks; do systemctl is-active $unit; done
+    for unit in taskward taskward-supervisor taskward-holder taskward-tasks; do systemctl is-active $unit; done
     systemd-analyze verify --man=no /usr/lib/systemd/system/taskward*.service
     taskward doctor
     journalctl -u taskward | lacks 'WARN|ERROR'
@@ -80,7 +81,7 @@ first_boot() {
     [ "$(memory_limit "${first_pids%% *}")" = $((32 << 20)) ]
     if systemctl restart taskward-tasks; then false; fi
 
-    for unit in taskward taskward-supervisor; do
+    for unit in taskward taskward-supervisor taskward-holder; do
         step "Restarting, stopping and killing $unit leaves them running"
         systemctl restart $unit; unharmed
         systemctl stop $unit; serves
@@ -117,6 +118,24 @@ first_boot() {
     systemctl start taskward
     taskward events web | grep SIGUSR1
 
+    cat >polite.nomad.hcl <<'JOB'
+job "polite" {
+  group "main" {
+    task "main" {
+      driver       = "raw_exec"
+      kill_signal  = "SIGUSR1"
+      kill_timeout = "30s"
+      config {
+        command = "/bin/sh"
+        args    = ["-c", "trap 'sleep 2; echo goodbye; exit 3' USR1; echo ready; while :; do sleep 1; done"]
+      }
+    }
+  }
+}
+JOB
+    taskward run --detach polite.nomad.hcl
+    await has_printed ready
+
     trap - EXIT
     touch rebooted
     echo "guest: rebooting"
@@ -127,6 +146,10 @@ second_boot() {
     step "The service returns after a reboot"
     await runs_two
     note_tasks
+
+    step "The shutdown stopped a task with its own signal, and kept its last output and its exit"
+    await has_printed ready goodbye ready
+    taskward events polite | grep 'Exit Code: 3'
 
     step "Removing the package ends its tasks, and leaves no cgroup or mount"
     dpkg --purge taskward
@@ -147,7 +170,7 @@ second_boot() {
 
     step "A teardown is not undone"
     taskward teardown
-    for unit in taskward taskward-supervisor; do [ "$(systemctl show --value --property ActiveState $unit)" = inactive ]; done
+    for unit in taskward taskward-supervisor taskward-holder; do [ "$(systemctl show --value --property ActiveState $unit)" = inactive ]; done
     lacks /opt/nomad /proc/mounts
 }
 

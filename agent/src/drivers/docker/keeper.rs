@@ -176,10 +176,8 @@ impl Keeper {
             seen = self.once(|progress| *progress != seen && !progress.is_reattaching()).await;
             for container in self.containers().await {
                 let last = if container.is_anchor { seen.begun } else { seen.released };
-                if container.run.number <= last {
-                    if !super::sweep::remove(&self.host, &container).await {
-                        self.host.docker.untidy.notify_one();
-                    }
+                if container.run.number <= last && !super::sweep::remove(&self.host, &container).await {
+                    self.host.docker.untidy.notify_one();
                 }
             }
             if seen.released >= seen.begun && *self.progress.borrow() == seen {

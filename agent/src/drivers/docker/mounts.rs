@@ -2,9 +2,11 @@
 
 use std::path::{Path, PathBuf};
 
+use rustix::mount::MountPropagationFlags;
 use serde_json::{Value, json};
 use taskward_model::job::Propagation;
 use taskward_model::job::docker::{Mount, MountKind, Settings};
+use taskward_sys::mount;
 
 use super::policy::within_alloc;
 use crate::drivers::staging::{self, Names, Pins};
@@ -50,22 +52,6 @@ pub fn make(site: &Site, settings: &Settings, names: &Names) -> Result<Mounts> {
             label,
         ));
     }
-    let node = site.host.node();
-    let environment = site.inner_environment(&node, Default::default(), None);
-    for (mount, path, read_only) in site.volumes()? {
-        let propagation = match mount.propagation {
-            Propagation::Private => "rprivate",
-            Propagation::HostToTask => "rslave",
-            Propagation::Bidirectional => "rshared",
-        };
-        let target = clean(Path::new("/"), &environment.expand_config(&mount.destination)?);
-        binds.push(bind(
-            &path,
-            &target.to_string_lossy(),
-            &[if read_only { "ro" } else { "rw" }, propagation],
-            mount.selinux_label.as_deref(),
-        ));
-    }
 
     let mut mounts = Vec::new();
     for Mount { target, read_only, kind } in &settings.mounts {
@@ -84,6 +70,35 @@ pub fn make(site: &Site, settings: &Settings, names: &Names) -> Result<Mounts> {
         (mount["Target"], mount["ReadOnly"]) = (target.clone().into(), (*read_only).into());
         mounts.push(mount);
     }
+
+    let node = site.host.node();
+    let environment = site.inner_environment(&node, Default::default(), None);
+    for (volume, path, read_only) in site.volumes()? {
+        let propagation = match volume.propagation {
+            Propagation::Private => "rprivate",
+            Propagation::HostToTask => "rslave",
+            Propagation::Bidirectional => "rshared",
+        };
+        let has_mounts =
+            || mount::table().map(|all| all.iter().any(|it| it.point != path && it.point.starts_with(&path)));
+        let path = match volume.propagation {
+            Propagation::Private if read_only && has_mounts()? => {
+                pins.pin_read_only(&path, MountPropagationFlags::PRIVATE)?
+            }
+            Propagation::HostToTask if read_only && has_mounts()? => {
+                pins.pin_read_only(&path, MountPropagationFlags::DOWNSTREAM)?
+            }
+            _ => path,
+        };
+        let target = clean(Path::new("/"), &environment.expand_config(&volume.destination)?);
+        binds.push(bind(
+            &path,
+            &target.to_string_lossy(),
+            &[if read_only { "ro" } else { "rw" }, propagation],
+            volume.selinux_label.as_deref(),
+        ));
+    }
+
     // A job's own file in the same place comes first.
     let targets = || {
         settings

@@ -53,15 +53,15 @@ pub fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
 }
 
 /// Work on the runtime that ends when this is dropped.
-pub struct Errand(tokio::task::AbortHandle);
+pub struct AbortOnDrop(tokio::task::AbortHandle);
 
-impl Errand {
+impl AbortOnDrop {
     pub fn spawn(work: impl Future<Output = ()> + Send + 'static) -> Self {
         Self(tokio::spawn(work).abort_handle())
     }
 }
 
-impl Drop for Errand {
+impl Drop for AbortOnDrop {
     fn drop(&mut self) {
         self.0.abort();
     }
@@ -75,7 +75,7 @@ pub fn memory_file(contents: &[u8]) -> std::io::Result<std::fs::File> {
 }
 
 /// Runs a program to its end, and returns its status and output. It blocks.
-pub fn run(command: &mut Command, input: &[u8], patience: Duration) -> Result<(ExitStatus, Vec<u8>)> {
+pub fn run(command: &mut Command, input: &[u8], time_limit: Duration) -> Result<(ExitStatus, Vec<u8>)> {
     let name = command.get_program().to_string_lossy().into_owned();
     let (stdin, mut stdout) = (memory_file(input)?, memory_file(b"")?);
     command.stdin(Stdio::from(stdin)).stdout(stdout.try_clone()?);
@@ -83,10 +83,10 @@ pub fn run(command: &mut Command, input: &[u8], patience: Duration) -> Result<(E
     let (child, claim) = children::spawn(command).with_context(|| format!("start {name}"))?;
     // If it has a status already, the pid may be another's.
     if let Some(process) = Pidfd::open(child.id())?.filter(|_| claim.status().is_none())
-        && !process.wait_for_exit(patience)
+        && !process.wait_for_exit(time_limit)
     {
         process.signal(libc::SIGKILL)?;
-        bail!("{name} did not finish within {}", Span(patience));
+        bail!("{name} did not finish within {}", Span(time_limit));
     }
     let status = claim.status().with_context(|| format!("the exit of {name} was not seen"))?;
     let mut output = Vec::new();

@@ -42,7 +42,7 @@ impl Drop for Running {
 pub async fn call<T: DeserializeOwned>(
     command: &str,
     request: &impl Serialize,
-    patience: Duration,
+    time_limit: Duration,
 ) -> Result<T> {
     let mut output = memory_file(b"")?;
     let mut child = Command::new("/proc/self/exe");
@@ -57,8 +57,8 @@ pub async fn call<T: DeserializeOwned>(
     let running = Running(Pid::from_child(&child), claim);
     if let Some(process) = Pidfd::open(child.id())?.filter(|_| running.1.status().is_none()) {
         let ended = register(process.as_fd().try_clone_to_owned()?, Interest::READABLE)?;
-        let waited = tokio::time::timeout(patience, ended.readable()).await;
-        let _ready = waited.ok().with_context(|| format!("it took longer than {}", Span(patience)))??;
+        let waited = tokio::time::timeout(time_limit, ended.readable()).await;
+        let _ready = waited.ok().with_context(|| format!("it took longer than {}", Span(time_limit)))??;
     }
     let status = ExitStatus::from_raw(running.1.status().context("its exit was not seen")?);
     ensure!(status.signal() != Some(libc::SIGABRT), "it needs more memory or depth than it may have");

@@ -23,7 +23,7 @@ use crate::lookups::Watches;
 use crate::naming;
 use crate::network::{Plugins, Turns};
 use crate::services::Catalog;
-use crate::services::consul::Verdicts;
+use crate::services::consul::CheckOutcomes;
 use crate::variables::Variables;
 use crate::web::Api;
 
@@ -59,7 +59,7 @@ pub struct Host {
     pub watches: Watches,
     /// The reconciler alone writes it.
     pub catalog: watch::Sender<Catalog>,
-    pub consul_verdicts: watch::Sender<Verdicts>,
+    pub consul_verdicts: watch::Sender<CheckOutcomes>,
     /// With a cluster's servers, while there is one.
     pub session: watch::Sender<Option<Session>>,
     /// Each task's default one. They come with their allocations, so a new agent gets them again.

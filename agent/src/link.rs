@@ -28,7 +28,7 @@ use crate::blocking::aside;
 use crate::daemon::Bpf;
 use crate::host::Host;
 
-const PATIENCE: Duration = Duration::from_secs(3);
+const TIMEOUT: Duration = Duration::from_secs(3);
 /// Room for a few requests about every run that the kernel's slots allow.
 const MAX_QUEUED: usize = 65_536;
 
@@ -68,12 +68,15 @@ pub fn start(host: Arc<Host>) -> mpsc::Receiver<LinkEvent> {
     let (events, receiver) = mpsc::channel(256);
     tokio::spawn(async move {
         crate::holder::start(&host).await;
-        let (mut patience, mut is_first, mut pipes) = (PATIENCE, true, Vec::new());
+        let (mut time_limit, mut is_first, mut pipes) = (TIMEOUT, true, Vec::new());
         while !events.is_closed() {
-            let outcome = match timeout(patience, connect(&host)).await.context("it did not answer").flatten()
+            let outcome = match timeout(time_limit, connect(&host))
+                .await
+                .context("it did not answer")
+                .flatten()
             {
                 Ok((connection, runs, groups)) => {
-                    patience = PATIENCE;
+                    time_limit = TIMEOUT;
                     if !pipes.is_empty() {
                         // Closing a pipe waits while the supervisor is moving its contents to a disk.
                         let pipes = std::mem::take(&mut pipes);
@@ -104,16 +107,16 @@ pub fn start(host: Arc<Host>) -> mpsc::Receiver<LinkEvent> {
                         pipes = aside(move || open_all_pipes(&layout)).await.unwrap_or_default();
                     }
                     // Adopting very many runs on a slow machine must not be cut short for ever.
-                    patience = (patience * 2).min(Duration::from_secs(60));
+                    time_limit = (time_limit * 2).min(Duration::from_secs(60));
                     error
                 }
             };
             tracing::warn!("replacing the supervisor: {outcome:#}");
             let path = host.layout.supervisor_lock();
-            if let Ok(Err(error)) = aside(move || lock::kill_holder(&path, PATIENCE)).await {
+            if let Ok(Err(error)) = aside(move || lock::kill_holder(&path, TIMEOUT)).await {
                 tracing::error!("{error}");
             }
-            sleep((patience - PATIENCE) / 30).await;
+            sleep((time_limit - TIMEOUT) / 30).await;
         }
     });
     receiver
@@ -221,7 +224,7 @@ impl Connection {
                         Notice::Pong => pongs_owed = pongs_owed.saturating_sub(1),
                         notice => events.send(LinkEvent::Notice(notice)).await.ok().context("the agent is ending")?,
                     }
-                    deadline = Instant::now() + PATIENCE;
+                    deadline = Instant::now() + TIMEOUT;
                 }
                 written = self.writer.write(&output), if !output.is_empty() => drop(output.drain(..written?)),
                 count = queue.recv_many(&mut batch, 32), if output.is_empty() => {
@@ -232,11 +235,11 @@ impl Connection {
                         protocol::encode(&request, &mut output)?;
                     }
                     if pongs_owed == 0 {
-                        deadline = Instant::now() + PATIENCE;
+                        deadline = Instant::now() + TIMEOUT;
                     }
                     pongs_owed += 1;
                 }
-                () = sleep_until(deadline), if pongs_owed > 0 => bail!("it has been silent for {PATIENCE:?}"),
+                () = sleep_until(deadline), if pongs_owed > 0 => bail!("it has been silent for {TIMEOUT:?}"),
             }
         }
     }

@@ -17,7 +17,7 @@ use crate::supplies::revocation::{self, Issuers};
 use crate::web::Api;
 use crate::{network, services};
 
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Files stay: logs, allocation directories and the store. Returns `false` if no agent ever ran here.
 pub fn run(layout: &Layout) -> Result<bool> {
@@ -32,20 +32,20 @@ pub fn run(layout: &Layout) -> Result<bool> {
     let mut locks = Vec::new();
     for path in [layout.agent_lock(), layout.supervisor_lock()] {
         locks.push(loop {
-            lock::kill_holder(&path, PATIENCE)?;
+            lock::kill_holder(&path, TIMEOUT)?;
             if let Some(lock) = lock::acquire(&path)? {
                 break lock;
             }
         });
     }
-    lock::kill_holder(&layout.holder_lock(), PATIENCE)?;
+    lock::kill_holder(&layout.holder_lock(), TIMEOUT)?;
     if let Err(error) = stop_jobs(layout) {
         eprintln!("warning: the jobs could not be marked as stopped, so a new agent may run them: {error:#}");
     }
 
     if let Some(tree) = layout.cgroup_tree()? {
         let guests = tree.descendants()?.into_iter().filter_map(|(run, _)| main_cgroup(&run));
-        [tree.clone()].into_iter().chain(guests).try_for_each(|cgroup| cgroup.kill_and_wait(PATIENCE))?;
+        [tree.clone()].into_iter().chain(guests).try_for_each(|cgroup| cgroup.kill_and_wait(TIMEOUT))?;
         if let Err(error) = docker::remove_all(layout) {
             eprintln!(
                 "warning: stopped containers remain until an agent or `teardown` runs here again: {error:#}"

@@ -11,7 +11,7 @@ use tokio::sync::OnceCell;
 
 use crate::blocking::aside;
 
-pub const PATIENCE: Duration = Duration::from_secs(10);
+pub const TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_BODY: usize = 16 << 20;
 
 pub struct Api {
@@ -30,7 +30,7 @@ pub struct Call<'a> {
     pub token: Option<String>,
     pub headers: Vec<(&'static str, String)>,
     pub body: Option<Value>,
-    pub patience: Duration,
+    pub time_limit: Duration,
 }
 
 pub struct Reply {
@@ -42,7 +42,7 @@ pub struct Reply {
 
 #[derive(Debug, thiserror::Error)]
 #[error("{api} answers {status}: {text}")]
-pub struct Refusal {
+pub struct ApiError {
     api: &'static str,
     pub status: StatusCode,
     text: String,
@@ -50,7 +50,7 @@ pub struct Refusal {
 
 /// The server has understood, and asking again would not help.
 pub fn is_denial(error: &anyhow::Error) -> bool {
-    error.downcast_ref::<Refusal>().is_some_and(|refusal| matches!(refusal.status.as_u16(), 400 | 401 | 403))
+    error.downcast_ref::<ApiError>().is_some_and(|refusal| matches!(refusal.status.as_u16(), 400 | 401 | 403))
 }
 
 impl Api {
@@ -73,7 +73,7 @@ impl Api {
             token,
             headers: Vec::new(),
             body: None,
-            patience: PATIENCE,
+            time_limit: TIMEOUT,
         }
     }
 
@@ -104,7 +104,7 @@ impl Call<'_> {
         let json = match status {
             StatusCode::NOT_FOUND => Value::Null,
             _ if !status.is_success() => {
-                bail!(Refusal {
+                bail!(ApiError {
                     api: name,
                     status,
                     text: String::from_utf8_lossy(&body).trim().chars().take(300).collect()
@@ -132,7 +132,7 @@ impl Call<'_> {
             .extend(self.path.split('/'));
         let client =
             self.api.client.get_or_try_init(async || aside(move || client(&endpoint)).await?).await?;
-        let mut request = client.request(self.method, url).query(&self.query).timeout(self.patience);
+        let mut request = client.request(self.method, url).query(&self.query).timeout(self.time_limit);
         for (name, value) in
             self.token.map(|token| (self.api.token_header, token)).into_iter().chain(self.headers)
         {

@@ -18,7 +18,7 @@ pub use abi::{LEASES_PER_PORT, PROBE_MARK};
 pub use error::Error;
 pub use install::{Attachment, Installed, install, uninstall};
 pub use ports::{Bind, BindOutcome, Binds, Leases, Protocol};
-pub use slots::{Place, RecordedExit, Slots, Tag};
+pub use slots::{CgroupLocation, RecordedExit, Slots, Tag};
 
 macro_rules! plain_data {
     ($($type:ty),*) => {$(

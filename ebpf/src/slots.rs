@@ -18,7 +18,7 @@ pub struct Tag {
 
 /// Where a slot's cgroup lies, which decides the hooks that answer for its binds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Place {
+pub enum CgroupLocation {
     AmongRuns,
     Outside,
 }
@@ -47,19 +47,19 @@ impl Slots {
     pub fn arm(
         &mut self,
         cgroup: u64,
-        place: Place,
+        place: CgroupLocation,
         tag: Tag,
         pid_namespace: u32,
         pid: u32,
     ) -> Result<(), Error> {
-        let (owner, outside) = (owner_words(tag.owner), (place == Place::Outside).into());
+        let (owner, outside) = (owner_words(tag.owner), (place == CgroupLocation::Outside).into());
         let slot = Slot { owner, member: tag.member, pid_namespace, pid, outside, ..Slot::default() };
         self.0.insert(cgroup, slot, 0).during(|| format!("write the exit slot of cgroup {cgroup}"))
     }
 
     /// Takes a slot that matches no process yet, so that a full map shows before the spawn.
     pub fn reserve(&mut self, cgroup: u64, tag: Tag) -> Result<(), Error> {
-        self.arm(cgroup, Place::AmongRuns, tag, 0, 0)
+        self.arm(cgroup, CgroupLocation::AmongRuns, tag, 0, 0)
     }
 
     /// `None` if there is no such slot, or nothing has been recorded in it.

@@ -20,7 +20,7 @@ use taskward_sys::{On, Result};
 
 use crate::protocol::Launch;
 use crate::record::Record;
-use crate::spawn::{self, Place, Streams};
+use crate::spawn::{self, Destination, Streams};
 pub use crate::spawn::{Gate, Progress};
 
 /// Bounds the chase of a session that forks as fast as it is killed. The run's end takes the rest.
@@ -67,7 +67,7 @@ pub fn fork(
     if launch.sandbox.is_some() && beside.is_none() {
         return Ok(None);
     }
-    let place = Place { cgroup, twins: &controllers.entrances(cgroup), beside: beside.as_ref() };
+    let place = Destination { cgroup, twins: &controllers.entrances(cgroup), beside: beside.as_ref() };
 
     let owner = launch.user.as_ref().map(|user| Uid::from_raw(user.uid));
     let (child, ends) = match terminal {
@@ -93,7 +93,7 @@ pub fn fork(
     Ok(Some((Session { id: pid, leader: pidfd, claim: Claim::new(pid), cgroup: cgroup.clone() }, gate, ends)))
 }
 
-fn fork_at(place: Place<'_>, launch: &Launch, streams: Streams<'_>) -> Result<spawn::Child> {
+fn fork_at(place: Destination<'_>, launch: &Launch, streams: Streams<'_>) -> Result<spawn::Child> {
     let Some(beside) = place.beside else { return spawn::fork(launch, streams, place) };
     // The choice of pid namespace for children sticks to the thread that made it.
     let fork = || {

@@ -65,7 +65,7 @@ paths! {
     engine_record = "records/docker_socket";
     pulled_images = "records/images.v1.json";
     /// What tasks have been given, tokens included, for as long as their allocations live.
-    supplies = "run/supplies-v1";
+    hook_state = "run/supplies-v1";
     /// The tokens of tasks that have ended, until their issuers have revoked them.
     revocations = "run/revocations-v1";
     /// A directory for each live allocation whose templates have a `source`.

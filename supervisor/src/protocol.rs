@@ -97,7 +97,7 @@ pub enum Request {
     Start(RunId, Box<Launch>),
     /// Makes a run whose process someone else will start. `Attach` or `Abandon` follows.
     Reserve(RunId, Tag, Limits),
-    Attach(RunId, Guest),
+    Attach(RunId, ExternalProcess),
     /// Ends a reserved run that has no process.
     Abandon(RunId, Outcome),
     /// Signals the main process, once, and kills the cgroup after the timeout.
@@ -157,7 +157,7 @@ pub struct Bind {
 
 /// A main process that someone else has started, and which may have ended by now.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Guest {
+pub struct ExternalProcess {
     pub started: Started,
     /// Part of its cgroup's name. It proves that the pid is still this process's, and that the
     /// cgroup holds nothing else.

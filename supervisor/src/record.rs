@@ -33,8 +33,8 @@ pub struct Record {
     /// The signal of a stop that came before the guest.
     #[serde(default)]
     pub owed_signal: Option<i32>,
-    #[serde(default)]
-    pub lodging: Option<Lodging>,
+    #[serde(rename = "lodging", default)]
+    pub external_cgroup: Option<ExternalCgroup>,
     #[serde(default)]
     pub relay: RelayState,
 }
@@ -51,13 +51,13 @@ pub enum RelayState {
 
 /// The cgroup that a guest was given by whoever started it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Lodging {
+pub struct ExternalCgroup {
     pub path: PathBuf,
     pub id: u64,
     pub stop_signal: Option<i32>,
 }
 
-impl Lodging {
+impl ExternalCgroup {
     /// `None` once it is gone, even if another has its name.
     pub fn cgroup(&self) -> Option<Cgroup> {
         Some(Cgroup::at(&self.path)).filter(|cgroup| cgroup.id().is_ok_and(|id| id == self.id))
@@ -68,7 +68,7 @@ impl Lodging {
 /// outside it. `None` while it has no such process.
 pub fn main_cgroup(run: &Cgroup) -> Option<Cgroup> {
     let record = Record::read(run).ok()??;
-    if record.reserved { record.lodging?.cgroup() } else { Some(run.clone()) }
+    if record.reserved { record.external_cgroup?.cgroup() } else { Some(run.clone()) }
 }
 
 /// Signals a run's main process, with no help from a supervisor. A run that has ended is no error.

@@ -42,9 +42,9 @@ impl Reports {
     }
 
     pub fn next(&self) -> Duration {
-        let patience = Timespec { tv_sec: 120, tv_nsec: 0 };
+        let time_limit = Timespec { tv_sec: 120, tv_nsec: 0 };
         assert_eq!(
-            poll(&mut [PollFd::new(&self.pipe, PollFlags::IN)], Some(&patience)),
+            poll(&mut [PollFd::new(&self.pipe, PollFlags::IN)], Some(&time_limit)),
             Ok(1),
             "no task reports"
         );

@@ -102,6 +102,7 @@ fn a_job_is_placed_by_the_nodes_host_volume_and_mounts_it() {
     let cluster = need!(Cluster::new(Release::Current));
     let path = cluster.path("volume");
     std::fs::create_dir(&path).unwrap();
+    std::os::unix::fs::chown(&path, Some(65534), None).unwrap();
     cluster.start_servers(1, "");
     cluster.join(&cluster, &format!("client {{\nhost_volume \"data\" {{ path = {path:?} }}\n}}"));
     let task = Task::shell("echo kept > /data/file")

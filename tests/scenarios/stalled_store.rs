@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use taskward_tests::{Blocker, Job, Missing, Node, names, need};
 
 /// How long an answer waits for its command to be stored.
-const PATIENCE: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Returns a time from before the write began, too.
 fn stall(node: &Node) -> Result<(Blocker, Instant), Missing> {
@@ -30,7 +30,7 @@ fn a_restart_goes_ahead_and_is_answered_only_when_the_store_has_had_its_time() {
 
     node.cli(&["restart", "web"]).success();
 
-    assert!(began.elapsed() >= PATIENCE);
+    assert!(began.elapsed() >= TIMEOUT);
     node.puppet("web").does("await-signal SIGTERM");
     assert!(blocker.has_caught());
 }
@@ -42,7 +42,7 @@ fn a_collection_goes_ahead_and_is_answered_only_when_the_store_has_had_its_time(
 
     node.cli(&["gc"]).success();
 
-    assert!(began.elapsed() >= PATIENCE);
+    assert!(began.elapsed() >= TIMEOUT);
     assert!(!node.alloc_dir(&node.alloc("errand")).exists());
     assert!(blocker.has_caught());
 }

@@ -6,7 +6,7 @@ use std::path::Path;
 use taskward_model::job::matches_pattern;
 
 use crate::block::Block;
-use crate::{Error, Place, syntax};
+use crate::{Error, Location, syntax};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Capability {
@@ -74,7 +74,7 @@ impl Capability {
 impl Grants {
     /// After an error the sum may lack a denial, so it must not be used.
     pub fn add(&mut self, name: &str, rules: &str) -> Result<(), Error> {
-        let start = Place { order: 0, file: Path::new(name).into(), line: 1 };
+        let start = Location { order: 0, file: Path::new(name).into(), line: 1 };
         let mut root = Block::root(syntax::parse(rules, start)?);
         for (pattern, mut block) in root.labelled("namespace")? {
             let rule = self.namespaces.entry(pattern).or_default();

@@ -10,12 +10,12 @@ use taskward_model::duration;
 
 use crate::error::Warnings;
 use crate::syntax::{Entry, Value};
-use crate::{Error, Place};
+use crate::{Error, Location};
 
 /// A value with the full name and the place of the setting that gave it.
 pub struct Setting<T> {
     pub name: String,
-    pub place: Place,
+    pub place: Location,
     pub value: T,
 }
 

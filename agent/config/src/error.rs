@@ -6,13 +6,13 @@ use std::sync::Arc;
 
 /// A line of a configuration file. Places sort in the order in which they were read.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Place {
+pub struct Location {
     pub(crate) order: usize,
     pub file: Arc<Path>,
     pub line: usize,
 }
 
-impl fmt::Display for Place {
+impl fmt::Display for Location {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}:{}", self.file.display(), self.line)
     }
@@ -25,20 +25,20 @@ pub enum Error {
     #[error("read configuration {}: it is over the limit of {limit} bytes; split it into several files", path.display())]
     TooLarge { path: PathBuf, limit: u64 },
     #[error("{place}: {problem}")]
-    Syntax { place: Place, problem: String },
+    Syntax { place: Location, problem: String },
     /// The setting is unknown where that is not safe, or its value is wrong.
     #[error("{place}: `{setting}` {problem}")]
-    Invalid { place: Place, setting: String, problem: String },
+    Invalid { place: Location, setting: String, problem: String },
     /// Valid for Nomad, but we lack it and cannot safely go on without it.
     #[error("{place}: `{setting}` is refused: {reason}")]
-    Refused { place: Place, setting: String, reason: String },
+    Refused { place: Location, setting: String, reason: String },
 }
 
 #[derive(Default)]
-pub(crate) struct Warnings(Vec<(Place, String)>);
+pub(crate) struct Warnings(Vec<(Location, String)>);
 
 impl Warnings {
-    pub fn add(&mut self, place: &Place, setting: &str, text: &str) {
+    pub fn add(&mut self, place: &Location, setting: &str, text: &str) {
         self.0.push((place.clone(), format!("`{}` {text}", setting.escape_debug())));
     }
 

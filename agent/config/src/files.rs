@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
-use crate::{Error, Place};
+use crate::{Error, Location};
 
 const MAX_BYTES: u64 = 1 << 20;
 
@@ -36,7 +36,7 @@ pub fn list(path: &Path) -> Result<Vec<PathBuf>, Error> {
 }
 
 /// The text of a file, without a BOM and with plain line ends.
-pub fn read(start: &Place) -> Result<String, Error> {
+pub fn read(start: &Location) -> Result<String, Error> {
     let path = &*start.file;
     let mut bytes = Vec::new();
     File::open(path)
@@ -48,7 +48,7 @@ pub fn read(start: &Place) -> Result<String, Error> {
     let text = str::from_utf8(&bytes).map_err(|error| {
         let line = 1 + bytes[..error.valid_up_to()].iter().filter(|&&byte| byte == b'\n').count();
         let problem = "the text is not UTF-8; save the file in that encoding".into();
-        Error::Syntax { place: Place { line, ..start.clone() }, problem }
+        Error::Syntax { place: Location { line, ..start.clone() }, problem }
     })?;
     Ok(text.strip_prefix('\u{feff}').unwrap_or(text).replace("\r\n", "\n").replace('\r', "\n"))
 }

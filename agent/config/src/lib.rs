@@ -20,7 +20,7 @@ pub use config::{
     BpfMode, Bridge, Client, Cluster, Config, Drain, HostNetwork, HostVolume, Mode, Taskward, Tls,
 };
 pub use drivers::{Accounts, Docker, Exec, RawExec};
-pub use error::{Error, Place};
+pub use error::{Error, Location};
 pub use ranges::{Ranges, RangesError};
 pub use services::{ArtifactLimits, Consul, Endpoint, Vault};
 
@@ -42,7 +42,7 @@ pub fn load(paths: &[PathBuf]) -> Result<Loaded, Error> {
             warnings.push(format!("{}: the directory has no *.hcl or *.json file", path.display()));
         }
         for file in found {
-            let start = Place { order, file: file.as_path().into(), line: 1 };
+            let start = Location { order, file: file.as_path().into(), line: 1 };
             entries.extend(syntax::parse(&files::read(&start)?, start)?);
             order += 1;
         }

@@ -3,14 +3,14 @@
 //! HCL 2 libraries reject much of what agent files contain (quoted keys, commas, literal `${`), and
 //! JSON libraries give no line for a key. Messages never quote a value, since it may be a token.
 
-use crate::{Error, Place};
+use crate::{Error, Location};
 
 const MAX_DEPTH: usize = 32;
 
 #[derive(Debug)]
 pub struct Entry {
     pub key: String,
-    pub place: Place,
+    pub place: Location,
     pub value: Value,
 }
 
@@ -24,7 +24,7 @@ pub enum Value {
 }
 
 /// As in Nomad, the first character decides the syntax, and the file's name does not.
-pub fn parse(text: &str, start: Place) -> Result<Vec<Entry>, Error> {
+pub fn parse(text: &str, start: Location) -> Result<Vec<Entry>, Error> {
     let json = text.trim_start().starts_with('{');
     let mut parser = Parser { rest: text, place: start, json };
     parser.skip_blanks()?;
@@ -39,11 +39,11 @@ pub fn parse(text: &str, start: Place) -> Result<Vec<Entry>, Error> {
 
 struct Parser<'a> {
     rest: &'a str,
-    place: Place,
+    place: Location,
     json: bool,
 }
 
-fn error_at(place: &Place, problem: impl Into<String>) -> Error {
+fn error_at(place: &Location, problem: impl Into<String>) -> Error {
     Error::Syntax { place: place.clone(), problem: problem.into() }
 }
 

@@ -2,7 +2,12 @@
 
 use annotate_snippets::{AnnotationKind, Group, Renderer, Snippet};
 
-use crate::source::Source;
+/// A text that a finding can point into.
+pub(crate) trait Excerpts {
+    fn name(&self) -> &str;
+    /// The number and text of the line where a span starts, and the span's part of that line.
+    fn line_at(&self, span: Span) -> (usize, &str, std::ops::Range<usize>);
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Level {
@@ -117,11 +122,11 @@ impl Fault {
         self.0.kind == ErrorKind::Limit
     }
 
-    pub fn into_error(self, source: Option<&Source>) -> Error {
+    pub fn into_error(self, source: Option<&dyn Excerpts>) -> Error {
         Error { kind: self.0.kind, rendered: self.render(Level::Error, source) }
     }
 
-    pub fn render(&self, level: Level, source: Option<&Source>) -> String {
+    pub fn render(&self, level: Level, source: Option<&dyn Excerpts>) -> String {
         let level = match level {
             Level::Error => annotate_snippets::Level::ERROR,
             Level::Warning => annotate_snippets::Level::WARNING,
@@ -129,10 +134,10 @@ impl Fault {
         let mut group = Group::with_title(level.primary_title(shorten(&self.0.message, 1000)));
         if let (Some(source), Some(span)) = (source, self.0.span) {
             let (number, line, marked) = source.line_at(span);
-            let snippet = Snippet::source(line).line_start(number).path(source.name.as_str());
+            let snippet = Snippet::source(line).line_start(number).path(source.name());
             group = group.element(snippet.annotation(AnnotationKind::Primary.span(marked)));
         } else if let Some(source) = source {
-            group = group.element(annotate_snippets::Origin::path(source.name.as_str()));
+            group = group.element(annotate_snippets::Origin::path(source.name()));
         }
         if let Some(help) = &self.0.help {
             group = group.element(annotate_snippets::Level::HELP.message(shorten(help, 1000)));
@@ -166,7 +171,7 @@ impl Warnings {
         }
     }
 
-    pub fn render(&self, source: &Source) -> Vec<String> {
+    pub fn render(&self, source: &dyn Excerpts) -> Vec<String> {
         self.0.iter().map(|warning| warning.render(Level::Warning, Some(source))).collect()
     }
 }

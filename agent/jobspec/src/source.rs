@@ -4,7 +4,7 @@ use std::io::Read;
 use std::ops::Range;
 use std::path::Path;
 
-use crate::diagnostic::{Error, ErrorKind, Fault, Span};
+use crate::diagnostic::{Error, ErrorKind, Excerpts, Fault, Span};
 use crate::limits::{MAX_BYTES, too_large};
 
 /// A file's text, with no byte order mark and with `\n` line ends.
@@ -62,9 +62,14 @@ impl Source {
         let first = lines.find(|line| !line.is_empty() && !line.starts_with('#') && !line.starts_with("//"));
         first.is_some_and(|line| line.starts_with(['{', '[']))
     }
+}
 
-    /// The number and text of the line where a span starts, and the span's part of that line.
-    pub fn line_at(&self, span: Span) -> (usize, &str, Range<usize>) {
+impl Excerpts for Source {
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn line_at(&self, span: Span) -> (usize, &str, Range<usize>) {
         let text = self.text.trim_end();
         let start = text.floor_char_boundary(span.start);
         let first = text[..start].rfind('\n').map_or(0, |newline| newline + 1);

@@ -76,8 +76,8 @@ async fn converse(
     });
     let too_slow = async {
         loop {
-            let patience = if *changes.borrow_and_update() { TO_READ } else { Duration::MAX };
-            if !matches!(timeout(patience, changes.changed()).await, Ok(Ok(()))) {
+            let time_limit = if *changes.borrow_and_update() { TO_READ } else { Duration::MAX };
+            if !matches!(timeout(time_limit, changes.changed()).await, Ok(Ok(()))) {
                 return;
             }
         }

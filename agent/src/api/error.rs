@@ -6,7 +6,7 @@ use axum::response::{IntoResponse, Response};
 use taskward_model::ids::AllocId;
 
 use super::types::Failure;
-use crate::reconciler::Refusal;
+use crate::reconciler::CommandError;
 
 pub struct Error(pub StatusCode, pub Failure);
 
@@ -22,7 +22,7 @@ impl Error {
     }
 
     pub fn no_alloc(id: AllocId) -> Self {
-        Refusal::NoSuchAlloc(id).into()
+        CommandError::NoSuchAlloc(id).into()
     }
 
     pub fn ending() -> Self {
@@ -34,13 +34,15 @@ impl Error {
     }
 }
 
-impl From<Refusal> for Error {
-    fn from(refusal: Refusal) -> Self {
+impl From<CommandError> for Error {
+    fn from(refusal: CommandError) -> Self {
         let status = match refusal {
-            Refusal::NoSuchJob(_) | Refusal::NoSuchAlloc(_) => StatusCode::NOT_FOUND,
-            Refusal::NotDispatchable(_) | Refusal::Dispatch(_) => StatusCode::BAD_REQUEST,
-            Refusal::TypeChanged(..) | Refusal::NotRunning(_) | Refusal::InCluster => StatusCode::CONFLICT,
-            Refusal::Busy | Refusal::NotStored(_) | Refusal::StopNotStored(_) => {
+            CommandError::NoSuchJob(_) | CommandError::NoSuchAlloc(_) => StatusCode::NOT_FOUND,
+            CommandError::NotDispatchable(_) | CommandError::Dispatch(_) => StatusCode::BAD_REQUEST,
+            CommandError::TypeChanged(..) | CommandError::NotRunning(_) | CommandError::InCluster => {
+                StatusCode::CONFLICT
+            }
+            CommandError::Busy | CommandError::NotStored(_) | CommandError::StopNotStored(_) => {
                 StatusCode::SERVICE_UNAVAILABLE
             }
         };

@@ -28,7 +28,7 @@ const MEMORY_BYTES: u64 = 1 << 30;
 const SILENCE: Duration = Duration::from_mins(2);
 
 #[derive(Serialize, Deserialize)]
-pub struct Order {
+pub struct FetchRequest {
     pub artifact: Artifact,
     pub limits: ArtifactLimits,
     pub workspace: PathBuf,
@@ -39,7 +39,7 @@ pub fn serve() -> Result<()> {
     helper::serve(|order| Ok(fetch(&order).map_err(|error| format!("{error:#}"))))
 }
 
-fn fetch(Order { artifact, limits, workspace, cached }: &Order) -> Result<()> {
+fn fetch(FetchRequest { artifact, limits, workspace, cached }: &FetchRequest) -> Result<()> {
     let source = Source::read(artifact)?;
     let is_whole =
         |file: &File| source.checksum.as_ref().is_some_and(|checksum| checksum.check(file).is_ok());

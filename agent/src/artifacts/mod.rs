@@ -24,12 +24,12 @@ use taskward_supervisor::layout::Layout;
 use taskward_sys::confined::Dir;
 use taskward_sys::mount;
 
-use self::child::Order;
+use self::child::FetchRequest;
 use self::source::{Protocol, Source};
 use crate::blocking::aside;
-use crate::drivers::{self, Site};
+use crate::drivers::{self, TaskContext};
 use crate::helper;
-use crate::supplies::Place;
+use crate::supplies::TaskPath;
 
 const CACHE_BYTES: u64 = 2 << 30;
 /// For the copy, beyond the child's own time.
@@ -37,28 +37,28 @@ const SLACK: Duration = Duration::from_mins(10);
 const MAX_DEPTH: u32 = 64;
 
 /// Does nothing if the task has them. Dropping the future abandons it.
-pub async fn fetch(site: &Site) -> drivers::Result<()> {
-    if site.has_artifacts || site.task.artifacts.is_empty() {
+pub async fn fetch(context: &TaskContext) -> drivers::Result<()> {
+    if context.has_artifacts || context.task.artifacts.is_empty() {
         return Ok(());
     }
-    let node = site.host.node();
-    let environment = site.environment(&node);
-    for written in &site.task.artifacts {
+    let node = context.host.node();
+    let environment = context.environment(&node);
+    for written in &context.task.artifacts {
         let mut artifact = written.clone();
         let texts =
             artifact.options.values_mut().chain(artifact.headers.values_mut()).chain([&mut artifact.source]);
         texts.for_each(|text| *text = environment.expand(text));
         let source =
             Source::read(&artifact).map_err(|error| drivers::Error::BadArtifact(error.to_string()))?;
-        let place = Place::new(site, &artifact.destination)
+        let place = TaskPath::new(context, &artifact.destination)
             .map_err(|error| drivers::Error::BadArtifact(error.to_string()))?;
         let name = source.to_string();
-        one(site, artifact, source, place)
+        one(context, artifact, source, place)
             .await
-            .map_err(|error| drivers::Error::Supply(format!("fetch {name}: {error:#}")))?;
+            .map_err(|error| drivers::Error::Hook(format!("fetch {name}: {error:#}")))?;
     }
-    site.tell(Input::Fetched(site.name.clone())).await;
-    site.report(None).await;
+    context.tell(Input::Fetched(context.name.clone())).await;
+    context.report(None).await;
     Ok(())
 }
 
@@ -78,24 +78,25 @@ fn remove(path: &Path) -> Option<()> {
     Dir::trusted(path.parent()?).ok()?.remove_tree(path.file_name()?.as_ref()).ok()
 }
 
-async fn one(site: &Site, artifact: Artifact, source: Source, place: Place) -> Result<()> {
-    let (layout, limits) = (site.host.layout.clone(), site.host.config.artifacts);
-    let patience = if source.protocol == Protocol::Git { limits.git_timeout } else { limits.http_timeout };
+async fn one(context: &TaskContext, artifact: Artifact, source: Source, place: TaskPath) -> Result<()> {
+    let (layout, limits) = (context.host.layout.clone(), context.host.config.artifacts);
+    let time_limit = if source.protocol == Protocol::Git { limits.git_timeout } else { limits.http_timeout };
     // Each has its own time.
-    site.report(None).await;
-    site.report(Some(Wait {
-        subject: Awaited::Artifact,
-        text: format!("Downloading {source}"),
-        patience: patience.saturating_add(SLACK),
-    }))
-    .await;
+    context.report(None).await;
+    context
+        .report(Some(Wait {
+            subject: Awaited::Artifact,
+            text: format!("Downloading {source}"),
+            time_limit: time_limit.saturating_add(SLACK),
+        }))
+        .await;
 
     let workspace = Arc::new(Workspace(layout.fetches().join(uuid::Uuid::new_v4().to_string())));
     let is_secret = place.is_secret();
     let cached =
         cache_key(&artifact, &source).filter(|_| !is_secret).map(|key| layout.artifact_cache().join(key));
     // There is room for the download and for what it unpacks to, which must then fit in `secrets`.
-    let in_memory = format!("size={}m,mode=711", u64::from(site.task.resources.secrets_mb) * 2 + 1);
+    let in_memory = format!("size={}m,mode=711", u64::from(context.task.resources.secrets_mb) * 2 + 1);
     let own = Arc::clone(&workspace);
     aside(move || {
         fs::DirBuilder::new().recursive(true).mode(0o711).create(&own.0)?;
@@ -108,8 +109,8 @@ async fn one(site: &Site, artifact: Artifact, source: Source, place: Place) -> R
     })
     .await??;
     let (within, is_file) = (source.within.clone(), artifact.is_file);
-    let order = Order { artifact, limits, workspace: workspace.0.clone(), cached: cached.clone() };
-    helper::call::<Result<(), String>>("fetch", &order, patience).await?.map_err(|cause| anyhow!(cause))?;
+    let order = FetchRequest { artifact, limits, workspace: workspace.0.clone(), cached: cached.clone() };
+    helper::call::<Result<(), String>>("fetch", &order, time_limit).await?.map_err(|cause| anyhow!(cause))?;
 
     let waiting = Arc::new(());
     let wanted = Arc::downgrade(&waiting);

@@ -8,7 +8,7 @@ use taskward_config::acl::{Access, Capability, Grants};
 use taskward_model::ids::Namespace;
 use taskward_nomad::messages::acl::{Identify, Identity, ReadClaimPolicies, ReadPolicies, ReadRoles};
 
-use super::session::{PATIENCE, Session};
+use super::session::{Session, TIMEOUT};
 
 /// Servers and their clients know a refusal by these words.
 pub const DENIED: &str = "Permission denied";
@@ -23,20 +23,20 @@ impl Rights {
         if !session.member.host.config.cluster().is_some_and(|cluster| cluster.acl) {
             return Ok(Self::All);
         }
-        let policies = match session.call_as(token, &Identify {}, PATIENCE).await?.identity {
+        let policies = match session.call_as(token, &Identify {}, TIMEOUT).await?.identity {
             Identity { token: Some(found), .. } if found.kind == "management" => return Ok(Self::All),
             Identity { token: Some(found), .. } => {
                 let mut names = found.policies;
                 if !found.roles.is_empty() {
                     let ids = found.roles.into_iter().map(|role| role.id).collect();
-                    let roles = session.call_as(token, &ReadRoles { ids }, PATIENCE).await?.roles;
+                    let roles = session.call_as(token, &ReadRoles { ids }, TIMEOUT).await?.roles;
                     names
                         .extend(roles.into_values().flat_map(|role| role.policies).map(|policy| policy.name));
                 }
-                session.call_as(token, &ReadPolicies { names }, PATIENCE).await?
+                session.call_as(token, &ReadPolicies { names }, TIMEOUT).await?
             }
             Identity { claims: Some(_), .. } => {
-                session.call_as(token, &ReadClaimPolicies {}, PATIENCE).await?
+                session.call_as(token, &ReadClaimPolicies {}, TIMEOUT).await?
             }
             Identity { .. } => bail!(DENIED),
         };

@@ -10,7 +10,7 @@ use taskward_nomad::messages::Blocking;
 use taskward_nomad::messages::node::{self, DrainStrategy, Read};
 use tokio::time::{sleep, timeout};
 
-use super::session::{PATIENCE, Session};
+use super::session::{Session, TIMEOUT};
 use super::{Member, follow};
 
 const POLL: Duration = Duration::from_millis(250);
@@ -36,13 +36,13 @@ impl Member {
             }
         };
         let aftermath = self.host.config.client.max_kill_timeout + AFTERMATH;
-        let patience = match drain.deadline {
+        let time_limit = match drain.deadline {
             _ if drain.force => aftermath,
             Duration::ZERO => Duration::MAX,
             deadline => deadline + aftermath,
         };
-        let late = || format!("the drain was not over within {}; tasks go on running", Span(patience));
-        timeout(patience, attempts).await.ok().with_context(late)?;
+        let late = || format!("the drain was not over within {}; tasks go on running", Span(time_limit));
+        timeout(time_limit, attempts).await.ok().with_context(late)?;
         tracing::info!("ending; the node is drained");
         Ok(())
     }
@@ -56,10 +56,10 @@ async fn advance(session: &Session, drain: &Drain, is_requested: &mut bool) -> R
         let deadline = if drain.force { -1 } else { drain.deadline.as_nanos() as i64 };
         let drain_strategy = DrainStrategy { deadline, ignore_system_jobs };
         let meta = [("message", "shutting down")].into();
-        session.call(&node::Drain { node_id, drain_strategy, meta }, PATIENCE).await?;
+        session.call(&node::Drain { node_id, drain_strategy, meta }, TIMEOUT).await?;
         *is_requested = true;
     }
-    if session.call(&Read { node_id }, PATIENCE).await?.node.drain_strategy.is_some() {
+    if session.call(&Read { node_id }, TIMEOUT).await?.node.drain_strategy.is_some() {
         return Ok(false);
     }
     // An allocation that we have not seen yet would stay pending for ever.

@@ -12,9 +12,9 @@ use taskward_nomad::messages::Blocking;
 use taskward_nomad::messages::allocs::{Fetch, List, Listed, Watch};
 use tokio::time::{sleep, timeout};
 
-use super::session::{PATIENCE, Session};
+use super::session::{Session, TIMEOUT};
 use super::{aside, report, translate};
-use crate::reconciler::Belief;
+use crate::reconciler::ServerStatus;
 
 const LONG_POLL: Duration = Duration::from_secs(240);
 /// How long a follower gets to catch up with the index that we ask for.
@@ -43,8 +43,10 @@ fn blocking(min_query_index: u64, wait: Duration) -> Blocking {
 pub async fn list(session: &Session, blocking: Blocking) -> Result<Listed> {
     let identity = &session.member.identity;
     // Servers add up to a sixteenth.
-    let patience = Duration::from_nanos(blocking.max_query_time).mul_f64(1.1) + PATIENCE;
-    session.call(&List { node_id: &identity.node_id, secret_id: &identity.secret, blocking }, patience).await
+    let time_limit = Duration::from_nanos(blocking.max_query_time).mul_f64(1.1) + TIMEOUT;
+    session
+        .call(&List { node_id: &identity.node_id, secret_id: &identity.secret, blocking }, time_limit)
+        .await
 }
 
 impl Follower {
@@ -140,7 +142,7 @@ impl Follower {
             ids: ids.iter().map(String::as_str).collect(),
             blocking: blocking(newest.saturating_sub(1), LAG),
         };
-        let allocs = session.call(&request, LAG + 3 * PATIENCE).await?.allocs;
+        let allocs = session.call(&request, LAG + 3 * TIMEOUT).await?.allocs;
 
         // A large job takes long enough to read that it would delay others.
         let read = move || {
@@ -192,10 +194,13 @@ pub async fn watch_other_nodes(session: &Session) -> Result<Infallible> {
 async fn has_ended(session: &Session, id: AllocId) -> bool {
     let (id, mut index) = (id.to_string(), 0);
     for _ in 0..2 {
-        match session.call(&Watch { id: &id, blocking: blocking(index, WATCH) }, WATCH + PATIENCE).await {
+        match session.call(&Watch { id: &id, blocking: blocking(index, WATCH) }, WATCH + TIMEOUT).await {
             // One whose node is out of touch may never say, and the servers have chosen to replace it.
             Ok(found)
-                if found.alloc.as_ref().is_none_or(|alloc| translate::belief(alloc) != Belief::Live) =>
+                if found
+                    .alloc
+                    .as_ref()
+                    .is_none_or(|alloc| translate::server_status(alloc) != ServerStatus::Live) =>
             {
                 return true;
             }

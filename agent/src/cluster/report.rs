@@ -13,7 +13,7 @@ use taskward_model::lifecycle::{self, Alloc};
 use taskward_nomad::Time;
 use taskward_nomad::messages::allocs::{Health, Report, TaskState, Update};
 
-use super::session::{PATIENCE, Session};
+use super::session::{Session, TIMEOUT};
 use crate::api::types::word;
 use crate::api::views;
 use crate::clock;
@@ -58,7 +58,7 @@ pub async fn give_up(session: &Session, id: AllocId, reason: String) -> Result<(
             task_states: Default::default(),
             deployment_status: Some(Health { healthy: false, timestamp: Time(clock::now().wall) }),
         };
-        session.call(&Report { updates: vec![update] }, PATIENCE).await?;
+        session.call(&Report { updates: vec![update] }, TIMEOUT).await?;
     }
     Ok(())
 }
@@ -69,7 +69,7 @@ pub async fn flush(session: &Session) -> Result<()> {
         let allocs = member.ask(|reconciler| reconciler.take_unreported(MAX_ALLOCS)).await;
         if !allocs.is_empty() {
             let updates = allocs.iter().map(|alloc| update(alloc, &member.identity.node_id)).collect();
-            session.call(&Report { updates }, 2 * PATIENCE).await?;
+            session.call(&Report { updates }, 2 * TIMEOUT).await?;
             let ended = allocs.iter().filter(|alloc| alloc.has_ended()).map(|alloc| alloc.state.id).collect();
             member.ask(move |reconciler| reconciler.settle_reported(ended)).await;
         }

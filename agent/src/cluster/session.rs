@@ -19,12 +19,12 @@ use super::servers::Servers;
 use super::{Member, aside, calls, follow, report};
 use crate::metrics::METRICS;
 
-const CONNECT_PATIENCE: Duration = Duration::from_secs(5);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// A server holds a call for 5 s while it has no leader.
-pub const PATIENCE: Duration = Duration::from_secs(10);
+pub const TIMEOUT: Duration = Duration::from_secs(10);
 const SHORTEST_BEAT: Duration = Duration::from_millis(250);
 /// For a heartbeat's answer. By default it leaves time to reach another server.
-const SHORTEST_PATIENCE: Duration = Duration::from_secs(5);
+const SHORTEST_TIMEOUT: Duration = Duration::from_secs(5);
 /// Well within the streams that a connection may have.
 const MAX_CALLS: usize = 256;
 
@@ -47,7 +47,7 @@ pub async fn run(
         let addresses: Vec<_> = aside(move || name.to_socket_addrs()).await??.collect();
         anyhow::Ok(Connection::open(&addresses, tls.as_ref()).await?)
     };
-    let opened = timeout(CONNECT_PATIENCE, open).await;
+    let opened = timeout(CONNECT_TIMEOUT, open).await;
     let (connection, driver) = opened.context("it did not answer")?.context("connect")?;
     let session = Session { member: Arc::clone(member), connection };
     // No arm is resumed, so none need be cancel-safe.
@@ -59,21 +59,21 @@ pub async fn run(
 }
 
 impl Session {
-    /// As the node. `patience` includes any time for which the query asks to block.
-    pub async fn call<R: Request>(&self, request: &R, patience: Duration) -> Result<R::Reply> {
-        self.call_as(&self.member.identity.token(), request, patience).await
+    /// As the node. `time_limit` includes any time for which the query asks to block.
+    pub async fn call<R: Request>(&self, request: &R, time_limit: Duration) -> Result<R::Reply> {
+        self.call_as(&self.member.identity.token(), request, time_limit).await
     }
 
     pub async fn call_as<R: Request>(
         &self,
         token: &str,
         request: &R,
-        patience: Duration,
+        time_limit: Duration,
     ) -> Result<R::Reply> {
         let caller = Caller { region: &self.member.host.config.region, auth_token: token };
-        let answer = timeout(patience, self.connection.call(caller, request)).await;
+        let answer = timeout(time_limit, self.connection.call(caller, request)).await;
         answer
-            .with_context(|| format!("{} had no answer within {patience:.0?}", R::METHOD))?
+            .with_context(|| format!("{} had no answer within {time_limit:.0?}", R::METHOD))?
             .context(R::METHOD)
     }
 
@@ -132,7 +132,7 @@ impl Session {
     async fn register(&self, node: &Node) -> Result<()> {
         let identity = &self.member.identity;
         for token in identity.credentials() {
-            match self.call_as(&token, &Register { node }, PATIENCE).await {
+            match self.call_as(&token, &Register { node }, TIMEOUT).await {
                 Err(error) if error.downcast_ref().is_some_and(taskward_nomad::Error::is_denial) => {}
                 result => {
                     let is_ours = token == identity.token() && token != identity.secret;
@@ -163,12 +163,12 @@ impl Session {
         first: oneshot::Sender<()>,
         now: &Notify,
     ) -> Result<Infallible> {
-        let (identity, mut first, mut patience) = (&self.member.identity, Some(first), PATIENCE);
+        let (identity, mut first, mut time_limit) = (&self.member.identity, Some(first), TIMEOUT);
         loop {
             let sent = Instant::now();
             let heartbeat = Heartbeat { node_id: &identity.node_id, status: "ready" };
             let Pulse { heartbeat_ttl, servers: listed, signed_identity } =
-                self.call(&heartbeat, patience).await?;
+                self.call(&heartbeat, time_limit).await?;
             self.member.contact.send_replace(sent);
             METRICS.note_heartbeat(sent.into_std());
             first.take().map(|first| first.send(()));
@@ -176,11 +176,11 @@ impl Session {
             servers.learn(listed.into_iter().map(|server| server.address).collect());
 
             let beat = (Duration::from_nanos(heartbeat_ttl) / 2).max(SHORTEST_BEAT);
-            patience = beat.clamp(SHORTEST_PATIENCE, PATIENCE);
+            time_limit = beat.clamp(SHORTEST_TIMEOUT, TIMEOUT);
             let slept = Instant::now();
             let _ = timeout(beat, now.notified()).await;
             // The servers may have given up on us meanwhile, which only a new session finds out in time.
-            ensure!(slept.elapsed() < beat + patience, "the agent was stalled for {:.0?}", slept.elapsed());
+            ensure!(slept.elapsed() < beat + time_limit, "the agent was stalled for {:.0?}", slept.elapsed());
         }
     }
 }

@@ -15,7 +15,7 @@ use taskward_model::lifecycle::{Assignment, HealthRule};
 use taskward_model::ports::{Port, PortKind};
 use taskward_nomad::messages::allocs::Allocation;
 
-use crate::reconciler::{Assigned, Belief};
+use crate::reconciler::{Assigned, ServerStatus};
 use crate::store::Origin;
 
 /// The scheduler's, or read here from the original. An action is refused when someone calls it.
@@ -33,13 +33,13 @@ const DEFAULT_HEALTH: HealthRule = HealthRule {
     ignores_checks: false,
 };
 
-pub fn belief(alloc: &Allocation) -> Belief {
+pub fn server_status(alloc: &Allocation) -> ServerStatus {
     match &*alloc.client_status {
-        "complete" => Belief::Complete,
-        "failed" => Belief::Failed,
-        "lost" => Belief::Lost,
-        "unknown" => Belief::Unknown,
-        _ => Belief::Live,
+        "complete" => ServerStatus::Complete,
+        "failed" => ServerStatus::Failed,
+        "lost" => ServerStatus::Lost,
+        "unknown" => ServerStatus::Unknown,
+        _ => ServerStatus::Live,
     }
 }
 
@@ -58,9 +58,9 @@ pub fn assigned(alloc: Allocation) -> Option<Assigned> {
     refusals.extend(ports.as_ref().err().cloned());
     refusals.dedup();
 
-    let belief = belief(&alloc);
+    let server_status = server_status(&alloc);
     let stop = match (&*alloc.desired_status, &*alloc.desired_description) {
-        ("run", _) if matches!(belief, Belief::Live | Belief::Unknown) => None,
+        ("run", _) if matches!(server_status, ServerStatus::Live | ServerStatus::Unknown) => None,
         ("run", _) => Some(format!("the servers have it as {}", alloc.client_status)),
         (_, "") => Some("the servers stopped it".into()),
         (_, description) => Some(format!("the servers stopped it: {description}")),
@@ -97,7 +97,7 @@ pub fn assigned(alloc: Allocation) -> Option<Assigned> {
         source: Arc::new(source),
         job,
         stop,
-        belief,
+        server_status,
     })
 }
 

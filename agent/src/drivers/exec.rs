@@ -11,10 +11,10 @@ use taskward_model::job::{
 };
 use taskward_supervisor::protocol::{Bind, Launch, Sandbox};
 
-use super::{Error, Result, Site, account, clean, overlay, process, staging};
+use super::{Error, Result, TaskContext, account, clean, overlay, process, staging};
 use crate::allocdir;
 use crate::host::Host;
-use crate::supplies::Place;
+use crate::supplies::TaskPath;
 
 /// All that a task gets of the agent's environment. No list of denied names could know every secret.
 const INHERITED: [&str; 5] = ["PATH", "LANG", "LANGUAGE", "LC_*", "TZ"];
@@ -35,20 +35,20 @@ pub fn capabilities(host: &Host, change: CapabilityChange, is_root: bool) -> Res
 
 /// Its sandbox has no mounts yet. A new run gets them from [`mounts`], and a command beside a run shares the run's.
 pub fn launch(
-    site: &Site,
+    context: &TaskContext,
     config: &Command,
     change: CapabilityChange,
     address: Option<IpAddr>,
 ) -> Result<Launch> {
-    let (host, node) = (&site.host, site.host.node());
-    let (user, account) = account::resolve(host, &site.task, &host.config.exec.accounts)?;
+    let (host, node) = (&context.host, context.host.node());
+    let (user, account) = account::resolve(host, &context.task, &host.config.exec.accounts)?;
     let base =
         inherited(&node).into_iter().chain(account).chain([("TMPDIR".into(), "/tmp".into())]).collect();
-    let environment = site.inner_environment(&node, base, address);
+    let environment = context.inner_environment(&node, base, address);
     let capabilities = capabilities(host, change, user.as_ref().is_none_or(|user| user.uid == 0))?.0;
-    let sandbox = Sandbox { root: site.task_dir(), binds: Vec::new(), capabilities };
+    let sandbox = Sandbox { root: context.task_dir(), binds: Vec::new(), capabilities };
 
-    let mut launch = process::launch(site, config, environment, user, "/".into(), &[])?;
+    let mut launch = process::launch(context, config, environment, user, "/".into(), &[])?;
     // As in Nomad, the task's own directories come before the path.
     let on_path =
         process::path(&launch).filter(|dir| dir.is_absolute() && !launch.arguments[0].contains('/'));
@@ -57,13 +57,13 @@ pub fn launch(
 }
 
 /// Makes ready all that is mounted in the task's root, and lists it in the order in which to mount it.
-pub fn mounts(site: &Site, address: Option<IpAddr>) -> Result<Vec<Bind>> {
-    let node = site.host.node();
-    let environment = site.environment(&node);
-    let shared = site.host.layout.allocs().join(allocdir::shared(site.alloc.state.id));
+pub fn mounts(context: &TaskContext, address: Option<IpAddr>) -> Result<Vec<Bind>> {
+    let node = context.host.node();
+    let environment = context.environment(&node);
+    let shared = context.host.layout.allocs().join(allocdir::shared(context.alloc.state.id));
     let mut binds =
         vec![bind(shared.clone(), "/alloc", false), bind(shared.join("logs"), "/alloc/logs", true)];
-    for (mount, source, read_only) in site.volumes()? {
+    for (mount, source, read_only) in context.volumes()? {
         let target = clean(Path::new("/"), &environment.expand_config(&mount.destination)?);
         let follows_host = mount.propagation == Propagation::HostToTask;
         binds.push(Bind { source, target, read_only, follows_host });
@@ -71,24 +71,24 @@ pub fn mounts(site: &Site, address: Option<IpAddr>) -> Result<Vec<Bind>> {
     // Outer ones first, so that none covers another.
     binds.sort_by_key(|bind| bind.target.components().count());
 
-    let templates = site.task.templates.iter().map(|template| &template.destination);
-    let tokens = site.task.identities.iter().filter_map(|identity| identity.file.as_ref());
+    let templates = context.task.templates.iter().map(|template| &template.destination);
+    let tokens = context.task.identities.iter().filter_map(|identity| identity.file.as_ref());
     // A path that is refused here fails the start when it is written, with a better message.
     let written: Vec<_> =
-        templates.chain(tokens).filter_map(|path| Place::new(site, path).ok()?.in_root()).collect();
-    binds.extend(name_files(site, address)?.into_iter().filter(|file| !written.contains(&file.target)));
-    Ok([overlay::system(site, &binds, &written)?, binds].concat())
+        templates.chain(tokens).filter_map(|path| TaskPath::new(context, path).ok()?.in_root()).collect();
+    binds.extend(name_files(context, address)?.into_iter().filter(|file| !written.contains(&file.target)));
+    Ok([overlay::system(context, &binds, &written)?, binds].concat())
 }
 
 /// Writes the task's `hosts` and `resolv.conf`, where it has its own.
-fn name_files(site: &Site, address: Option<IpAddr>) -> Result<Vec<Bind>> {
-    let mut names = staging::Names::of_group(site, address);
+fn name_files(context: &TaskContext, address: Option<IpAddr>) -> Result<Vec<Bind>> {
+    let mut names = staging::Names::of_group(context, address);
     // It shares the host's name, and many programs look their own name up.
     if let Some(hosts) = &mut names.hosts {
         let own = address.map_or("127.0.0.1".into(), |address| address.to_string());
         hosts.push((own, rustix::system::uname().nodename().to_string_lossy().into_owned()));
     }
-    let files = staging::name_files(site, &names)?;
+    let files = staging::name_files(context, &names)?;
     Ok(files.into_iter().map(|(source, target)| bind(source, target, true)).collect())
 }
 

@@ -12,12 +12,12 @@
 //! container started and attached to, for which see [`docker`].
 
 pub mod account;
+mod context;
 pub mod docker;
 mod exec;
 pub mod overlay;
 mod process;
 mod raw_exec;
-mod site;
 mod staging;
 
 use std::collections::BTreeSet;
@@ -30,10 +30,10 @@ use taskward_model::job::{Capabilities, Driver, DriverName, Group, NetworkMode, 
 use taskward_supervisor::protocol::{Launch, Limits, LogSpec, Request};
 use tokio::task::spawn_blocking;
 
+pub use self::context::TaskContext;
 pub use self::process::{DEFAULT_PATH, is_executable, path};
-pub use self::site::Site;
 use crate::host::Host;
-use crate::supplies::{self, Shelf};
+use crate::supplies::{self, HookState};
 use crate::{allocdir, artifacts, naming, network};
 
 #[derive(Debug, thiserror::Error)]
@@ -65,7 +65,7 @@ pub enum Error {
     )]
     NoDescriptors(u64),
     #[error("{0}")]
-    Supply(String),
+    Hook(String),
     #[error("{0}")]
     BadArtifact(String),
     #[error("set up the group's network: {0:#}")]
@@ -82,15 +82,15 @@ pub type Result<T> = std::result::Result<T, Error>;
 
 impl Error {
     /// Whether a later start could succeed.
-    pub fn may_pass(&self) -> bool {
+    pub fn is_retryable(&self) -> bool {
         match self {
             Self::UserLookup(..)
             | Self::NoDescriptors(_)
-            | Self::Supply(_)
+            | Self::Hook(_)
             | Self::Network(_)
             | Self::System(_)
             | Self::Thread(_) => true,
-            Self::Docker(error) => error.may_pass(),
+            Self::Docker(error) => error.is_retryable(),
             _ => false,
         }
     }
@@ -166,41 +166,41 @@ pub fn admit(host: &Host, task: &Task) -> Result<()> {
 }
 
 /// Returns the request that makes the run. Dropping the future abandons it, with nothing started.
-pub async fn prepare(site: Site) -> Result<Request> {
-    admit(&site.host, &site.task)?;
-    let address = network::ensure(&site).await.map_err(Error::Network)?;
-    artifacts::fetch(&site).await?;
+pub async fn prepare(context: TaskContext) -> Result<Request> {
+    admit(&context.host, &context.task)?;
+    let address = network::ensure(&context).await.map_err(Error::Network)?;
+    artifacts::fetch(&context).await?;
     // Artifacts may add to a system directory, and templates are written through its overlay.
-    let own = site.clone();
-    let mounts = match site.task.driver.name() {
+    let own = context.clone();
+    let mounts = match context.task.driver.name() {
         DriverName::Exec => spawn_blocking(move || exec::mounts(&own, address)).await??,
         _ => Vec::new(),
     };
-    supplies::ready(&site).await?;
-    if let Driver::Docker(config) = &site.task.driver {
-        docker::prepare(&site, config, address).await?;
+    supplies::ready(&context).await?;
+    if let Driver::Docker(config) = &context.task.driver {
+        docker::prepare(&context, config, address).await?;
         // The Engine sets the rest on the container's own cgroup.
-        let Limits { cpu_shares, group_cpu_shares, .. } = site.limits(None);
+        let Limits { cpu_shares, group_cpu_shares, .. } = context.limits(None);
         let limits = Limits { cpu_shares, group_cpu_shares, ..Limits::default() };
-        return Ok(Request::Reserve(site.id(), naming::tag(&site.alloc, &site.name), limits));
+        return Ok(Request::Reserve(context.id(), naming::tag(&context.alloc, &context.name), limits));
     }
     let launch = move || {
-        let mut launch = beside(&site)?;
+        let mut launch = launch_spec(&context)?;
         match &mut launch.sandbox {
             Some(sandbox) => sandbox.binds = mounts,
-            None => raw_exec::find_program(&site, &mut launch)?,
+            None => raw_exec::find_program(&context, &mut launch)?,
         }
-        Ok(Request::Start(site.id(), Box::new(launch)))
+        Ok(Request::Start(context.id(), Box::new(launch)))
     };
     spawn_blocking(launch).await?
 }
 
 /// How a process of a task that is no container starts, with its command as written. It blocks.
-pub fn beside(site: &Site) -> Result<Launch> {
-    let address = network::address(&site.host.layout, site.alloc.state.id);
-    match &site.task.driver {
-        Driver::RawExec(command) => raw_exec::launch(site, command),
-        Driver::Exec(command, change) => exec::launch(site, command, *change, address),
+pub fn launch_spec(context: &TaskContext) -> Result<Launch> {
+    let address = network::address(&context.host.layout, context.alloc.state.id);
+    match &context.task.driver {
+        Driver::RawExec(command) => raw_exec::launch(context, command),
+        Driver::Exec(command, change) => exec::launch(context, command, *change, address),
         Driver::Docker(_) => Err(Error::NoCommand),
     }
 }
@@ -211,7 +211,7 @@ pub fn leaves_traces(group: &Group) -> bool {
         || group
             .tasks
             .values()
-            .any(|task| task.driver.name() != DriverName::RawExec || task.supplies().next().is_some())
+            .any(|task| task.driver.name() != DriverName::RawExec || task.hooks().next().is_some())
 }
 
 /// The allocations that [`release`] has yet to be called for, live ones included.
@@ -219,7 +219,7 @@ pub fn traces(host: &Host) -> BTreeSet<AllocId> {
     let entries = [
         host.layout.staging(),
         host.layout.networks(),
-        host.layout.supplies(),
+        host.layout.hook_state(),
         host.layout.template_sources(),
     ]
     .into_iter()
@@ -232,7 +232,7 @@ pub fn traces(host: &Host) -> BTreeSet<AllocId> {
 /// Returns once no traffic is forwarded to an allocation that has ended.
 pub async fn release(host: Arc<Host>, alloc: AllocId) {
     host.docker.images.release(alloc);
-    Shelf::clear(&host.layout, alloc);
+    HookState::clear(&host.layout, alloc);
     let layout = host.layout.clone();
     spawn_blocking(move || {
         staging::clear(&layout, alloc).unwrap_or_else(|error| tracing::warn!("{error}"));

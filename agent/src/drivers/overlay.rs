@@ -29,7 +29,7 @@ use taskward_supervisor::protocol::{Bind, Name};
 use taskward_sys::confined::Dir;
 use taskward_sys::{On, Result, mount};
 
-use super::{Site, staging};
+use super::{TaskContext, staging};
 use crate::allocdir;
 use crate::host::Host;
 
@@ -55,11 +55,11 @@ struct Changes {
 
 /// The binds of the system directories, outer ones first. `mounts` will be made on top of them, and
 /// `written` are the paths in the task's root that the agent keeps up to date.
-pub fn system(site: &Site, mounts: &[Bind], written: &[PathBuf]) -> Result<Vec<Bind>> {
-    let hidden = hidden(&site.host);
-    let task_dir =
-        Dir::trusted(&site.host.layout.allocs())?.dir(allocdir::task(site.alloc.state.id, &site.name))?;
-    let mut binds = host_binds(&site.host, &hidden)?;
+pub fn system(context: &TaskContext, mounts: &[Bind], written: &[PathBuf]) -> Result<Vec<Bind>> {
+    let hidden = hidden(&context.host);
+    let task_dir = Dir::trusted(&context.host.layout.allocs())?
+        .dir(allocdir::task(context.alloc.state.id, &context.name))?;
+    let mut binds = host_binds(&context.host, &hidden)?;
     // The task's own file takes the place of one that is bound by itself.
     binds.retain(|bind| bind.source.is_dir() || !written.contains(&bind.target));
 
@@ -82,7 +82,7 @@ pub fn system(site: &Site, mounts: &[Bind], written: &[PathBuf]) -> Result<Vec<B
     }
     for (bind, changes) in binds.iter_mut().zip(changes) {
         let hidden = hidden.iter().filter_map(|path| beneath(path, &bind.source)).collect();
-        if let Some(merged) = merge(site, &task_dir, bind, Changes { hidden, ..changes })? {
+        if let Some(merged) = merge(context, &task_dir, bind, Changes { hidden, ..changes })? {
             bind.source = merged;
         }
     }
@@ -90,15 +90,15 @@ pub fn system(site: &Site, mounts: &[Bind], written: &[PathBuf]) -> Result<Vec<B
 }
 
 /// The overlay through which a path in the task's root must be written, and the rest of the path.
-pub fn containing(site: &Site, path: &Path) -> Option<(PathBuf, PathBuf)> {
+pub fn containing(context: &TaskContext, path: &Path) -> Option<(PathBuf, PathBuf)> {
     path.ancestors().find_map(|target| {
-        let merged = staged(site, "merged", target);
+        let merged = staged(context, "merged", target);
         mount::is_mount_point(&merged).ok()?.then_some((merged, path.strip_prefix(target).ok()?.to_owned()))
     })
 }
 
-fn staged(site: &Site, kind: &str, target: &Path) -> PathBuf {
-    staging::path(site).join(format!("{kind}{}", Name::escape(&target.to_string_lossy())))
+fn staged(context: &TaskContext, kind: &str, target: &Path) -> PathBuf {
+    staging::path(context).join(format!("{kind}{}", Name::escape(&target.to_string_lossy())))
 }
 
 fn relative(path: &Path) -> &Path {
@@ -142,8 +142,13 @@ fn host_binds(host: &Host, hidden: &[PathBuf]) -> Result<Vec<Bind>> {
 }
 
 /// Returns where the overlay is mounted, or `None` if the host's directory will do.
-fn merge(site: &Site, task_dir: &Dir, bind: &Bind, mut changes: Changes) -> Result<Option<PathBuf>> {
-    let (merged, layers) = (staged(site, "merged", &bind.target), staged(site, "layers", &bind.target));
+fn merge(
+    context: &TaskContext,
+    task_dir: &Dir,
+    bind: &Bind,
+    mut changes: Changes,
+) -> Result<Option<PathBuf>> {
+    let (merged, layers) = (staged(context, "merged", &bind.target), staged(context, "layers", &bind.target));
     let is_used =
         |own: &Dir| changes.has_templates || own.names().is_ok_and(|mut names| names.next().is_some());
     let own = task_dir.descend(relative(&bind.target), None).ok().filter(is_used);
@@ -175,7 +180,7 @@ fn merge(site: &Site, task_dir: &Dir, bind: &Bind, mut changes: Changes) -> Resu
     copy_access(&bind.source, &points)?;
 
     let lower = [Dir::trusted(&points)?, Dir::trusted(&whiteouts)?, Dir::trusted(&bind.source)?];
-    let upper = own.map(|own| work_directory(site, &bind.target).map(|work| (own, work))).transpose()?;
+    let upper = own.map(|own| work_directory(context, &bind.target).map(|work| (own, work))).transpose()?;
     mount_overlay(&merged, &lower, upper.as_ref()).on("mount an overlay for", &bind.target)?;
     Ok(Some(merged))
 }
@@ -223,10 +228,10 @@ fn copy_access(from: &Path, to: &Path) -> Result<()> {
 }
 
 /// The empty directory that overlayfs needs on the filesystem of its top layer. No task's name escapes to `%overlay`.
-fn work_directory(site: &Site, target: &Path) -> Result<Dir> {
-    let alloc = Dir::trusted(&site.host.layout.allocs())?.dir(site.alloc.state.id.to_string())?;
+fn work_directory(context: &TaskContext, target: &Path) -> Result<Dir> {
+    let alloc = Dir::trusted(&context.host.layout.allocs())?.dir(context.alloc.state.id.to_string())?;
     let all = alloc.ensure_dir("%overlay", 0o700, (0, 0))?;
-    let name = Name::escape(&format!("{}{}", site.name, target.display()));
+    let name = Name::escape(&format!("{}{}", context.name, target.display()));
     all.remove_tree(name.as_str().as_ref())?;
     all.ensure_dir(name.as_str(), 0o700, (0, 0))
 }

@@ -7,7 +7,7 @@ use taskward_model::environment::Environment;
 use taskward_model::job::{Command, NetworkMode};
 use taskward_supervisor::protocol::{Launch, User};
 
-use super::{Error, Result, Site, log_spec};
+use super::{Error, Result, TaskContext, log_spec};
 use crate::{naming, network};
 
 pub const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
@@ -17,7 +17,7 @@ pub const MAX_BYTES: usize = 2 << 20;
 
 /// `home` is the working directory unless the task names another. `denied` are patterns of variables.
 pub fn launch(
-    site: &Site,
+    context: &TaskContext,
     config: &Command,
     mut environment: Environment<'_>,
     user: Option<User>,
@@ -47,7 +47,7 @@ pub fn launch(
     environment.deny(&config.denied_envvars);
     environment.deny(denied);
 
-    let id = site.alloc.state.id;
+    let id = context.alloc.state.id;
     Ok(Launch {
         program: arguments[0].clone().into(),
         arguments,
@@ -55,11 +55,11 @@ pub fn launch(
         directory,
         user,
         oom_score_adj: config.oom_score_adj,
-        logs: log_spec(id, &site.task),
-        tag: naming::tag(&site.alloc, &site.name),
-        limits: site.limits(config.pids_limit),
-        network: (site.network_mode() != NetworkMode::Host)
-            .then(|| network::namespace(&site.host.layout, id)),
+        logs: log_spec(id, &context.task),
+        tag: naming::tag(&context.alloc, &context.name),
+        limits: context.limits(config.pids_limit),
+        network: (context.network_mode() != NetworkMode::Host)
+            .then(|| network::namespace(&context.host.layout, id)),
         sandbox: None,
         search: Vec::new(),
     })

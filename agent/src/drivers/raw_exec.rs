@@ -5,19 +5,19 @@
 use taskward_model::job::Command;
 use taskward_supervisor::protocol::Launch;
 
-use super::{Error, Result, Site, account, process};
+use super::{Error, Result, TaskContext, account, process};
 
-pub fn launch(site: &Site, config: &Command) -> Result<Launch> {
-    let (host, node, task_dir) = (&site.host, site.host.node(), site.task_dir());
-    let (user, account) = account::resolve(host, &site.task, &host.config.raw_exec.accounts)?;
+pub fn launch(context: &TaskContext, config: &Command) -> Result<Launch> {
+    let (host, node, task_dir) = (&context.host, context.host.node(), context.task_dir());
+    let (user, account) = account::resolve(host, &context.task, &host.config.raw_exec.accounts)?;
     let environment =
-        site.outer_environment(&node, node.inherited.clone().into_iter().chain(account).collect());
-    process::launch(site, config, environment, user, task_dir, &host.config.raw_exec.denied_envvars)
+        context.outer_environment(&node, node.inherited.clone().into_iter().chain(account).collect());
+    process::launch(context, config, environment, user, task_dir, &host.config.raw_exec.denied_envvars)
 }
 
 /// As in Nomad, the task's own directories come before the path.
-pub fn find_program(site: &Site, launch: &mut Launch) -> Result<()> {
-    let (command, task_dir) = (&launch.arguments[0], site.task_dir());
+pub fn find_program(context: &TaskContext, launch: &mut Launch) -> Result<()> {
+    let (command, task_dir) = (&launch.arguments[0], context.task_dir());
     let mut own = [task_dir.join("local").join(command), task_dir.join(command)].into_iter();
     let on_path = || {
         let directories = process::path(launch).filter(|dir| dir.is_absolute() && !command.contains('/'));

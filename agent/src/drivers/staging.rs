@@ -22,7 +22,7 @@ use taskward_supervisor::layout::Layout;
 use taskward_sys::confined::Dir;
 use taskward_sys::{On, Result, mount};
 
-use super::Site;
+use super::TaskContext;
 
 const RESOLVERS: &str = "/etc/resolv.conf";
 /// What systemd-resolved itself asks, where the host asks only systemd-resolved.
@@ -39,13 +39,13 @@ pub struct Names {
 }
 
 impl Names {
-    pub fn of_group(site: &Site, address: Option<IpAddr>) -> Self {
-        let network = site.alloc.group().map(|group| group.network.clone()).unwrap_or_default();
-        let node = site.host.node();
-        let environment = site.inner_environment(&node, Default::default(), address);
+    pub fn of_group(context: &TaskContext, address: Option<IpAddr>) -> Self {
+        let network = context.alloc.group().map(|group| group.network.clone()).unwrap_or_default();
+        let node = context.host.node();
+        let environment = context.inner_environment(&node, Default::default(), address);
         let expand = |text: &String| environment.expand_config(text).unwrap_or_else(|_| text.clone());
         let each = |texts: &[String]| texts.iter().map(expand).collect();
-        let hostname = network.hostname.as_ref().map_or_else(|| site.alloc.state.id.short(), expand);
+        let hostname = network.hostname.as_ref().map_or_else(|| context.alloc.state.id.short(), expand);
         let is_isolated = network.mode != NetworkMode::Host;
         let own = address.map_or("127.0.0.1".into(), |address| address.to_string());
         Self {
@@ -61,19 +61,19 @@ impl Names {
     }
 }
 
-pub fn path(site: &Site) -> PathBuf {
-    let task = site.id().task;
-    site.host.layout.staging().join(task.group.as_str()).join(task.name.as_str())
+pub fn path(context: &TaskContext) -> PathBuf {
+    let task = context.id().task;
+    context.host.layout.staging().join(task.group.as_str()).join(task.name.as_str())
 }
 
-fn directory(site: &Site) -> Result<PathBuf> {
-    let path = path(site);
+fn directory(context: &TaskContext) -> Result<PathBuf> {
+    let path = path(context);
     std::fs::create_dir_all(&path).on("create", &path)?;
     Ok(path)
 }
 
 /// Writes those that the task needs, and returns each with its place in the task's root.
-pub fn name_files(site: &Site, names: &Names) -> Result<Vec<(PathBuf, &'static str)>> {
+pub fn name_files(context: &TaskContext, names: &Names) -> Result<Vec<(PathBuf, &'static str)>> {
     let hosts = names.hosts.as_ref().map(|hosts| {
         let own: String = hosts.iter().map(|(address, name)| format!("{address} {name}\n")).collect();
         format!("127.0.0.1 localhost\n::1 localhost ip6-localhost ip6-loopback\n{own}")
@@ -89,7 +89,7 @@ pub fn name_files(site: &Site, names: &Names) -> Result<Vec<(PathBuf, &'static s
     let mut files = Vec::new();
     for (name, target, text) in [("hosts", "/etc/hosts", hosts), ("resolv.conf", RESOLVERS, resolvers)] {
         let Some(text) = text else { continue };
-        let path = directory(site)?.join(name);
+        let path = directory(context)?.join(name);
         std::fs::write(&path, text)
             .and_then(|()| std::fs::set_permissions(&path, PermissionsExt::from_mode(0o644)))
             .on("write", &path)?;
@@ -141,10 +141,10 @@ pub struct Pins {
 
 impl Pins {
     /// Drops those of the task's last run.
-    pub fn new(site: &Site) -> Result<Self> {
-        empty(&directory(site)?)?;
-        let alloc = Dir::trusted(&site.host.layout.allocs())?.dir(site.alloc.state.id.to_string())?;
-        Ok(Self { alloc, directory: directory(site)?, count: 0 })
+    pub fn new(context: &TaskContext) -> Result<Self> {
+        empty(&directory(context)?)?;
+        let alloc = Dir::trusted(&context.host.layout.allocs())?.dir(context.alloc.state.id.to_string())?;
+        Ok(Self { alloc, directory: directory(context)?, count: 0 })
     }
 
     /// A source that is missing becomes a directory, as the Engine would make it.

@@ -19,13 +19,13 @@ use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::task::spawn_blocking;
 
 use crate::drivers::docker::command::Remote;
-use crate::drivers::{self, Site, docker};
+use crate::drivers::{self, TaskContext, docker};
 use crate::reconciler::Handle;
 
 /// An upgraded connection no longer counts as an API client, so these have a limit of their own.
 const MAX_COMMANDS: usize = 64;
 static PLACES: Semaphore = Semaphore::const_new(MAX_COMMANDS);
-const START_PATIENCE: Duration = Duration::from_secs(30);
+const START_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -38,7 +38,7 @@ pub enum Error {
     #[error("{0}")]
     NotStarted(String),
     #[error(
-        "the command did not start within {START_PATIENCE:?}; its filesystem or the Docker Engine may be stalled"
+        "the command did not start within {START_TIMEOUT:?}; its filesystem or the Docker Engine may be stalled"
     )]
     Stalled,
     #[error("{MAX_COMMANDS} commands are running on this node already; end one")]
@@ -96,13 +96,13 @@ pub async fn start(reconciler: &Handle, id: AllocId, request: Request) -> Result
     let place = PLACES.try_acquire().map_err(|_| Error::Busy)?;
     request.command.first().ok_or(Error::NoCommand)?;
     let name = TaskName(request.task.clone());
-    let site = reconciler.call(move |reconciler| reconciler.running_task(id, &name)).await.flatten();
-    let site = site.ok_or_else(|| Error::NotRunning(id, request.task.clone()))?;
+    let context = reconciler.call(move |reconciler| reconciler.running_task(id, &name)).await.flatten();
+    let context = context.ok_or_else(|| Error::NotRunning(id, request.task.clone()))?;
     let start = async {
-        if site.task.driver.name() == DriverName::Docker {
+        if context.task.driver.name() == DriverName::Docker {
             // The Engine starts it even if our client has gone meanwhile, and it must then be killed.
             let started = tokio::spawn(async move {
-                let (session, remote, ends) = docker::command::start(&site, request).await?;
+                let (session, remote, ends) = docker::command::start(&context, request).await?;
                 anyhow::Ok((
                     Command { session: session.map(|session| (session, place)), remote: Some(remote) },
                     ends,
@@ -114,18 +114,18 @@ pub async fn start(reconciler: &Handle, id: AllocId, request: Request) -> Result
                 .map_err(|error| Error::NotStarted(format!("{error:#}")));
         }
         let (session, gate, ends) =
-            spawn_blocking(move || fork(&site, request)).await.map_err(std::io::Error::from)??;
+            spawn_blocking(move || fork(&context, request)).await.map_err(std::io::Error::from)??;
         // Until here, dropping the gate has been enough to send the child away.
         let command = Command { session: Some((session, place)), remote: None };
         pass(gate).await.map(|()| (command, ends))
     };
-    tokio::time::timeout(START_PATIENCE, start).await.map_err(|_| Error::Stalled)?
+    tokio::time::timeout(START_TIMEOUT, start).await.map_err(|_| Error::Stalled)?
 }
 
 /// Blocks, on the user database and on the filesystems of the path.
-fn fork(site: &Site, request: Request) -> Result<(Session, Gate, Ends), Error> {
-    let (id, command) = (site.alloc.state.id, request.command.first().ok_or(Error::NoCommand)?);
-    let mut launch = drivers::beside(site)?;
+fn fork(context: &TaskContext, request: Request) -> Result<(Session, Gate, Ends), Error> {
+    let (id, command) = (context.alloc.state.id, request.command.first().ok_or(Error::NoCommand)?);
+    let mut launch = drivers::launch_spec(context)?;
     // In a sandbox only the child can see what there is.
     match launch.sandbox {
         Some(_) if command.contains('/') => {
@@ -141,8 +141,12 @@ fn fork(site: &Site, request: Request) -> Result<(Session, Gate, Ends), Error> {
         launch.environment.retain(|(name, _)| name != "TERM");
         launch.environment.push(("TERM".into(), term));
     }
-    let forked =
-        exec::fork(&launch, size, &site.host.cgroup(id, &site.name, site.run), &site.host.controllers)?;
+    let forked = exec::fork(
+        &launch,
+        size,
+        &context.host.cgroup(id, &context.name, context.run),
+        &context.host.controllers,
+    )?;
     forked.ok_or(Error::NotRunning(id, request.task))
 }
 

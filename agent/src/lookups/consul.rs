@@ -8,7 +8,7 @@ use taskward_template::Query;
 
 use super::HOLD;
 use crate::host::Host;
-use crate::web::PATIENCE;
+use crate::web::TIMEOUT;
 
 pub async fn fetch(host: &Host, query: &Query, token: Option<String>, index: u64) -> Result<(Value, u64)> {
     let (path, datacenter) = match query {
@@ -24,7 +24,7 @@ pub async fn fetch(host: &Host, query: &Query, token: Option<String>, index: u64
     call.query = vec![("index".into(), index.to_string()), ("wait".into(), format!("{}s", HOLD.as_secs()))];
     call.query.extend(datacenter.clone().map(|name| ("dc".into(), name)));
     call.query.extend(matches!(query, Query::Tree { .. }).then(|| ("recurse".into(), String::new())));
-    call.patience = if index == 0 { PATIENCE } else { HOLD + PATIENCE };
+    call.time_limit = if index == 0 { TIMEOUT } else { HOLD + TIMEOUT };
     let reply = call.send().await?;
     let items = reply.json.as_array().into_iter().flatten();
     let value = match query {

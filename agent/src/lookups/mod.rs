@@ -18,8 +18,8 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep_until};
 
 use crate::host::Host;
-use crate::supplies::Shelf;
-use crate::supplies::vault::Pass;
+use crate::supplies::HookState;
+use crate::supplies::vault::VaultToken;
 use crate::web::Backoff;
 
 /// How long a server may hold a blocking query.
@@ -35,7 +35,7 @@ pub enum Asker {
     /// In a cluster, with a task's identity.
     Workload(Namespace, Option<String>),
     /// A lease is its task's alone.
-    Holder(Pass, Shelf),
+    Holder(VaultToken, HookState),
 }
 
 #[derive(Clone, Default, PartialEq)]
@@ -80,7 +80,9 @@ async fn follow(host: &Host, query: &Query, asker: &Asker, answers: &watch::Send
             Asker::Workload(namespace, token) => {
                 nomad::fetch(host, query, namespace, token.as_deref(), index).await
             }
-            Asker::Holder(pass, shelf) => secret::fetch(host, query, pass, shelf, index).await,
+            Asker::Holder(vault_token, hook_state) => {
+                secret::fetch(host, query, vault_token, hook_state, index).await
+            }
         };
         match fetched {
             Ok((value, next)) => {

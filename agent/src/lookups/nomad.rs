@@ -12,7 +12,7 @@ use taskward_template::Query;
 use super::HOLD;
 use crate::host::Host;
 use crate::services;
-use crate::web::PATIENCE;
+use crate::web::TIMEOUT;
 
 pub async fn fetch(
     host: &Host,
@@ -31,25 +31,26 @@ pub async fn fetch(
     let session = host.session().await;
     let blocking =
         Blocking { min_query_index: index, max_query_time: HOLD.as_nanos() as u64, allow_stale: false };
-    let patience = HOLD + PATIENCE;
+    let time_limit = HOLD + TIMEOUT;
     Ok(match query {
         Query::Variable { path, .. } => {
-            let found = session.call_as(token, &ReadVariable { path, namespace, blocking }, patience).await?;
+            let found =
+                session.call_as(token, &ReadVariable { path, namespace, blocking }, time_limit).await?;
             (json!(found.data.map(|variable| variable.items)), found.index)
         }
         Query::Variables { prefix, .. } => {
             let found =
-                session.call_as(token, &ListVariables { prefix, namespace, blocking }, patience).await?;
+                session.call_as(token, &ListVariables { prefix, namespace, blocking }, time_limit).await?;
             (json!(found.data), found.index)
         }
         Query::NomadService { name } => {
             let found = session
-                .call_as(token, &FindService { service_name: name, namespace, blocking }, patience)
+                .call_as(token, &FindService { service_name: name, namespace, blocking }, time_limit)
                 .await?;
             (instances(found.services), found.index)
         }
         Query::NomadServices => {
-            let found = session.call_as(token, &ListServices { namespace, blocking }, patience).await?;
+            let found = session.call_as(token, &ListServices { namespace, blocking }, time_limit).await?;
             let listed = found.services.into_iter().flat_map(|catalog| catalog.services);
             (names(listed.map(|service| (service.service_name, service.tags))), found.index)
         }

@@ -12,25 +12,26 @@ use taskward_template::Query;
 use tokio::time::sleep;
 
 use crate::host::Host;
-use crate::supplies::Shelf;
-use crate::supplies::vault::{Lease, Pass};
+use crate::supplies::HookState;
+use crate::supplies::vault::{Lease, VaultToken};
 use crate::web::is_denial;
 
 pub async fn fetch(
     host: &Host,
     query: &Query,
-    pass: &Pass,
-    shelf: &Shelf,
+    vault_token: &VaultToken,
+    hook_state: &HookState,
     index: u64,
 ) -> Result<(Value, u64)> {
     let Query::Secret { path, input } = query else { bail!("that is not Vault's") };
     // A lease ends with the token that took it.
-    let name = format!("lease-{:x}", crate::supplies::digest(&[&pass.token, &json!(query).to_string()]));
-    match shelf.get::<Option<(Value, Lease)>>(&name) {
+    let name =
+        format!("lease-{:x}", crate::supplies::digest(&[&vault_token.token, &json!(query).to_string()]));
+    match hook_state.get::<Option<(Value, Lease)>>(&name) {
         Some((secret, lease)) if index == 0 && !lease.is_due() => return Ok((secret, 1)),
         Some((secret, mut lease)) => {
             lease.due().await;
-            let renewal = pass
+            let renewal = vault_token
                 .call(host, Method::PUT, "sys/leases/renew")?
                 .with(json!({"lease_id": secret["LeaseID"]}));
             let is_renewed = lease.is_renewable
@@ -40,7 +41,7 @@ pub async fn fetch(
                     Err(error) => return Err(error),
                 };
             if is_renewed {
-                shelf.put(&name, &(&secret, lease))?;
+                hook_state.put(&name, &(&secret, lease))?;
                 return Ok((secret, 1));
             }
         }
@@ -50,7 +51,7 @@ pub async fn fetch(
         None => {}
     }
 
-    let reply = request(host, pass, path, input).await?;
+    let reply = request(host, vault_token, path, input).await?;
     let is_deleted = reply["data"]["data"].is_null() && reply["data"]["metadata"].is_object();
     // A write that worked must not be repeated for want of data.
     if reply.is_null() || (input.is_empty() && is_deleted) {
@@ -66,9 +67,9 @@ pub async fn fetch(
         })),
     });
     if let Some(seconds) = auth["lease_duration"].as_u64() {
-        shelf.put(&name, &(&secret, Lease::new(seconds, false)))?;
+        hook_state.put(&name, &(&secret, Lease::new(seconds, false)))?;
     } else if reply["lease_id"].as_str().is_some_and(|id| !id.is_empty()) {
-        shelf.put(&name, &(&secret, Lease::of(&reply)))?;
+        hook_state.put(&name, &(&secret, Lease::of(&reply)))?;
     } else if !input.is_empty() {
         // Such as a certificate, which is good until it says.
         let left = reply["data"]["expiration"]
@@ -76,18 +77,24 @@ pub async fn fetch(
             .map(|end| end.saturating_sub(jiff::Timestamp::now().as_second()));
         let seconds =
             left.map_or(host.config.taskward.secret_poll.as_secs(), |left| left.max(1).cast_unsigned());
-        shelf.put(&name, &(&secret, Lease::new(seconds, false)))?;
+        hook_state.put(&name, &(&secret, Lease::new(seconds, false)))?;
     }
     Ok((secret, 1))
 }
 
-async fn request(host: &Host, pass: &Pass, path: &str, input: &[(String, String)]) -> Result<Value> {
+async fn request(
+    host: &Host,
+    vault_token: &VaultToken,
+    path: &str,
+    input: &[(String, String)],
+) -> Result<Value> {
     let (path, parameters) = path.split_once('?').unwrap_or((path, ""));
     // Version 2 of the key-value store has `data` in its routes, which a template may leave out.
-    let mount = match pass.call(host, Method::GET, &format!("sys/internal/ui/mounts/{path}"))?.send().await {
-        Err(error) if is_denial(&error) => Value::Null,
-        other => other?.json["data"].take(),
-    };
+    let mount =
+        match vault_token.call(host, Method::GET, &format!("sys/internal/ui/mounts/{path}"))?.send().await {
+            Err(error) if is_denial(&error) => Value::Null,
+            other => other?.json["data"].take(),
+        };
     let within = mount["path"]
         .as_str()
         .filter(|_| mount["options"]["version"] == "2")
@@ -100,7 +107,8 @@ async fn request(host: &Host, pass: &Pass, path: &str, input: &[(String, String)
         }
         _ => path.into(),
     };
-    let mut call = pass.call(host, if input.is_empty() { Method::GET } else { Method::PUT }, &route)?;
+    let mut call =
+        vault_token.call(host, if input.is_empty() { Method::GET } else { Method::PUT }, &route)?;
     call.query = parameters
         .split('&')
         .filter_map(|pair| pair.split_once('='))

@@ -13,7 +13,7 @@ use prometheus::{
 use taskward_model::lifecycle::{Event, EventKind, Exit, Witness};
 use taskward_model::ports::CollisionKind;
 
-pub use self::tasks::Subject;
+pub use self::tasks::MeteredTask;
 use crate::host::Host;
 
 /// In seconds: from a restart with no delay to the pull of an image.
@@ -172,7 +172,7 @@ impl Metrics {
     }
 
     /// It reads each task's cgroup, so it blocks.
-    pub fn render(&self, host: &Host, tasks: &[Subject]) -> prometheus::Result<String> {
+    pub fn render(&self, host: &Host, tasks: &[MeteredTask]) -> prometheus::Result<String> {
         if host.config.cluster().is_some() {
             let age = self.last_heartbeat.lock().unwrap_or_else(PoisonError::into_inner).elapsed();
             self.heartbeat_age.with_label_values::<&str>(&[]).set(age.as_secs_f64());

@@ -10,7 +10,7 @@ use taskward_sys::cgroup::Cgroup;
 use crate::host::Host;
 
 /// A task of a live allocation that has had a run.
-pub struct Subject {
+pub struct MeteredTask {
     labels: String,
     cgroup: Cgroup,
     /// `None` unless its status is `running`.
@@ -19,12 +19,12 @@ pub struct Subject {
 }
 
 struct Reading<'a> {
-    subject: &'a Subject,
+    subject: &'a MeteredTask,
     cpu_seconds: f64,
     memory: u64,
 }
 
-impl Subject {
+impl MeteredTask {
     pub fn all<'a>(host: &'a Host, alloc: &'a Alloc) -> impl Iterator<Item = Self> + 'a {
         let state = &alloc.state;
         state.tasks.iter().filter(|(_, task)| task.run > 0).map(move |(name, task)| Self {
@@ -64,7 +64,7 @@ fn escape(value: &str) -> String {
 }
 
 /// Written as text, since a registry would hold several copies of each label of thousands of tasks.
-pub fn render(host: &Host, tasks: &[Subject], text: &mut String) {
+pub fn render(host: &Host, tasks: &[MeteredTask], text: &mut String) {
     let heading = |text: &mut String, name: &str, kind: &str, help: &str| {
         let _ = writeln!(text, "# HELP taskward_{name} {help}\n# TYPE taskward_{name} {kind}");
     };

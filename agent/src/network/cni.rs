@@ -21,7 +21,7 @@ use crate::blocking;
 use crate::drivers::DEFAULT_PATH;
 use crate::records::{read_record, write_record};
 
-pub const PATIENCE: Duration = Duration::from_secs(20);
+pub const TIMEOUT: Duration = Duration::from_secs(20);
 const SPECIFICATION: &str = "0.4.0";
 /// Nomad's, so that an operator's own rules in it still apply.
 const ADMIN_CHAIN: &str = "NOMAD-ADMIN";
@@ -52,7 +52,7 @@ impl Plugins {
             blocking::run(
                 Command::new(locate(&self.0, name)?).env_clear().stderr(banner.try_clone().ok()?),
                 b"",
-                PATIENCE,
+                TIMEOUT,
             )
             .ok()?;
             std::io::Seek::rewind(&mut banner).ok()?;
@@ -193,7 +193,7 @@ impl Attachment {
             ("CNI_IFNAME", BRIDGE_INTERFACE),
         ]);
         command.env("CNI_NETNS", &self.namespace).env("CNI_PATH", std::env::join_paths(&self.path)?);
-        let (status, output) = blocking::run(&mut command, input.to_string().as_bytes(), PATIENCE)?;
+        let (status, output) = blocking::run(&mut command, input.to_string().as_bytes(), TIMEOUT)?;
         let output: Value = serde_json::from_slice(&output).unwrap_or_default();
         match (status.success(), output["msg"].as_str()) {
             (true, _) => Ok(output),
@@ -209,7 +209,7 @@ impl Attachment {
                 blocking::run(
                     command("iptables".as_ref(), lock)?.args(["-w", verb]).args(&self.admission),
                     b"",
-                    PATIENCE,
+                    TIMEOUT,
                 )?
                 .0,
             )

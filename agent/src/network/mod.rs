@@ -31,7 +31,7 @@ use tokio::sync::{OwnedMutexGuard, Semaphore};
 use self::cni::Attachment;
 pub use self::cni::Plugins;
 use crate::blocking::aside;
-use crate::drivers::Site;
+use crate::drivers::TaskContext;
 use crate::host::Host;
 
 /// The plugins mostly wait for one lock in the kernel, so more at once would be no faster.
@@ -42,7 +42,7 @@ static DISMANTLING: Semaphore = Semaphore::const_new(AT_ONCE);
 /// Plugins look for a chain or rule that all groups share, then make it. Two at once fail, or make it twice.
 static JOINING: Semaphore = Semaphore::const_new(1);
 /// Long enough for thousands of groups to join the bridge.
-const PATIENCE: Duration = Duration::from_mins(15);
+const TIMEOUT: Duration = Duration::from_mins(15);
 /// A wait that is over sooner is not worth an event.
 const BRIEF: Duration = Duration::from_secs(2);
 
@@ -90,8 +90,8 @@ pub fn address(layout: &Layout, alloc: AllocId) -> Option<IpAddr> {
 }
 
 /// Makes what the allocation's mode calls for, unless it is there. Returns its address.
-pub async fn ensure(site: &Site) -> Result<Option<IpAddr>> {
-    let Site { host, alloc, .. } = site;
+pub async fn ensure(context: &TaskContext) -> Result<Option<IpAddr>> {
+    let TaskContext { host, alloc, .. } = context;
     let (id, mode) = (alloc.state.id, alloc.group().map(|group| group.network.mode).unwrap_or_default());
     if mode == NetworkMode::Host {
         return Ok(None);
@@ -114,10 +114,10 @@ pub async fn ensure(site: &Site) -> Result<Option<IpAddr>> {
     if let Ok(result) = tokio::time::timeout(BRIEF, &mut built).await {
         return result;
     }
-    let wait = Wait { subject: Awaited::Network, text: text.into(), patience: PATIENCE };
+    let wait = Wait { subject: Awaited::Network, text: text.into(), time_limit: TIMEOUT };
     // It may be given a place meanwhile, which it must not sit on.
-    let ((), result) = tokio::join!(site.report(Some(wait)), built);
-    site.report(None).await;
+    let ((), result) = tokio::join!(context.report(Some(wait)), built);
+    context.report(None).await;
     result
 }
 
@@ -187,7 +187,7 @@ fn lock(directory: &Path) -> Result<File> {
     let file = File::options().create(true).append(true).open(&path).on("open", &path)?;
     let began = Instant::now();
     while file.try_lock().is_err() {
-        ensure!(began.elapsed() < cni::PATIENCE, "a CNI plugin that an earlier agent started has not ended");
+        ensure!(began.elapsed() < cni::TIMEOUT, "a CNI plugin that an earlier agent started has not ended");
         std::thread::sleep(Duration::from_millis(20));
     }
     Ok(file)

@@ -32,12 +32,12 @@ pub struct Assigned {
     pub identities: std::collections::BTreeMap<String, String>,
     /// Why it is not wanted.
     pub stop: Option<String>,
-    pub belief: Belief,
+    pub server_status: ServerStatus,
 }
 
 /// What the servers take its status to be.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Belief {
+pub enum ServerStatus {
     Live,
     /// We were out of touch, and they are waiting for us.
     Unknown,
@@ -49,7 +49,7 @@ pub enum Belief {
 
 /// None of it is stored: a new agent asks the servers, and tells them everything again.
 #[derive(Default)]
-pub struct Ledger {
+pub struct ServerSync {
     /// Changed since it was last taken for a report.
     unreported: BTreeSet<AllocId>,
     /// Those in the report that is on its way.
@@ -66,7 +66,7 @@ pub struct Ledger {
     unblocked: HashSet<AllocId>,
 }
 
-impl Ledger {
+impl ServerSync {
     pub fn note_change(&mut self, id: AllocId) {
         if !self.settled.contains(&id) {
             self.unreported.insert(id);
@@ -107,7 +107,7 @@ impl Reconciler {
         let (kept, gone): (HashSet<AllocId>, HashSet<AllocId>) =
             self.assigned().map(|alloc| alloc.state.id).partition(|&id| listed(id));
         for id in gone {
-            self.ledger.settle(id);
+            self.server_sync.settle(id);
             self.step(id, Input::Stop("the servers no longer have it".into()));
             self.discard(id);
         }
@@ -127,14 +127,14 @@ impl Reconciler {
             cores,
             identities,
             stop,
-            belief,
+            server_status,
         } = assigned;
         let (is_known, now) = (self.allocs.contains_key(&id), clock::now());
         if is_known {
             // A stop may come with a newer job than the one that it runs.
             let job = stop.is_none().then(|| self.version_of(job, source, origin));
             self.allocs.entry(id).and_modify(|entry| entry.alloc.reassign(job, assignment, now.instant));
-        } else if matches!(belief, Belief::Live | Belief::Unknown) {
+        } else if matches!(server_status, ServerStatus::Live | ServerStatus::Unknown) {
             // Even one that is already stopped, which stays pending until we say that it has ended.
             let job = self.version_of(job, source, origin);
             let placement = Placement { job, group, index, previous, failures: Vec::new() };
@@ -154,14 +154,14 @@ impl Reconciler {
         }
         // A power cut may have made us forget an end that they were told of.
         let has_failed = self.alloc(id).is_some_and(|alloc| alloc.client_status() == ClientStatus::Failed);
-        match belief {
-            Belief::Live | Belief::Unknown => _ = self.ledger.settled.remove(&id),
-            Belief::Lost => _ = self.ledger.lost.insert(id),
-            Belief::Failed if has_failed => {}
-            Belief::Failed | Belief::Complete => self.ledger.settle(id),
+        match server_status {
+            ServerStatus::Live | ServerStatus::Unknown => _ = self.server_sync.settled.remove(&id),
+            ServerStatus::Lost => _ = self.server_sync.lost.insert(id),
+            ServerStatus::Failed if has_failed => {}
+            ServerStatus::Failed | ServerStatus::Complete => self.server_sync.settle(id),
         }
         self.touch(id);
-        if belief == Belief::Unknown && is_known {
+        if server_status == ServerStatus::Unknown && is_known {
             self.step(id, Input::Rejoined);
         }
         self.step(id, stop.map_or(Input::Tick, Input::Stop));
@@ -207,10 +207,10 @@ impl Reconciler {
     /// We know all that the servers want. They are told everything, since a report may have been
     /// lost, and since a node that was out of touch is not ready until it has reported.
     pub fn confirm_all(&mut self) {
-        self.ledger.doubtful.extend(self.ledger.in_flight.drain(..));
+        self.server_sync.doubtful.extend(self.server_sync.in_flight.drain(..));
         let ids: Vec<AllocId> = self.assigned().map(|alloc| alloc.state.id).collect();
-        ids.into_iter().for_each(|id| self.ledger.note_change(id));
-        let waiting = std::mem::take(&mut self.ledger.unconfirmed);
+        ids.into_iter().for_each(|id| self.server_sync.note_change(id));
+        let waiting = std::mem::take(&mut self.server_sync.unconfirmed);
         if !waiting.is_empty() {
             self.recovered = clock::now().instant;
         }
@@ -219,33 +219,36 @@ impl Reconciler {
 
     /// Some of those that have changed, as they are now.
     pub fn take_unreported(&mut self, most: usize) -> Vec<Alloc> {
-        let ids = std::iter::from_fn(|| self.ledger.unreported.pop_first());
+        let ids = std::iter::from_fn(|| self.server_sync.unreported.pop_first());
         let allocs = ids.filter_map(|id| self.allocs.get(&id)).map(|entry| &entry.alloc);
         let is_due = |alloc: &&Alloc| {
             alloc.state.assignment.is_some()
-                && (alloc.has_ended() || !self.ledger.lost.contains(&alloc.state.id))
+                && (alloc.has_ended() || !self.server_sync.lost.contains(&alloc.state.id))
         };
         let taken: Vec<Alloc> = allocs.filter(is_due).take(most).cloned().collect();
-        self.ledger.in_flight = taken.iter().map(|alloc| alloc.state.id).collect();
+        self.server_sync.in_flight = taken.iter().map(|alloc| alloc.state.id).collect();
         taken
     }
 
     pub fn repeat_doubtful(&mut self, is_last: bool) {
-        let ledger = &mut self.ledger;
-        ledger.unreported.extend(&ledger.doubtful);
-        self.index.send_modify(|index| *index += u64::from(!ledger.doubtful.is_empty()));
-        ledger.doubtful.retain(|_| !is_last);
+        let server_sync = &mut self.server_sync;
+        server_sync.unreported.extend(&server_sync.doubtful);
+        self.index.send_modify(|index| *index += u64::from(!server_sync.doubtful.is_empty()));
+        server_sync.doubtful.retain(|_| !is_last);
     }
 
     /// The servers have accepted the report, with the final state of each of these.
     pub fn settle_reported(&mut self, ended: Vec<AllocId>) {
-        self.ledger.in_flight.clear();
-        ended.into_iter().filter(|id| self.allocs.contains_key(id)).for_each(|id| self.ledger.settle(id));
+        self.server_sync.in_flight.clear();
+        ended
+            .into_iter()
+            .filter(|id| self.allocs.contains_key(id))
+            .for_each(|id| self.server_sync.settle(id));
     }
 
     /// Those that the servers may still count as holding their ports.
     pub fn unsettled(&self) -> impl Iterator<Item = &Alloc> {
-        self.assigned().filter(|alloc| !alloc.has_ended() || !self.ledger.is_settled(alloc))
+        self.assigned().filter(|alloc| !alloc.has_ended() || !self.server_sync.is_settled(alloc))
     }
 
     /// Stops those that may not outlive contact with the servers by so long.
@@ -266,7 +269,7 @@ impl Reconciler {
 
     fn awaited_elsewhere(&self, alloc: &Alloc) -> Option<AllocId> {
         let waits = alloc.state.stage == Stage::AwaitingPredecessor
-            && !self.ledger.unblocked.contains(&alloc.state.id);
+            && !self.server_sync.unblocked.contains(&alloc.state.id);
         self.elsewhere(alloc).filter(|_| waits)
     }
 
@@ -277,7 +280,7 @@ impl Reconciler {
     }
 
     pub fn predecessor_has_ended(&mut self, id: AllocId) {
-        self.ledger.unblocked.extend(self.allocs.contains_key(&id).then_some(id));
+        self.server_sync.unblocked.extend(self.allocs.contains_key(&id).then_some(id));
         self.step(id, Input::Tick);
     }
 

@@ -4,7 +4,7 @@ use taskward_model::ids::{AllocId, TaskName};
 use taskward_model::job::Signal;
 use taskward_model::lifecycle::{Input, Phase, TaskState};
 
-use super::{Reconciler, Refusal};
+use super::{CommandError, Reconciler};
 
 impl Reconciler {
     /// The answer is due when the future ends: until then the next agent would not know of it.
@@ -12,9 +12,9 @@ impl Reconciler {
         &mut self,
         id: AllocId,
         task: Option<TaskName>,
-    ) -> Result<impl Future<Output = ()> + use<>, Refusal> {
+    ) -> Result<impl Future<Output = ()> + use<>, CommandError> {
         if self.alloc(id).and_then(|alloc| alloc.group()).is_some_and(|group| group.is_stand_in) {
-            return Err(Refusal::NotRunning("the job's record was lost; submit the job again".into()));
+            return Err(CommandError::NotRunning("the job's record was lost; submit the job again".into()));
         }
         let is_stopping = self.alloc(id).is_some_and(|alloc| alloc.is_stopping());
         self.require(id, task.as_ref(), |task| {
@@ -25,7 +25,12 @@ impl Reconciler {
         Ok(self.stored())
     }
 
-    pub fn signal(&mut self, id: AllocId, task: Option<TaskName>, signal: Signal) -> Result<(), Refusal> {
+    pub fn signal(
+        &mut self,
+        id: AllocId,
+        task: Option<TaskName>,
+        signal: Signal,
+    ) -> Result<(), CommandError> {
         self.require(id, task.as_ref(), TaskState::is_running)?;
         self.step(id, Input::Signal(task, signal));
         Ok(())
@@ -36,13 +41,13 @@ impl Reconciler {
         id: AllocId,
         only: Option<&TaskName>,
         is_able: impl Fn(&TaskState) -> bool,
-    ) -> Result<(), Refusal> {
-        let mut tasks = self.alloc(id).ok_or(Refusal::NoSuchAlloc(id))?.state.tasks.iter();
+    ) -> Result<(), CommandError> {
+        let mut tasks = self.alloc(id).ok_or(CommandError::NoSuchAlloc(id))?.state.tasks.iter();
         if tasks.any(|(name, task)| only.is_none_or(|only| only == name) && is_able(task)) {
             return Ok(());
         }
         let which = only.map(|name| format!(" {:?}", name.0)).unwrap_or_default();
-        Err(Refusal::NotRunning(format!(
+        Err(CommandError::NotRunning(format!(
             "allocation {} has no task{which} that is running; see `taskward why`",
             id.short()
         )))

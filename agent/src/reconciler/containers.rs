@@ -91,10 +91,12 @@ impl Reconciler {
 
     /// The supervisor waits to be told of the run's container.
     pub(super) fn boot(&mut self, id: AllocId, task: &TaskName, run: &RunId) {
-        match (self.containers.errands.get(run).map(|errand| &errand.stage), self.site(id, task, run.number))
-        {
+        match (
+            self.containers.errands.get(run).map(|errand| &errand.stage),
+            self.context(id, task, run.number),
+        ) {
             (Some(Stage::Booted(request)), _) => self.send(request.clone()),
-            (None, Some(site)) => {
+            (None, Some(context)) => {
                 // After a crash the supervisor may be ahead of the store.
                 let is_ahead = self
                     .alloc(id)
@@ -102,7 +104,7 @@ impl Reconciler {
                     .is_some_and(|state| state.run < run.number && !state.is_dead());
                 let is_wanted = is_ahead || self.is_starting(id, task, run.number);
                 self.begin_errand(run, Stage::Booting, is_wanted, |wanted| async move {
-                    Done::Booted(site.id(), docker::boot(&site, wanted).await)
+                    Done::Booted(context.id(), docker::boot(&context, wanted).await)
                 });
             }
             _ => {}

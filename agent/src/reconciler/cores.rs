@@ -15,7 +15,7 @@ use crate::naming;
 
 /// One pass is under way at a time, so that the last to write has the latest list.
 #[derive(Default)]
-pub struct Fence {
+pub struct CpusetManager {
     /// The live allocations that have cores.
     owners: HashSet<AllocId>,
     /// The shared processors have changed, or may have while we were down.
@@ -27,7 +27,7 @@ pub struct Fence {
     pub is_busy: bool,
 }
 
-impl Fence {
+impl CpusetManager {
     pub fn note(&mut self, alloc: &Alloc) {
         if !alloc.state.cores.is_empty() {
             self.is_moved = true;
@@ -47,7 +47,7 @@ impl Fence {
 
 impl Reconciler {
     fn core_owners(&self) -> impl Iterator<Item = &Alloc> {
-        self.fence.owners.iter().filter_map(|&id| self.alloc(id))
+        self.cpusets.owners.iter().filter_map(|&id| self.alloc(id))
     }
 
     /// For an allocation that is about to be placed.
@@ -56,13 +56,13 @@ impl Reconciler {
         alloc.group().map(|group| cores::choose(group, &self.host.cpus, taken)).unwrap_or_default()
     }
 
-    pub(super) fn tend_fence(&mut self) {
-        let is_right = self.fence.has_passed && !self.fence.is_moved && self.fence.newcomers.is_empty();
-        if self.fence.is_busy || is_right {
+    pub(super) fn update_cpusets(&mut self) {
+        let is_right = self.cpusets.has_passed && !self.cpusets.is_moved && self.cpusets.newcomers.is_empty();
+        if self.cpusets.is_busy || is_right {
             return;
         }
-        let newcomers = std::mem::take(&mut self.fence.newcomers);
-        let runs = if std::mem::take(&mut self.fence.is_moved) { &self.launched } else { &newcomers };
+        let newcomers = std::mem::take(&mut self.cpusets.newcomers);
+        let runs = if std::mem::take(&mut self.cpusets.is_moved) { &self.launched } else { &newcomers };
         let has_cores = |(id, task): (AllocId, TaskName)| {
             self.alloc(id).is_none_or(|alloc| alloc.state.cores.contains_key(&task))
         };
@@ -72,7 +72,7 @@ impl Reconciler {
             cores::list(&cores::shared(&self.host.cpus, self.core_owners().map(|owner| &owner.state.cores)));
 
         let host = Arc::clone(&self.host);
-        (self.fence.is_busy, self.fence.has_passed) = (true, true);
+        (self.cpusets.is_busy, self.cpusets.has_passed) = (true, true);
         self.work.spawn_blocking(move || {
             // A run that has no process yet comes again as a newcomer.
             let own =
@@ -80,7 +80,7 @@ impl Reconciler {
             for error in own.chain([host.controllers.confine_common(&shared)]).filter_map(Result::err) {
                 tracing::warn!("a task may run on another's cores: {error}");
             }
-            Done::Fenced
+            Done::CpusetsUpdated
         });
     }
 }

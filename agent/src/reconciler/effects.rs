@@ -48,7 +48,7 @@ impl Reconciler {
             }
             Effect::Prepare => self.store.defer(id, effect, false),
             Effect::Release => {
-                self.seats.give_up(id);
+                self.fd_budget.give_up(id);
                 self.release_drivers(id);
                 self.drop_secrets(id);
                 self.collector.look_soon();
@@ -108,7 +108,7 @@ impl Reconciler {
             Done::Booted(run, request) => self.on_booted(&run, request),
             Done::Concluded(run, finish) => self.on_concluded(&run, finish),
             Done::Released(id) => self.lease(id, Vec::new()),
-            Done::Fenced => self.fence.is_busy = false,
+            Done::CpusetsUpdated => self.cpusets.is_busy = false,
             Done::Scanned(scanned) => self.on_scanned(*scanned),
             Done::Cleaned(result) => result.unwrap_or_else(|error| tracing::warn!("{error}")),
         }

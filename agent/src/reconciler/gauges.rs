@@ -7,11 +7,11 @@ use taskward_model::lifecycle::{Alloc, ClientStatus, Collection, Outcome, Reason
 
 use super::Reconciler;
 use crate::clock;
-use crate::metrics::{METRICS, Subject};
+use crate::metrics::{METRICS, MeteredTask};
 
 impl Reconciler {
     /// Returns the tasks whose cgroups are to be read.
-    pub fn set_gauges(&mut self) -> Vec<Subject> {
+    pub fn set_gauges(&mut self) -> Vec<MeteredTask> {
         self.check_supervisor();
         let allocs = || self.allocs.values().map(|entry| &entry.alloc);
         for status in ClientStatus::ALL {
@@ -36,7 +36,7 @@ impl Reconciler {
         }
         allocs()
             .filter(|alloc| !alloc.has_ended())
-            .flat_map(|alloc| Subject::all(&self.host, alloc))
+            .flat_map(|alloc| MeteredTask::all(&self.host, alloc))
             .collect()
     }
 

@@ -37,7 +37,7 @@ impl Reconciler {
         let is_old = |id: &AllocId| {
             self.alloc(*id).is_some_and(|alloc| {
                 // The servers would assign it again if they did not know of its end.
-                let is_known = self.ledger.is_settled(alloc) || self.host.config.cluster().is_none();
+                let is_known = self.server_sync.is_settled(alloc) || self.host.config.cluster().is_none();
                 is_collected(alloc) && is_known && now.since(alloc.state.since.instant) >= history
             })
         };
@@ -89,7 +89,7 @@ impl Reconciler {
     fn forget(&mut self, id: RecordId) {
         match &id {
             RecordId::Alloc(id) => {
-                self.ledger.forget(*id);
+                self.server_sync.forget(*id);
                 self.collector.forget(*id);
                 self.remove_output(*id);
                 let job = self.allocs.remove(id).and_then(|entry| self.jobs.get_mut(&entry.alloc.state.job));

@@ -37,7 +37,7 @@ pub enum Change {
 }
 
 #[derive(Debug, thiserror::Error)]
-pub enum Refusal {
+pub enum CommandError {
     #[error("there is no job {:?} in the namespace {:?}", .0.id.0, .0.namespace.0)]
     NoSuchJob(JobKey),
     #[error("there is no allocation {0}")]
@@ -63,7 +63,7 @@ pub enum Refusal {
 }
 
 /// The job's version after the change.
-pub type Reply = oneshot::Sender<Result<u64, Refusal>>;
+pub type Reply = oneshot::Sender<Result<u64, CommandError>>;
 
 impl Change {
     pub fn key(&self) -> &JobKey {
@@ -97,10 +97,10 @@ impl JobEntry {
 
 impl Reconciler {
     /// The answer comes once the change is safe from a power cut.
-    pub fn change(&mut self, change: Change) -> oneshot::Receiver<Result<u64, Refusal>> {
+    pub fn change(&mut self, change: Change) -> oneshot::Receiver<Result<u64, CommandError>> {
         let (reply, answer) = oneshot::channel();
         match self.host.config.cluster() {
-            Some(_) => _ = reply.send(Err(Refusal::InCluster)),
+            Some(_) => _ = reply.send(Err(CommandError::InCluster)),
             None => self.store.queue(change, reply),
         }
         answer
@@ -112,10 +112,10 @@ impl Reconciler {
         key: JobKey,
         meta: BTreeMap<String, String>,
         payload: Vec<u8>,
-    ) -> Result<Change, Refusal> {
-        let Some(parent) = self.jobs.get(&key) else { return Err(Refusal::NoSuchJob(key)) };
+    ) -> Result<Change, CommandError> {
+        let Some(parent) = self.jobs.get(&key) else { return Err(CommandError::NoSuchJob(key)) };
         let parameters = parent.current.job.parameters.as_ref().filter(|_| !parent.record.stopped);
-        let parameters = parameters.ok_or_else(|| Refusal::NotDispatchable(key.id.0.clone()))?;
+        let parameters = parameters.ok_or_else(|| CommandError::NotDispatchable(key.id.0.clone()))?;
         let unique = format!("{}-{:08x}", clock::now().wall / 1_000_000_000, fastrand::u32(..));
         let source = parameters.dispatch(&key.id, &parent.record.source, meta, &payload, &unique)?;
         Ok(Change::Submit(
@@ -126,11 +126,11 @@ impl Reconciler {
     }
 
     /// What the job would be after the change.
-    pub(super) fn propose(&self, change: Change) -> Result<(JobRecord, Arc<JobVersion>), Refusal> {
+    pub(super) fn propose(&self, change: Change) -> Result<(JobRecord, Arc<JobVersion>), CommandError> {
         let existing = self.jobs.get(change.key());
         let running = existing.filter(|job| !job.record.stopped && job.record.origin != Origin::StandIn);
         let (job, source, origin) = match (change, existing) {
-            (Change::Stop(key) | Change::Revert(key, _), None) => return Err(Refusal::NoSuchJob(key)),
+            (Change::Stop(key) | Change::Revert(key, _), None) => return Err(CommandError::NoSuchJob(key)),
             (Change::Stop(_), Some(job)) => {
                 return Ok((JobRecord { stopped: true, ..job.record.clone() }, Arc::clone(&job.current)));
             }
@@ -156,7 +156,7 @@ impl Reconciler {
                 return Ok(running.unchanged());
             }
             if job.kind != running.current.job.kind {
-                return Err(Refusal::TypeChanged(job.key.id.0, running.current.job.kind.as_str()));
+                return Err(CommandError::TypeChanged(job.key.id.0, running.current.job.kind.as_str()));
             }
         }
         let now = clock::now();

@@ -17,7 +17,7 @@
 //! | `starts` | getting a run from its driver |
 //! | `containers` | what a container needs beyond other runs |
 //! | `cores` | processors that tasks have to themselves |
-//! | `seats` | how many tasks there are descriptors for |
+//! | `fd_budget` | how many tasks there are descriptors for |
 //! | `side` | supplies, services, checks and scripts |
 //! | `runs` | what the supervisor reports |
 //! | `reboot`, `shutdown` | the start and the end of a boot |
@@ -32,6 +32,7 @@ mod commands;
 mod containers;
 mod cores;
 mod effects;
+mod fd_budget;
 mod gauges;
 mod history;
 mod jobs;
@@ -42,7 +43,6 @@ mod queries;
 mod reboot;
 mod release;
 mod runs;
-mod seats;
 mod shutdown;
 mod side;
 mod starts;
@@ -54,8 +54,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-pub use assigned::{Assigned, Belief};
-pub use jobs::{Change, JobEntry, Refusal};
+pub use assigned::{Assigned, ServerStatus};
+pub use jobs::{Change, CommandError, JobEntry};
 pub use queries::JobState;
 use taskward_model::collection::Usage;
 use taskward_model::environment::Node;
@@ -68,13 +68,13 @@ use taskward_supervisor::protocol::{Request, RunId};
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::task::JoinSet;
 
-use self::assigned::Ledger;
+use self::assigned::ServerSync;
 use self::collect::Collector;
 use self::containers::Containers;
-use self::cores::Fence;
+use self::cores::CpusetManager;
+use self::fd_budget::FdBudget;
 use self::persist::Persistence;
-use self::ports::{PortDesk, Scanned};
-use self::seats::Seats;
+use self::ports::{PortManager, Scanned};
 use crate::host::Host;
 use crate::link::{LinkEvent, Requests};
 use crate::store::{Contents, RecordId, Store, unstored};
@@ -82,7 +82,7 @@ use crate::{clock, drivers};
 
 /// The last agent may have shown indexes that it had not stored, and no client may see one twice.
 const UNSTORED_INDEXES: u64 = 100_000;
-const CONCLUSION_PATIENCE: Duration = Duration::from_millis(500);
+const CONCLUSION_TIMEOUT: Duration = Duration::from_millis(500);
 
 type Call = Box<dyn FnOnce(&mut Reconciler) + Send>;
 
@@ -137,7 +137,7 @@ enum Done {
     Concluded(RunId, Finish),
     /// Its drivers have nothing left, so its ports are free.
     Released(AllocId),
-    Fenced,
+    CpusetsUpdated,
     Scanned(Box<Scanned>),
     Measured(Usage),
     Collected(AllocId, Result<(), String>),
@@ -171,12 +171,12 @@ pub struct Reconciler {
     launched: BTreeSet<RunId>,
     work: JoinSet<Done>,
     store: Persistence,
-    ports: PortDesk,
+    ports: PortManager,
     containers: Containers,
-    fence: Fence,
-    seats: Seats,
+    cpusets: CpusetManager,
+    fd_budget: FdBudget,
     collector: Collector,
-    ledger: Ledger,
+    server_sync: ServerSync,
     rebooted: bool,
     /// When the supervisor or the store last came back.
     recovered: Instant,
@@ -203,21 +203,21 @@ impl Reconciler {
             node: host.node.subscribe(),
             used: Cell::default(),
             collector: Collector::default(),
-            ledger: Ledger::default(),
+            server_sync: ServerSync::default(),
             successors: HashMap::new(),
             agenda: VecDeque::new(),
             index,
             handle: handle.clone(),
             containers: Containers::default(),
-            fence: Fence::default(),
-            seats: Seats::default(),
+            cpusets: CpusetManager::default(),
+            fd_budget: FdBudget::default(),
             calls,
             link,
             supervisor: None,
             launched: BTreeSet::new(),
             work: JoinSet::new(),
             store: Persistence::start(store)?,
-            ports: PortDesk::new(&host)?,
+            ports: PortManager::new(&host)?,
             rebooted: contents.boot_id != host.boot_id,
             recovered: clock::now().instant,
             host,
@@ -244,7 +244,7 @@ impl Reconciler {
                 && state.stage != Stage::Ended
                 && !this.host.config.taskward.offline_start
             {
-                this.ledger.unconfirmed.insert(state.id);
+                this.server_sync.unconfirmed.insert(state.id);
             }
             // Or a job would never grow old on a node whose agent is often restarted.
             if let Some(job) = this.jobs.get_mut(&state.job) {
@@ -258,9 +258,9 @@ impl Reconciler {
 
     fn insert(&mut self, alloc: Alloc) {
         let id = alloc.state.id;
-        self.fence.note(&alloc);
+        self.cpusets.note(&alloc);
         if !alloc.has_ended() && alloc.has_run() {
-            self.seats.take(&alloc);
+            self.fd_budget.take(&alloc);
         }
         if let Some(job) = self.jobs.get_mut(&alloc.state.job) {
             job.allocs.push(id);
@@ -304,7 +304,7 @@ impl Reconciler {
             self.turn().await?;
         }
         // So do containers that ended meanwhile, for the Engine's word. A frozen one must not keep us.
-        let until = tokio::time::Instant::now() + CONCLUSION_PATIENCE;
+        let until = tokio::time::Instant::now() + CONCLUSION_TIMEOUT;
         while self.has_unconcluded_containers() || self.has_uninspected_exits() {
             let Ok(turned) = tokio::time::timeout_at(until, self.turn()).await else { break };
             turned?;
@@ -359,7 +359,7 @@ impl Reconciler {
             }
             stops.into_iter().for_each(|(id, stop)| self.carry_out_stored(id, stop));
             self.tend_ports();
-            self.tend_fence();
+            self.update_cpusets();
             self.flush();
             if self.agenda.is_empty() {
                 return;
@@ -410,7 +410,7 @@ impl Reconciler {
         }
         self.store.dirty.insert(RecordId::Alloc(id));
         if self.host.config.cluster().is_some() {
-            self.ledger.note_change(id);
+            self.server_sync.note_change(id);
         }
     }
 
@@ -427,7 +427,7 @@ impl Reconciler {
         World {
             now: clock::now(),
             predecessor: waiting.then(predecessor).flatten(),
-            unconfirmed: self.ledger.unconfirmed.contains(&alloc.state.id)
+            unconfirmed: self.server_sync.unconfirmed.contains(&alloc.state.id)
                 || self.containers.has_unread(alloc.state.id),
             shutting_down: self.host.is_shutting_down,
             hindered: self.problem().is_some(),

@@ -15,7 +15,7 @@ use taskward_model::time::Instant;
 use tokio::sync::{mpsc, watch};
 
 use super::Reconciler;
-use super::jobs::{Change, Refusal, Reply};
+use super::jobs::{Change, CommandError, Reply};
 use crate::clock;
 use crate::metrics::METRICS;
 use crate::store::{self, Contents, JobRecord, RecordId, Store};
@@ -24,9 +24,9 @@ const RETRY: Duration = Duration::from_secs(1);
 /// For changes that no start or stop waits for. Written at once, they would compete with the restart that caused them.
 const GATHER: Duration = Duration::from_millis(10);
 /// How long a stop waits for the store. A stalled disk must not keep a task alive.
-const STOP_PATIENCE: Duration = Duration::from_millis(500);
+const STOP_TIMEOUT: Duration = Duration::from_millis(500);
 /// How far behind the store may be before commands that took effect are answered without it.
-const ANSWER_PATIENCE: Duration = Duration::from_secs(5);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_WAITING_CHANGES: usize = 256;
 
 pub struct Persistence {
@@ -93,7 +93,7 @@ impl Persistence {
 
     pub fn defer(&mut self, alloc: AllocId, effect: Effect, durable: bool) {
         if let Effect::Stop { .. } = effect {
-            self.deferred.stops_due.get_or_insert(clock::now().instant + STOP_PATIENCE);
+            self.deferred.stops_due.get_or_insert(clock::now().instant + STOP_TIMEOUT);
         }
         self.deferred.urgent |=
             durable || matches!(effect, Effect::Prepare | Effect::Start { .. } | Effect::Stop { .. });
@@ -125,7 +125,7 @@ impl Persistence {
         if self.changes.len() < MAX_WAITING_CHANGES {
             self.changes.push_back((change, reply));
         } else {
-            let _ = reply.send(Err(Refusal::Busy));
+            let _ = reply.send(Err(CommandError::Busy));
         }
     }
 
@@ -162,12 +162,12 @@ impl Reconciler {
         let store = &self.store;
         let batch = if store.dirty.is_empty() { store.last_sent } else { store.next_batch() };
         let spent = store.in_flight.as_ref().map(|batch| clock::now().instant.since(batch.sent));
-        let patience = match self.is_store_failing() {
+        let time_limit = match self.is_store_failing() {
             true => Duration::ZERO,
-            false => ANSWER_PATIENCE.saturating_sub(spent.unwrap_or_default()),
+            false => ANSWER_TIMEOUT.saturating_sub(spent.unwrap_or_default()),
         };
         let mut tried = store.last_tried.subscribe();
-        async move { _ = tokio::time::timeout(patience, tried.wait_for(|&last| last >= batch)).await }
+        async move { _ = tokio::time::timeout(time_limit, tried.wait_for(|&last| last >= batch)).await }
     }
 
     /// Sends the next batch, if there is one and the store is free.
@@ -296,7 +296,7 @@ impl Reconciler {
 
         let mut answers = Vec::new();
         for (record, current, reply) in batch.proposals {
-            let refusal = if record.stopped { Refusal::StopNotStored } else { Refusal::NotStored };
+            let refusal = if record.stopped { CommandError::StopNotStored } else { CommandError::NotStored };
             answers.push((reply, refusal(error.to_owned())));
             // Stopping may be the very way to free the disk.
             if record.stopped {

@@ -12,8 +12,8 @@ use taskward_model::ids::AllocId;
 use taskward_model::lifecycle::{Alloc, Bound, Input, Obstacle, Phase};
 use taskward_model::ports::judge::{Observation, Verdict};
 use taskward_model::ports::{
-    Bind, BindOutcome, Collision, CollisionKind, Endpoint, Leases, Party, Port, PortKind, Protocol, Refusal,
-    Socket, SocketState,
+    Bind, BindOutcome, Collision, CollisionKind, Endpoint, LeaseError, Leases, Party, Port, PortKind,
+    Protocol, Socket, SocketState,
 };
 use taskward_model::time::Instant;
 use taskward_sys::clock::since_boot;
@@ -31,7 +31,7 @@ const GATHER: Duration = Duration::from_millis(50);
 const SWEEP_WITH_BPF: Duration = Duration::from_secs(10);
 const SWEEP_WITHOUT_BPF: Duration = Duration::from_secs(1);
 
-pub struct PortDesk {
+pub struct PortManager {
     pub leases: Leases,
     guard: Option<Guard>,
     /// When each leased number's holders last changed, on the clock that binds are stamped with.
@@ -67,7 +67,7 @@ pub struct Scanned {
     sockets: taskward_sys::Result<Vec<Socket>>,
 }
 
-impl PortDesk {
+impl PortManager {
     pub fn new(host: &Host) -> Result<Self> {
         Ok(Self {
             leases: Leases::default(),
@@ -160,34 +160,34 @@ impl Reconciler {
             self.ports.leases.set(entry.alloc.state.id, entry.alloc.state.ports.clone());
             self.ports.published.extend(published(&entry.alloc));
         }
-        let desk = &mut self.ports;
-        desk.leases.numbers().collect::<Vec<_>>().into_iter().for_each(|number| desk.publish(number));
+        let manager = &mut self.ports;
+        manager.leases.numbers().collect::<Vec<_>>().into_iter().for_each(|number| manager.publish(number));
         if let Some(Err(error)) =
-            desk.guard.as_mut().map(|guard| guard.sweep(|number| !desk.leases.on(number).is_empty()))
+            manager.guard.as_mut().map(|guard| guard.sweep(|number| !manager.leases.on(number).is_empty()))
         {
             tracing::error!("{error}");
         }
     }
 
     pub(super) fn lease(&mut self, id: AllocId, ports: Vec<Port>) {
-        let desk = &mut self.ports;
-        let before: BTreeSet<u16> = desk.leased(id).map(|port| port.address.port()).collect();
-        desk.leases.of(id).iter().for_each(|port| _ = desk.published.remove(&port.address));
-        desk.published.extend(
+        let manager = &mut self.ports;
+        let before: BTreeSet<u16> = manager.leased(id).map(|port| port.address.port()).collect();
+        manager.leases.of(id).iter().for_each(|port| _ = manager.published.remove(&port.address));
+        manager.published.extend(
             self.allocs
                 .get(&id)
                 .filter(|_| !ports.is_empty())
                 .into_iter()
                 .flat_map(|entry| published(&entry.alloc)),
         );
-        desk.leases.set(id, ports);
-        let after: BTreeSet<u16> = desk.leased(id).map(|port| port.address.port()).collect();
+        manager.leases.set(id, ports);
+        let after: BTreeSet<u16> = manager.leased(id).map(|port| port.address.port()).collect();
         for &number in before.symmetric_difference(&after) {
-            match desk.leases.on(number) {
-                [] => desk.changed.remove(&number),
-                _ => desk.changed.insert(number, since_boot()),
+            match manager.leases.on(number) {
+                [] => manager.changed.remove(&number),
+                _ => manager.changed.insert(number, since_boot()),
             };
-            desk.publish(number);
+            manager.publish(number);
         }
     }
 
@@ -215,14 +215,14 @@ impl Reconciler {
         }
     }
 
-    fn obstacle(&self, refusal: Refusal) -> Obstacle {
+    fn obstacle(&self, refusal: LeaseError) -> Obstacle {
         match refusal {
-            Refusal::Leased { address, holder }
+            LeaseError::Leased { address, holder }
                 if self.alloc(holder).is_none_or(|alloc| alloc.is_stopping() || alloc.has_ended()) =>
             {
                 Obstacle::Stopping { port: address.port(), holder }
             }
-            Refusal::Leased { address, holder } => {
+            LeaseError::Leased { address, holder } => {
                 let holder = self.name_process(Party { alloc: Some(holder), ..Party::default() });
                 Obstacle::Taken(Collision {
                     kind: CollisionKind::Leased,
@@ -254,11 +254,11 @@ impl Reconciler {
 
     /// A container binds before it is known as a task's. What was seen of that is dropped, and we look again.
     pub(super) fn look_afresh(&mut self, id: AllocId) {
-        let desk = &mut self.ports;
-        let numbers: Vec<u16> = desk.leased(id).map(|port| port.address.port()).collect();
-        desk.waiting.afresh = true;
-        desk.waiting.sweep |= !numbers.is_empty();
-        desk.changed.extend(numbers.into_iter().map(|number| (number, since_boot())));
+        let manager = &mut self.ports;
+        let numbers: Vec<u16> = manager.leased(id).map(|port| port.address.port()).collect();
+        manager.waiting.afresh = true;
+        manager.waiting.sweep |= !numbers.is_empty();
+        manager.changed.extend(numbers.into_iter().map(|number| (number, since_boot())));
     }
 
     fn claim_proxy(&self, endpoint: Endpoint, state: SocketState, party: &mut Party) {
@@ -277,15 +277,16 @@ impl Reconciler {
 
     /// Drains the kernel's binds and starts a scan, if either is due.
     pub(super) fn tend_ports(&mut self) {
-        let (now, desk) = (clock::now().instant, &mut self.ports);
-        let interval = if desk.guard.is_some() { SWEEP_WITH_BPF } else { SWEEP_WITHOUT_BPF };
-        desk.sweep_at = (!desk.leases.is_empty()).then(|| desk.sweep_at.unwrap_or(now + interval));
-        if desk.sweep_at.is_some_and(|at| at <= now) {
-            (desk.waiting.sweep, desk.sweep_at) = (true, Some(now + interval));
+        let (now, manager) = (clock::now().instant, &mut self.ports);
+        let interval = if manager.guard.is_some() { SWEEP_WITH_BPF } else { SWEEP_WITHOUT_BPF };
+        manager.sweep_at = (!manager.leases.is_empty()).then(|| manager.sweep_at.unwrap_or(now + interval));
+        if manager.sweep_at.is_some_and(|at| at <= now) {
+            (manager.waiting.sweep, manager.sweep_at) = (true, Some(now + interval));
         }
-        let asked =
-            desk.waiting.sweep || !desk.waiting.claims.is_empty() || !desk.waiting.inspections.is_empty();
-        if desk.scanner.is_none() || !(asked || desk.drain_at.is_some_and(|at| at <= now)) {
+        let asked = manager.waiting.sweep
+            || !manager.waiting.claims.is_empty()
+            || !manager.waiting.inspections.is_empty();
+        if manager.scanner.is_none() || !(asked || manager.drain_at.is_some_and(|at| at <= now)) {
             return;
         }
 
@@ -351,23 +352,24 @@ impl Reconciler {
     }
 
     pub(super) fn on_scanned(&mut self, Scanned { scanner, started, questions, sockets }: Scanned) {
-        let desk = &mut self.ports;
-        desk.scanner = Some(scanner);
+        let manager = &mut self.ports;
+        manager.scanner = Some(scanner);
         // Watching is side work, so its failure keeps no task from starting.
-        if let (false, Err(error)) = (std::mem::replace(&mut desk.scans_fail, sockets.is_err()), &sockets) {
+        if let (false, Err(error)) = (std::mem::replace(&mut manager.scans_fail, sockets.is_err()), &sockets)
+        {
             tracing::error!("ports are not being checked: {error}");
         }
         // What was seen before a lease began says nothing about that lease.
         let current =
-            |number: u16, seen: Duration| desk.changed.get(&number).is_none_or(|&changed| changed <= seen);
+            |number: u16, seen: Duration| manager.changed.get(&number).is_none_or(|&changed| changed <= seen);
         let mut sockets = sockets.unwrap_or_default();
         sockets.retain(|socket| current(socket.endpoint.port(), started));
         let binds = questions.binds.into_iter().filter(|(time, bind)| current(bind.endpoint.port(), *time));
         let mut binds: Vec<Bind> = binds.map(|(_, bind)| bind).collect();
         let is_answered =
-            |(id, _): &(AllocId, bool)| desk.leased(*id).all(|port| current(port.address.port(), started));
+            |(id, _): &(AllocId, bool)| manager.leased(*id).all(|port| current(port.address.port(), started));
         let (answered, outdated): (Vec<_>, Vec<_>) = questions.claims.into_iter().partition(is_answered);
-        desk.waiting.claims.extend(outdated);
+        manager.waiting.claims.extend(outdated);
 
         sockets
             .iter_mut()

@@ -4,10 +4,10 @@ use taskward_model::ids::{AllocId, JobKey, TaskName};
 use taskward_model::lifecycle::{Alloc, ClientStatus, Explanation};
 use taskward_supervisor::protocol::Request;
 
-use super::{Entry, JobEntry, Reconciler, Refusal};
+use super::{CommandError, Entry, JobEntry, Reconciler};
 use crate::api::types::{Allocation, JobReport, State, Why};
 use crate::api::{job_report, views};
-use crate::drivers::Site;
+use crate::drivers::TaskContext;
 use crate::ports::Scope;
 
 /// A job with all that is derived from its allocations.
@@ -30,7 +30,7 @@ impl Reconciler {
         self.jobs.values().map(|entry| self.state_of(entry))
     }
 
-    pub fn job_state(&self, key: &JobKey) -> Result<JobState<'_>, Refusal> {
+    pub fn job_state(&self, key: &JobKey) -> Result<JobState<'_>, CommandError> {
         Ok(self.state_of(self.job(key)?))
     }
 
@@ -66,7 +66,7 @@ impl Reconciler {
     }
 
     /// Of one job with its children, or of all, oldest first within each.
-    pub fn allocations(&mut self, job: Option<JobKey>) -> Result<Vec<Allocation>, Refusal> {
+    pub fn allocations(&mut self, job: Option<JobKey>) -> Result<Vec<Allocation>, CommandError> {
         self.check_supervisor();
         let jobs = match job {
             Some(ref key) => [self.job(key)?].into_iter().chain(self.children(key)).collect::<Vec<_>>(),
@@ -75,11 +75,11 @@ impl Reconciler {
         Ok(jobs.into_iter().flat_map(|job| &job.allocs).filter_map(|&id| self.allocation(id)).collect())
     }
 
-    fn job(&self, key: &JobKey) -> Result<&JobEntry, Refusal> {
-        self.jobs.get(key).ok_or_else(|| Refusal::NoSuchJob(key.clone()))
+    fn job(&self, key: &JobKey) -> Result<&JobEntry, CommandError> {
+        self.jobs.get(key).ok_or_else(|| CommandError::NoSuchJob(key.clone()))
     }
 
-    pub fn job_report(&mut self, key: &JobKey) -> Result<JobReport, Refusal> {
+    pub fn job_report(&mut self, key: &JobKey) -> Result<JobReport, CommandError> {
         // So that its notes agree with its allocations.
         if self.plans.contains_key(key) {
             self.plan(key);
@@ -111,8 +111,8 @@ impl Reconciler {
         alloc.state.tasks.iter().map(move |(name, task)| (name, alloc.explain(name, task, &world)))
     }
 
-    pub fn running_task(&self, id: AllocId, task: &TaskName) -> Option<Site> {
-        self.site(id, task, self.alloc(id)?.state.tasks.get(task).filter(|state| state.is_running())?.run)
+    pub fn running_task(&self, id: AllocId, task: &TaskName) -> Option<TaskContext> {
+        self.context(id, task, self.alloc(id)?.state.tasks.get(task).filter(|state| state.is_running())?.run)
     }
 
     /// The live allocations, and what to scan for a report on their ports.

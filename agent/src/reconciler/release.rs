@@ -20,7 +20,7 @@ impl Reconciler {
         let Some(entry) = self.allocs.get_mut(&id) else { return };
         entry.starts.clear();
         self.host.identities.send_modify(|all| all.retain(|(alloc, _), _| *alloc != id));
-        self.fence.note(&entry.alloc);
+        self.cpusets.note(&entry.alloc);
         let group = entry.alloc.group();
         let forwards =
             group.is_none_or(|group| group.is_stand_in || group.network.mode == NetworkMode::Bridge);

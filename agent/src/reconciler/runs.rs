@@ -44,7 +44,7 @@ impl Reconciler {
     fn review(&mut self, id: AllocId, task: &TaskName, run: &RunId, state: RunState) -> RunStatus {
         match state {
             RunState::Reserved => self.boot(id, task, run),
-            RunState::Running(_) => self.fence.admit(run),
+            RunState::Running(_) => self.cpusets.admit(run),
             _ => {}
         }
         let status = status(state);
@@ -70,7 +70,7 @@ impl Reconciler {
             self.add_unconcluded_containers(id, &mut runs);
             // What is still running has not been cut off, and goes on as if we had never been down.
             if runs.iter().any(|(.., status)| matches!(status, RunStatus::Running(_))) {
-                self.ledger.unconfirmed.remove(&id);
+                self.server_sync.unconfirmed.remove(&id);
             }
             self.step(id, Input::Reconnected(runs));
         }

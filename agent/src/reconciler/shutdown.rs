@@ -10,7 +10,7 @@ impl Reconciler {
     /// The longest that any allocation may need.
     pub fn time_to_stop(&self) -> Duration {
         let most = self.host.config.client.max_kill_timeout;
-        let each = self.allocs.values().map(|entry| entry.alloc.as_predecessor(most).patience);
+        let each = self.allocs.values().map(|entry| entry.alloc.as_predecessor(most).time_limit);
         each.max().unwrap_or_default()
     }
 

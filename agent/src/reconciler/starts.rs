@@ -8,14 +8,14 @@ use taskward_supervisor::protocol::Request;
 use tokio::sync::oneshot;
 
 use super::{Done, Reconciler};
-use crate::drivers::{self, Site};
+use crate::drivers::{self, TaskContext};
 use crate::{clock, naming};
 
 impl Reconciler {
-    pub(super) fn site(&self, id: AllocId, name: &TaskName, run: u32) -> Option<Site> {
+    pub(super) fn context(&self, id: AllocId, name: &TaskName, run: u32) -> Option<TaskContext> {
         let alloc = self.alloc(id)?;
         let (host, reconciler) = (Arc::clone(&self.host), self.handle.clone());
-        Some(Site {
+        Some(TaskContext {
             host,
             reconciler,
             task: alloc.task(name)?.clone(),
@@ -36,7 +36,7 @@ impl Reconciler {
     }
 
     pub(super) fn resolve(&mut self, id: AllocId, task: TaskName, run: u32) {
-        let Some(site) = self.site(id, &task, run).filter(|_| self.is_starting(id, &task, run)) else {
+        let Some(context) = self.context(id, &task, run).filter(|_| self.is_starting(id, &task, run)) else {
             return;
         };
         let Some(entry) = self
@@ -46,14 +46,14 @@ impl Reconciler {
         else {
             return;
         };
-        if let Err(error) = self.seats.request(&entry.alloc) {
+        if let Err(error) = self.fd_budget.request(&entry.alloc) {
             return self.start(id, task, run, Err(error));
         }
         let (keep, called_off) = oneshot::channel();
         entry.starts.insert(task.clone(), (run, keep));
         self.work.spawn(async move {
             let request = tokio::select! {
-                request = drivers::prepare(site) => request,
+                request = drivers::prepare(context) => request,
                 _ = called_off => return Done::CalledOff,
             };
             Done::Resolved { alloc: id, task, run, request }
@@ -85,7 +85,7 @@ impl Reconciler {
                 self.waiting(id, task, run, None);
             }
             Err(error) => {
-                let outcome = if error.may_pass() { Outcome::Hindered } else { Outcome::Failed };
+                let outcome = if error.is_retryable() { Outcome::Hindered } else { Outcome::Failed };
                 let finish = Finish {
                     process: None,
                     time: clock::now().wall,

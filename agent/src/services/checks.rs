@@ -8,7 +8,7 @@ use reqwest::Client;
 use taskward_config::Endpoint;
 use taskward_model::ids::{AllocId, TaskName};
 use taskward_model::job::service::{Probe, Provider, Status};
-use taskward_model::lifecycle::{Ailment, Input};
+use taskward_model::lifecycle::{Input, StopCause};
 use taskward_model::time::{Span, Wall};
 use tokio::sync::OnceCell;
 use tokio::time::{Instant, sleep, timeout};
@@ -24,13 +24,13 @@ const MAX_OUTPUT: usize = 1024;
 const EAGER: Duration = Duration::from_secs(1);
 
 #[derive(Clone, PartialEq)]
-pub struct Verdict {
+pub struct CheckOutcome {
     pub status: Status,
     pub output: String,
     pub time: Wall,
 }
 
-impl Verdict {
+impl CheckOutcome {
     pub fn new(status: Status, output: &str) -> Self {
         Self { status, output: output.chars().take(MAX_OUTPUT).collect(), time: clock::now().wall }
     }
@@ -46,7 +46,7 @@ impl Verdict {
 
 /// A change in any of it starts the check, and its grace, anew.
 #[derive(Clone, PartialEq)]
-pub struct Subject {
+pub struct CheckSpec {
     pub target: Target,
     pub provider: Provider,
     pub service: String,
@@ -54,42 +54,46 @@ pub struct Subject {
     pub runs: Vec<(TaskName, u32)>,
 }
 
-pub async fn follow(host: Arc<Host>, reconciler: Handle, alloc: AllocId, subject: Subject) {
-    let (Target { id, name, check, .. }, mut verdicts) = (&subject.target, host.consul_verdicts.subscribe());
-    let is_ours = subject.provider == Provider::Nomad || matches!(check.probe, Probe::Script(_));
+pub async fn follow(host: Arc<Host>, reconciler: Handle, alloc: AllocId, spec: CheckSpec) {
+    let (Target { id, name, check, .. }, mut outcomes) = (&spec.target, host.consul_verdicts.subscribe());
+    let is_ours = spec.provider == Provider::Nomad || matches!(check.probe, Probe::Script(_));
     let (began, mut failing_since, mut has_passed) = (Instant::now(), None, false);
     loop {
         // `None` is no news of the task, and so no reason to restart it.
-        let verdict = if is_ours {
-            probe(&reconciler, alloc, &subject.target).await
+        let outcome = if is_ours {
+            probe(&reconciler, alloc, &spec.target).await
         } else {
-            let _ = verdicts.changed().await;
-            verdicts.borrow().get(id).cloned()
+            let _ = outcomes.changed().await;
+            outcomes.borrow().get(id).cloned()
         };
-        has_passed |= verdict.as_ref().is_some_and(|verdict| verdict.status == Status::Passing);
-        let (key, seen) = (id.clone(), verdict.clone());
+        has_passed |= outcome.as_ref().is_some_and(|outcome| outcome.status == Status::Passing);
+        let (key, seen) = (id.clone(), outcome.clone());
         reconciler.call(move |reconciler| reconciler.checked(alloc, &key, seen)).await;
 
         let rule = check.restart.filter(|rule| {
             began.elapsed() >= rule.grace
-                && verdict.as_ref().is_some_and(|verdict| verdict.status > rule.tolerates)
+                && outcome.as_ref().is_some_and(|outcome| outcome.status > rule.tolerates)
         });
         failing_since = rule.map(|_| failing_since.unwrap_or_else(Instant::now));
         if rule.zip(failing_since).is_some_and(|(rule, since)| {
             since.elapsed() >= check.interval.saturating_mul((rule.limit - 1).into())
         }) {
-            for (task, run) in subject.runs.clone() {
-                let input =
-                    Input::Ailing(task, run, Ailment::FailingCheck, format!("its check {name:?} is failing"));
+            for (task, run) in spec.runs.clone() {
+                let input = Input::StopRun(
+                    task,
+                    run,
+                    StopCause::FailingCheck,
+                    format!("its check {name:?} is failing"),
+                );
                 reconciler.call(move |reconciler| reconciler.step(alloc, input)).await;
             }
         }
         if is_ours {
             let report = async {
-                let Some(verdict) = verdict.filter(|_| subject.provider == Provider::Consul) else { return };
+                let Some(outcome) = outcome.filter(|_| spec.provider == Provider::Consul) else { return };
                 // Its registration may be on its way yet, and Consul's keeper says if Consul is in trouble.
-                let _ = verdicts.wait_for(|verdicts| verdicts.contains_key(id)).await.map(drop);
-                let _ = consul::report(&host, id, &verdict).await;
+                let _ = outcomes.wait_for(|outcomes| outcomes.contains_key(id)).await.map(drop);
+                let _ = consul::report(&host, id, &outcome).await;
             };
             let pause = if has_passed || began.elapsed() > check.interval { check.interval } else { EAGER };
             let _ = tokio::join!(timeout(pause, report), sleep(pause));
@@ -101,12 +105,12 @@ async fn probe(
     reconciler: &Handle,
     alloc: AllocId,
     Target { address, check, .. }: &Target,
-) -> Option<Verdict> {
+) -> Option<CheckOutcome> {
     let attempt = async {
         anyhow::Ok(Some(match &check.probe {
             Probe::Tcp => tokio::net::TcpStream::connect(address)
                 .await
-                .map(|_| Verdict::new(Status::Passing, "it accepts connections"))?,
+                .map(|_| CheckOutcome::new(Status::Passing, "it accepts connections"))?,
             Probe::Http { is_tls, method, path, headers, body } => {
                 let mut request = client(*is_tls && !check.skips_tls_check)
                     .await?
@@ -124,7 +128,7 @@ async fn probe(
                     .await
                     .map_err(web::root_cause)?
                     .status();
-                Verdict::new(
+                CheckOutcome::new(
                     if status.as_u16() < 400 { Status::Passing } else { Status::Critical },
                     &format!("it answers {status}"),
                 )
@@ -132,9 +136,9 @@ async fn probe(
             Probe::Script(command) => {
                 let Some(task) = &check.task else { return Ok(None) };
                 match exec::script::run(reconciler, alloc, task, command.clone()).await {
-                    Ok((0, output)) => Verdict::new(Status::Passing, &output),
-                    Ok((1, output)) => Verdict::new(Status::Warning, &output),
-                    Ok((_, output)) => Verdict::new(Status::Critical, &output),
+                    Ok((0, output)) => CheckOutcome::new(Status::Passing, &output),
+                    Ok((1, output)) => CheckOutcome::new(Status::Warning, &output),
+                    Ok((_, output)) => CheckOutcome::new(Status::Critical, &output),
                     Err(exec::Error::Busy | exec::Error::Stalled) => return Ok(None),
                     Err(error) => Err(error)?,
                 }
@@ -143,9 +147,11 @@ async fn probe(
         }))
     };
     match timeout(check.timeout, attempt).await {
-        Ok(Ok(verdict)) => verdict,
-        Ok(Err(error)) => Some(Verdict::new(Status::Critical, &format!("{error:#}"))),
-        Err(_) => Some(Verdict::new(Status::Critical, &format!("no answer within {}", Span(check.timeout)))),
+        Ok(Ok(outcome)) => outcome,
+        Ok(Err(error)) => Some(CheckOutcome::new(Status::Critical, &format!("{error:#}"))),
+        Err(_) => {
+            Some(CheckOutcome::new(Status::Critical, &format!("no answer within {}", Span(check.timeout))))
+        }
     }
 }
 

@@ -14,13 +14,13 @@ use taskward_model::job::service::{Probe, Provider, Status};
 use taskward_supervisor::layout::Layout;
 use tokio::time::timeout;
 
-use super::checks::Verdict;
+use super::checks::CheckOutcome;
 use super::{Registration, Target};
 use crate::blocking::{aside, block_on};
 use crate::host::Host;
 use crate::records::write_record;
 use crate::supplies::digest;
-use crate::web::{Api, Backoff, Refusal};
+use crate::web::{Api, ApiError, Backoff};
 
 const MARK: &str = "taskward";
 const POLL: Duration = Duration::from_secs(1);
@@ -28,7 +28,7 @@ const POLL: Duration = Duration::from_secs(1);
 const SCRIPT_SLACK: Duration = Duration::from_secs(30);
 
 /// By the check's id. It is empty while Consul cannot be asked.
-pub type Verdicts = HashMap<String, Verdict>;
+pub type CheckOutcomes = HashMap<String, CheckOutcome>;
 
 /// For as long as the agent runs. Consul is left alone until a job names it.
 pub async fn tend(host: Arc<Host>) {
@@ -52,14 +52,14 @@ pub async fn tend(host: Arc<Host>) {
             is_noted = aside(move || write_record(&path, &url)).await.is_ok_and(|written| written.is_ok());
         }
         match reconcile(&host.consul, &instance, &wanted).await {
-            Ok((verdicts, refusal)) => {
-                host.consul_verdicts.send_replace(verdicts);
+            Ok((outcomes, refusal)) => {
+                host.consul_verdicts.send_replace(outcomes);
                 (may_have_ours, backoff) = (!wanted.is_empty() || refusal.is_some(), Backoff::default());
                 warn_once(&mut trouble, refusal);
                 let _ = timeout(POLL, catalog.changed()).await;
             }
             Err(error) => {
-                host.consul_verdicts.send_replace(Verdicts::new());
+                host.consul_verdicts.send_replace(CheckOutcomes::new());
                 warn_once(&mut trouble, Some(error));
                 backoff.pause().await;
             }
@@ -80,11 +80,11 @@ async fn reconcile(
     consul: &Api,
     instance: &str,
     wanted: &BTreeMap<String, Value>,
-) -> Result<(Verdicts, Option<anyhow::Error>)> {
+) -> Result<(CheckOutcomes, Option<anyhow::Error>)> {
     let (services, checks) = (consul.get("agent/services").await?, consul.get("agent/checks").await?);
     let mut refusal = None;
     let mut tolerate = |sent: Result<_>, id: &str| match sent {
-        Err(error) if error.is::<Refusal>() => {
+        Err(error) if error.is::<ApiError>() => {
             refusal = Some(error.context(format!("update {id}")));
             Ok(())
         }
@@ -107,15 +107,15 @@ async fn reconcile(
             tolerate(call.send().await, id)?;
         }
     }
-    let verdict = |(id, check): (&String, &Value)| {
+    let outcome = |(id, check): (&String, &Value)| {
         let status = match check["Status"].as_str() {
             Some("passing") => Status::Passing,
             Some("warning") => Status::Warning,
             _ => Status::Critical,
         };
-        (id.clone(), Verdict::new(status, check["Output"].as_str().unwrap_or_default()))
+        (id.clone(), CheckOutcome::new(status, check["Output"].as_str().unwrap_or_default()))
     };
-    Ok((checks.as_object().into_iter().flatten().map(verdict).collect(), refusal))
+    Ok((checks.as_object().into_iter().flatten().map(outcome).collect(), refusal))
 }
 
 fn definition(
@@ -160,8 +160,8 @@ fn check_definition(Target { id, name, address, check }: &Target) -> Value {
 }
 
 /// Tells Consul what a script found.
-pub async fn report(host: &Host, id: &str, verdict: &Verdict) -> Result<()> {
-    let body = json!({"Status": verdict.word(), "Output": verdict.output});
+pub async fn report(host: &Host, id: &str, outcome: &CheckOutcome) -> Result<()> {
+    let body = json!({"Status": outcome.word(), "Output": outcome.output});
     host.consul.call(Method::PUT, format!("agent/check/update/{id}")).with(body).send().await.map(drop)
 }
 

@@ -14,9 +14,9 @@ use taskward_model::ids::{AllocId, JobKey, TaskName};
 use taskward_model::job::service::{AddressMode, Check, Probe, Service};
 use taskward_model::lifecycle::{Alloc, Phase, Stage};
 
-use crate::drivers::Site;
+use crate::drivers::TaskContext;
 use crate::network;
-use crate::supplies::{Shelf, digest};
+use crate::supplies::{HookState, digest};
 
 /// Where a container's own address is on its task's shelf.
 pub const CONTAINER_ADDRESS: &str = "address";
@@ -57,10 +57,10 @@ pub fn is_due(alloc: &Alloc, service: &Service) -> bool {
     }
 }
 
-/// `site` is that of the service's task, or for a group's of any.
-pub fn register(site: &Site, written: &Service) -> Result<Registration, String> {
-    let (node, alloc) = (site.host.node(), &site.alloc);
-    let environment = site.environment(&node);
+/// `context` is that of the service's task, or for a group's of any.
+pub fn register(context: &TaskContext, written: &Service) -> Result<Registration, String> {
+    let (node, alloc) = (context.host.node(), &context.alloc);
+    let environment = context.environment(&node);
     let expand = |text: &String| environment.expand(text);
     let pairs = |pairs: &BTreeMap<String, String>| {
         pairs.iter().map(|(key, value)| (expand(key), expand(value))).collect()
@@ -79,7 +79,7 @@ pub fn register(site: &Site, written: &Service) -> Result<Registration, String> 
         ..written.clone()
     };
     let locate = |mode, label: Option<String>| {
-        let (ip, port) = locate(site, mode, label.as_deref())
+        let (ip, port) = locate(context, mode, label.as_deref())
             .map_err(|problem| format!("the service {:?} {problem}", service.name))?;
         Ok::<_, String>((ip, port))
     };
@@ -123,9 +123,13 @@ pub fn register(site: &Site, written: &Service) -> Result<Registration, String> 
     Ok(Registration { id, job: alloc.state.job.clone(), service, address, port, checks })
 }
 
-fn locate(site: &Site, mode: AddressMode, label: Option<&str>) -> Result<(Option<IpAddr>, u16), String> {
-    let found = site.alloc.ports().find(|(request, port)| {
-        Some(&*port.label) == label && request.task.as_ref().is_none_or(|task| *task == site.name)
+fn locate(
+    context: &TaskContext,
+    mode: AddressMode,
+    label: Option<&str>,
+) -> Result<(Option<IpAddr>, u16), String> {
+    let found = context.alloc.ports().find(|(request, port)| {
+        Some(&*port.label) == label && request.task.as_ref().is_none_or(|task| *task == context.name)
     });
     let number = match (found, label) {
         (None, Some(label)) => {
@@ -136,11 +140,11 @@ fn locate(site: &Site, mode: AddressMode, label: Option<&str>) -> Result<(Option
     if mode == AddressMode::Host {
         return Ok(found.map_or((None, number), |(_, port)| (Some(port.address.ip()), port.address.port())));
     }
-    let inside = network::address(&site.host.layout, site.alloc.state.id)
-        .or_else(|| Shelf::of(site).get(CONTAINER_ADDRESS));
+    let inside = network::address(&context.host.layout, context.alloc.state.id)
+        .or_else(|| HookState::of(context).get(CONTAINER_ADDRESS));
     let inside = inside
         .ok_or("has an `address_mode` that needs a bridge, or a container with a network of its own")?;
-    let mapped = |label: &str| match &site.task.driver {
+    let mapped = |label: &str| match &context.task.driver {
         taskward_model::job::Driver::Docker(docker) => docker.settings.port_map.get(label).copied(),
         _ => None,
     };

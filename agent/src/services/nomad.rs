@@ -12,7 +12,7 @@ use taskward_nomad::messages::workloads::{Deregister, Instance, Register};
 use crate::blocking::aside;
 use crate::host::Host;
 use crate::records::{read_record, write_record};
-use crate::web::{Backoff, PATIENCE};
+use crate::web::{Backoff, TIMEOUT};
 
 /// Each a namespace and an id.
 type Ids = BTreeSet<(String, String)>;
@@ -68,7 +68,7 @@ async fn reconcile(host: &Host, noted: &mut Ids, sent: &mut Vec<Instance>) -> Re
     let (session, wanted) = (host.session().await, instances(host));
     let ids: Ids = wanted.iter().map(|instance| (instance.namespace.clone(), instance.id.clone())).collect();
     for (namespace, id) in noted.difference(&ids) {
-        match session.call(&Deregister { id, namespace }, PATIENCE).await {
+        match session.call(&Deregister { id, namespace }, TIMEOUT).await {
             Err(error) if format!("{error:#}").contains("not found") => {}
             other => _ = other?,
         }
@@ -81,7 +81,7 @@ async fn reconcile(host: &Host, noted: &mut Ids, sent: &mut Vec<Instance>) -> Re
     }
     let services: Vec<_> = wanted.iter().filter(|instance| !sent.contains(instance)).cloned().collect();
     if !services.is_empty() {
-        session.call(&Register { services: &services }, PATIENCE).await?;
+        session.call(&Register { services: &services }, TIMEOUT).await?;
     }
     *sent = wanted;
     Ok(())

@@ -6,8 +6,8 @@ use serde_json::json;
 use taskward_model::job::CONSUL_IDENTITY;
 
 use super::revocation::{self, Token};
-use super::{Desk, Place, Shelf, State, identity};
-use crate::drivers::Site;
+use super::{HookContext, HookState, State, TaskPath, identity};
+use crate::drivers::TaskContext;
 use crate::web::{Backoff, is_denial};
 
 pub(super) const KEPT: &str = "consul-token";
@@ -15,48 +15,48 @@ pub(super) const KEPT: &str = "consul-token";
 /// The token with which the task's templates read Consul.
 ///
 /// In a cluster the agent's own is never lent, since the servers run jobs for people who are not root here.
-pub fn token(site: &Site) -> Option<String> {
-    match site.host.config.cluster() {
-        Some(_) => Shelf::of(site).get(KEPT),
-        None => site.host.config.consul.endpoint.token.clone(),
+pub fn token(context: &TaskContext) -> Option<String> {
+    match context.host.config.cluster() {
+        Some(_) => HookState::of(context).get(KEPT),
+        None => context.host.config.consul.endpoint.token.clone(),
     }
 }
 
-pub(super) async fn keep(desk: &Desk) {
-    let (site, mut backoff) = (desk.site(), Backoff::default());
-    while let Err(error) = provide(desk, &site).await {
+pub(super) async fn keep(hook: &HookContext) {
+    let (context, mut backoff) = (hook.context(), Backoff::default());
+    while let Err(error) = provide(hook, &context).await {
         match is_denial(&error) {
-            true => desk.set(State::Failed(format!("get a Consul token: {error:#}"))),
-            false => desk.wait(format!("a Consul token: {error:#}")),
+            true => hook.set(State::Failed(format!("get a Consul token: {error:#}"))),
+            false => hook.wait(format!("a Consul token: {error:#}")),
         }
         backoff.pause().await;
     }
 }
 
-async fn provide(desk: &Desk, site: &Site) -> Result<()> {
-    let shelf = Shelf::of(site);
-    let token = match shelf.get(KEPT) {
+async fn provide(hook: &HookContext, context: &TaskContext) -> Result<()> {
+    let hook_state = HookState::of(context);
+    let token = match hook_state.get(KEPT) {
         Some(token) => token,
-        None => log_in(site).await?,
+        None => log_in(context).await?,
     };
-    revocation::note(&shelf, &Token::Consul(token.clone()))?;
-    shelf.put(KEPT, &token)?;
-    Place::new(site, "secrets/consul_token")?.write(token.clone(), 0o644, (None, None)).await?;
-    shelf.export(
-        desk.supply,
+    revocation::note(&hook_state, &Token::Consul(token.clone()))?;
+    hook_state.put(KEPT, &token)?;
+    TaskPath::new(context, "secrets/consul_token")?.write(token.clone(), 0o644, (None, None)).await?;
+    hook_state.export(
+        hook.hook_id,
         &["CONSUL_TOKEN", "CONSUL_HTTP_TOKEN"].map(|name| (name.into(), token.clone())).into(),
     )?;
-    desk.deliver(&token, u32::MAX).await;
+    hook.deliver(&token, u32::MAX).await;
     Ok(())
 }
 
-async fn log_in(site: &Site) -> Result<String> {
+async fn log_in(context: &TaskContext) -> Result<String> {
     let body = json!({
-        "AuthMethod": site.host.config.consul.task_auth_method,
-        "BearerToken": identity::sign(site, CONSUL_IDENTITY).await?,
-        "Meta": {"requested_by": format!("nomad_task_{}", site.name), "node_id": site.host.node().fact("node.unique.id")},
+        "AuthMethod": context.host.config.consul.task_auth_method,
+        "BearerToken": identity::sign(context, CONSUL_IDENTITY).await?,
+        "Meta": {"requested_by": format!("nomad_task_{}", context.name), "node_id": context.host.node().fact("node.unique.id")},
     });
-    let mut call = site.host.consul.call(Method::POST, "acl/login").with(body);
+    let mut call = context.host.consul.call(Method::POST, "acl/login").with(body);
     // Consul refuses a login that comes with a token.
     call.token = None;
     Ok(call.send().await?.json["SecretID"].as_str().context("Consul gave no token")?.to_owned())

@@ -10,24 +10,26 @@ use taskward_template::MAX_OUTPUT;
 
 use crate::allocdir;
 use crate::blocking::aside;
-use crate::drivers::{Site, account, clean, overlay};
+use crate::drivers::{TaskContext, account, clean, overlay};
 
 #[derive(Clone)]
-pub struct Place {
-    site: Site,
+pub struct TaskPath {
+    context: TaskContext,
     /// From the directory of allocations.
     path: PathBuf,
 }
 
-impl Place {
+impl TaskPath {
     /// As in Nomad, a path that is not already within the allocation starts from the task's directory.
-    pub fn new(site: &Site, written: &str) -> Result<Self> {
-        let (allocs, id) = (site.host.layout.allocs(), site.alloc.state.id);
-        let (own, shared) = (allocs.join(allocdir::task(id, &site.name)), allocs.join(allocdir::shared(id)));
-        let expanded = site.outer_environment(&site.host.node(), Default::default()).expand(written);
+    pub fn new(context: &TaskContext, written: &str) -> Result<Self> {
+        let (allocs, id) = (context.host.layout.allocs(), context.alloc.state.id);
+        let (own, shared) =
+            (allocs.join(allocdir::task(id, &context.name)), allocs.join(allocdir::shared(id)));
+        let expanded = context.outer_environment(&context.host.node(), Default::default()).expand(written);
         let is_whole = Path::new(&expanded).starts_with(allocs.join(id.to_string()));
         let mut path = clean(&own, if is_whole { &expanded } else { expanded.trim_start_matches('/') });
-        if let (DriverName::Exec, Ok(rest)) = (site.task.driver.name(), path.strip_prefix(own.join("alloc")))
+        if let (DriverName::Exec, Ok(rest)) =
+            (context.task.driver.name(), path.strip_prefix(own.join("alloc")))
         {
             path = shared.join(rest);
         }
@@ -35,22 +37,22 @@ impl Place {
             path.starts_with(&own) || path.starts_with(&shared),
             "{written:?} is outside the task's directories"
         );
-        Ok(Self { site: site.clone(), path: path.strip_prefix(allocs)?.into() })
+        Ok(Self { context: context.clone(), path: path.strip_prefix(allocs)?.into() })
     }
 
     pub fn is_secret(&self) -> bool {
-        self.path.starts_with(allocdir::task(self.site.alloc.state.id, &self.site.name).join("secrets"))
+        self.path.starts_with(allocdir::task(self.context.alloc.state.id, &self.context.name).join("secrets"))
     }
 
     /// Its path as seen from a root that is the task's directory. `None` if it is among the group's files.
     pub fn in_root(&self) -> Option<PathBuf> {
-        let own = allocdir::task(self.site.alloc.state.id, &self.site.name);
+        let own = allocdir::task(self.context.alloc.state.id, &self.context.name);
         Some(Path::new("/").join(self.path.strip_prefix(own).ok()?))
     }
 
     /// It blocks, as do the next two.
     pub fn owner(&self) -> (u32, u32) {
-        account::owner(&self.site.task).unwrap_or_default()
+        account::owner(&self.context.task).unwrap_or_default()
     }
 
     pub fn directory(&self) -> Result<Dir> {
@@ -68,7 +70,8 @@ impl Place {
     fn descend(&self, path: &Path, owner: Option<(u32, u32)>) -> Result<Dir> {
         // The allocation's directory is never made here, or one that was collected could come back.
         let mut steps = path.iter();
-        let alloc = Dir::trusted(&self.site.host.layout.allocs())?.dir(steps.next().unwrap_or_default())?;
+        let alloc =
+            Dir::trusted(&self.context.host.layout.allocs())?.dir(steps.next().unwrap_or_default())?;
         let found = alloc.descend(steps.as_path(), owner)?;
         // Once it is unmounted, what was written there would be on the disk.
         let is_in_memory =
@@ -95,7 +98,7 @@ impl Place {
             let (mut parent, name) = self.parent(Some(owner))?;
             // Only writes go through an overlay, since a read there could return a file of the host's.
             if let Some((merged, rest)) =
-                self.in_root().and_then(|path| overlay::containing(&self.site, path.parent()?))
+                self.in_root().and_then(|path| overlay::containing(&self.context, path.parent()?))
             {
                 parent = Dir::trusted(&merged)?.descend(&rest, Some(owner))?;
             }

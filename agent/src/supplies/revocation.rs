@@ -15,8 +15,8 @@ use taskward_supervisor::layout::Layout;
 use tokio::sync::Notify;
 use tokio::time::timeout;
 
-use super::vault::{self, Pass};
-use super::{Shelf, consul};
+use super::vault::{self, VaultToken};
+use super::{HookState, consul};
 use crate::blocking::block_on;
 use crate::host::Host;
 use crate::records::read_record;
@@ -31,7 +31,7 @@ static QUEUED: Notify = Notify::const_new();
 
 #[derive(Serialize, Deserialize)]
 pub(super) enum Token {
-    Vault(Pass),
+    Vault(VaultToken),
     Consul(String),
 }
 
@@ -48,18 +48,18 @@ impl<'a> Issuers<'a> {
 }
 
 /// Records a token that a task has, to be revoked when the task ends.
-pub(super) fn note(shelf: &Shelf, token: &Token) -> Result<()> {
-    shelf.put(if matches!(token, Token::Vault(_)) { VAULT } else { CONSUL }, token)
+pub(super) fn note(hook_state: &HookState, token: &Token) -> Result<()> {
+    hook_state.put(if matches!(token, Token::Vault(_)) { VAULT } else { CONSUL }, token)
 }
 
 /// Takes a task's tokens away. If it is ever started again it gets new ones.
-pub fn queue(layout: &Layout, shelf: &Shelf) {
+pub fn queue(layout: &Layout, hook_state: &HookState) {
     for (noted, kept) in [(VAULT, vault::KEPT), (CONSUL, consul::KEPT)] {
-        if shelf.path(noted).exists() {
-            let _ = fs::remove_file(shelf.path(kept));
+        if hook_state.path(noted).exists() {
+            let _ = fs::remove_file(hook_state.path(kept));
             let queued = layout.revocations().join(uuid::Uuid::new_v4().to_string());
             match fs::create_dir_all(layout.revocations())
-                .and_then(|()| fs::rename(shelf.path(noted), queued))
+                .and_then(|()| fs::rename(hook_state.path(noted), queued))
             {
                 Ok(()) => QUEUED.notify_one(),
                 Err(error) => tracing::warn!("queue a token to be revoked: {error}"),
@@ -71,7 +71,7 @@ pub fn queue(layout: &Layout, shelf: &Shelf) {
 /// Revokes every task's tokens, once no task runs and no agent does. It blocks.
 pub fn revoke_all(layout: &Layout, issuers: Issuers<'_>) -> Result<()> {
     let list = |directory| fs::read_dir(directory).into_iter().flatten().flatten().map(|entry| entry.path());
-    list(layout.supplies()).flat_map(list).for_each(|task| queue(layout, &Shelf::at(task)));
+    list(layout.hook_state()).flat_map(list).for_each(|task| queue(layout, &HookState::at(task)));
     block_on(async {
         timeout(FINAL_TIMEOUT, revoke_queued(layout, issuers)).await.context("there was no answer")?
     })
@@ -119,7 +119,9 @@ async fn revoke_file(issuers: Issuers<'_>, path: &Path) -> Result<()> {
 
 pub(super) async fn revoke(issuers: Issuers<'_>, token: Token) -> Result<()> {
     let call = match token {
-        Token::Vault(pass) => pass.call_to(issuers.vault, Method::POST, "auth/token/revoke-self")?,
+        Token::Vault(vault_token) => {
+            vault_token.call_to(issuers.vault, Method::POST, "auth/token/revoke-self")?
+        }
         Token::Consul(secret) => {
             let mut call = issuers.consul.call(Method::POST, "acl/logout");
             call.token = Some(secret);

@@ -9,19 +9,18 @@ use anyhow::Result;
 use taskward_model::ids::AllocId;
 use taskward_supervisor::layout::Layout;
 
-use super::{Place, Shelf};
+use super::{HookState, TaskPath};
 use crate::blocking::aside;
-use crate::drivers::Site;
+use crate::drivers::TaskContext;
 use crate::records::{read_record, write_record};
 
-pub(super) async fn read(site: &Site, index: usize, path: &str) -> Result<String> {
-    let (place, task) = (Place::new(site, path)?, site.id().task);
+pub(super) async fn read(context: &TaskContext, index: usize, path: &str) -> Result<String> {
+    let (place, task) = (TaskPath::new(context, path)?, context.id().task);
     // The copy must last as long as the task's version of the file could, and a secret must stay off the disk.
     let copy = match place.is_secret() {
-        true => Shelf::of(site).path(&format!("source-{index}")),
-        false => {
-            directory(&site.host.layout, site.alloc.state.id).join(format!("{}.{index}.json", task.name))
-        }
+        true => HookState::of(context).path(&format!("source-{index}")),
+        false => directory(&context.host.layout, context.alloc.state.id)
+            .join(format!("{}.{index}.json", task.name)),
     };
     let read_once = move || {
         if let Some(text) = read_record(&copy)? {

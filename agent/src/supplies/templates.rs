@@ -5,19 +5,19 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
 use futures_util::future::select_all;
-use taskward_model::job::{Source, Supply, Template};
+use taskward_model::job::{HookId, Source, Template};
 use taskward_model::lifecycle::Input;
 use taskward_template::{Outcome, Query, Rendering, Request, read_env};
 use tokio::sync::{Semaphore, watch};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
-use super::vault::Pass;
-use super::{Desk, Place, Shelf, State, consul, identity, source};
-use crate::drivers::Site;
+use super::vault::VaultToken;
+use super::{HookContext, HookState, State, TaskPath, consul, identity, source};
+use crate::drivers::TaskContext;
 use crate::helper;
 use crate::lookups::{self, Answer, Asker};
 
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 const MEMORY_BYTES: u64 = 256 << 20;
 /// A rendering that takes longer begins again among the slow ones, so that no runaway keeps a quick place.
 const QUICKLY: Duration = Duration::from_secs(1);
@@ -30,55 +30,57 @@ const RETRY: Duration = Duration::from_secs(30);
 
 type Watches = BTreeMap<Query, (Asker, watch::Receiver<Answer>)>;
 
-pub(super) async fn keep(desk: &Desk, index: usize) {
-    let (mut sites, mut passes, mut watches) = (desk.site.clone(), desk.pass.subscribe(), Watches::new());
-    let first = desk.site();
+pub(super) async fn keep(hook: &HookContext, index: usize) {
+    let (mut contexts, mut vault_tokens, mut watches) =
+        (hook.context.clone(), hook.vault_token.subscribe(), Watches::new());
+    let first = hook.context();
     let Some(template) = first.task.templates.get(index) else { return };
-    let (shelf, mark) = (Shelf::of(&first), format!("rendered-{index}"));
-    let mut has_rendered: bool = shelf.get(&mark);
+    let (hook_state, mark) = (HookState::of(&first), format!("rendered-{index}"));
+    let mut has_rendered: bool = hook_state.get(&mark);
     if template.once && has_rendered {
-        return desk.set(State::Ready(u32::MAX));
+        return hook.set(State::Ready(u32::MAX));
     }
     // It may use their tokens.
     let tokens = |states: &super::States| {
-        states.range(..Supply::Template(0)).all(|(_, state)| matches!(state, State::Ready(_)))
+        states.range(..HookId::Template(0)).all(|(_, state)| matches!(state, State::Ready(_)))
     };
-    let _ = desk.states.subscribe().wait_for(tokens).await;
+    let _ = hook.states.subscribe().wait_for(tokens).await;
     loop {
-        let site = sites.borrow_and_update().clone();
-        passes.mark_unchanged();
+        let context = contexts.borrow_and_update().clone();
+        vault_tokens.mark_unchanged();
         let mut has_failed = false;
-        match round(desk, &site, (index, template), &mut watches).await {
+        match round(hook, &context, (index, template), &mut watches).await {
             Ok(None) => {
                 has_rendered = true;
                 // Without the mark, the next agent only renders it again before a start.
-                let _ = shelf.put(&mark, &true);
+                let _ = hook_state.put(&mark, &true);
                 if template.once {
-                    return desk.set(State::Ready(u32::MAX));
+                    return hook.set(State::Ready(u32::MAX));
                 }
             }
             // A restart is better off with the last rendering than with none.
-            Ok(Some(_)) if has_rendered => desk.set(State::Ready(site.run)),
-            Ok(Some(lack)) => desk
+            Ok(Some(_)) if has_rendered => hook.set(State::Ready(context.run)),
+            Ok(Some(lack)) => hook
                 .set(State::Waiting(format!("{lack}, which the template {:?} uses", template.destination))),
             Err(error) => {
                 let cause = format!("render the template {:?}: {error:#}", template.destination);
                 has_failed = true;
-                desk.set(if has_rendered { State::Ready(site.run) } else { State::Failed(cause.clone()) });
+                hook.set(if has_rendered { State::Ready(context.run) } else { State::Failed(cause.clone()) });
                 if has_rendered {
-                    site.tell(Input::Notice(
-                        site.name.clone(),
-                        format!("It keeps what it had, since we could not {cause}"),
-                    ))
-                    .await;
+                    context
+                        .tell(Input::Notice(
+                            context.name.clone(),
+                            format!("It keeps what it had, since we could not {cause}"),
+                        ))
+                        .await;
                 }
             }
         }
         let wait = if has_rendered { template.wait } else { Default::default() };
         tokio::select! {
             () = settled_change(&mut watches, wait) => {}
-            Ok(()) = sites.changed() => {}
-            Ok(()) = passes.changed() => {}
+            Ok(()) = contexts.changed() => {}
+            Ok(()) = vault_tokens.changed() => {}
             () = sleep(RETRY), if has_failed => {}
         }
     }
@@ -99,29 +101,31 @@ async fn settled_change(watches: &mut Watches, (quiet, most): (Duration, Duratio
 
 /// Renders with the answers that there are, and watches what that used. Returns what it still lacks.
 async fn round(
-    desk: &Desk,
-    site: &Site,
+    hook: &HookContext,
+    context: &TaskContext,
     (index, template): (usize, &Template),
     watches: &mut Watches,
 ) -> Result<Option<String>> {
     let text = match &template.source {
         Source::Text(text) => text.clone(),
-        Source::File(path) => source::read(site, index, path).await?,
+        Source::File(path) => source::read(context, index, path).await?,
     };
-    let destination = Place::new(site, &template.destination)?;
+    let destination = TaskPath::new(context, &template.destination)?;
     let mut request = Request {
         text,
         delimiters: Some(template.delimiters.clone()),
         error_on_missing_key: template.error_on_missing_key,
-        environment: site.template_variables(),
+        environment: context.template_variables(),
         answers: Vec::new(),
     };
     // A new Vault token needs new leases.
-    let pass = desk.pass.borrow().clone();
-    watches.retain(|_, (asker, _)| !matches!(asker, Asker::Holder(held, _) if Some(&*held) != pass.as_ref()));
+    let vault_token = hook.vault_token.borrow().clone();
+    watches.retain(
+        |_, (asker, _)| !matches!(asker, Asker::Holder(held, _) if Some(&*held) != vault_token.as_ref()),
+    );
     // The task has these until its file is replaced, so their leases are renewed whatever this rendering does.
-    let (shelf, in_file) = (Shelf::of(site), format!("secrets-{index}"));
-    let held: Vec<Query> = shelf.get(&in_file);
+    let (hook_state, in_file) = (HookState::of(context), format!("secrets-{index}"));
+    let held: Vec<Query> = hook_state.get(&in_file);
     let (outcome, used) = loop {
         let known = |(query, (_, answers)): (&Query, &mut (Asker, watch::Receiver<Answer>))| {
             Some((query.clone(), (**answers.borrow_and_update().value.as_ref()?).clone()))
@@ -143,8 +147,8 @@ async fn round(
             if watches.contains_key(query) {
                 continue;
             }
-            let asker = asker(site, query, pass.as_ref()).await?;
-            let answers = lookups::watch(&site.host, query.clone(), asker.clone());
+            let asker = asker(context, query, vault_token.as_ref()).await?;
+            let answers = lookups::watch(&context.host, query.clone(), asker.clone());
             // Another task may have had it for long.
             has_news |= answers.borrow().value.is_some();
             watches.insert(query.clone(), (asker, answers));
@@ -164,35 +168,35 @@ async fn round(
             let variables =
                 template.is_env.then(|| read_env(&text)).transpose().map_err(|problem| anyhow!(problem))?;
             destination.write(text.clone(), template.mode, (template.uid, template.gid)).await?;
-            variables.map_or(Ok(()), |variables| shelf.export(desk.supply, &variables))?;
+            variables.map_or(Ok(()), |variables| hook_state.export(hook.hook_id, &variables))?;
             watches.retain(|query, _| used.contains(query));
             let secrets: Vec<_> =
                 used.into_iter().filter(|query| matches!(query, Query::Secret { .. })).collect();
             if secrets != held {
-                shelf.put(&in_file, &secrets)?;
+                hook_state.put(&in_file, &secrets)?;
             }
-            desk.deliver(&text, site.run).await;
+            hook.deliver(&text, context.run).await;
             Ok(None)
         }
     }
 }
 
 /// On whose authority a query is made.
-async fn asker(site: &Site, query: &Query, pass: Option<&Pass>) -> Result<Asker> {
+async fn asker(context: &TaskContext, query: &Query, vault_token: Option<&VaultToken>) -> Result<Asker> {
     Ok(match query {
         Query::Key { .. } | Query::Tree { .. } | Query::Service { .. } | Query::Services { .. } => {
-            Asker::Consul(consul::token(site))
+            Asker::Consul(consul::token(context))
         }
         Query::Secret { .. } => {
-            let pass = pass.context("`secret` needs a `vault` block in the task")?;
-            Asker::Holder(pass.clone(), Shelf::of(site))
+            let vault_token = vault_token.context("`secret` needs a `vault` block in the task")?;
+            Asker::Holder(vault_token.clone(), HookState::of(context))
         }
-        _ => Asker::Workload(site.alloc.state.job.namespace.clone(), identity::default(site).await),
+        _ => Asker::Workload(context.alloc.state.job.namespace.clone(), identity::default(context).await),
     })
 }
 
 async fn render(request: &Request) -> Result<Rendering> {
-    let call = || helper::call("render", request, PATIENCE);
+    let call = || helper::call("render", request, TIMEOUT);
     let quick = QUICK.acquire().await?;
     if let Ok(rendering) = timeout(QUICKLY, call()).await {
         return rendering;

@@ -11,9 +11,9 @@ use taskward_model::lifecycle::Input;
 use taskward_model::time::Instant;
 
 use super::revocation::{self, Token};
-use super::{Desk, Place, Shelf, State, identity};
+use super::{HookContext, HookState, State, TaskPath, identity};
 use crate::clock;
-use crate::drivers::Site;
+use crate::drivers::TaskContext;
 use crate::host::Host;
 use crate::web::{Api, Backoff, Call, is_denial};
 
@@ -23,12 +23,12 @@ pub(super) const KEPT: &str = "vault-token";
 
 /// A task's authority in Vault.
 #[derive(Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Pass {
+pub struct VaultToken {
     pub token: String,
     namespace: Option<String>,
 }
 
-impl Pass {
+impl VaultToken {
     pub fn call<'a>(&self, host: &'a Host, method: Method, path: &str) -> Result<Call<'a>> {
         self.call_to(host.vault.as_ref(), method, path)
     }
@@ -79,52 +79,53 @@ impl Lease {
     }
 }
 
-pub(super) async fn keep(desk: &Desk) {
-    let (site, mut backoff) = (desk.site(), Backoff::default());
-    let Some(wanted) = &site.task.vault else { return };
+pub(super) async fn keep(hook: &HookContext) {
+    let (context, mut backoff) = (hook.context(), Backoff::default());
+    let Some(wanted) = &context.task.vault else { return };
     loop {
-        let Err(error) = round(desk, &site, wanted).await else {
+        let Err(error) = round(hook, &context, wanted).await else {
             backoff = Backoff::default();
             continue;
         };
-        if desk.pass.borrow().is_some() {
-            site.tell(Input::Notice(
-                site.name.clone(),
-                format!("Its Vault token could not be renewed: {error:#}"),
-            ))
-            .await;
+        if hook.vault_token.borrow().is_some() {
+            context
+                .tell(Input::Notice(
+                    context.name.clone(),
+                    format!("Its Vault token could not be renewed: {error:#}"),
+                ))
+                .await;
         } else if is_denial(&error) || error.is::<UnaskedRoot>() {
-            desk.set(State::Failed(format!("get a Vault token: {error:#}")));
+            hook.set(State::Failed(format!("get a Vault token: {error:#}")));
         } else {
-            desk.wait(format!("a Vault token: {error:#}"));
+            hook.wait(format!("a Vault token: {error:#}"));
         }
         backoff.pause().await;
     }
 }
 
 /// Hands over the token that there is, and then renews or replaces it when that is due.
-async fn round(desk: &Desk, site: &Site, wanted: &Vault) -> Result<()> {
-    let (host, shelf) = (&site.host, Shelf::of(site));
+async fn round(hook: &HookContext, context: &TaskContext, wanted: &Vault) -> Result<()> {
+    let (host, hook_state) = (&context.host, HookState::of(context));
     let namespace = wanted.namespace.clone().or_else(|| host.config.vault.as_ref()?.namespace.clone());
-    if let Some((token, mut lease)) = shelf.get::<Option<(String, Lease)>>(KEPT) {
-        let pass = Pass { token, namespace: namespace.clone() };
-        hand_over(desk, site, wanted, &pass).await?;
+    if let Some((token, mut lease)) = hook_state.get::<Option<(String, Lease)>>(KEPT) {
+        let vault_token = VaultToken { token, namespace: namespace.clone() };
+        hand_over(hook, context, wanted, &vault_token).await?;
         if !wanted.renews {
             return std::future::pending().await;
         }
         lease.due().await;
-        match pass.call(host, Method::PUT, "auth/token/renew-self")?.with(json!({})) {
+        match vault_token.call(host, Method::PUT, "auth/token/renew-self")?.with(json!({})) {
             _ if !lease.is_renewable => {}
             renewal => match renewal.send().await {
                 Ok(reply) if lease.extend(&reply.json["auth"]) => {
-                    return shelf.put(KEPT, &(pass.token, lease));
+                    return hook_state.put(KEPT, &(vault_token.token, lease));
                 }
                 Err(error) if !is_denial(&error) => return Err(error),
                 _ => {}
             },
         }
     }
-    let granted = log_in(site, wanted, namespace.clone()).await?;
+    let granted = log_in(context, wanted, namespace.clone()).await?;
     let token =
         granted["client_token"].as_str().context("Vault gave no token; is its auth method mounted?")?;
     // A role that lists no policies passes on those of the agent's token.
@@ -132,12 +133,12 @@ async fn round(desk: &Desk, site: &Site, wanted: &Vault) -> Result<()> {
     if is_root && !wanted.policies.iter().any(|policy| policy == "root") {
         revocation::revoke(
             revocation::Issuers::of(host),
-            Token::Vault(Pass { token: token.into(), namespace }),
+            Token::Vault(VaultToken { token: token.into(), namespace }),
         )
         .await?;
         bail!(UnaskedRoot);
     }
-    shelf.put(KEPT, &(token, Lease::of(&granted)))
+    hook_state.put(KEPT, &(token, Lease::of(&granted)))
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -146,10 +147,11 @@ async fn round(desk: &Desk, site: &Site, wanted: &Vault) -> Result<()> {
 )]
 struct UnaskedRoot;
 
-async fn log_in(site: &Site, wanted: &Vault, namespace: Option<String>) -> Result<Value> {
-    let config = site.host.config.vault.as_ref().context("this node has no `vault` block that is enabled")?;
-    let (token, path, body) = if site.host.config.cluster().is_some() {
-        let jwt = identity::sign(site, "vault_default").await?;
+async fn log_in(context: &TaskContext, wanted: &Vault, namespace: Option<String>) -> Result<Value> {
+    let config =
+        context.host.config.vault.as_ref().context("this node has no `vault` block that is enabled")?;
+    let (token, path, body) = if context.host.config.cluster().is_some() {
+        let jwt = identity::sign(context, "vault_default").await?;
         let role = wanted.role.as_ref().or(config.default_role.as_ref());
         (String::new(), format!("auth/{}/login", config.login_path), json!({"jwt": jwt, "role": role}))
     } else {
@@ -160,27 +162,40 @@ async fn log_in(site: &Site, wanted: &Vault, namespace: Option<String>) -> Resul
         // With no policy named, Vault would give it all those of the agent's token.
         let is_bare = wanted.role.is_none() && wanted.policies.is_empty();
         let policies = if is_bare { json!(["default"]) } else { json!(wanted.policies) };
-        let body = json!({"policies": policies, "ttl": LIFETIME, "display_name": site.alloc.name()});
+        let body = json!({"policies": policies, "ttl": LIFETIME, "display_name": context.alloc.name()});
         (config.endpoint.token.clone().unwrap_or_default(), path, body)
     };
-    Ok(Pass { token, namespace }.call(&site.host, Method::POST, &path)?.with(body).send().await?.json["auth"]
+    Ok(VaultToken { token, namespace }
+        .call(&context.host, Method::POST, &path)?
+        .with(body)
+        .send()
+        .await?
+        .json["auth"]
         .take())
 }
 
-async fn hand_over(desk: &Desk, site: &Site, wanted: &Vault, pass: &Pass) -> Result<()> {
-    if desk.pass.borrow().as_ref() == Some(pass) {
+async fn hand_over(
+    hook: &HookContext,
+    context: &TaskContext,
+    wanted: &Vault,
+    vault_token: &VaultToken,
+) -> Result<()> {
+    if hook.vault_token.borrow().as_ref() == Some(vault_token) {
         return Ok(());
     }
-    revocation::note(&Shelf::of(site), &Token::Vault(pass.clone()))?;
+    revocation::note(&HookState::of(context), &Token::Vault(vault_token.clone()))?;
     if wanted.in_file {
-        Place::new(site, "secrets/vault_token")?.write(pass.token.clone(), 0o644, (None, None)).await?;
+        TaskPath::new(context, "secrets/vault_token")?
+            .write(vault_token.token.clone(), 0o644, (None, None))
+            .await?;
     }
     let variables =
-        [("VAULT_TOKEN", Some(&pass.token)), ("VAULT_NAMESPACE", pass.namespace.as_ref())].into_iter();
+        [("VAULT_TOKEN", Some(&vault_token.token)), ("VAULT_NAMESPACE", vault_token.namespace.as_ref())]
+            .into_iter();
     let variables =
         variables.filter(|_| wanted.in_env).filter_map(|(name, value)| Some((name.into(), value?.clone())));
-    Shelf::of(site).export(desk.supply, &variables.collect())?;
-    desk.pass.send_replace(Some(pass.clone()));
-    desk.deliver(&pass.token, u32::MAX).await;
+    HookState::of(context).export(hook.hook_id, &variables.collect())?;
+    hook.vault_token.send_replace(Some(vault_token.clone()));
+    hook.deliver(&vault_token.token, u32::MAX).await;
     Ok(())
 }

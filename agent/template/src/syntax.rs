@@ -7,11 +7,10 @@ use gotmpl::parse::{CommandNode, Expr, ListNode, Node, Parser, PipeNode};
 use gotmpl::{FuncMap, Result};
 
 use crate::Request;
-use crate::functions::fail;
+use crate::functions::{MEMBER, fail};
 
-/// No template can write these names.
+/// No template can write this name.
 pub const MAIN: &str = "\0main";
-pub const MEMBER: &str = "\0member";
 
 const METHODS: [&str; 4] = ["Keys", "Tuples", "Value", "Values"];
 #[rustfmt::skip]

@@ -280,10 +280,10 @@ impl Control {
             Request::Reserve(id, tag, limits) => {
                 self.begin(id, |id, context| Run::reserve(id, tag, &limits, context))?
             }
-            Request::Attach(id, guest) => {
+            Request::Attach(id, process) => {
                 // The holder sent us the container's socket before the agent started the container.
                 self.hear_holder()?;
-                self.with_run(id.clone(), |run, context| run.attach(&guest, context))?;
+                self.with_run(id.clone(), |run, context| run.attach(&process, context))?;
                 self.report_detached(&id);
             }
             Request::Abandon(id, outcome) => {

@@ -8,9 +8,9 @@ use taskward_sys::{cgroup, clock};
 
 use super::{Context, Phase, Run};
 use crate::exit;
-use crate::protocol::{End, Guest, Launch, Limits, Outcome, RunId, Started, Tag};
-use crate::record::{Lodging, Main, Record, RelayState};
-use crate::spawn::{self, Gate, Place, Progress, Streams};
+use crate::protocol::{End, ExternalProcess, Launch, Limits, Outcome, RunId, Started, Tag};
+use crate::record::{ExternalCgroup, Main, Record, RelayState};
+use crate::spawn::{self, Destination, Gate, Progress, Streams};
 
 #[derive(Debug, thiserror::Error)]
 enum Error {
@@ -75,7 +75,7 @@ impl Run {
             None => [Path::new("/dev/null").into(), Path::new("/dev/null").into()],
         };
         let twins = context.controllers.entrances(&self.cgroup);
-        let place = Place { cgroup: &self.cgroup, twins: &twins, beside: None };
+        let place = Destination { cgroup: &self.cgroup, twins: &twins, beside: None };
         let child = spawn::fork(launch, Streams::Outputs([&pipes[0], &pipes[1]]), place)?;
         if launch.sandbox.is_none() {
             return Ok(self.admit(child.pid, child.pidfd, child.gate, context));
@@ -119,27 +119,27 @@ impl Run {
     }
 
     /// A guest that is gone already has an unknown exit, which only whoever started it can tell.
-    pub fn attach(&mut self, guest: &Guest, context: &mut Context) {
+    pub fn attach(&mut self, process: &ExternalProcess, context: &mut Context) {
         let Phase::Reserved = self.phase else { return };
         // Opened first: if the pid has the right cgroup afterwards, the pidfd is no stranger's.
-        let main = context.tolerate(Pidfd::open(guest.started.pid)).flatten();
-        let lodging = cgroup::of_process(guest.started.pid).and_then(|path| {
-            let end = path.find(&guest.proof)?;
+        let main = context.tolerate(Pidfd::open(process.started.pid)).flatten();
+        let external_cgroup = cgroup::of_process(process.started.pid).and_then(|path| {
+            let end = path.find(&process.proof)?;
             let end = path[end..].find('/').map_or(path.len(), |rest| end + rest);
             let cgroup = context.controllers.root().child(&path[..end]);
-            Some(Lodging {
+            Some(ExternalCgroup {
                 id: cgroup.id().ok()?,
                 path: cgroup.path().into(),
-                stop_signal: guest.stop_signal,
+                stop_signal: process.stop_signal,
             })
         });
-        self.name_main(guest.started, context);
-        let Some((main, lodging)) = main.zip(lodging) else {
+        self.name_main(process.started, context);
+        let Some((main, external_cgroup)) = main.zip(external_cgroup) else {
             let outcome = Outcome::Unknown("it ended before it could be watched".into());
             let oom_killed = self.evidence(None, context).oom_killed;
             return self.phase = self.finish(End { oom_killed, ..exit::now(outcome) }, context);
         };
-        (self.phase, self.record.lodging) = (Phase::Running { main }, Some(lodging));
+        (self.phase, self.record.external_cgroup) = (Phase::Running { main }, Some(external_cgroup));
         if self.record.relay == RelayState::Complete {
             // The Engine hung up on a container that is still running.
             self.record.relay = RelayState::Begun;

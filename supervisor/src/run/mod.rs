@@ -16,7 +16,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
 use rustix::event::epoll::EventFlags;
-use taskward_ebpf::{Place, Slots};
+use taskward_ebpf::{CgroupLocation, Slots};
 use taskward_sys::cgroup::{Cgroup, Events, KILL_INTERVAL};
 use taskward_sys::controllers::Controllers;
 use taskward_sys::process::{Orphan, Pidfd};
@@ -28,9 +28,9 @@ use crate::record::Record;
 use crate::spawn::{Gate, Progress};
 
 /// How long an exit waits for the last output to reach its file. A slow disk delays no restart more.
-const FLUSH_PATIENCE: Duration = Duration::from_millis(500);
+const FLUSH_TIMEOUT: Duration = Duration::from_millis(500);
 /// How long another process is given to reap a dead orphan.
-const REAP_PATIENCE: Duration = Duration::from_secs(3);
+const REAP_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// What all runs share.
 pub struct Context {
@@ -106,12 +106,15 @@ pub struct Run {
 impl Run {
     /// The slots that it has: its own, and its guest's.
     pub fn slots(&self) -> impl Iterator<Item = u64> + use<> {
-        self.cgroup_id.into_iter().chain(self.record.lodging.as_ref().map(|lodging| lodging.id))
+        self.cgroup_id
+            .into_iter()
+            .chain(self.record.external_cgroup.as_ref().map(|external_cgroup| external_cgroup.id))
     }
 
     /// Points the last of its slots at its main process.
     pub fn arm(&self, context: &mut Context) -> Result<(), taskward_ebpf::Error> {
-        let place = if self.outside().is_some() { Place::Outside } else { Place::AmongRuns };
+        let place =
+            if self.outside().is_some() { CgroupLocation::Outside } else { CgroupLocation::AmongRuns };
         match (&mut context.slots, self.slots().last(), self.record.main) {
             (Some(slots), Some(cgroup), Some(main)) => {
                 slots.arm(cgroup, place, self.record.tag.into(), main.pid_namespace, main.started.pid)
@@ -122,7 +125,11 @@ impl Run {
 
     /// Its guest's cgroup, if that is not beneath its own.
     fn outside(&self) -> Option<Cgroup> {
-        self.record.lodging.as_ref().filter(|lodging| !lodging.path.starts_with(self.cgroup.path()))?.cgroup()
+        self.record
+            .external_cgroup
+            .as_ref()
+            .filter(|external_cgroup| !external_cgroup.path.starts_with(self.cgroup.path()))?
+            .cgroup()
     }
 
     /// The cgroup that holds all its processes.
@@ -194,7 +201,11 @@ impl Run {
 
     fn ask_to_stop(&self, signal: i32, context: &mut Context) {
         self.signal(
-            self.record.lodging.as_ref().and_then(|lodging| lodging.stop_signal).unwrap_or(signal),
+            self.record
+                .external_cgroup
+                .as_ref()
+                .and_then(|external_cgroup| external_cgroup.stop_signal)
+                .unwrap_or(signal),
             context,
         );
     }
@@ -246,7 +257,7 @@ impl Run {
             }
             Phase::Running { main } if dead(&main) => match self.evidence(Some(&main), context) {
                 evidence if evidence.status().is_some() => self.finish(evidence.end(), context),
-                _ => Phase::Reaping { main, until: now + REAP_PATIENCE },
+                _ => Phase::Reaping { main, until: now + REAP_TIMEOUT },
             },
             Phase::Reaping { main, until } => {
                 let seen = match main.orphan_status() {
@@ -301,7 +312,7 @@ impl Run {
             }
         }
         if context.logs.flush(&self.id) {
-            Phase::Flushing { until: now + FLUSH_PATIENCE }
+            Phase::Flushing { until: now + FLUSH_TIMEOUT }
         } else {
             self.settle(context)
         }

@@ -44,7 +44,7 @@ pub enum Streams<'a> {
 
 /// Where the child goes.
 #[derive(Clone, Copy)]
-pub struct Place<'a> {
+pub struct Destination<'a> {
     pub cgroup: &'a Cgroup,
     /// The files through which it joins the cgroup's v1 twins.
     pub twins: &'a [PathBuf],
@@ -59,7 +59,7 @@ pub struct Child {
     pub gate: Gate,
 }
 
-pub fn fork(launch: &Launch, streams: Streams<'_>, place: Place<'_>) -> Result<Child> {
+pub fn fork(launch: &Launch, streams: Streams<'_>, place: Destination<'_>) -> Result<Child> {
     let cgroup = place.cgroup;
     let (gate, childs_end) = Gate::new(launch).on("create the gate for", cgroup.path())?;
     let mut plan = Plan::new(launch, streams, place).on("start", &launch.program)?;

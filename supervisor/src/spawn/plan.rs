@@ -20,7 +20,7 @@ use taskward_sys::process::Pidfd;
 use super::gate::{During, Failure, Step, checked};
 use super::privileges::{self, Account};
 use super::sandbox::Root;
-use super::{Place, Streams, c_path, c_string};
+use super::{Destination, Streams, c_path, c_string};
 use crate::protocol::Launch;
 
 const INIT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/init"));
@@ -69,7 +69,7 @@ pub struct Plan<'a> {
 }
 
 impl<'a> Plan<'a> {
-    pub fn new(launch: &Launch, streams: Streams<'_>, place: Place<'a>) -> io::Result<Self> {
+    pub fn new(launch: &Launch, streams: Streams<'_>, place: Destination<'a>) -> io::Result<Self> {
         let (descriptors, paths) = match streams {
             Streams::Outputs([stdout, stderr]) => {
                 (Vec::new(), vec![c"/dev/null".into(), c_path(stdout)?, c_path(stderr)?])

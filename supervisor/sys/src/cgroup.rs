@@ -128,13 +128,13 @@ impl Cgroup {
     }
 
     /// Kills everything in it, and blocks until it is empty.
-    pub fn kill_and_wait(&self, patience: Duration) -> Result<()> {
+    pub fn kill_and_wait(&self, time_limit: Duration) -> Result<()> {
         if !self.exists() {
             return Ok(());
         }
         let (events, start) = (self.events()?, Instant::now());
         while events.populated()? {
-            if start.elapsed() > patience {
+            if start.elapsed() > time_limit {
                 let cause =
                     io::Error::other("a process in it outlives SIGKILL; it may be waiting on a device");
                 return Err(Error::new("empty the cgroup", &self.0, cause));

@@ -52,7 +52,7 @@ pub fn holder(path: &Path) -> Result<Holder> {
 }
 
 /// Kills the lock's holder, if it has one, and waits for the lock to be released.
-pub fn kill_holder(path: &Path, patience: Duration) -> Result<()> {
+pub fn kill_holder(path: &Path, time_limit: Duration) -> Result<()> {
     let fail = |cause: &str| Err(Error::new("end the holder of", path, io::Error::other(cause)));
     let pid = match holder(path)? {
         Holder::Nobody => return Ok(()),
@@ -64,7 +64,7 @@ pub fn kill_holder(path: &Path, patience: Duration) -> Result<()> {
         && holder(path)? == Holder::Process(pid)
     {
         process.signal(Signal::KILL.as_raw())?;
-        if !process.wait_for_exit(patience) && holder(path)? == Holder::Process(pid) {
+        if !process.wait_for_exit(time_limit) && holder(path)? == Holder::Process(pid) {
             return fail("it outlives SIGKILL");
         }
     }

@@ -96,10 +96,10 @@ impl Pidfd {
         Err(Error::new("send", format!("signal {signal}"), error))
     }
 
-    pub fn wait_for_exit(&self, patience: Duration) -> bool {
+    pub fn wait_for_exit(&self, time_limit: Duration) -> bool {
         let start = Instant::now();
         loop {
-            let timeout = Timespec::try_from(patience.saturating_sub(start.elapsed())).ok();
+            let timeout = Timespec::try_from(time_limit.saturating_sub(start.elapsed())).ok();
             match poll(&mut [PollFd::new(self, PollFlags::IN)], timeout.as_ref()) {
                 Err(Errno::INTR) => {}
                 ready => return ready == Ok(1),

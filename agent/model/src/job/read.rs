@@ -10,7 +10,7 @@ use super::{
     Driver, DriverName, Finding, Group, Hook, Job, Kind, Logs, Resources, RestartMode, RestartPolicy,
     Severity, Share, Signal, Task, Volume,
 };
-use super::{artifact, network, policy, service, supply, volume};
+use super::{artifact, hooks, network, policy, service, volume};
 use crate::ids::{GroupName, JobId, JobKey, Namespace, TaskName};
 use crate::time::Span;
 
@@ -246,10 +246,10 @@ fn task(task: &Cursor<'_>, restart: RestartPolicy, meta: &Meta, volumes: &BTreeM
     Task {
         mounts: volume::mounts(&task.at("VolumeMounts"), driver.name(), volumes),
         artifacts: task.at("Artifacts").items().iter().map(artifact::read).collect(),
-        templates: supply::templates(&task.at("Templates")),
-        vault: supply::vault(&task.at("Vault")),
-        identities: supply::identities(task),
-        has_consul_identity: supply::has_consul_identity(task),
+        templates: hooks::templates(&task.at("Templates")),
+        vault: hooks::vault(&task.at("Vault")),
+        identities: hooks::identities(task),
+        has_consul_identity: hooks::has_consul_identity(task),
         driver,
         hook,
         sidecar,

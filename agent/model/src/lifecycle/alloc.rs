@@ -16,7 +16,7 @@ use crate::ports::{Party, Port, SocketState};
 use crate::time::{Instant, Moment, Wall};
 
 /// How long a predecessor is waited for, past the time in which it should have stopped.
-const PREDECESSOR_PATIENCE: Duration = Duration::from_secs(30);
+const PREDECESSOR_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Debug, PartialEq)]
 pub struct JobVersion {
@@ -238,8 +238,8 @@ impl Alloc {
     /// What its successor needs to know of it.
     pub fn as_predecessor(&self, max_kill_timeout: Duration) -> Predecessor {
         let own = self.group().map(|group| time_to_stop(group, max_kill_timeout)).unwrap_or_default();
-        let patience = own.max(max_kill_timeout).saturating_add(PREDECESSOR_PATIENCE);
-        Predecessor { id: self.state.id, patience }
+        let time_limit = own.max(max_kill_timeout).saturating_add(PREDECESSOR_TIMEOUT);
+        Predecessor { id: self.state.id, time_limit }
     }
 
     /// Whether any of its tasks has ever been started.

@@ -9,20 +9,20 @@ use serde::{Deserialize, Serialize};
 
 use super::task::Stepper;
 use super::{Effect, EventKind, Phase};
-use crate::job::{OnChange, Supply};
+use crate::job::{HookId, OnChange};
 use crate::time::Instant;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Supplied {
-    digests: Vec<(Supply, u64)>,
+    digests: Vec<(HookId, u64)>,
     /// What has changed under the current run, and when to act on it.
-    pub(super) changed: Option<(Instant, BTreeSet<Supply>)>,
+    pub(super) changed: Option<(Instant, BTreeSet<HookId>)>,
     pub has_artifacts: bool,
 }
 
 /// Why we are stopping a run that would have gone on.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Ailment {
+pub enum StopCause {
     /// It costs an attempt.
     FailingCheck,
     /// It fails the task.
@@ -32,8 +32,8 @@ pub enum Ailment {
 }
 
 impl Supplied {
-    pub fn has(&self, supply: Supply) -> bool {
-        self.digests.iter().any(|(known, _)| *known == supply)
+    pub fn has(&self, hook_id: HookId) -> bool {
+        self.digests.iter().any(|(known, _)| *known == hook_id)
     }
 
     pub(super) fn is_empty(&self) -> bool {
@@ -42,10 +42,10 @@ impl Supplied {
 }
 
 impl Stepper<'_> {
-    pub fn supplied(&mut self, supply: Supply, digest: u64) {
+    pub fn supplied(&mut self, hook_id: HookId, digest: u64) {
         let digests = &mut self.state.supplied.digests;
-        let before = digests.iter().position(|(known, _)| *known == supply).map(|at| digests.remove(at).1);
-        digests.push((supply, digest));
+        let before = digests.iter().position(|(known, _)| *known == hook_id).map(|at| digests.remove(at).1);
+        digests.push((hook_id, digest));
         digests.sort();
         if before == Some(digest) {
             return;
@@ -54,11 +54,11 @@ impl Stepper<'_> {
         // A run that has yet to begin will get what is there by then.
         let is_under_run = before.is_some() && matches!(self.state.phase, Phase::Starting | Phase::Running);
         if let Some((_, splay)) =
-            self.spec.on_change(supply).filter(|(mode, _)| is_under_run && **mode != OnChange::Nothing)
+            self.spec.on_change(hook_id).filter(|(mode, _)| is_under_run && **mode != OnChange::Nothing)
         {
             let due =
                 self.world.now.instant + splay.mul_f64(fastrand::Rng::with_seed(self.seed ^ digest).f64());
-            self.state.supplied.changed.get_or_insert((due, BTreeSet::new())).1.insert(supply);
+            self.state.supplied.changed.get_or_insert((due, BTreeSet::new())).1.insert(hook_id);
         }
     }
 
@@ -75,14 +75,14 @@ impl Stepper<'_> {
     pub fn act_on_changes(&mut self) {
         let Some((_, changed)) = self.state.supplied.changed.take() else { return };
         let (spec, mut signals) = (self.spec, Vec::new());
-        let modes = || changed.iter().filter_map(|&supply| Some((supply, spec.on_change(supply)?.0)));
-        if let Some((supply, _)) = modes().find(|(_, mode)| **mode == OnChange::Restart) {
+        let modes = || changed.iter().filter_map(|&hook_id| Some((hook_id, spec.on_change(hook_id)?.0)));
+        if let Some((hook_id, _)) = modes().find(|(_, mode)| **mode == OnChange::Restart) {
             self.state.restart_requested = true;
             self.record(EventKind::RestartSignaled);
-            return self.begin_stop(format!("{} has changed", spec.describe(supply)));
+            return self.begin_stop(format!("{} has changed", spec.describe(hook_id)));
         }
-        for (supply, mode) in modes() {
-            self.record(EventKind::Notice(format!("There is a change in {}", spec.describe(supply))));
+        for (hook_id, mode) in modes() {
+            self.record(EventKind::Notice(format!("There is a change in {}", spec.describe(hook_id))));
             match mode {
                 OnChange::Signal(signal) if !signals.contains(signal) => {
                     signals.push(*signal);
@@ -96,9 +96,9 @@ impl Stepper<'_> {
         }
     }
 
-    pub fn ail(&mut self, run: u32, ailment: Ailment, reason: &str) {
+    pub fn stop_run(&mut self, run: u32, stop_cause: StopCause, reason: &str) {
         if (self.state.run, &self.state.phase) == (run, &Phase::Running) {
-            self.state.ailment = Some(ailment);
+            self.state.stop_cause = Some(stop_cause);
             self.begin_stop(reason.to_owned());
         }
     }

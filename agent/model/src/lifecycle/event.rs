@@ -25,12 +25,13 @@ pub enum Witness {
     Slot,
     Pidfd,
     Zombie,
-    /// The Docker Engine, which gives a signal as a code.
-    Engine,
+    /// The driver that started the process. It may give a signal as a code.
+    #[serde(rename = "Engine")]
+    Driver,
 }
 
 impl Witness {
-    pub const ALL: [Self; 5] = [Self::Wait, Self::Slot, Self::Pidfd, Self::Zombie, Self::Engine];
+    pub const ALL: [Self; 5] = [Self::Wait, Self::Slot, Self::Pidfd, Self::Zombie, Self::Driver];
 
     pub fn as_str(self) -> &'static str {
         match self {
@@ -38,7 +39,7 @@ impl Witness {
             Self::Slot => "slot",
             Self::Pidfd => "pidfd",
             Self::Zombie => "zombie",
-            Self::Engine => "engine",
+            Self::Driver => "engine",
         }
     }
 }

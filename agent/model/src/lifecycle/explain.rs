@@ -40,8 +40,8 @@ reasons! {
     Port = "port",
     Network = "network",
     Artifact = "artifact",
-    Supply = "supply",
-    Engine = "engine",
+    Hook = "supply",
+    Driver = "engine",
     Image = "image",
     Start = "start",
     ShutdownDelay = "shutdown_delay",
@@ -129,8 +129,8 @@ impl Alloc {
                 let (label, remedy) = match wait.subject {
                     Awaited::Network => (Reason::Network, "If this lasts, look for a CNI plugin or `iptables` that hangs"),
                     Awaited::Artifact => (Reason::Artifact, "If this is slow, check its server"),
-                    Awaited::Supply => (Reason::Supply, "Create what it waits for, or check the service that has it"),
-                    Awaited::Engine => (Reason::Engine, "Check the Engine with `docker info`"),
+                    Awaited::Hook => (Reason::Hook, "Create what it waits for, or check the service that has it"),
+                    Awaited::Driver => (Reason::Driver, "Check the Engine with `docker info`"),
                     Awaited::Image => (Reason::Image, "If this is slow, check the registry, or raise `image_pull_timeout`"),
                 };
                 (Some(label), lower_first(wait.text.clone()), Some(format!("{remedy}. The start fails in {left}.")))

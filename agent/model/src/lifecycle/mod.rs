@@ -30,7 +30,7 @@ use std::time::Duration;
 
 pub use alloc::{Alloc, AllocState, ClientStatus, Collection, JobVersion, Placement, Stage};
 pub use assignment::Assignment;
-pub use changes::{Ailment, Supplied};
+pub use changes::{StopCause, Supplied};
 pub use event::{Event, EventKind, Exit, Witness};
 pub use explain::{Explanation, Reason};
 pub use health::{Health, HealthRule};
@@ -38,7 +38,7 @@ use serde::{Deserialize, Serialize};
 pub use task::{Awaited, Bound, Phase, TaskState, Wait};
 
 use crate::ids::{AllocId, TaskName};
-use crate::job::{Script, Signal, Supply};
+use crate::job::{HookId, Script, Signal};
 use crate::ports::{Collision, Port};
 use crate::time::{Instant, Moment, Wall};
 
@@ -64,7 +64,7 @@ pub struct World {
 pub struct Predecessor {
     pub id: AllocId,
     /// How long it is waited for.
-    pub patience: Duration,
+    pub time_limit: Duration,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -105,12 +105,12 @@ pub enum Input {
     /// The task's artifacts are in place.
     Fetched(TaskName),
     /// With a digest of what it now is.
-    Supplied(TaskName, Supply, u64),
+    Supplied(TaskName, HookId, u64),
     /// This run is about to be launched, with all that has been supplied.
     UpToDate(TaskName, u32),
     /// Whether all the group's checks pass.
     Checked(bool),
-    Ailing(TaskName, u32, Ailment, String),
+    StopRun(TaskName, u32, StopCause, String),
     /// Side work has something to say, which changes nothing.
     Notice(TaskName, String),
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::restart::{Attempts, Decision};
 use super::task::{Ending, Stepper};
-use super::{Ailment, Effect, EventKind, Exit, Finish, Outcome, Phase, Process, RunStatus};
+use super::{Effect, EventKind, Exit, Finish, Outcome, Phase, Process, RunStatus, StopCause};
 use crate::ids::TaskName;
 use crate::job::{Hook, Signal};
 use crate::time::Wall;
@@ -176,14 +176,14 @@ impl Stepper<'_> {
 
         match finish.outcome {
             _ if superseded => self.restart(Duration::ZERO, "an earlier agent decided so".into()),
-            _ if stopped && let Some(ailment) = self.state.ailment.filter(|_| self.halt.is_none()) => {
-                match ailment {
-                    Ailment::FailingCheck => self.apply_restart_policy(finish.time),
-                    Ailment::FailedScript => self.give_up("Its change script failed".into(), finish.time),
-                    Ailment::Shutdown if finish.outcome == Outcome::NeverRan => self.enter(Phase::Queued),
-                    Ailment::Shutdown if done => self.die(false, finish.time),
-                    Ailment::Shutdown if self.ends_on_success() => self.apply_restart_policy(finish.time),
-                    Ailment::Shutdown => self.restart(Duration::ZERO, "the machine was shut down".into()),
+            _ if stopped && let Some(stop_cause) = self.state.stop_cause.filter(|_| self.halt.is_none()) => {
+                match stop_cause {
+                    StopCause::FailingCheck => self.apply_restart_policy(finish.time),
+                    StopCause::FailedScript => self.give_up("Its change script failed".into(), finish.time),
+                    StopCause::Shutdown if finish.outcome == Outcome::NeverRan => self.enter(Phase::Queued),
+                    StopCause::Shutdown if done => self.die(false, finish.time),
+                    StopCause::Shutdown if self.ends_on_success() => self.apply_restart_policy(finish.time),
+                    StopCause::Shutdown => self.restart(Duration::ZERO, "the machine was shut down".into()),
                 }
             }
             _ if stopped && self.state.restart_requested => {

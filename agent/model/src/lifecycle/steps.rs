@@ -5,25 +5,25 @@ use std::time::Duration;
 use super::order::Order;
 use super::task::Stepper;
 use super::{
-    Ailment, Alloc, Collection, Effect, EventKind, Health, Input, Obstacle, Phase, RunStatus, Stage,
+    Alloc, Collection, Effect, EventKind, Health, Input, Obstacle, Phase, RunStatus, Stage, StopCause,
     TaskState, World,
 };
 use crate::ids::TaskName;
 use crate::job::Hook;
 use crate::time::{Instant, Span};
 
-const PREPARE_PATIENCE: Duration = Duration::from_secs(120);
+const PREPARE_TIMEOUT: Duration = Duration::from_secs(120);
 /// How often a wait on something outside the allocation looks again.
 const POLL: Duration = Duration::from_millis(500);
 /// When a question about ports is asked again for want of an answer.
-const PORT_ANSWER_PATIENCE: Duration = Duration::from_secs(10);
+const PORT_ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
 
 impl Alloc {
     /// When [`Alloc::step`] must be called again, if nothing else happens first.
     pub fn deadline(&self, world: &World) -> Option<Instant> {
         let own = match self.state.stage {
             Stage::AwaitingPredecessor => Some(world.now.instant + POLL),
-            Stage::Preparing => Some(self.state.since.instant + PREPARE_PATIENCE),
+            Stage::Preparing => Some(self.state.since.instant + PREPARE_TIMEOUT),
             Stage::Active => self.next_port_check,
             Stage::Ended => None,
         };
@@ -112,8 +112,8 @@ impl Alloc {
                 task.state.supplied.has_artifacts = true;
                 task.save();
             }),
-            Input::Supplied(task, supply, digest) => {
-                self.each_task(Some(&task), world, effects, |task| task.supplied(supply, digest))
+            Input::Supplied(task, hook_id, digest) => {
+                self.each_task(Some(&task), world, effects, |task| task.supplied(hook_id, digest))
             }
             Input::UpToDate(task, run) => {
                 self.each_task(Some(&task), world, effects, |task| task.up_to_date(run))
@@ -121,8 +121,8 @@ impl Alloc {
             Input::Checked(pass) => {
                 self.state.passing = pass.then(|| self.state.passing.unwrap_or(world.now.instant))
             }
-            Input::Ailing(task, run, ailment, reason) => {
-                self.each_task(Some(&task), world, effects, |task| task.ail(run, ailment, &reason))
+            Input::StopRun(task, run, stop_cause, reason) => {
+                self.each_task(Some(&task), world, effects, |task| task.stop_run(run, stop_cause, &reason))
             }
             Input::Notice(task, text) => {
                 self.each_task(Some(&task), world, effects, |task| task.notice(&text))
@@ -198,7 +198,7 @@ impl Alloc {
             (Stage::AwaitingPredecessor, None) => {
                 self.prepare("Building the task's directory", world, effects)
             }
-            (Stage::AwaitingPredecessor, Some(predecessor)) if waited >= predecessor.patience => {
+            (Stage::AwaitingPredecessor, Some(predecessor)) if waited >= predecessor.time_limit => {
                 let text = format!(
                     "Building the task's directory, though allocation {} has not ended",
                     predecessor.id.short()
@@ -213,14 +213,14 @@ impl Alloc {
             }
             // In a cluster it is better off failing, and being placed on another node.
             (Stage::Preparing, _)
-                if waited >= PREPARE_PATIENCE && world.hindered && self.state.assignment.is_none() =>
+                if waited >= PREPARE_TIMEOUT && world.hindered && self.state.assignment.is_none() =>
             {
                 self.enter(Stage::Preparing, world, effects)
             }
-            (Stage::Preparing, _) if waited >= PREPARE_PATIENCE => {
+            (Stage::Preparing, _) if waited >= PREPARE_TIMEOUT => {
                 let reason = format!(
                     "the allocation was not stored and its directory made within {}",
-                    Span(PREPARE_PATIENCE)
+                    Span(PREPARE_TIMEOUT)
                 );
                 self.fail_setup(&reason, world, effects);
             }
@@ -271,7 +271,7 @@ impl Alloc {
             self.next_port_check = None;
             self.set_obstacle(None, effects);
         } else if self.next_port_check.is_none_or(|at| at <= world.now.instant) {
-            self.next_port_check = Some(world.now.instant + PORT_ANSWER_PATIENCE);
+            self.next_port_check = Some(world.now.instant + PORT_ANSWER_TIMEOUT);
             effects.push(Effect::ClaimPorts { movable: self.ports_are_movable() });
         }
     }
@@ -342,7 +342,8 @@ impl Alloc {
         let (order, any_ran) = (Order::of(&self.state, group), self.has_run());
         let (kind, seed) = (self.job.job.kind, self.state.id.0.as_u64_pair().0);
         let halted_for = self.state.halted.map_or(Duration::ZERO, |halted| world.now.instant.since(halted));
-        let is_first_rank = self.state.tasks.values().all(|task| task.ailment != Some(Ailment::Shutdown));
+        let is_first_rank =
+            self.state.tasks.values().all(|task| task.stop_cause != Some(StopCause::Shutdown));
         // At a shutdown nothing is halted, and only the first tasks to stop wait for the group.
         let group_delay = match world.shutting_down && !is_first_rank {
             true => Duration::ZERO,

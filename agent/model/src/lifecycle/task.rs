@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::order::Halt;
 use super::restart::Attempts;
-use super::{Ailment, Effect, Event, EventKind, Finish, Process, Supplied, World};
+use super::{Effect, Event, EventKind, Finish, Process, StopCause, Supplied, World};
 use crate::ids::TaskName;
 use crate::job::{Kind, Signal, Task};
 use crate::ports::{Collision, Endpoint, Protocol};
@@ -15,10 +15,10 @@ use crate::time::{Instant, Moment, Span, Wall};
 
 const MAX_EVENTS: usize = 32;
 
-const START_PATIENCE: Duration = Duration::from_secs(60);
+const START_TIMEOUT: Duration = Duration::from_secs(60);
 /// How long after `kill_timeout` we kill the cgroup ourselves, and how often we repeat that.
-const SUPERVISOR_PATIENCE: Duration = Duration::from_secs(4);
-const INSPECTION_PATIENCE: Duration = Duration::from_secs(5);
+const SUPERVISOR_TIMEOUT: Duration = Duration::from_secs(4);
+const INSPECTION_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Phase {
@@ -62,16 +62,20 @@ pub struct Wait {
     pub subject: Awaited,
     pub text: String,
     /// From when the wait for this subject began.
-    pub patience: Duration,
+    #[serde(rename = "patience")]
+    pub time_limit: Duration,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Awaited {
-    Engine,
+    /// The daemon behind a driver.
+    #[serde(rename = "Engine")]
+    Driver,
     Image,
     Artifact,
     /// A template, a Vault token or an identity.
-    Supply,
+    #[serde(rename = "Supply")]
+    Hook,
     Network,
 }
 
@@ -105,8 +109,8 @@ pub struct TaskState {
     pub wait: Option<Box<Wait>>,
     #[serde(default, skip_serializing_if = "Supplied::is_empty")]
     pub supplied: Supplied,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub(super) ailment: Option<Ailment>,
+    #[serde(rename = "ailment", default, skip_serializing_if = "Option::is_none")]
+    pub(super) stop_cause: Option<StopCause>,
     /// It is being stopped only to be started again.
     pub(super) restart_requested: bool,
     pub(super) attempts: Attempts,
@@ -145,7 +149,7 @@ impl TaskState {
             binds: Vec::new(),
             wait: None,
             supplied: Supplied::default(),
-            ailment: None,
+            stop_cause: None,
             restart_requested: false,
             attempts: Attempts::new(now.instant),
             collisions: Vec::new(),
@@ -191,13 +195,13 @@ impl TaskState {
             Phase::AwaitingPorts => Some(self.since.instant + world.port_wait),
             // A new agent does the start's work again, and may not have heard that it is done.
             Phase::Starting => {
-                let patience = self.wait.as_ref().map_or(START_PATIENCE, |wait| wait.patience);
-                Some(self.since.instant.max(world.able_since) + patience)
+                let time_limit = self.wait.as_ref().map_or(START_TIMEOUT, |wait| wait.time_limit);
+                Some(self.since.instant.max(world.able_since) + time_limit)
             }
             Phase::Stopping { kill_at: at, .. }
             | Phase::Delaying { until: at }
             | Phase::Backoff { until: at } => Some(*at),
-            Phase::Ending(ending) if ending.emptied => Some(self.since.instant + INSPECTION_PATIENCE),
+            Phase::Ending(ending) if ending.emptied => Some(self.since.instant + INSPECTION_TIMEOUT),
             // The supervisor repeats the kill for as long as a process outlives it.
             Phase::Ending(_) | Phase::Queued | Phase::Dead { .. } => None,
             Phase::Running => self.supplied.changed.as_ref().map(|(due, _)| *due),
@@ -261,7 +265,7 @@ impl Stepper<'_> {
         self.state.binds.clear();
         self.state.wait = None;
         self.state.restart_requested = false;
-        self.state.ailment = None;
+        self.state.stop_cause = None;
         self.state.supplied.changed = None;
         self.enter(Phase::Starting);
     }
@@ -285,7 +289,7 @@ impl Stepper<'_> {
         }
         self.state.wait = wait.cloned().map(Box::new);
         if let Some(wait) = wait {
-            let is_drivers = matches!(wait.subject, Awaited::Engine | Awaited::Image);
+            let is_drivers = matches!(wait.subject, Awaited::Driver | Awaited::Image);
             self.record(if is_drivers { EventKind::Driver } else { EventKind::Notice }(wait.text.clone()));
         }
     }
@@ -298,7 +302,7 @@ impl Stepper<'_> {
     pub fn ask_to_stop(&mut self, failure: Option<String>) {
         let timeout = if failure.is_some() { Duration::ZERO } else { self.kill_timeout() };
         self.state.phase =
-            Phase::Stopping { kill_at: self.world.now.instant + timeout + SUPERVISOR_PATIENCE, failure };
+            Phase::Stopping { kill_at: self.world.now.instant + timeout + SUPERVISOR_TIMEOUT, failure };
         self.save();
         let (task, run, signal) = (self.name.clone(), self.state.run, self.spec.kill_signal);
         self.effects.push(Effect::Stop { task, run, signal, timeout });
@@ -319,20 +323,20 @@ impl Stepper<'_> {
                 self.begin_stop(reason);
             }
             (Phase::Starting | Phase::Running, None) if self.world.shutting_down && self.is_next_to_stop => {
-                self.state.ailment = Some(Ailment::Shutdown);
+                self.state.stop_cause = Some(StopCause::Shutdown);
                 self.begin_stop("the machine is shutting down".into());
             }
             (Phase::Running, None) if due => self.act_on_changes(),
             (Phase::Delaying { .. }, _) if due => self.enter_stopping(None),
             (Phase::Starting, None) if due => {
                 let failure = match self.state.wait.take() {
-                    Some(wait) => format!("Gave up after {}: {}", Span(wait.patience), wait.text),
-                    None => format!("the program did not start within {}", Span(START_PATIENCE)),
+                    Some(wait) => format!("Gave up after {}: {}", Span(wait.time_limit), wait.text),
+                    None => format!("the program did not start within {}", Span(START_TIMEOUT)),
                 };
                 self.enter_stopping(Some(failure));
             }
             (Phase::Stopping { kill_at, .. }, _) if due => {
-                *kill_at = now.instant + SUPERVISOR_PATIENCE;
+                *kill_at = now.instant + SUPERVISOR_TIMEOUT;
                 self.save();
                 self.effects.push(Effect::Kill { task: self.name.clone(), run: self.state.run });
             }

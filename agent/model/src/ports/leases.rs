@@ -25,7 +25,7 @@ pub struct HostNetwork {
 }
 
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
-pub enum Refusal {
+pub enum LeaseError {
     #[error("port {address} is leased to allocation {}", holder.short())]
     Leased { address: SocketAddr, holder: AllocId },
     #[error("this node has no host network named {0:?}")]
@@ -40,11 +40,11 @@ pub enum Refusal {
 
 impl Pool {
     /// The network of a request that this node could ever grant.
-    pub fn admit(&self, request: &PortRequest) -> Result<&HostNetwork, Refusal> {
+    pub fn admit(&self, request: &PortRequest) -> Result<&HostNetwork, LeaseError> {
         let name = &request.host_network;
-        let network = self.networks.get(name).ok_or_else(|| Refusal::UnknownNetwork(name.clone()))?;
+        let network = self.networks.get(name).ok_or_else(|| LeaseError::UnknownNetwork(name.clone()))?;
         match request.number {
-            Some(number) if network.reserved.contains(&number) => Err(Refusal::Reserved(number)),
+            Some(number) if network.reserved.contains(&number) => Err(LeaseError::Reserved(number)),
             _ => Ok(network),
         }
     }
@@ -109,7 +109,7 @@ impl Leases {
         pool: &Pool,
         busy: &BTreeSet<u16>,
         random: &mut fastrand::Rng,
-    ) -> Result<Vec<Port>, Refusal> {
+    ) -> Result<Vec<Port>, LeaseError> {
         let mut taken: BTreeSet<u16> = requests.iter().filter_map(|request| request.number).collect();
         let choose_one = |(index, request): (usize, &PortRequest)| {
             let held = self.of(alloc).get(index);
@@ -119,7 +119,7 @@ impl Leases {
                 return Ok(port.clone());
             }
             let network = pool.admit(request)?;
-            let ip = network.address.ok_or_else(|| Refusal::NoAddress(request.host_network.clone()))?;
+            let ip = network.address.ok_or_else(|| LeaseError::NoAddress(request.host_network.clone()))?;
             let (number, kind) = match request.number {
                 Some(number) if request.shared => (number, PortKind::Shared),
                 Some(number) => (number, PortKind::Static),
@@ -130,7 +130,7 @@ impl Leases {
                             && ![&taken, busy, &network.reserved].iter().any(|set| set.contains(number))
                     };
                     let number = scan_from_random(&pool.dynamic, random).find(free);
-                    (number.ok_or_else(|| Refusal::Exhausted(pool.dynamic.clone()))?, PortKind::Dynamic)
+                    (number.ok_or_else(|| LeaseError::Exhausted(pool.dynamic.clone()))?, PortKind::Dynamic)
                 }
             };
             let address = SocketAddr::new(ip, number);
@@ -142,7 +142,7 @@ impl Leases {
     }
 
     /// Like [`Leases::choose`], for ports that someone else has chosen.
-    pub fn confirm(&self, alloc: AllocId, ports: &[Port]) -> Result<Vec<Port>, Refusal> {
+    pub fn confirm(&self, alloc: AllocId, ports: &[Port]) -> Result<Vec<Port>, LeaseError> {
         ports
             .iter()
             .filter(|port| port.is_leased())
@@ -150,10 +150,10 @@ impl Leases {
         Ok(ports.to_vec())
     }
 
-    fn check_free(&self, alloc: AllocId, address: SocketAddr) -> Result<(), Refusal> {
+    fn check_free(&self, alloc: AllocId, address: SocketAddr) -> Result<(), LeaseError> {
         let mut others =
             self.on(address.port()).iter().filter(|&&(ip, holder)| ip == address.ip() && holder != alloc);
-        others.next().map_or(Ok(()), |&(_, holder)| Err(Refusal::Leased { address, holder }))
+        others.next().map_or(Ok(()), |&(_, holder)| Err(LeaseError::Leased { address, holder }))
     }
 }
 

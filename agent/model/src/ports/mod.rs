@@ -6,7 +6,7 @@ mod leases;
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 
-pub use leases::{HostNetwork, Leases, Pool, Refusal};
+pub use leases::{HostNetwork, LeaseError, Leases, Pool};
 use serde::{Deserialize, Serialize};
 
 use crate::ids::{AllocId, TaskName};

@@ -18,7 +18,7 @@ use crate::sim::{Event, Sim};
 use crate::store::{JobRecord, Persistence};
 
 pub const MAX_KILL_TIMEOUT: Duration = Duration::from_secs(10);
-const STOP_PATIENCE: Duration = Duration::from_millis(500);
+const STOP_TIMEOUT: Duration = Duration::from_millis(500);
 const PORT_WAIT: Duration = Duration::from_secs(8);
 
 #[derive(Debug)]
@@ -304,7 +304,7 @@ impl Sim {
             Effect::ClaimPorts { movable } => self.choose_ports(alloc, movable, &BTreeSet::new()),
             Effect::Inspect => _ = self.agent.ports.waiting.inspections.insert(alloc),
             Effect::Stop { .. } => {
-                let due = self.now().instant + STOP_PATIENCE;
+                let due = self.now().instant + STOP_TIMEOUT;
                 self.agent.store.defer_stop(alloc, effect, due);
             }
             Effect::Kill { task, run } => self.work(2, Done::Kill(RunId { alloc, task, number: run })),

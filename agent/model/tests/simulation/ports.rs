@@ -6,7 +6,7 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use taskward_model::ids::AllocId;
 use taskward_model::lifecycle::{Input, Obstacle};
 use taskward_model::ports::{
-    Collision, CollisionKind, HostNetwork, Leases, Party, Pool, Port, PortKind, Protocol, Refusal,
+    Collision, CollisionKind, HostNetwork, LeaseError, Leases, Party, Pool, Port, PortKind, Protocol,
 };
 
 use crate::agent::Done;
@@ -57,10 +57,10 @@ impl Sim {
                     self.agent.ports.waiting.claims.insert(id, movable);
                     return;
                 }
-                Err(Refusal::Leased { address, holder }) if self.alloc(holder).is_stopping() => {
+                Err(LeaseError::Leased { address, holder }) if self.alloc(holder).is_stopping() => {
                     Obstacle::Stopping { port: address.port(), holder }
                 }
-                Err(Refusal::Leased { address, .. }) => {
+                Err(LeaseError::Leased { address, .. }) => {
                     Obstacle::Taken(collision(CollisionKind::Leased, address.port()))
                 }
                 Err(other) => Obstacle::Unavailable(other.to_string()),

@@ -283,7 +283,7 @@ impl Sim {
             (spec.leader && task.is_dead()) || (spec.hook != Hook::Poststop && task.has_failed())
         });
         let is_overdue =
-            |predecessor: Predecessor| now.since(alloc.state.since.instant) >= predecessor.patience;
+            |predecessor: Predecessor| now.since(alloc.state.since.instant) >= predecessor.time_limit;
         let waits_too_long =
             alloc.state.stage == Stage::AwaitingPredecessor && world.predecessor.is_some_and(is_overdue);
         let is_delayed =

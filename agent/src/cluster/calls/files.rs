@@ -13,14 +13,14 @@ use taskward_sys::confined::Dir;
 use super::{Call, Error, Result};
 
 /// A path that lies in the allocation, and outside its tasks' secrets. Its methods block.
-pub struct Place {
+pub struct AllocPath {
     allocs: PathBuf,
     /// From the allocation's own directory on.
     names: Vec<String>,
 }
 
 impl Call {
-    pub(super) fn place(&self, alloc: AllocId, path: &str) -> Result<Place> {
+    pub(super) fn place(&self, alloc: AllocId, path: &str) -> Result<AllocPath> {
         let mut names = Vec::new();
         for name in path.split('/').filter(|name| !matches!(*name, "" | ".")) {
             match name {
@@ -36,11 +36,11 @@ impl Call {
             return Err(Error::Invalid(format!("reading {path:?} is prohibited: it is a task's secret")));
         }
         let names = [alloc.to_string()].into_iter().chain(names.into_iter().map(str::to_owned)).collect();
-        Ok(Place { allocs: self.member.host.layout.allocs(), names })
+        Ok(AllocPath { allocs: self.member.host.layout.allocs(), names })
     }
 }
 
-impl Place {
+impl AllocPath {
     fn parent(&self) -> Result<(Dir, &str)> {
         let (name, parents) =
             self.names.split_last().map_or(("", &[][..]), |(name, parents)| (name, parents));

@@ -20,7 +20,7 @@ use tokio::time::timeout;
 
 use super::Member;
 use super::acl::{DENIED, Rights};
-use super::session::{PATIENCE, Session};
+use super::session::{Session, TIMEOUT};
 use crate::blocking::READING;
 
 #[derive(Debug, thiserror::Error)]
@@ -36,12 +36,12 @@ enum Error {
     Unsupported(String),
     #[error("{0}")]
     Invalid(String),
-    #[error("the node's disk has not answered within {PATIENCE:?}")]
+    #[error("the node's disk has not answered within {TIMEOUT:?}")]
     Stalled,
     #[error("the collection of allocation {0} is stuck: {1}")]
     Stuck(AllocId, String),
     #[error(transparent)]
-    Refused(#[from] crate::reconciler::Refusal),
+    Refused(#[from] crate::reconciler::CommandError),
     #[error(transparent)]
     Exec(#[from] crate::exec::Error),
     #[error(transparent)]
@@ -79,7 +79,7 @@ struct Call {
 
 /// A stream that breaks ends only itself.
 pub async fn serve(session: Session, opened: Opened) {
-    match timeout(PATIENCE, opened.accept()).await {
+    match timeout(TIMEOUT, opened.accept()).await {
         Ok(Ok(Incoming::Call { method, arguments, reply })) => {
             let answer = async { Call::new(&session, arguments).await?.answer(&method).await };
             let _ = reply.send(answer.await.map_err(|error| error.to_string())).await;
@@ -243,5 +243,5 @@ impl Call {
 }
 
 async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
-    timeout(PATIENCE, READING.run(work)).await.ok().and_then(|done| done.ok()).ok_or(Error::Stalled)?
+    timeout(TIMEOUT, READING.run(work)).await.ok().and_then(|done| done.ok()).ok_or(Error::Stalled)?
 }

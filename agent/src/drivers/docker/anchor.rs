@@ -16,19 +16,19 @@ use taskward_sys::process::Pidfd;
 use tokio::sync::Mutex;
 
 use super::{Error, boot};
-use crate::drivers::Site;
+use crate::drivers::TaskContext;
 use crate::network;
 
 /// Named by its contents, so that no release runs another's.
 static IMAGE: LazyLock<String> =
     LazyLock::new(|| format!("taskward-anchor:{}", hex::encode(&Sha256::digest(ANCHOR)[..6])));
 
-pub async fn ensure_image(site: &Site) -> Result<(), Error> {
+pub async fn ensure_image(context: &TaskContext) -> Result<(), Error> {
     // Two imports would make two images.
     static ONE_AT_A_TIME: Mutex<()> = Mutex::const_new(());
-    let (_turn, docker) = (ONE_AT_A_TIME.lock().await, &site.host.docker);
+    let (_turn, docker) = (ONE_AT_A_TIME.lock().await, &context.host.docker);
     let archive = archive().map_err(|error| Error::Unfit(format!("pack the anchor: {error}")))?;
-    while docker.images.hold(&docker.engine, site.alloc.state.id, &IMAGE).await?.is_none() {
+    while docker.images.hold(&docker.engine, context.alloc.state.id, &IMAGE).await?.is_none() {
         let options = CreateImageOptions {
             from_src: Some("-".into()),
             repo: Some(IMAGE.clone()),
@@ -54,11 +54,11 @@ fn archive() -> std::io::Result<Vec<u8>> {
 }
 
 /// Returns its id, once it is in the namespace. A container that joins it takes its host name too.
-pub async fn drop_in(site: &Site, hostname: &str) -> Result<String, Error> {
+pub async fn drop_in(context: &TaskContext, hostname: &str) -> Result<String, Error> {
     let (engine, namespace) =
-        (&site.host.docker.engine, network::namespace(&site.host.layout, site.alloc.state.id));
+        (&context.host.docker.engine, network::namespace(&context.host.layout, context.alloc.state.id));
     let body = json!({
-        "Image": *IMAGE, "Entrypoint": ["/taskward-anchor"], "Hostname": hostname, "Labels": engine.labels(&site.id(), true),
+        "Image": *IMAGE, "Entrypoint": ["/taskward-anchor"], "Hostname": hostname, "Labels": engine.labels(&context.id(), true),
         "HostConfig": {
             "NetworkMode": "none", "CapDrop": ["ALL"], "CapAdd": ["SYS_ADMIN"], "ReadonlyRootfs": true, "Init": false,
             "UsernsMode": "host", "LogConfig": {"Type": "none"},

@@ -20,7 +20,7 @@ use tokio::time::{sleep, timeout};
 use super::backfill::{self, Live};
 use super::engine::{Boots, Engine};
 use super::{Error, boot};
-use crate::drivers::{self, Site};
+use crate::drivers::{self, TaskContext};
 use crate::holder;
 use crate::host::Host;
 
@@ -48,13 +48,13 @@ pub fn log_spec(host: &Host, alloc: AllocId, task: &Task) -> Option<LogSpec> {
 }
 
 /// Attaches to a container that has not been started. Returns `false` if it is to be looked at again first.
-pub async fn before_start(site: &Site, id: &str, has_terminal: bool) -> Result<bool, Error> {
-    let Some(logs) = log_spec(&site.host, site.alloc.state.id, &site.task) else { return Ok(true) };
-    let Some(Connection { socket, engine_pid }) = connect(&site.host.docker.engine, id).await? else {
+pub async fn before_start(context: &TaskContext, id: &str, has_terminal: bool) -> Result<bool, Error> {
+    let Some(logs) = log_spec(&context.host, context.alloc.state.id, &context.task) else { return Ok(true) };
+    let Some(Connection { socket, engine_pid }) = connect(&context.host.docker.engine, id).await? else {
         return Ok(false);
     };
-    let attachment = Attachment { run: site.id(), logs, is_framed: !has_terminal, engine_pid };
-    holder::keep(&site.host, attachment, &[socket])
+    let attachment = Attachment { run: context.id(), logs, is_framed: !has_terminal, engine_pid };
+    holder::keep(&context.host, attachment, &[socket])
         .await
         .map_err(|error| Error::Passing(format!("{error:#}")))?;
     Ok(true)

@@ -15,7 +15,7 @@ use taskward_model::job::docker::Settings;
 
 use crate::blocking;
 
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 /// How Docker Hub is named in credentials.
 const HUB: &str = "https://index.docker.io/v1/";
 
@@ -81,11 +81,8 @@ fn from_file(path: &Path, registry: &str) -> Result<Option<DockerCredentials>> {
 
 fn from_helper(helper: &str, registry: &str) -> Result<Option<DockerCredentials>> {
     let program = format!("docker-credential-{helper}");
-    let (status, output) = blocking::run(
-        Command::new(&program).arg("get").stderr(Stdio::null()),
-        registry.as_bytes(),
-        PATIENCE,
-    )?;
+    let (status, output) =
+        blocking::run(Command::new(&program).arg("get").stderr(Stdio::null()), registry.as_bytes(), TIMEOUT)?;
     if !status.success() && output.starts_with(b"credentials not found") {
         return Ok(None);
     }

@@ -10,7 +10,7 @@ use taskward_sys::On;
 
 use super::{Error, mounts, policy};
 use crate::drivers::staging::Names;
-use crate::drivers::{Result, Site};
+use crate::drivers::{Result, TaskContext};
 
 pub struct Body {
     pub json: Value,
@@ -20,23 +20,28 @@ pub struct Body {
 
 /// With `nests`, the container's cgroup goes beneath the run's. An Engine that leaves cgroups to
 /// systemd allows only a slice as the parent, and chooses its own.
-pub fn make(site: &Site, settings: &Settings, address: Option<IpAddr>, nests: bool) -> Result<Body> {
-    let (host, joins) = (&site.host, settings.joins(site.network_mode()));
-    let names = names(site, settings, address);
-    let mounts = mounts::make(site, settings, &names)?;
+pub fn make(
+    context: &TaskContext,
+    settings: &Settings,
+    address: Option<IpAddr>,
+    nests: bool,
+) -> Result<Body> {
+    let (host, joins) = (&context.host, settings.joins(context.network_mode()));
+    let names = names(context, settings, address);
+    let mounts = mounts::make(context, settings, &names)?;
     let capabilities = policy::capabilities(host, settings)?;
     let listed = |set: Capabilities| set.names().collect::<Vec<_>>();
     let devices = settings.devices.iter().map(|it| json!({"PathOnHost": it.host_path, "PathInContainer": it.container_path, "CgroupPermissions": it.permissions}));
     let mode = |kind| settings.namespaces.get(kind);
-    let cgroup = host.controllers.path_of(&host.cgroup(site.alloc.state.id, &site.name, site.run));
+    let cgroup = host.controllers.path_of(&host.cgroup(context.alloc.state.id, &context.name, context.run));
 
     let mut json = json!({
         "Image": settings.image.to_string(),
-        "User": site.task.user,
+        "User": context.task.user,
         "WorkingDir": settings.work_dir,
         "Tty": settings.tty,
         "OpenStdin": settings.interactive,
-        "Labels": labels(site, settings),
+        "Labels": labels(context, settings),
         "Healthcheck": settings.disables_healthchecks.then(|| json!({"Test": ["NONE"]})),
         "HostConfig": {
             "CgroupParent": nests.then_some(cgroup),
@@ -46,7 +51,7 @@ pub fn make(site: &Site, settings: &Settings, address: Option<IpAddr>, nests: bo
             "Devices": devices.collect::<Vec<_>>(),
             "ReadonlyRootfs": settings.readonly_rootfs,
             "StorageOpt": settings.storage_opt,
-            "LogConfig": log_config(site, settings),
+            "LogConfig": log_config(context, settings),
             "Init": settings.init.then_some(true),
             "Runtime": settings.runtime,
             "Privileged": settings.privileged,
@@ -62,9 +67,9 @@ pub fn make(site: &Site, settings: &Settings, address: Option<IpAddr>, nests: bo
             "CgroupnsMode": settings.cgroupns,
         },
     });
-    merge(&mut json["HostConfig"], resources(site, settings)?);
+    merge(&mut json["HostConfig"], resources(context, settings)?);
     if !joins {
-        network(site, settings, &names, &mut json);
+        network(context, settings, &names, &mut json);
     }
     Ok(Body { json, anchor: joins.then_some(names.hostname) })
 }
@@ -76,9 +81,9 @@ fn merge(into: &mut Value, from: Value) {
 }
 
 /// The Engine writes these files only for a container that has a network of its own.
-fn names(site: &Site, settings: &Settings, address: Option<IpAddr>) -> Names {
-    let mut names = Names::of_group(site, address);
-    if !settings.joins(site.network_mode()) {
+fn names(context: &TaskContext, settings: &Settings, address: Option<IpAddr>) -> Names {
+    let mut names = Names::of_group(context, address);
+    if !settings.joins(context.network_mode()) {
         return Names {
             hosts: None,
             is_isolated: names.dns.is_some() && settings.network_mode.as_deref() != Some("host"),
@@ -95,10 +100,12 @@ fn names(site: &Site, settings: &Settings, address: Option<IpAddr>) -> Names {
     Names { hostname: settings.hostname.clone().unwrap_or(names.hostname), ..names }
 }
 
-fn network(site: &Site, settings: &Settings, names: &Names, json: &mut Value) {
+fn network(context: &TaskContext, settings: &Settings, names: &Names, json: &mut Value) {
     let mut published: BTreeMap<String, Vec<Value>> = BTreeMap::new();
-    for (request, port) in
-        site.alloc.ports().filter(|(request, _)| settings.publishes(site.network_mode(), request, &site.name))
+    for (request, port) in context
+        .alloc
+        .ports()
+        .filter(|(request, _)| settings.publishes(context.network_mode(), request, &context.name))
     {
         let mapped = request.task.as_ref().and_then(|_| settings.port_map.get(&request.label).copied());
         let to = mapped.or(request.to).unwrap_or(port.address.port());
@@ -136,8 +143,9 @@ fn network(site: &Site, settings: &Settings, names: &Names, json: &mut Value) {
     );
 }
 
-fn resources(site: &Site, settings: &Settings) -> Result<Value> {
-    let (limits, asked) = (site.limits(settings.pids_limit), u64::from(site.task.resources.memory_mb) << 20);
+fn resources(context: &TaskContext, settings: &Settings) -> Result<Value> {
+    let (limits, asked) =
+        (context.limits(settings.pids_limit), u64::from(context.task.resources.memory_mb) << 20);
     let (memory, reserved) =
         match (limits.memory_max, settings.memory_hard_limit_mb.map(|mb| u64::from(mb) << 20)) {
             (Some(most), Some(hard)) if hard < asked && most == asked => {
@@ -149,7 +157,7 @@ fn resources(site: &Site, settings: &Settings) -> Result<Value> {
         };
     // The kernel takes no less than a millisecond.
     let quota = |period: u32| {
-        (limits.cpu_shares * u64::from(period) / site.host.node().mhz_a_core().max(1)).max(1000)
+        (limits.cpu_shares * u64::from(period) / context.host.node().mhz_a_core().max(1)).max(1000)
     };
     let ulimits =
         settings.ulimits.iter().map(|(name, (soft, hard))| json!({"Name": name, "Soft": soft, "Hard": hard}));
@@ -158,25 +166,25 @@ fn resources(site: &Site, settings: &Settings) -> Result<Value> {
         "CpuShares": limits.cpu_shares.clamp(2, 262_144), "CpusetCpus": limits.cpus,
         "CpuPeriod": settings.cpu_period, "CpuQuota": settings.cpu_period.map(quota),
         "PidsLimit": limits.pids, "ShmSize": settings.shm_size, "Ulimits": ulimits.collect::<Vec<_>>(),
-        "OomScoreAdj": settings.oom_score_adj.map(i64::from).or(site.host.config.docker.oom_score_adj.map(i64::from)),
+        "OomScoreAdj": settings.oom_score_adj.map(i64::from).or(context.host.config.docker.oom_score_adj.map(i64::from)),
     }))
 }
 
 /// Ours come last, so that no job can pass for another.
-fn labels(site: &Site, settings: &Settings) -> Pairs {
-    let (state, job, node) = (&site.alloc.state, &site.alloc.job, site.host.node());
+fn labels(context: &TaskContext, settings: &Settings) -> Pairs {
+    let (state, job, node) = (&context.alloc.state, &context.alloc.job, context.host.node());
     let extra = [
         ("job_name", Some(job.job.name.clone())),
         ("job_id", Some(state.job.id.to_string())),
         ("parent_job_id", job.parent.as_ref().map(ToString::to_string)),
         ("task_group_name", Some(state.group.to_string())),
-        ("task_name", Some(site.name.to_string())),
+        ("task_name", Some(context.name.to_string())),
         ("namespace", Some(state.job.namespace.to_string())),
         ("node_name", Some(node.fact("node.unique.name"))),
         ("node_id", Some(node.fact("node.unique.id"))),
     ];
     let is_wanted =
-        |name| site.host.config.docker.extra_labels.iter().any(|pattern| matches_pattern(pattern, name));
+        |name| context.host.config.docker.extra_labels.iter().any(|pattern| matches_pattern(pattern, name));
     let nomads = extra
         .into_iter()
         .filter(|(name, _)| is_wanted(name))
@@ -187,13 +195,13 @@ fn labels(site: &Site, settings: &Settings) -> Pairs {
         .clone()
         .into_iter()
         .chain(nomads)
-        .chain(site.host.docker.engine.labels(&site.id(), false))
+        .chain(context.host.docker.engine.labels(&context.id(), false))
         .collect()
 }
 
 /// The default is Nomad's. Our own files do not depend on the Engine's log.
-fn log_config(site: &Site, settings: &Settings) -> Value {
-    match settings.logging.as_ref().or(site.host.config.docker.logging.as_ref()) {
+fn log_config(context: &TaskContext, settings: &Settings) -> Value {
+    match settings.logging.as_ref().or(context.host.config.docker.logging.as_ref()) {
         Some(logging) => json!({"Type": logging.driver, "Config": logging.options}),
         None => json!({"Type": "json-file", "Config": {"max-file": "2", "max-size": "2m"}}),
     }

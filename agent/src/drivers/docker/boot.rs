@@ -7,7 +7,7 @@ use std::time::Duration;
 use bollard::models::{ContainerInspectResponse, ContainerStateStatusEnum, SystemInfoCgroupDriverEnum};
 use bollard::query_parameters::RenameContainerOptions;
 use taskward_model::job::{Driver, Signal};
-use taskward_supervisor::protocol::{Guest, Outcome, Request, Started};
+use taskward_supervisor::protocol::{ExternalProcess, Outcome, Request, Started};
 use taskward_sys::{cgroup, clock};
 use tokio::sync::watch;
 use tokio::task::spawn_blocking;
@@ -15,50 +15,55 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::engine::{Container, Engine, absent_is_none};
 use super::{Error, anchor, attach, body, entrypoint, keeper, noting, settings};
-use crate::drivers::{self, Site};
-use crate::supplies::Shelf;
+use crate::drivers::{self, TaskContext};
+use crate::supplies::HookState;
 use crate::{network, services};
 
 /// How long the Engine may take to notice that a container which we cannot find has ended.
-const NOTICE_PATIENCE: Duration = Duration::from_secs(10);
+const NOTICE_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long a start waits for the last run's container to be removed, before it renames that instead.
-const REMOVAL_PATIENCE: Duration = Duration::from_secs(5);
+const REMOVAL_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Returns what to tell the supervisor. While `wanted` is false, no container is started.
-pub async fn boot(site: &Site, wanted: watch::Receiver<bool>) -> Request {
-    let _interest = site.host.docker.engine.interest();
-    match noting(site, "start the container", guest(site, wanted)).await {
-        Ok(Some(guest)) => Request::Attach(site.id(), guest),
-        Ok(None) => Request::Abandon(site.id(), Outcome::NeverRan),
-        Err(error) if error.may_pass() => Request::Abandon(site.id(), Outcome::Hindered(error.to_string())),
-        Err(error) => Request::Abandon(site.id(), Outcome::Failed(error.to_string())),
+pub async fn boot(context: &TaskContext, wanted: watch::Receiver<bool>) -> Request {
+    let _interest = context.host.docker.engine.interest();
+    match noting(context, "start the container", start_or_find(context, wanted)).await {
+        Ok(Some(process)) => Request::Attach(context.id(), process),
+        Ok(None) => Request::Abandon(context.id(), Outcome::NeverRan),
+        Err(error) if error.is_retryable() => {
+            Request::Abandon(context.id(), Outcome::Hindered(error.to_string()))
+        }
+        Err(error) => Request::Abandon(context.id(), Outcome::Failed(error.to_string())),
     }
 }
 
 /// Nomad's, by which jobs and scripts refer to it.
-fn name(site: &Site) -> String {
-    let task = site.name.0.replace(|c: char| !c.is_ascii_alphanumeric() && !"_.-".contains(c), "_");
+fn name(context: &TaskContext) -> String {
+    let task = context.name.0.replace(|c: char| !c.is_ascii_alphanumeric() && !"_.-".contains(c), "_");
     // Two tasks of a group must not come to the same.
-    let tag = if task == site.name.0 {
+    let tag = if task == context.name.0 {
         String::new()
     } else {
-        format!("-{}", crate::naming::tag(&site.alloc, &site.name).member)
+        format!("-{}", crate::naming::tag(&context.alloc, &context.name).member)
     };
     let lead = if task.starts_with(|c: char| c.is_ascii_alphanumeric()) { "" } else { "task" };
-    format!("{lead}{task}{tag}-{}", site.alloc.state.id)
+    format!("{lead}{task}{tag}-{}", context.alloc.state.id)
 }
 
-async fn guest(site: &Site, wanted: watch::Receiver<bool>) -> drivers::Result<Option<Guest>> {
-    let (engine, name) = (&site.host.docker.engine, name(site));
+async fn start_or_find(
+    context: &TaskContext,
+    wanted: watch::Receiver<bool>,
+) -> drivers::Result<Option<ExternalProcess>> {
+    let (engine, name) = (&context.host.docker.engine, name(context));
     // So the output of the last container comes first, and that container is not removed unread.
-    keeper::await_reattached(&site.host, &site.id().task).await;
-    let patient_until = Instant::now() + REMOVAL_PATIENCE;
+    keeper::await_reattached(&context.host, &context.id().task).await;
+    let patient_until = Instant::now() + REMOVAL_TIMEOUT;
     loop {
         let Some(found) = engine.inspect(&name).await? else {
             if !*wanted.borrow() {
                 return Ok(None);
             }
-            create(site, &name).await?;
+            create(context, &name).await?;
             continue;
         };
         let state = found.state.clone().unwrap_or_default();
@@ -67,15 +72,15 @@ async fn guest(site: &Site, wanted: watch::Receiver<bool>) -> drivers::Result<Op
         let container =
             container.ok_or_else(|| Error::Unfit(format!("a container that is not ours is named {name}")))?;
         match (started_at(&found), state.error.filter(|error| !error.is_empty())) {
-            _ if container.run != site.id() || !container.is_of_this_boot => {
+            _ if container.run != context.id() || !container.is_of_this_boot => {
                 displace(engine, &container, &found, &name, Instant::now() < patient_until).await?
             }
-            (Some(unix_nanos), _) => return Ok(Some(describe(site, container, found, unix_nanos).await?)),
+            (Some(unix_nanos), _) => return Ok(Some(describe(context, container, found, unix_nanos).await?)),
             (None, Some(error)) => return Err(Error::Passing(format!("start the container: {error}")).into()),
             (None, None) if !*wanted.borrow() => return Ok(None),
             (None, None) => {
                 let has_terminal = found.config.and_then(|config| config.tty) == Some(true);
-                if attach::before_start(site, &container.id, has_terminal).await? {
+                if attach::before_start(context, &container.id, has_terminal).await? {
                     start(engine, &container.id).await.transpose()?;
                 }
             }
@@ -99,23 +104,23 @@ pub async fn start(engine: &Engine, id: &str) -> Option<Result<(), Error>> {
     engine.try_once("start the container", async |docker| docker.start_container(id, None).await).await
 }
 
-async fn create(site: &Site, name: &str) -> drivers::Result<()> {
-    let Driver::Docker(config) = &site.task.driver else { return Err(drivers::Error::NoCommand) };
-    let engine = &site.host.docker.engine;
+async fn create(context: &TaskContext, name: &str) -> drivers::Result<()> {
+    let Driver::Docker(config) = &context.task.driver else { return Err(drivers::Error::NoCommand) };
+    let engine = &context.host.docker.engine;
     let info = engine.call("ask for the Engine's settings", async |docker| docker.info().await).await?;
     let nests = info.cgroup_driver == Some(SystemInfoCgroupDriverEnum::CGROUPFS)
-        && site.host.controllers.has_one_path(&site.host.tree);
-    let (own_site, config) = (site.clone(), config.clone());
+        && context.host.controllers.has_one_path(&context.host.tree);
+    let (own_context, config) = (context.clone(), config.clone());
     let make = move || -> drivers::Result<_> {
-        let address = network::address(&own_site.host.layout, own_site.alloc.state.id);
-        let (settings, variables) = settings(&own_site, &config, address)?;
-        Ok((body::make(&own_site, &settings, address, nests)?, settings, variables))
+        let address = network::address(&own_context.host.layout, own_context.alloc.state.id);
+        let (settings, variables) = settings(&own_context, &config, address)?;
+        Ok((body::make(&own_context, &settings, address, nests)?, settings, variables))
     };
     let (mut body, settings, variables) = spawn_blocking(make).await??;
-    entrypoint::set_command(site, &settings, variables, &mut body.json).await?;
+    entrypoint::set_command(context, &settings, variables, &mut body.json).await?;
     if let Some(hostname) = &body.anchor {
         body.json["HostConfig"]["NetworkMode"] =
-            format!("container:{}", anchor::drop_in(site, hostname).await?).into();
+            format!("container:{}", anchor::drop_in(context, hostname).await?).into();
     }
     while engine.inspect(name).await?.is_none() {
         match engine.create(name, &body.json).await {
@@ -173,40 +178,40 @@ async fn displace(
 }
 
 async fn describe(
-    site: &Site,
+    context: &TaskContext,
     container: Container,
     found: ContainerInspectResponse,
     started: i64,
-) -> Result<Guest, Error> {
+) -> Result<ExternalProcess, Error> {
     let networks = found.network_settings.and_then(|settings| settings.networks).into_iter().flatten();
     let address =
         networks.filter_map(|(_, network)| network.ip_address?.parse::<std::net::IpAddr>().ok()).min();
-    if site.alloc.group().is_some_and(|group| !group.services.is_empty()) {
+    if context.alloc.group().is_some_and(|group| !group.services.is_empty()) {
         // Without it, a service that needs it says so.
-        let _ = Shelf::of(site).put(services::CONTAINER_ADDRESS, &address);
+        let _ = HookState::of(context).put(services::CONTAINER_ADDRESS, &address);
     }
     let pid = found.state.and_then(|state| state.pid?.try_into().ok()).unwrap_or(0);
     let is_in_sight = cgroup::of_process(pid).is_some_and(|path| path.contains(&container.id));
     if container.is_running
         && !is_in_sight
-        && timeout(NOTICE_PATIENCE, site.host.docker.engine.await_stop(&container.id)).await.is_err()
+        && timeout(NOTICE_TIMEOUT, context.host.docker.engine.await_stop(&container.id)).await.is_err()
     {
         // An Engine that has frozen does not answer this either.
-        if site.host.docker.engine.inspect(&container.id).await?.and_then(|found| found.state?.running)
+        if context.host.docker.engine.inspect(&container.id).await?.and_then(|found| found.state?.running)
             == Some(true)
         {
             return Err(Error::Unfit("the container cannot be watched: the Engine must share this pid namespace, and give each container a v2 cgroup, as runc does from 1.1".into()));
         }
     }
     let of_image =
-        found.config.and_then(|config| config.stop_signal).filter(|_| !site.task.names_kill_signal);
+        found.config.and_then(|config| config.stop_signal).filter(|_| !context.task.names_kill_signal);
     let signal = |name: String| {
         name.parse()
             .ok()
             .or_else(|| Some(Signal::named(&name).or(Signal::named(&format!("SIG{name}")))?.0.into()))
             .or_else(|| real_time(&name))
     };
-    Ok(Guest {
+    Ok(ExternalProcess {
         started: Started { pid, unix_nanos: started.min(clock::unix_nanos()) },
         proof: container.id,
         stop_signal: of_image.and_then(signal),

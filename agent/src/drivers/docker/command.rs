@@ -17,7 +17,7 @@ use tokio::net::unix::pipe;
 use tokio::sync::{oneshot, watch};
 
 use super::{Boots, entrypoint};
-use crate::drivers::Site;
+use crate::drivers::TaskContext;
 
 /// Dropping it closes the connection to the Engine.
 pub struct Remote {
@@ -27,17 +27,17 @@ pub struct Remote {
 }
 
 /// The session is `None` if the command has ended already.
-pub async fn start(site: &Site, request: Request) -> Result<(Option<Session>, Remote, Ends)> {
-    let engine = &site.host.docker.engine;
+pub async fn start(context: &TaskContext, request: Request) -> Result<(Option<Session>, Remote, Ends)> {
+    let engine = &context.host.docker.engine;
     let container = engine
-        .container_of(&site.id(), Boots::This)
+        .container_of(&context.id(), Boots::This)
         .await?
         .context("the Engine has no container for the task")?;
     let (docker, tty) = (engine.client()?, request.terminal.is_some());
     let size = watch::Sender::new(
         request.terminal.as_ref().map_or(Size { rows: 0, columns: 0 }, |terminal| terminal.size),
     );
-    let mut variables = entrypoint::secret_variables(site);
+    let mut variables = entrypoint::secret_variables(context);
     variables.extend(request.terminal.and_then(|terminal| Some(format!("TERM={}", terminal.name?))));
     let config = ExecConfig {
         cmd: Some(request.command),
@@ -57,7 +57,7 @@ pub async fn start(site: &Site, request: Request) -> Result<(Option<Session>, Re
     let pid =
         await_state(&docker, &id, |state| state.pid.filter(|&pid| pid > 0).or(state.exit_code.map(|_| 0)))
             .await?;
-    let cgroup = main_cgroup(&site.host.cgroup(site.alloc.state.id, &site.name, site.run));
+    let cgroup = main_cgroup(&context.host.cgroup(context.alloc.state.id, &context.name, context.run));
     let session = cgroup.map(|cgroup| Session::led_by(pid as u32, cgroup)).transpose()?.flatten();
 
     let ([stdin, stdout, stderr], [from_client, to_stdout, to_stderr]): ([OwnedFd; 3], _) = open_pipes(None)?;

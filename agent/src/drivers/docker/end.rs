@@ -12,11 +12,11 @@ use super::{Error, boot, keeper};
 use crate::host::Host;
 
 /// How long an exit that is known waits for the Engine's word on it, and for the last output.
-const PATIENCE: Duration = Duration::from_millis(1500);
+const TIMEOUT: Duration = Duration::from_millis(1500);
 /// The same for one that only the Engine can tell, unless the task is being stopped.
-const UNKNOWN_PATIENCE: Duration = Duration::from_secs(60);
+const UNKNOWN_TIMEOUT: Duration = Duration::from_secs(60);
 /// The same during a stop: nearly all of the 5 s by which a stop may outlast its `kill_timeout`.
-const STOP_PATIENCE: Duration = Duration::from_secs(4);
+const STOP_TIMEOUT: Duration = Duration::from_secs(4);
 
 /// Completes the kernel's word on an end with the Engine's, if that comes in time.
 pub async fn conclude(
@@ -40,20 +40,20 @@ pub async fn conclude(
         if let Err(error) = amend(host, run, boots, &mut finish, is_stopped).await {
             tracing::warn!(run = run.cgroup(), "{error}");
         }
-        let _ = timeout(PATIENCE, keeper::await_reattached(host, &run.task)).await;
+        let _ = timeout(TIMEOUT, keeper::await_reattached(host, &run.task)).await;
     };
     tokio::select! {
         () = ask => {}
-        () = patience(is_unknown, &mut wanted) => {}
+        () = time_limit(is_unknown, &mut wanted) => {}
     }
     finish
 }
 
-async fn patience(is_unknown: bool, wanted: &mut watch::Receiver<bool>) {
+async fn time_limit(is_unknown: bool, wanted: &mut watch::Receiver<bool>) {
     if !is_unknown {
-        sleep(PATIENCE).await;
-    } else if timeout(UNKNOWN_PATIENCE, wanted.wait_for(|wanted| !wanted)).await.is_ok() {
-        sleep(STOP_PATIENCE).await;
+        sleep(TIMEOUT).await;
+    } else if timeout(UNKNOWN_TIMEOUT, wanted.wait_for(|wanted| !wanted)).await.is_ok() {
+        sleep(STOP_TIMEOUT).await;
     }
 }
 
@@ -98,9 +98,9 @@ async fn amend(
         {
             finish.time = time;
             if code == 137 && finish.oom_killed {
-                Exit::OutOfMemory(Witness::Engine)
+                Exit::OutOfMemory(Witness::Driver)
             } else {
-                Exit::Code(code, Witness::Engine)
+                Exit::Code(code, Witness::Driver)
             }
         }
         _ => return Ok(()),

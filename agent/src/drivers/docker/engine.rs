@@ -25,7 +25,7 @@ use tokio::time::{sleep, timeout};
 use super::Error;
 
 const RETRY: Duration = Duration::from_millis(250);
-const PROBE_PATIENCE: Duration = Duration::from_secs(3);
+const PROBE_TIMEOUT: Duration = Duration::from_secs(3);
 /// How often the Engine is probed while anything depends on it, and while nothing does.
 const BUSY_INTERVAL: Duration = Duration::from_secs(2);
 const IDLE_INTERVAL: Duration = Duration::from_mins(1);
@@ -140,11 +140,11 @@ impl Engine {
 
     pub async fn probe(&self) -> Health {
         let at = self.socket.display();
-        match timeout(PROBE_PATIENCE, async { self.client()?.version().await }).await {
+        match timeout(PROBE_TIMEOUT, async { self.client()?.version().await }).await {
             Ok(Ok(version)) => Health::Up(version.version.unwrap_or_default()),
             Ok(Err(CallError::SocketNotFoundError(_))) => Health::Down(format!("there is no socket at {at}")),
             Ok(Err(error)) => Health::Down(format!("{at} cannot be used: {}", cause(&error))),
-            Err(_) => Health::Down(format!("{at} does not answer within {}", Span(PROBE_PATIENCE))),
+            Err(_) => Health::Down(format!("{at} does not answer within {}", Span(PROBE_TIMEOUT))),
         }
     }
 

@@ -17,8 +17,8 @@ use taskward_sys::On;
 
 use super::Error;
 use crate::drivers::process::MAX_BYTES;
-use crate::drivers::{self, DEFAULT_PATH, Site, staging};
-use crate::supplies::Shelf;
+use crate::drivers::{self, DEFAULT_PATH, TaskContext, staging};
+use crate::supplies::HookState;
 
 /// Where the container has the program, and the file that it reads.
 const DIRECTORY: &str = "/.taskward";
@@ -27,12 +27,12 @@ const SECRET_VARIABLES: &str = "container-variables";
 
 /// Completes the request that creates the container.
 pub async fn set_command(
-    site: &Site,
+    context: &TaskContext,
     settings: &Settings,
     variables: Variables,
     body: &mut Value,
 ) -> drivers::Result<()> {
-    let supplied = Shelf::of(site).variables(site.task.supplies());
+    let supplied = HookState::of(context).variables(context.task.hooks());
     // The job's `env` block may have built a variable from a supplied one.
     let is_secret = |(name, value): &(String, String)| {
         supplied.contains_key(name)
@@ -52,7 +52,7 @@ pub async fn set_command(
 
     let name = &settings.image.to_string();
     let image =
-        site.host.docker.engine.call("inspect the image", async |docker| docker.inspect_image(name).await);
+        context.host.docker.engine.call("inspect the image", async |docker| docker.inspect_image(name).await);
     let image = image.await?.config.unwrap_or_default();
     let arguments = command(settings, &image);
     let program = arguments
@@ -69,8 +69,10 @@ pub async fn set_command(
         }
     };
     let file = encode([&paths, &arguments, &secret])?;
-    Shelf::of(site).put(SECRET_VARIABLES, &secret).map_err(|error| Error::Passing(format!("{error:#}")))?;
-    let directory = staging::path(site).join("entrypoint");
+    HookState::of(context)
+        .put(SECRET_VARIABLES, &secret)
+        .map_err(|error| Error::Passing(format!("{error:#}")))?;
+    let directory = staging::path(context).join("entrypoint");
     let directory = tokio::task::spawn_blocking(move || stage(directory, &file)).await??;
 
     body["Entrypoint"] = json!([format!("{DIRECTORY}/entrypoint")]);
@@ -81,8 +83,8 @@ pub async fn set_command(
 }
 
 /// What a command in the running container needs, beyond the variables that the Engine gives it.
-pub fn secret_variables(site: &Site) -> Vec<String> {
-    Shelf::of(site).get(SECRET_VARIABLES)
+pub fn secret_variables(context: &TaskContext) -> Vec<String> {
+    HookState::of(context).get(SECRET_VARIABLES)
 }
 
 /// As the Engine would choose it: a task's entrypoint also sets the image's command aside.

@@ -22,7 +22,7 @@ use tokio::time::{Instant, sleep, timeout};
 use super::engine::{Engine, absent_is_none};
 use super::{Error, auth, noting};
 use crate::blocking::aside;
-use crate::drivers::Site;
+use crate::drivers::TaskContext;
 use crate::records::{read_record, write_record};
 
 /// The first report of a pull's progress. Each further one waits twice as long, to spare the task's events.
@@ -146,27 +146,27 @@ async fn remove(engine: &Engine, id: &str, name: &str) -> Result<(), Error> {
 }
 
 /// As in Nomad, `latest` is pulled at every start, and any other name only if it is missing.
-pub async fn ensure(site: &Site, settings: &Settings) -> Result<(), Error> {
-    let (docker, image) = (&site.host.docker, &settings.image);
+pub async fn ensure(context: &TaskContext, settings: &Settings) -> Result<(), Error> {
+    let (docker, image) = (&context.host.docker, &settings.image);
     let name = image.to_string();
     loop {
         let before = noting(
-            site,
+            context,
             "look for the image",
-            docker.images.hold(&docker.engine, site.alloc.state.id, &name),
+            docker.images.hold(&docker.engine, context.alloc.state.id, &name),
         )
         .await?;
         if before.is_some() && !settings.force_pull && !image.is_latest() {
             return Ok(());
         }
         let mut progress = Progress {
-            site,
+            context,
             image,
-            patience: settings.image_pull_timeout.unwrap_or(site.host.config.docker.image_pull_timeout),
+            time_limit: settings.image_pull_timeout.unwrap_or(context.host.config.docker.image_pull_timeout),
             layers: HashMap::new(),
         };
         progress.report().await;
-        let credentials = credentials(site, settings).await?;
+        let credentials = credentials(context, settings).await?;
         let pull = async |client: bollard::Docker| progress.pull(client, credentials).await;
         match docker.engine.try_once("", pull).await {
             Some(Ok(())) => return docker.images.adopt(&docker.engine, &name, before).await,
@@ -180,8 +180,8 @@ pub async fn ensure(site: &Site, settings: &Settings) -> Result<(), Error> {
     }
 }
 
-async fn credentials(site: &Site, settings: &Settings) -> Result<Option<DockerCredentials>, Error> {
-    let (host, wanted) = (Arc::clone(&site.host), settings.clone());
+async fn credentials(context: &TaskContext, settings: &Settings) -> Result<Option<DockerCredentials>, Error> {
+    let (host, wanted) = (Arc::clone(&context.host), settings.clone());
     match aside(move || auth::find(&host.config.docker, &wanted)).await.flatten() {
         Err(error) if settings.auth_soft_fail => {
             tracing::warn!("pulling {} without credentials: {error:#}", settings.image);
@@ -192,10 +192,10 @@ async fn credentials(site: &Site, settings: &Settings) -> Result<Option<DockerCr
 }
 
 struct Progress<'a> {
-    site: &'a Site,
+    context: &'a TaskContext,
     image: &'a Image,
     /// The lifecycle keeps this deadline, and drops the pull when it has passed.
-    patience: Duration,
+    time_limit: Duration,
     /// Each one's bytes so far, and whether it is complete.
     layers: HashMap<String, (i64, bool)>,
 }
@@ -213,7 +213,7 @@ impl Progress<'_> {
         };
         let (mut news, silence) = (
             client.create_image(Some(options), None, credentials).boxed(),
-            self.site.host.config.docker.pull_activity_timeout,
+            self.context.host.config.docker.pull_activity_timeout,
         );
         let (mut interval, mut reported, mut heard) = (FIRST_REPORT, Instant::now(), Instant::now());
         loop {
@@ -260,6 +260,6 @@ impl Progress<'_> {
                 bytes as f64 / f64::from(1 << 20)
             );
         }
-        self.site.report(Some(Wait { subject: Awaited::Image, text, patience: self.patience })).await;
+        self.context.report(Some(Wait { subject: Awaited::Image, text, time_limit: self.time_limit })).await;
     }
 }

@@ -20,7 +20,7 @@ use crate::reconciler::Handle;
 use crate::{holder, naming};
 
 #[derive(Default)]
-pub struct Keepers(Mutex<HashMap<TaskId, watch::Sender<Progress>>>);
+pub struct Monitors(Mutex<HashMap<TaskId, watch::Sender<Progress>>>);
 
 /// Why nothing carries a container's output.
 #[derive(Clone, Copy, PartialEq)]
@@ -51,7 +51,7 @@ impl Progress {
     }
 }
 
-impl Keepers {
+impl Monitors {
     fn all(&self) -> MutexGuard<'_, HashMap<TaskId, watch::Sender<Progress>>> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -59,10 +59,12 @@ impl Keepers {
 
 /// The run's container has been started, or never will be.
 pub fn watch(host: &Arc<Host>, reconciler: &Handle, run: &RunId) {
-    let mut keepers = host.docker.keepers.all();
-    let progress = keepers.entry(run.task.clone()).or_insert_with(|| {
+    let mut monitors = host.docker.monitors.all();
+    let progress = monitors.entry(run.task.clone()).or_insert_with(|| {
         let (host, reconciler, progress) = (Arc::clone(host), reconciler.clone(), watch::Sender::default());
-        tokio::spawn(Keeper { host, reconciler, task: run.task.clone(), progress: progress.clone() }.keep());
+        tokio::spawn(
+            ContainerMonitor { host, reconciler, task: run.task.clone(), progress: progress.clone() }.keep(),
+        );
         progress
     });
     progress.send_modify(|progress| progress.begun = progress.begun.max(run.number));
@@ -71,18 +73,18 @@ pub fn watch(host: &Arc<Host>, reconciler: &Handle, run: &RunId) {
 /// Has the run's output carried again. Returns `false` if that was under way already.
 pub fn reattach(host: &Arc<Host>, reconciler: &Handle, run: &RunId, logs: LogSpec, why: Detachment) -> bool {
     watch(host, reconciler, run);
-    host.docker.keepers.all().get(&run.task).is_some_and(|progress| {
+    host.docker.monitors.all().get(&run.task).is_some_and(|progress| {
         progress.send_if_modified(|progress| progress.detached.insert(run.number, (logs, why)).is_none())
     })
 }
 
 pub fn is_reattaching(host: &Host, run: &RunId) -> bool {
-    host.docker.keepers.all().get(&run.task).is_some_and(|progress| progress.borrow().is_reattaching())
+    host.docker.monitors.all().get(&run.task).is_some_and(|progress| progress.borrow().is_reattaching())
 }
 
 /// Returns once the holder has all that the task's earlier containers printed.
 pub(super) async fn await_reattached(host: &Host, task: &TaskId) {
-    let progress = host.docker.keepers.all().get(task).map(watch::Sender::subscribe);
+    let progress = host.docker.monitors.all().get(task).map(watch::Sender::subscribe);
     if let Some(mut progress) = progress {
         let _ = progress.wait_for(|progress| !progress.is_reattaching()).await;
     }
@@ -90,7 +92,7 @@ pub(super) async fn await_reattached(host: &Host, task: &TaskId) {
 
 /// The run is over, and its container may go.
 pub fn release(host: &Host, run: &RunId) {
-    if let Some(progress) = host.docker.keepers.all().get(&run.task) {
+    if let Some(progress) = host.docker.monitors.all().get(&run.task) {
         progress.send_modify(|progress| {
             progress.released = progress.released.max(run.number);
             progress.nudges = progress.nudges.wrapping_add(1);
@@ -98,14 +100,14 @@ pub fn release(host: &Host, run: &RunId) {
     }
 }
 
-struct Keeper {
+struct ContainerMonitor {
     host: Arc<Host>,
     reconciler: Handle,
     task: TaskId,
     progress: watch::Sender<Progress>,
 }
 
-impl Keeper {
+impl ContainerMonitor {
     async fn keep(self) {
         let _interest = self.host.docker.engine.interest();
         tokio::select! {
@@ -181,7 +183,7 @@ impl Keeper {
                 }
             }
             if seen.released >= seen.begun && *self.progress.borrow() == seen {
-                self.host.docker.keepers.all().remove(&self.task);
+                self.host.docker.monitors.all().remove(&self.task);
                 let group = self.task.group.clone();
                 self.reconciler.call(move |reconciler| reconciler.release_again(group)).await;
                 return;

@@ -50,10 +50,10 @@ pub use self::engine::{Boots, Engine, Health};
 pub use self::keeper::{Detachment, is_reattaching, reattach, release, watch};
 pub use self::policy::admit;
 pub use self::sweep::{remove_all, tend};
-use super::Site;
+use super::TaskContext;
 
 /// How long a start waits for an Engine that does not answer, or is slow.
-const ENGINE_PATIENCE: Duration = Duration::from_mins(2);
+const ENGINE_TIMEOUT: Duration = Duration::from_mins(2);
 /// When a start that is only slow is said to be waiting.
 const SLOW: Duration = Duration::from_secs(10);
 
@@ -74,7 +74,7 @@ pub enum Error {
 }
 
 impl Error {
-    pub fn may_pass(&self) -> bool {
+    pub fn is_retryable(&self) -> bool {
         match self {
             // Below that, the Engine blames the request.
             Self::Refused { status, .. } => *status >= 500 || matches!(status, 404 | 409),
@@ -92,7 +92,7 @@ impl Error {
 pub struct Docker {
     pub engine: Engine,
     pub images: images::Images,
-    keepers: keeper::Keepers,
+    monitors: keeper::Monitors,
     /// Asks for the next sweep to come early.
     untidy: Notify,
 }
@@ -103,7 +103,7 @@ impl Docker {
         Self {
             engine,
             images: images::Images::load(layout),
-            keepers: Default::default(),
+            monitors: Default::default(),
             untidy: Notify::new(),
         }
     }
@@ -116,42 +116,48 @@ pub fn socket(config: &Config) -> std::path::PathBuf {
 
 /// The task's settings and variables, with references filled in, if the operator allows them.
 fn settings(
-    site: &Site,
+    context: &TaskContext,
     config: &docker::Docker,
     address: Option<IpAddr>,
 ) -> super::Result<(Settings, Variables)> {
-    let node = site.host.node();
-    let environment = site.inner_environment(&node, Default::default(), address);
-    let settings = config.expand(&environment).map_err(Error::from)?;
-    admit(&site.host, &settings, Some(site))?;
+    let node = context.host.node();
+    let environment = context.inner_environment(&node, Default::default(), address);
+    let settings = config.expand(&|text| environment.expand_config(text)).map_err(Error::from)?;
+    admit(&context.host, &settings, Some(context))?;
     Ok((settings, environment.variables))
 }
 
 /// Gets the images that the start will need.
-pub async fn prepare(site: &Site, config: &docker::Docker, address: Option<IpAddr>) -> super::Result<()> {
-    let (settings, _) = settings(site, config, address)?;
-    let _interest = site.host.docker.engine.interest();
-    sweep::note_engine(&site.host).await?;
-    images::ensure(site, &settings).await?;
-    if settings.joins(site.network_mode()) {
-        noting(site, "import an image", anchor::ensure_image(site)).await?;
+pub async fn prepare(
+    context: &TaskContext,
+    config: &docker::Docker,
+    address: Option<IpAddr>,
+) -> super::Result<()> {
+    let (settings, _) = settings(context, config, address)?;
+    let _interest = context.host.docker.engine.interest();
+    sweep::note_engine(&context.host).await?;
+    images::ensure(context, &settings).await?;
+    if settings.joins(context.network_mode()) {
+        noting(context, "import an image", anchor::ensure_image(context)).await?;
     }
     Ok(())
 }
 
 /// Does work that needs the Engine, and says meanwhile if that is what the start waits for.
-async fn noting<T>(site: &Site, deed: &str, work: impl Future<Output = T>) -> T {
+async fn noting<T>(context: &TaskContext, deed: &str, work: impl Future<Output = T>) -> T {
     let (began, mut noted) = (Instant::now(), None);
     let note = async {
         loop {
             sleep(Duration::from_millis(500)).await;
-            let text = match site.host.docker.engine.health() {
+            let text = match context.host.docker.engine.health() {
                 Health::Down(cause) => Some(format!("Waiting for the Docker Engine, because {cause}")),
                 _ => (began.elapsed() > SLOW).then(|| format!("Waiting for the Docker Engine to {deed}")),
             };
             if let Some(text) = text.filter(|text| noted.as_ref() != Some(text)) {
                 noted = Some(text.clone());
-                site.report(Some(Wait { subject: Awaited::Engine, text, patience: ENGINE_PATIENCE })).await;
+                context
+                    .report(Some(Wait { subject: Awaited::Driver, text, time_limit: ENGINE_TIMEOUT }))
+                    .await;
             }
         }
     };

@@ -10,7 +10,7 @@ use taskward_sys::mount;
 
 use super::policy::within_alloc;
 use crate::drivers::staging::{self, Names, Pins};
-use crate::drivers::{Result, Site, clean};
+use crate::drivers::{Result, TaskContext, clean};
 
 /// In the Engine's two forms. Only the first can relabel for SELinux.
 pub struct Mounts {
@@ -18,15 +18,15 @@ pub struct Mounts {
     pub mounts: Vec<Value>,
 }
 
-pub fn make(site: &Site, settings: &Settings, names: &Names) -> Result<Mounts> {
-    let (mut pins, task_dir) = (Pins::new(site)?, site.task_dir());
+pub fn make(context: &TaskContext, settings: &Settings, names: &Names) -> Result<Mounts> {
+    let (mut pins, task_dir) = (Pins::new(context)?, context.task_dir());
     let mut source = |written: &str| -> Result<PathBuf> {
         Ok(match within_alloc(&task_dir, written) {
             Some(relative) => pins.pin(&relative)?,
             None => clean(&task_dir, written),
         })
     };
-    let label = site.host.config.docker.selinux_label.as_deref();
+    let label = context.host.config.docker.selinux_label.as_deref();
     let bind = |source: &Path, target: &str, options: &[&str], label: Option<&str>| {
         let options = [options, label.as_slice()].concat().join(",");
         format!("{}:{target}{}{options}", source.display(), if options.is_empty() { "" } else { ":" })
@@ -71,9 +71,9 @@ pub fn make(site: &Site, settings: &Settings, names: &Names) -> Result<Mounts> {
         mounts.push(mount);
     }
 
-    let node = site.host.node();
-    let environment = site.inner_environment(&node, Default::default(), None);
-    for (volume, path, read_only) in site.volumes()? {
+    let node = context.host.node();
+    let environment = context.inner_environment(&node, Default::default(), None);
+    for (volume, path, read_only) in context.volumes()? {
         let propagation = match volume.propagation {
             Propagation::Private => "rprivate",
             Propagation::HostToTask => "rslave",
@@ -107,7 +107,7 @@ pub fn make(site: &Site, settings: &Settings, names: &Names) -> Result<Mounts> {
             .map(|bind| &bind.target)
             .chain(settings.mounts.iter().map(|mount| &mount.target))
     };
-    let files = staging::name_files(site, names)?
+    let files = staging::name_files(context, names)?
         .into_iter()
         .filter(|(_, target)| targets().all(|own| own != target));
     mounts.extend(files.map(

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use taskward_model::job::docker::{MountKind, Settings};
 use taskward_model::job::{Capabilities, DriverName, matches_pattern};
 
-use crate::drivers::{Error, Result, Site, account, check_pids, clean};
+use crate::drivers::{Error, Result, TaskContext, account, check_pids, clean};
 use crate::host::Host;
 
 /// The values of `security_opt` that cannot weaken confinement. A profile or label of the job's choice can.
@@ -18,9 +18,9 @@ const CONFINING: [&str; 5] = [
 ];
 
 /// Without a site the settings are as written, and what holds a reference is left for the start to judge.
-pub fn admit(host: &Host, settings: &Settings, site: Option<&Site>) -> Result<()> {
+pub fn admit(host: &Host, settings: &Settings, context: Option<&TaskContext>) -> Result<()> {
     let config = &host.config.docker;
-    let is_judged = |text: &str| site.is_some() || !text.contains("${");
+    let is_judged = |text: &str| context.is_some() || !text.contains("${");
     let deny = |what: String| Err(Error::Denied(DriverName::Docker, what));
 
     if settings.privileged && !config.allow_privileged {
@@ -61,7 +61,7 @@ pub fn admit(host: &Host, settings: &Settings, site: Option<&Site>) -> Result<()
             ));
         }
     }
-    if let Some(user) = site.and_then(|site| site.task.user.as_deref()) {
+    if let Some(user) = context.and_then(|context| context.task.user.as_deref()) {
         account::check_name(host, DriverName::Docker, user, |_| false)?;
     }
     if config.volumes_enabled {
@@ -78,7 +78,7 @@ pub fn admit(host: &Host, settings: &Settings, site: Option<&Site>) -> Result<()
         MountKind::Bind { source, .. } => Some(source),
         _ => None,
     });
-    let task_dir = site.map_or_else(|| host.layout.allocs().join("alloc/task"), Site::task_dir);
+    let task_dir = context.map_or_else(|| host.layout.allocs().join("alloc/task"), TaskContext::task_dir);
     let mut sources = settings.volumes.iter().map(|bind| &bind.source).chain(bound);
     match sources.find(|source| is_judged(source) && within_alloc(&task_dir, source).is_none()) {
         Some(source) => deny(format!("mount the host's path {source:?}; {HINT}")),

@@ -18,7 +18,7 @@ const INTERVAL: Duration = Duration::from_mins(1);
 /// The Engine can fail a removal by writing to the container's directory meanwhile, and may still be
 /// carrying out a dead agent's requests. After either, the pause between sweeps doubles from this.
 const SOON: Duration = Duration::from_secs(2);
-const TEARDOWN_PATIENCE: Duration = Duration::from_secs(20);
+const TEARDOWN_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// For as long as the agent runs.
 pub async fn tend(host: Arc<Host>, reconciler: Handle) {
@@ -137,11 +137,11 @@ pub fn remove_all(layout: &Layout) -> anyhow::Result<()> {
         if let Health::Down(cause) = engine.probe().await {
             anyhow::bail!(cause);
         }
-        for container in timeout(TEARDOWN_PATIENCE, engine.containers(None))
+        for container in timeout(TEARDOWN_TIMEOUT, engine.containers(None))
             .await
             .context("the Engine does not answer")??
         {
-            match timeout(TEARDOWN_PATIENCE, engine.remove(&container.id))
+            match timeout(TEARDOWN_TIMEOUT, engine.remove(&container.id))
                 .await
                 .context("the Engine does not answer")?
             {

@@ -13,6 +13,9 @@ pub use lookups::Lookups;
 
 use crate::value;
 
+/// The function that reads a field or calls a method of a variable. No template can write its name.
+pub const MEMBER: &str = "\0member";
+
 /// What a function returns. The error completes a sentence that starts with its name.
 type Answer = std::result::Result<Value, &'static str>;
 

@@ -16,7 +16,6 @@ use serde_json::Value;
 use super::cursor::Cursor;
 use super::support::refuse;
 use super::{CapabilityChange, Dns, NetworkMode, PortRequest, Severity};
-use crate::environment::{self, Environment};
 use crate::ids::TaskName;
 
 pub type Pairs = BTreeMap<String, String>;
@@ -135,8 +134,8 @@ pub struct Device {
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error(transparent)]
-    Expand(#[from] environment::Error),
+    #[error("{0}")]
+    Expand(String),
     #[error("in the task's config, at {0}: {1}")]
     Invalid(String, String),
 }
@@ -146,25 +145,26 @@ impl Docker {
         Self { source: config.value.clone(), settings: read::settings(config, read::Pass::AsWritten) }
     }
 
-    pub fn expand(&self, environment: &Environment<'_>) -> Result<Settings, Error> {
-        let (source, findings) = (expand(&self.source, environment)?, RefCell::default());
+    /// `substitute` fills in the references in one text.
+    pub fn expand<E: ToString>(
+        &self,
+        substitute: &impl Fn(&str) -> Result<String, E>,
+    ) -> Result<Settings, Error> {
+        let source = expand(&self.source, substitute).map_err(|error| Error::Expand(error.to_string()))?;
+        let findings = RefCell::default();
         let settings = read::settings(&Cursor::root(&source, &findings), read::Pass::Expanded);
         let worst = findings.into_inner().into_iter().find(|finding| finding.severity != Severity::Warning);
         worst.map_or(Ok(settings), |finding| Err(Error::Invalid(finding.pointer, finding.message)))
     }
 }
 
-fn expand(value: &Value, environment: &Environment<'_>) -> Result<Value, environment::Error> {
+fn expand<E>(value: &Value, substitute: &impl Fn(&str) -> Result<String, E>) -> Result<Value, E> {
     Ok(match value {
-        Value::String(text) => environment.expand_config(text)?.into(),
-        Value::Array(items) => {
-            items.iter().map(|item| expand(item, environment)).collect::<Result<_, _>>()?
-        }
+        Value::String(text) => substitute(text)?.into(),
+        Value::Array(items) => items.iter().map(|item| expand(item, substitute)).collect::<Result<_, _>>()?,
         Value::Object(entries) => {
-            let entry = |(key, value): (&String, _)| {
-                Ok((environment.expand_config(key)?, expand(value, environment)?))
-            };
-            Value::Object(entries.iter().map(entry).collect::<Result<_, environment::Error>>()?)
+            let entry = |(key, value): (&String, _)| Ok((substitute(key)?, expand(value, substitute)?));
+            Value::Object(entries.iter().map(entry).collect::<Result<_, E>>()?)
         }
         other => other.clone(),
     })

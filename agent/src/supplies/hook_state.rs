@@ -9,27 +9,27 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use taskward_model::environment::Variables;
 use taskward_model::ids::AllocId;
-use taskward_model::job::Supply;
+use taskward_model::job::HookId;
 use taskward_supervisor::layout::Layout;
 use taskward_supervisor::protocol::TaskId;
 
-use crate::drivers::Site;
+use crate::drivers::TaskContext;
 use crate::records::{read_record, write_record};
 
 #[derive(Clone, PartialEq, Eq, Hash)]
-pub struct Shelf(PathBuf);
+pub struct HookState(PathBuf);
 
-impl Shelf {
+impl HookState {
     pub fn new(layout: &Layout, task: &TaskId) -> Self {
-        Self(layout.supplies().join(task.group.as_str()).join(task.name.as_str()))
+        Self(layout.hook_state().join(task.group.as_str()).join(task.name.as_str()))
     }
 
     pub(super) fn at(directory: PathBuf) -> Self {
         Self(directory)
     }
 
-    pub fn of(site: &Site) -> Self {
-        Self::new(&site.host.layout, &site.id().task)
+    pub fn of(context: &TaskContext) -> Self {
+        Self::new(&context.host.layout, &context.id().task)
     }
 
     pub(super) fn path(&self, name: &str) -> PathBuf {
@@ -45,17 +45,17 @@ impl Shelf {
         Ok(write_record(&self.0.join(name), &serde_json::to_string(value)?)?)
     }
 
-    pub(super) fn export(&self, supply: Supply, variables: &Variables) -> Result<()> {
-        self.put(&exports(supply), variables)
+    pub(super) fn export(&self, hook_id: HookId, variables: &Variables) -> Result<()> {
+        self.put(&exports(hook_id), variables)
     }
 
     /// What these add to the environment. The later win.
-    pub fn variables(&self, supplies: impl Iterator<Item = Supply>) -> Variables {
-        supplies.flat_map(|supply| self.get::<Variables>(&exports(supply))).collect()
+    pub fn variables(&self, hooks: impl Iterator<Item = HookId>) -> Variables {
+        hooks.flat_map(|hook_id| self.get::<Variables>(&exports(hook_id))).collect()
     }
 
     pub fn clear(layout: &Layout, alloc: AllocId) {
-        let directory = layout.supplies().join(alloc.to_string());
+        let directory = layout.hook_state().join(alloc.to_string());
         for task in std::fs::read_dir(&directory).into_iter().flatten().flatten() {
             super::revocation::queue(layout, &Self(task.path()));
         }
@@ -63,11 +63,11 @@ impl Shelf {
     }
 }
 
-fn exports(supply: Supply) -> String {
-    match supply {
-        Supply::Identity(index) => format!("env-identity-{index}"),
-        Supply::VaultToken => "env-vault".into(),
-        Supply::ConsulToken => "env-consul".into(),
-        Supply::Template(index) => format!("env-template-{index}"),
+fn exports(hook_id: HookId) -> String {
+    match hook_id {
+        HookId::Identity(index) => format!("env-identity-{index}"),
+        HookId::VaultToken => "env-vault".into(),
+        HookId::ConsulToken => "env-consul".into(),
+        HookId::Template(index) => format!("env-template-{index}"),
     }
 }

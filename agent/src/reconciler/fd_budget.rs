@@ -10,12 +10,12 @@ use crate::drivers::{Error, Result};
 
 /// An allocation has one for each task, from its first start to its end.
 #[derive(Default)]
-pub struct Seats {
+pub struct FdBudget {
     holders: HashMap<AllocId, u64>,
     taken: u64,
 }
 
-impl Seats {
+impl FdBudget {
     pub fn request(&mut self, alloc: &Alloc) -> Result<()> {
         let is_short = |room: &u64| self.taken + alloc.state.tasks.len() as u64 > *room;
         match limits::room_for_tasks().filter(is_short) {

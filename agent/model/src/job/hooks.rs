@@ -13,7 +13,7 @@ pub const CONSUL_IDENTITY: &str = "consul_default";
 
 /// One such thing, by its place in the task.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub enum Supply {
+pub enum HookId {
     Identity(usize),
     VaultToken,
     ConsulToken,
@@ -82,34 +82,34 @@ pub struct Identity {
 }
 
 impl Task {
-    pub fn supplies(&self) -> impl Iterator<Item = Supply> + use<> {
-        let identities = (0..self.identities.len()).map(Supply::Identity);
-        let token = self.vault.as_ref().map(|_| Supply::VaultToken);
-        let consul = self.has_consul_identity.then_some(Supply::ConsulToken);
-        identities.chain(token).chain(consul).chain((0..self.templates.len()).map(Supply::Template))
+    pub fn hooks(&self) -> impl Iterator<Item = HookId> + use<> {
+        let identities = (0..self.identities.len()).map(HookId::Identity);
+        let token = self.vault.as_ref().map(|_| HookId::VaultToken);
+        let consul = self.has_consul_identity.then_some(HookId::ConsulToken);
+        identities.chain(token).chain(consul).chain((0..self.templates.len()).map(HookId::Template))
     }
 
     /// What a change of it calls for, and within how long.
-    pub fn on_change(&self, supply: Supply) -> Option<(&OnChange, Duration)> {
-        match supply {
-            Supply::Identity(index) => Some((&self.identities.get(index)?.on_change, Duration::ZERO)),
-            Supply::VaultToken => Some((&self.vault.as_ref()?.on_change, Duration::ZERO)),
-            Supply::ConsulToken => Some((&OnChange::Nothing, Duration::ZERO)),
-            Supply::Template(index) => {
+    pub fn on_change(&self, hook_id: HookId) -> Option<(&OnChange, Duration)> {
+        match hook_id {
+            HookId::Identity(index) => Some((&self.identities.get(index)?.on_change, Duration::ZERO)),
+            HookId::VaultToken => Some((&self.vault.as_ref()?.on_change, Duration::ZERO)),
+            HookId::ConsulToken => Some((&OnChange::Nothing, Duration::ZERO)),
+            HookId::Template(index) => {
                 self.templates.get(index).map(|template| (&template.on_change, template.splay))
             }
         }
     }
 
-    pub fn describe(&self, supply: Supply) -> String {
-        match supply {
-            Supply::Template(index) if let Some(template) = self.templates.get(index) => {
+    pub fn describe(&self, hook_id: HookId) -> String {
+        match hook_id {
+            HookId::Template(index) if let Some(template) = self.templates.get(index) => {
                 format!("the template {:?}", template.destination)
             }
-            Supply::Template(_) => "a template".into(),
-            Supply::VaultToken => "the Vault token".into(),
-            Supply::ConsulToken => "the Consul token".into(),
-            Supply::Identity(_) => "the identity token".into(),
+            HookId::Template(_) => "a template".into(),
+            HookId::VaultToken => "the Vault token".into(),
+            HookId::ConsulToken => "the Consul token".into(),
+            HookId::Identity(_) => "the identity token".into(),
         }
     }
 }

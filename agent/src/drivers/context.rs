@@ -14,12 +14,12 @@ use taskward_sys::On;
 use super::{Result, exec, host_volume, pids_limit};
 use crate::host::Host;
 use crate::reconciler::Handle;
-use crate::supplies::Shelf;
+use crate::supplies::HookState;
 use crate::{allocdir, naming, network};
 
 /// One run of one task.
 #[derive(Clone)]
-pub struct Site {
+pub struct TaskContext {
     pub host: Arc<Host>,
     pub reconciler: Handle,
     pub alloc: Alloc,
@@ -29,7 +29,7 @@ pub struct Site {
     pub has_artifacts: bool,
 }
 
-impl Site {
+impl TaskContext {
     pub fn id(&self) -> RunId {
         naming::run(self.alloc.state.id, &self.name, self.run)
     }
@@ -65,9 +65,9 @@ impl Site {
 
     /// What `env` gives a template. What templates set is left out, or one could feed on itself.
     pub fn template_variables(&self) -> Variables {
-        let (node, mut site) = (self.host.node(), self.clone());
-        site.task.templates.clear();
-        node.facts.clone().into_iter().chain(site.environment(&node).variables).collect()
+        let (node, mut context) = (self.host.node(), self.clone());
+        context.task.templates.clear();
+        node.facts.clone().into_iter().chain(context.environment(&node).variables).collect()
     }
 
     /// With the host's own paths to the task's directories.
@@ -79,7 +79,7 @@ impl Site {
             secrets: text(self.task_dir().join("secrets")),
             base,
             address: network::address(&self.host.layout, id),
-            supplied: Shelf::of(self).variables(self.task.supplies()),
+            supplied: HookState::of(self).variables(self.task.hooks()),
         };
         Environment::new(&self.alloc, &self.name, &self.task, node, around)
     }
@@ -97,7 +97,7 @@ impl Site {
             secrets: "/secrets".into(),
             base,
             address,
-            supplied: Shelf::of(self).variables(self.task.supplies()),
+            supplied: HookState::of(self).variables(self.task.hooks()),
         };
         Environment::new(&self.alloc, &self.name, &self.task, node, around)
     }

@@ -5,9 +5,8 @@ use std::io::{self, Write};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+use taskward_runtime::metrics::METRICS;
 use tracing_subscriber::fmt::MakeWriter;
-
-use crate::metrics::METRICS;
 
 /// Lines that would exceed this are dropped, and counted.
 const MAX_BYTES: usize = 1 << 20;

@@ -113,19 +113,35 @@ impl Layout {
     }
 }
 
-/// Calls `use_path` with a path to the socket that fits `sockaddr_un`, however long the real one.
+/// A path to a socket that fits in a socket address, however long the real one is.
+pub struct SocketPath {
+    path: PathBuf,
+    /// A long path is replaced by one that leads through this descriptor.
+    _parent: Option<Dir>,
+}
+
+impl SocketPath {
+    pub fn new(socket: &Path) -> Result<Self> {
+        const SUN_PATH: usize = 108;
+        Ok(match (socket.parent(), socket.file_name()) {
+            (Some(parent), Some(name)) if socket.as_os_str().len() >= SUN_PATH => {
+                let parent = Dir::trusted(parent)?;
+                Self { path: parent.handle_path().join(name), _parent: Some(parent) }
+            }
+            _ => Self { path: socket.into(), _parent: None },
+        })
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+}
+
+/// Binds or connects through a [`SocketPath`].
 pub fn with_socket_path<T>(
     operation: &'static str,
     socket: &Path,
     use_path: impl FnOnce(&Path) -> io::Result<T>,
 ) -> Result<T> {
-    const SUN_PATH: usize = 108;
-    match (socket.parent(), socket.file_name()) {
-        (Some(parent), Some(name)) if socket.as_os_str().len() >= SUN_PATH => {
-            let parent = Dir::trusted(parent)?;
-            use_path(&parent.handle_path().join(name))
-        }
-        _ => use_path(socket),
-    }
-    .on(operation, socket)
+    use_path(SocketPath::new(socket)?.path()).on(operation, socket)
 }

@@ -113,7 +113,7 @@ pub enum Request {
     Ping,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Launch {
     pub program: PathBuf,
     /// From `argv[0]` on.
@@ -224,7 +224,7 @@ pub enum Notice {
 pub enum RunState {
     /// The answer to a request about a run that does not exist.
     Absent,
-    /// Waiting for its guest.
+    /// Waiting to be told of the process that a driver starts.
     Reserved,
     /// Forked, and not yet at its program.
     Starting,
@@ -237,7 +237,9 @@ pub enum RunState {
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Started {
-    pub pid: u32,
+    /// `None` for an external process that had ended before its driver could name it.
+    #[serde(with = "pid_or_zero")]
+    pub pid: Option<u32>,
     pub unix_nanos: i64,
 }
 
@@ -283,6 +285,19 @@ pub enum Witness {
     Pidfd,
     /// From what `/proc` shows of a process that its parent has not reaped.
     Zombie,
+}
+
+/// The stored form of a pid that may be unknown, which has 0 for that.
+mod pid_or_zero {
+    use serde::{Deserialize, Deserializer, Serializer};
+
+    pub fn serialize<S: Serializer>(pid: &Option<u32>, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_u32(pid.unwrap_or_default())
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<u32>, D::Error> {
+        Ok(Some(u32::deserialize(deserializer)?).filter(|&pid| pid != 0))
+    }
 }
 
 /// Appends one message to a buffer.

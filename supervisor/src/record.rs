@@ -99,7 +99,7 @@ impl Main {
     /// The process, alive or not yet reaped, unless the pid has passed to a stranger.
     /// Its cgroup is no test of that, since a root task can move itself out.
     pub fn find(&self) -> Result<Option<Pidfd>> {
-        let pid = self.started.pid;
+        let Some(pid) = self.started.pid else { return Ok(None) };
         // Opened first: the process that it names is no younger than the one that is looked at.
         let pidfd = Pidfd::open(pid)?;
         Ok(pidfd.filter(|_| process::start_time(pid).is_some_and(|started| started <= self.forked_by)))
@@ -133,7 +133,7 @@ mod tests {
             "kill_at":{"secs":8,"nanos":0},"settled":false,
             "end":{"outcome":{"Exited":[{"Code":42},"Slot"]},"unix_nanos":5,"pipes_unheld":true}}"#;
         let record: Record = serde_json::from_str(text).unwrap();
-        assert_eq!(record.main.unwrap().started.pid, 9);
+        assert_eq!(record.main.unwrap().started.pid, Some(9));
         assert_eq!(record.tag, Tag { owner: u128::MAX, member: 1 });
         assert_eq!(record.kill_at, Some(Duration::from_secs(8)));
         assert_eq!(record.end.unwrap().outcome, Outcome::Exited(Exit::Code(42), Witness::Slot));

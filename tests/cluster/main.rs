@@ -3,13 +3,13 @@
 mod calls;
 mod drivers;
 mod faults;
+mod hooks_and_services;
 mod jobs;
 mod leaving;
 mod parity;
 mod ports;
 mod predecessors;
 mod security;
-mod side;
 mod tokens;
 
 use taskward_tests::{Job, Task};

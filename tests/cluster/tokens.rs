@@ -6,8 +6,8 @@ use std::net::TcpListener;
 use serde_json::json;
 use taskward_tests::{Cluster, Consul, Job, Release, Vault, need, read, wait_until};
 
+use crate::hooks_and_services::{NEWER_CONSUL, SIGNS_FOR_VAULT, VAULT, trust_the_servers};
 use crate::idle;
-use crate::side::{NEWER_CONSUL, SIGNS_FOR_VAULT, VAULT, trust_the_servers};
 
 /// Consul 1.7 has no JWT method. Its `kubernetes` method takes the same login, and asks this server whose the JWT is.
 fn vouch_for_every_token() -> u16 {

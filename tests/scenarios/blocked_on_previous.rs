@@ -23,7 +23,7 @@ fn behind_a_predecessor_that_never_started_an_allocation_waits_only_for_the_one_
 
     let third = node.await_alloc("web", "have a third version", |alloc| alloc.job_version == 2);
     node.await_why(&third.id, &[&lingering.id[..8]]);
-    node.run_errand("errand");
+    node.run_short_job("errand");
     assert_eq!(node.tasks_cgroup().pids(), [first.pid()]);
     first.ends("exit 0");
     node.puppet("third").process();
@@ -91,7 +91,7 @@ fn a_predecessor_that_is_blocked_in_exec_is_ended_and_its_successor_starts() {
     let task = Task::command(program.to_str().unwrap(), &[&node.append_step("ran", "blocked"), "hold"]);
     node.submit(Job::service("web", task.with(r#"kill_timeout = "1s""#)));
     blocker.await_catch();
-    node.run_errand("errand");
+    node.run_short_job("errand");
     assert_eq!(node.alloc("web").client_status, "pending");
     node.await_why("web", &["start"]);
 

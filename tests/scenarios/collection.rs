@@ -21,7 +21,7 @@ fn the_gc_command_takes_every_ended_allocation_and_no_other() {
     let web = node.service("web", &[]).process();
     node.service("stopped", &[]);
     node.cli(&["stop", "stopped"]).success();
-    node.run_errand("done");
+    node.run_short_job("done");
 
     node.cli(&["gc"]).success();
 
@@ -34,13 +34,13 @@ fn the_gc_command_takes_every_ended_allocation_and_no_other() {
 #[test]
 fn a_collected_batch_job_stays_complete_and_never_runs_again() {
     let node = need!(Node::start(""));
-    let done = node.run_errand("done");
+    let done = node.run_short_job("done");
     node.cli(&["gc"]).success();
 
     node.kill_both();
     node.start_agent();
-    node.run_errand("done");
-    node.run_errand("later");
+    node.run_short_job("done");
+    node.run_short_job("later");
 
     let [alloc] = &node.allocs("done")[..] else { panic!("not one allocation") };
     assert_eq!((&alloc.id, alloc.main().exit()), (&done.id, (0, 0)));
@@ -53,7 +53,7 @@ fn beyond_gc_max_allocs_the_allocations_that_ended_first_are_taken() {
     node.service("web", &[]);
 
     for job in ["a", "b", "c", "d"] {
-        node.run_errand(job);
+        node.run_short_job(job);
     }
 
     await_collected(&node, "a", "gc_max_allocs");
@@ -69,7 +69,7 @@ fn a_disk_that_passes_its_threshold_is_noticed_at_the_next_interval() {
     need!(node.use_small_disk());
     node.configure("client {\ngc_disk_usage_threshold = 60\ngc_interval = \"200ms\"\n}");
     node.start_agent();
-    let done = node.run_errand("done");
+    let done = node.run_short_job("done");
     node.service("web", &[]);
     assert!(node.alloc_dir(&done).exists());
 
@@ -116,8 +116,8 @@ fn a_foreign_mount_is_left_alone_and_its_allocation_is_visibly_stuck_until_it_go
     let elsewhere = node.path("elsewhere");
     fs::create_dir(&elsewhere).unwrap();
     fs::write(elsewhere.join("file"), "private\n").unwrap();
-    let done = node.run_errand("done");
-    node.run_errand("other");
+    let done = node.run_short_job("done");
+    node.run_short_job("other");
     // From the same filesystem, so that its device number does not give it away.
     let point = node.alloc_dir(&done).join("alloc/data");
     need!(bind_mount(&elsewhere, &point));
@@ -140,7 +140,7 @@ fn a_foreign_mount_is_left_alone_and_its_allocation_is_visibly_stuck_until_it_go
 #[test]
 fn after_its_history_a_finished_job_is_forgotten_whole_and_a_live_one_keeps_what_it_needs() {
     let node = need!(Node::start("taskward {\nhistory = \"1ms\"\n}"));
-    node.run_errand("errand");
+    node.run_short_job("errand");
     for version in ["a", "b"] {
         node.submit(Job::service("web", Task::workload(&[&format!("say {version}"), "hold"])));
         node.await_status("web", "running");
@@ -177,7 +177,7 @@ fn a_stopped_job_that_never_had_an_allocation_is_forgotten() {
 fn only_so_many_collected_allocations_are_remembered_also_of_an_earlier_agents() {
     let node = need!(Node::start("taskward { history_limit = 2 }"));
     for name in ["first", "second", "third", "fourth"] {
-        node.run_errand(name);
+        node.run_short_job(name);
     }
     node.kill_both();
     node.start_agent();
@@ -189,8 +189,8 @@ fn only_so_many_collected_allocations_are_remembered_also_of_an_earlier_agents()
 #[test]
 fn the_gc_command_counts_what_it_forgets_at_once() {
     let node = need!(Node::start("taskward { history = \"1ms\" }"));
-    node.run_errand("first");
-    node.run_errand("second");
+    node.run_short_job("first");
+    node.run_short_job("second");
 
     assert_eq!(node.cli(&["gc"]).success(), "Collected 2 allocations.\n");
 }
@@ -200,7 +200,7 @@ fn running_allocations_do_not_count_against_gc_max_allocs() {
     let node = need!(Node::start("client { gc_max_allocs = 1 }"));
     node.submit(Job::service("web", Task::workload(&["hold"])).with("count = 3"));
     node.await_count("web", 3, "running");
-    let (first, second) = (node.run_errand("first"), node.run_errand("second"));
+    let (first, second) = (node.run_short_job("first"), node.run_short_job("second"));
 
     assert_mentions!(node.await_event("first", "Collected").display_message, "2 ended allocations");
     assert!(!node.alloc_dir(&first).exists() && node.alloc_dir(&second).exists());

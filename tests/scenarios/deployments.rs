@@ -61,7 +61,7 @@ fn rolls_one_by_one(node: &Node, between: impl Fn()) {
         let gate = node.puppet(&format!("gate-{}", await_undecided(node, 1).index()));
         gate.process();
         between();
-        node.run_errand(&format!("errand-{replaced}"));
+        node.run_short_job(&format!("errand-{replaced}"));
         assert_eq!((live(node, 0).len(), live(node, 1).len()), (3 - replaced, replaced));
         assert_mentions!(node.why("web").to_lowercase(), "deployment");
         gate.ends("exit 0");
@@ -95,7 +95,7 @@ fn a_failed_deployment_fails_run_and_leaves_the_remaining_old_allocations_runnin
 
     node.await_why("web", &["deployment", "failed"]);
     node.await_alloc("web", "be unhealthy", |alloc| alloc.healthy() == Some(false));
-    node.run_errand("errand");
+    node.run_short_job("errand");
     assert_eq!((live(&node, 0).len(), node.allocs("web").len()), (2, 4));
 }
 

@@ -37,7 +37,7 @@ fn near_the_limit_new_tasks_are_refused_and_running_ones_kept() {
     node.submit(Job::batch("late", Task::shell("true")));
     node.await_status("late", "failed");
     node.cli(&["stop", "many"]).success();
-    node.run_errand("after");
+    node.run_short_job("after");
 }
 
 #[test]

@@ -64,7 +64,7 @@ fn a_new_job_is_refused_clearly_and_for_good_and_accepted_when_there_is_room() {
 
     make_room(&node);
     await_health(&node, 200);
-    node.run_errand("errand");
+    node.run_short_job("errand");
     node.kill_both();
     node.start_agent();
     assert!(node.all_allocs().iter().all(|alloc| alloc.job_id != "refused"));
@@ -162,4 +162,20 @@ fn a_stop_and_a_restart_that_could_not_be_stored_outlive_the_agent() {
     assert_eq!(node.await_status("web", "running").main().restarts, 1);
     assert_eq!(node.await_status("old", "complete").desired_status, "stop");
     assert_eq!(node.all_allocs().len(), 2);
+}
+
+#[test]
+fn after_a_clean_exit_the_agent_and_a_shutdown_start_on_a_full_disk() {
+    let node = need!(on_small_disk());
+    let web = node.service("web", &[]).process();
+    let _ = node.end_agent(Signal::SIGTERM);
+    use_up_room(&node);
+
+    node.start_agent();
+    assert_eq!(node.alloc("web").client_status, "running");
+    let _ = node.end_agent(Signal::SIGTERM);
+    fill(&node.data_dir().join("more-ballast"));
+    node.cli(&["shutdown"]).success();
+
+    web.await_death();
 }

@@ -93,7 +93,7 @@ fn a_stopped_or_ordinary_job_cannot_be_dispatched() {
     let node = need!(Node::start(""));
     register(&node, "optional");
     node.cli(&["stop", "greet"]).success();
-    node.run_errand("plain");
+    node.run_short_job("plain");
 
     assert_mentions!(node.cli(&["dispatch", "greet", "--meta", "who=ada"]).failure(), "stopped");
     assert_mentions!(node.cli(&["dispatch", "plain"]).failure(), "parameterized");

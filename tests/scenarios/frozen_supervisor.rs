@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use taskward_tests::{Job, Node, Signal, need, patient};
+use taskward_tests::{Job, Node, Signal, need, scaled_timeout};
 
 fn a_stop_ends_in_time_and_new_work_starts(node: &Node, freeze: impl FnOnce()) {
     node.submit(Job::service("deaf", node.puppet_task("deaf").with(r#"kill_timeout = "1s""#)));
@@ -13,7 +13,7 @@ fn a_stop_ends_in_time_and_new_work_starts(node: &Node, freeze: impl FnOnce()) {
 
     node.cli(&["stop", "deaf"]).success();
 
-    let limit = Duration::from_secs(1) + patient(Duration::from_secs(5));
+    let limit = Duration::from_secs(1) + scaled_timeout(Duration::from_secs(5));
     assert!(asked.elapsed() <= limit, "stopped after {:?}", asked.elapsed());
     assert!(!deaf.is_alive() && bystander.is_alive());
     node.service("next", &[]);

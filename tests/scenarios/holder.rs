@@ -52,7 +52,7 @@ fn a_frozen_holder_holds_up_no_task() {
     node.holder().signal(Signal::SIGSTOP);
     node.supervisor().kill();
 
-    node.run_errand("errand");
+    node.run_short_job("errand");
 }
 
 #[test]

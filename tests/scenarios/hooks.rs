@@ -44,7 +44,7 @@ fn a_services_prestart_task_is_not_repeated_when_the_main_task_or_the_agent_rest
 
     node.kill_both();
     node.start_agent();
-    node.run_errand("errand");
+    node.run_short_job("errand");
 
     assert_eq!(read(node.path("ran")), "prepare\n");
     assert_eq!(node.await_status("web", "running").main().restarts, 1);
@@ -123,7 +123,7 @@ fn stops_in_order(node: &Node, between: impl Fn()) {
     for (turn, name) in order.into_iter().enumerate() {
         node.puppet(name).does("await-signal SIGTERM");
         between();
-        node.run_errand(&format!("errand-{turn}"));
+        node.run_short_job(&format!("errand-{turn}"));
         assert!(processes[turn + 1..].iter().all(|later| !later.has_pending(Signal::SIGTERM)), "with {name}");
         assert!(!node.path("ran").exists(), "the poststop task ran beside {name}");
         node.puppet(name).ends("exit 0");

@@ -55,7 +55,7 @@ fn a_hung_collection_is_given_up_visibly_frees_its_slot_and_is_finished_later() 
         node.await_event(job, "Collection Stuck");
         node.await_why(job, &["collect"]);
     }
-    node.run_errand("later");
+    node.run_short_job("later");
     node.await_event("later", "Collected");
     let [a, b] = HUNG.map(|job| node.alloc(job).id);
     assert_mentions!(node.cli(&["gc"]).failure(), a[..8], b[..8]);
@@ -97,7 +97,7 @@ fn a_log_file_that_never_opens_holds_up_neither_a_stop_nor_other_work() {
     web.does("say after");
     blocker.await_catch();
 
-    node.run_errand("errand");
+    node.run_short_job("errand");
     node.cli(&["stop", "web"]).success();
 
     assert!(!process.is_alive());

@@ -128,7 +128,7 @@ fn a_link_in_place_of_the_log_directory_is_not_followed_and_the_task_runs_on() {
 #[test]
 fn pipes_that_outlived_their_allocations_cgroup_are_removed() {
     let node = need!(Node::start(""));
-    let pipes = node.data_dir().join("run/pipes").join(node.run_errand("errand").id);
+    let pipes = node.data_dir().join("run/pipes").join(node.run_short_job("errand").id);
     node.kill_both();
     std::fs::create_dir_all(&pipes).unwrap();
 

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use taskward_tests::{Job, Node, Signal, Task, names, need, patient, read, wait_until};
+use taskward_tests::{Job, Node, Signal, Task, names, need, read, scaled_timeout, wait_until};
 
 #[test]
 fn a_daemon_left_by_a_crash_is_gone_before_the_next_run() {
@@ -48,7 +48,7 @@ fn a_finished_batch_task_never_runs_again_wherever_the_agent_was_killed() {
         let submission = node.spawn(&mut node.command(&["run", "--detach", &file]));
 
         // A run takes milliseconds, which the harness's waits would step over.
-        let deadline = Instant::now() + patient(Duration::from_secs(30));
+        let deadline = Instant::now() + scaled_timeout(Duration::from_secs(30));
         while names(&allocs).len() <= round {
             assert!(Instant::now() < deadline, "{name} got no directory: {}", submission.stderr());
             std::thread::sleep(Duration::from_micros(100));

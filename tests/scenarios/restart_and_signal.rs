@@ -94,7 +94,7 @@ fn an_unknown_task_or_signal_is_refused_by_name_and_nothing_happens() {
 #[test]
 fn a_finished_task_can_be_neither_restarted_nor_signalled() {
     let node = need!(Node::start(""));
-    let done = node.run_errand("done");
+    let done = node.run_short_job("done");
 
     node.cli(&["restart", &done.id]).failure();
     node.cli(&["signal", &done.id, "-s", "SIGHUP"]).failure();

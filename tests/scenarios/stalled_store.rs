@@ -9,7 +9,7 @@ const TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Returns a time from before the write began, too.
 fn stall(node: &Node) -> Result<(Blocker, Instant), Missing> {
-    node.run_errand("errand");
+    node.run_short_job("errand");
     let jobs = node.data_dir().join("records/jobs");
     let record = names(&jobs).into_iter().find(|name| name.starts_with("errand")).expect("its record");
     let rewritten = jobs.join(record).with_extension("new");

@@ -50,7 +50,7 @@ fn is_rebuilt_after(damage: impl FnOnce(&mut Vec<u8>)) {
     assert_eq!(node.await_status("web", "running").id, id);
     assert!(node.ports().leases.iter().any(|lease| lease.port == 8001 && lease.alloc_id == id));
     node.submit(&done);
-    node.run_errand("errand");
+    node.run_short_job("errand");
     assert_eq!(node.tasks_cgroup().pids(), [web.pid]);
     assert_eq!(
         (node.alloc("done").client_status.as_str(), read(node.path("ran")).as_str()),
@@ -89,7 +89,7 @@ fn a_task_that_has_restarted_is_found_again_after_each_of_two_rebuilds() {
         node.start_agent();
 
         node.await_status("web", "running");
-        node.run_errand(&format!("errand-{round}"));
+        node.run_short_job(&format!("errand-{round}"));
         assert_eq!((node.tasks_cgroup().pids(), set_aside(&node).len()), (vec![pid], round));
     }
 }
@@ -126,7 +126,7 @@ fn a_task_whose_jobs_record_is_lost_too_runs_on_and_can_be_stopped() {
     // The rebuilt store must keep it too.
     node.kill_both();
     node.start_agent();
-    node.run_errand("errand");
+    node.run_short_job("errand");
     assert_eq!(node.await_status("orphan", "running").desired_status, "run");
     assert_eq!(node.tasks_cgroup().pids(), [orphan.pid]);
     node.cli(&["stop", "orphan"]).success();
@@ -149,7 +149,7 @@ fn with_its_jobs_record_lost_a_task_outlives_a_sibling_and_is_not_restarted_on_r
     node.puppet("side").ends("exit 1");
 
     node.await_alloc("web", "lose a task", |alloc| alloc.task_states["side"].state == "dead");
-    node.run_errand("errand");
+    node.run_short_job("errand");
     assert_eq!(node.tasks_cgroup().pids(), [web.pid]);
 }
 
@@ -166,14 +166,13 @@ fn a_store_that_has_gone_back_in_time_runs_nothing_again() {
     node.puppet("work").ends("exit 0");
     node.await_status("work", "complete");
     node.cli(&["stop", "web"]).success();
-    node.run_errand("first");
+    node.run_short_job("first");
     let _ = node.end_agent(Signal::SIGKILL);
     files.iter().zip(earlier).for_each(|(file, bytes)| fs::write(file, bytes).unwrap());
-    fs::remove_file(node.data_dir().join("state.db-shm")).unwrap();
 
     node.start_agent();
 
-    node.run_errand("second");
+    node.run_short_job("second");
     assert_mentions!(node.agent_log(), "rebuilt");
     assert_eq!(["work", "web"].map(|job| node.alloc(job).client_status), ["complete", "complete"]);
     assert!(node.tasks_cgroup().pids().is_empty());
@@ -185,7 +184,7 @@ fn a_store_that_is_damaged_on_a_full_disk_is_rebuilt_once_there_is_room() {
     need!(node.use_small_disk());
     node.start_agent();
     let web = node.service("web", &[]).process();
-    node.run_errand("first");
+    node.run_short_job("first");
     let _ = node.end_agent(Signal::SIGKILL);
     overwrite(&node);
     fill(&node.data_dir().join("filler"));
@@ -194,12 +193,12 @@ fn a_store_that_is_damaged_on_a_full_disk_is_rebuilt_once_there_is_room() {
 
     node.await_status("web", "running");
     fs::remove_file(node.data_dir().join("filler")).unwrap();
-    node.run_errand("second");
+    node.run_short_job("second");
     let _ = node.end_agent(Signal::SIGKILL);
     // So that only the database can know of it.
     fs::remove_dir_all(node.data_dir().join("records/allocs")).unwrap();
     node.start_agent();
-    node.run_errand("third");
+    node.run_short_job("third");
     assert_eq!(node.tasks_cgroup().pids(), [web.pid]);
 }
 

@@ -55,7 +55,7 @@ pub use reports::{Alloc, Bind, Event, Holder, Lease, Ports, TaskState};
 pub use seat::Seat;
 pub use servers::{Consul, Vault, installed};
 pub use traffic::{await_answer, await_datagram, call};
-pub use wait::{now, patient, wait_for, wait_for_within, wait_until};
+pub use wait::{now, scaled_timeout, wait_for, wait_for_within, wait_until};
 
 /// What this machine lacks for a test.
 #[derive(Debug)]

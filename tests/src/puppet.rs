@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 
 use crate::wait::DEADLINE;
-use crate::{Process, patient, wait_for};
+use crate::{Process, scaled_timeout, wait_for};
 
 /// Whichever process now obeys the socket. Every method first waits for there to be one.
 pub struct Puppet {
@@ -40,7 +40,7 @@ impl Puppet {
     #[track_caller]
     pub fn ask(&self, step: &str) -> String {
         let mut stream = self.connect();
-        stream.set_read_timeout(Some(patient(DEADLINE))).expect("set a timeout");
+        stream.set_read_timeout(Some(scaled_timeout(DEADLINE))).expect("set a timeout");
         let mut answer = String::new();
         if let Err(error) = writeln!(stream, "{step}").and_then(|()| stream.read_to_string(&mut answer)) {
             panic!("no answer to {step:?}: {error}");

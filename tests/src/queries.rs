@@ -10,7 +10,7 @@ use serde::de::DeserializeOwned;
 
 use crate::wait::{DEADLINE, poll};
 use crate::{Alloc, Event, Job, Lease, Missing, Node, Outcome, Ports, Puppet, Task};
-use crate::{patient, wait_for, wait_until, write};
+use crate::{scaled_timeout, wait_for, wait_until, write};
 
 impl Node {
     /// Writes a job file, and returns its path.
@@ -166,7 +166,7 @@ impl Node {
 
     /// Runs a batch job to its end. What the agent was going to do at once, it has done by then.
     #[track_caller]
-    pub fn run_errand(&self, name: &str) -> Alloc {
+    pub fn run_short_job(&self, name: &str) -> Alloc {
         self.submit(Job::batch(name, Task::workload(&["exit 0"])));
         self.await_status(name, "complete")
     }
@@ -283,7 +283,7 @@ pub(crate) fn request_with(
     body: &str,
 ) -> Option<(u16, String)> {
     let mut stream = TcpStream::connect(("127.0.0.1", port)).ok()?;
-    stream.set_read_timeout(Some(patient(DEADLINE))).expect("set a timeout");
+    stream.set_read_timeout(Some(scaled_timeout(DEADLINE))).expect("set a timeout");
     let headers = format!("Host: localhost\r\nContent-Length: {}\r\n{header}", body.len());
     stream.write_all(format!("{method} {path} HTTP/1.0\r\n{headers}\r\n\r\n{body}").as_bytes()).ok()?;
     let mut response = String::new();

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant, SystemTime};
 pub(crate) const DEADLINE: Duration = Duration::from_secs(30);
 
 /// Stretches a time limit for slow machines.
-pub fn patient(duration: Duration) -> Duration {
+pub fn scaled_timeout(duration: Duration) -> Duration {
     let factor = std::env::var("TASKWARD_TEST_PATIENCE")
         .map_or(1.0, |text| text.parse().expect("TASKWARD_TEST_PATIENCE is a number"));
     duration.mul_f64(factor)
@@ -18,7 +18,7 @@ pub fn now() -> Duration {
 }
 
 pub(crate) fn poll<T>(limit: Duration, mut check: impl FnMut() -> Option<T>) -> Option<T> {
-    let deadline = Instant::now() + patient(limit);
+    let deadline = Instant::now() + scaled_timeout(limit);
     let mut pause = Duration::from_millis(2);
     loop {
         let began = Instant::now();
@@ -27,14 +27,14 @@ pub(crate) fn poll<T>(limit: Duration, mut check: impl FnMut() -> Option<T>) -> 
             return found;
         }
         // A costly check must leave time for what it waits for.
-        std::thread::sleep(patient(pause).max(began.elapsed().min(Duration::from_millis(300))));
+        std::thread::sleep(scaled_timeout(pause).max(began.elapsed().min(Duration::from_millis(300))));
         pause = (pause * 3 / 2).min(Duration::from_millis(100));
     }
 }
 
 #[track_caller]
 pub fn wait_for_within<T>(limit: Duration, what: &str, check: impl FnMut() -> Option<T>) -> T {
-    let Some(found) = poll(limit, check) else { panic!("waited {:?} for {what}", patient(limit)) };
+    let Some(found) = poll(limit, check) else { panic!("waited {:?} for {what}", scaled_timeout(limit)) };
     found
 }
 

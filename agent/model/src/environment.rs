@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 
 use crate::ids::TaskName;
-use crate::job::{Driver, Task, matches_pattern};
+use crate::job::{DriverConfig, Task, matches_pattern};
 use crate::lifecycle::Alloc;
 
 pub type Variables = BTreeMap<String, String>;
@@ -111,7 +111,7 @@ impl<'a> Environment<'a> {
         for (request, port) in alloc.ports() {
             let owner = request.task.as_ref();
             let mapped = match owner.and_then(|owner| alloc.task(owner)).map(|task| &task.driver) {
-                Some(Driver::Docker(docker)) if owner == Some(name) => {
+                Some(DriverConfig::Docker(docker)) if owner == Some(name) => {
                     docker.settings.port_map.get(&port.label).copied()
                 }
                 _ => None,

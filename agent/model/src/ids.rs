@@ -50,3 +50,16 @@ pub struct JobKey {
     pub namespace: Namespace,
     pub id: JobId,
 }
+
+/// The stored form of a pid that may be unknown, which has 0 for that.
+pub(crate) mod pid_or_zero {
+    use serde::{Deserialize, Deserializer, Serializer};
+
+    pub fn serialize<S: Serializer>(pid: &Option<u32>, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_u32(pid.unwrap_or_default())
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<u32>, D::Error> {
+        Ok(Some(u32::deserialize(deserializer)?).filter(|&pid| pid != 0))
+    }
+}

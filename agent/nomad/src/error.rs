@@ -28,7 +28,12 @@ impl Error {
         matches!(self, Self::TooLarge(..) | Self::Malformed(_))
     }
 
-    /// Servers give no codes, only text.
+    /// Whether a service that was to be deregistered is gone already.
+    pub fn is_unknown_service(&self) -> bool {
+        matches!(self, Self::Refused(text) if text.contains("service registration not found"))
+    }
+
+    /// Servers give no codes, only text, so this module alone knows their words.
     pub fn is_denial(&self) -> bool {
         let denials = ["Permission denied", "ACL token not found", "ACL token expired"];
         matches!(self, Self::Refused(text) if denials.iter().any(|denial| text.contains(denial)))

@@ -1,21 +1,16 @@
 //! The command line's side of `api.sock`.
 
+use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, bail};
-use axum::body::Bytes;
-use http_body_util::{BodyExt, Full};
-use hyper::body::Incoming;
-use hyper::{Method, Request, Response};
-use hyper_util::rt::TokioIo;
+use anyhow::{Context, Result, anyhow};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
-use rustix::io::Errno;
+use reqwest::{Method, Response, StatusCode, Upgraded, header};
 use serde::de::DeserializeOwned;
 use taskward_model::ids::{AllocId, JobKey, TaskName};
-use taskward_supervisor::layout::with_socket_path;
+use taskward_operations::types::{Accepted, Failure, JobReport};
+use taskward_supervisor::layout::SocketPath;
 use taskward_supervisor::logs::Stream;
-
-use crate::api::types::{Accepted, Failure, JobReport};
 
 #[derive(Clone)]
 pub struct Client {
@@ -80,67 +75,69 @@ impl Client {
 
     /// The same, for any body.
     pub async fn stream(&self, path: &str, mut take: impl FnMut(&[u8]) -> bool) -> Result<()> {
-        let mut body = self.request(Method::GET, path, Vec::new()).await?.into_body();
-        while let Some(frame) = body.frame().await {
-            if frame
-                .context("the agent went away in the middle of its answer")?
-                .data_ref()
-                .is_some_and(|data| !take(data))
-            {
+        let mut response = self.request(Method::GET, path, Vec::new()).await?;
+        while let Some(data) =
+            response.chunk().await.context("the agent went away in the middle of its answer")?
+        {
+            if !take(&data) {
                 break;
             }
         }
         Ok(())
     }
 
-    async fn request(&self, method: Method, path: &str, body: Vec<u8>) -> Result<Response<Incoming>> {
-        self.send(Request::builder().method(method).uri(path), body).await
+    /// Posts the body, and switches the connection to `protocol`.
+    pub async fn upgrade(&self, path: &str, protocol: &str, body: Vec<u8>) -> Result<Upgraded> {
+        let headers = [(header::CONNECTION, "upgrade".parse()?), (header::UPGRADE, protocol.parse()?)];
+        let response = self.send(Method::POST, path, headers.into_iter().collect(), body).await?;
+        response.upgrade().await.context("switch protocols")
     }
 
-    /// The request may ask for an upgrade.
-    pub async fn send(
+    async fn request(&self, method: Method, path: &str, body: Vec<u8>) -> Result<Response> {
+        self.send(method, path, Default::default(), body).await
+    }
+
+    async fn send(
         &self,
-        request: hyper::http::request::Builder,
+        method: Method,
+        path: &str,
+        headers: header::HeaderMap,
         body: Vec<u8>,
-    ) -> Result<Response<Incoming>> {
-        let stream = self.connect()?;
-        stream.set_nonblocking(true)?;
-        let (mut sender, connection) =
-            hyper::client::conn::http1::handshake(TokioIo::new(tokio::net::UnixStream::from_std(stream)?))
-                .await?;
-        tokio::spawn(connection.with_upgrades());
-        let request = request
-            .header("Host", "localhost")
-            .header("Content-Type", "application/json")
-            .body(Full::new(Bytes::from(body)))?;
-        let response =
-            sender.send_request(request).await.context("the agent went away before it answered")?;
-        if response.status().is_success() || response.status() == hyper::StatusCode::SWITCHING_PROTOCOLS {
+    ) -> Result<Response> {
+        let socket = SocketPath::new(&self.data_dir.join("api.sock"))
+            .map_err(|error| self.explain(io::Error::from(error).into()))?;
+        let client = reqwest::Client::builder().unix_socket(socket.path()).tls_certs_only([]).build()?;
+        let request = client.request(method, format!("http://localhost{path}")).headers(headers).body(body);
+        let response = request.send().await.map_err(|error| self.explain(error.into()))?;
+        let status = response.status();
+        if status.is_success() || status == StatusCode::SWITCHING_PROTOCOLS {
             return Ok(response);
         }
-        let status = response.status();
-        let body = response.into_body().collect().await?.to_bytes();
+        let body = response.bytes().await?;
         Err(match serde_json::from_slice(&body) {
             Ok(failure) => Refused(failure).into(),
             Err(_) => anyhow!("the agent answered {status}: {}", String::from_utf8_lossy(&body)),
         })
     }
 
-    fn connect(&self) -> Result<std::os::unix::net::UnixStream> {
-        let socket = self.data_dir.join("api.sock");
-        match with_socket_path("connect to", &socket, |path| std::os::unix::net::UnixStream::connect(path)) {
-            Err(error) if error.is(Errno::NOENT) || error.is(Errno::CONNREFUSED) => bail!(
-                "no agent is running in {}; start one with `systemctl start taskward` or `taskward agent`, or name its --data-dir",
-                self.data_dir.display()
+    /// Says why there was no answer.
+    fn explain(&self, error: anyhow::Error) -> anyhow::Error {
+        let (directory, socket) = (self.data_dir.display(), self.data_dir.join("api.sock"));
+        match error.chain().find_map(|cause| cause.downcast_ref::<io::Error>()).map(io::Error::kind) {
+            Some(ErrorKind::NotFound | ErrorKind::ConnectionRefused) => anyhow!(
+                "no agent is running in {directory}; start one with `systemctl start taskward` or `taskward agent`, or name its --data-dir"
             ),
-            Err(error) if error.is(Errno::ACCESS) => {
-                bail!(
+            Some(ErrorKind::PermissionDenied) => {
+                anyhow!(
                     "{} is for root and taskward.api_group. Run:\n\n    {}\n",
                     socket.display(),
                     super::as_root()
                 )
             }
-            other => Ok(other?),
+            _ if error.downcast_ref().is_none_or(reqwest::Error::is_connect) => {
+                anyhow!("connect to {}: {}", socket.display(), error.root_cause())
+            }
+            _ => anyhow!("the agent went away before it answered: {}", error.root_cause()),
         }
     }
 }
@@ -149,8 +146,7 @@ pub fn job_path(job: &JobKey, suffix: &str) -> String {
     format!("/v1/job/{}{suffix}?namespace={}", encoded(&job.id.0), encoded(&job.namespace.0))
 }
 
-async fn json<T: DeserializeOwned>(response: Response<Incoming>) -> Result<T> {
-    let body =
-        response.into_body().collect().await.context("the agent went away before it answered")?.to_bytes();
+async fn json<T: DeserializeOwned>(response: Response) -> Result<T> {
+    let body = response.bytes().await.context("the agent went away before it answered")?;
     serde_json::from_slice(&body).context("read the agent's answer")
 }

@@ -8,12 +8,12 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::json;
 use taskward_model::ids::{JobKey, TaskName};
 use taskward_model::job::child::MAX_PAYLOAD;
+use taskward_operations::types::{Collected, Dispatched};
 
 use super::client::{Client, job_path};
 use super::format::printable;
 use super::progress::{self, Goal, Watch};
 use super::target;
-use crate::api::types::{Collected, Dispatched};
 
 /// Sends the request to each live allocation of the target that has the task.
 async fn for_each_alloc(

@@ -6,9 +6,12 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
+use taskward_runtime::blocking::aside;
 
 use anyhow::{Context, Result, bail};
 use taskward_model::ids::{AllocId, TaskName};
+use taskward_operations::types::{AgentInfo, Allocation, JobReport};
+use taskward_runtime::host::Bpf;
 use taskward_supervisor::layout::Layout;
 use taskward_supervisor::logs::Stream;
 use tokio::signal::unix::{Signal, SignalKind, signal};
@@ -19,8 +22,6 @@ use super::job_file::{self, JobFile};
 use super::logs::Lines;
 use super::progress::{Watch, check_outcome};
 use super::{block_on, require_root};
-use crate::api::types::{AgentInfo, Allocation, JobReport};
-use crate::daemon::Bpf;
 
 pub fn run(args: &job_file::Args, config: &[PathBuf], data_dir: Option<PathBuf>) -> Result<()> {
     let file = JobFile::read(args)?;
@@ -45,7 +46,7 @@ pub fn run(args: &job_file::Args, config: &[PathBuf], data_dir: Option<PathBuf>)
             }
             Err(error) => Err(error),
         };
-        scratch.remove().and(result)
+        aside(move || scratch.remove()).await.flatten().and(result)
     })
 }
 
@@ -81,7 +82,7 @@ impl Scratch {
         if !self.path.exists() {
             return Ok(());
         }
-        crate::teardown::run(&Layout::open(&self.path)?)?;
+        crate::daemon::teardown::run(&Layout::open(&self.path)?)?;
         let remove = || {
             for entry in self.path.read_dir()? {
                 let entry = entry?;

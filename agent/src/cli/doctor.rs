@@ -6,6 +6,10 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use serde::Serialize;
 use taskward_config::{BpfMode, Config, Loaded};
+use taskward_docker::{self, Engine, Health};
+use taskward_hooks::network::Plugins;
+use taskward_operations::types::AgentInfo;
+use taskward_runtime::host::Bpf;
 use taskward_sys::cgroup::{self, Cgroup};
 use taskward_sys::confined::Dir;
 use taskward_sys::controllers::{Controller, Controllers};
@@ -14,10 +18,7 @@ use taskward_sys::{limits, mount};
 
 use super::client::Client;
 use super::{as_root, block_on, format, usual_data_dir};
-use crate::api::types::AgentInfo;
-use crate::daemon::{Bpf, ephemeral_overlap, install_bpf};
-use crate::drivers::docker::{self, Engine, Health};
-use crate::network::Plugins;
+use crate::daemon::{ephemeral_overlap, install_bpf};
 
 const NEWER_KERNEL: &str = "run Linux 6.1 or later; in a container, run it privileged";
 
@@ -90,7 +91,8 @@ pub fn run(data_dir: Option<PathBuf>, paths: &[PathBuf], json: bool) -> Result<(
         Dir::trusted("/".as_ref()).and_then(|root| root.dir(".")).map(|_| "works".into()).map_err(Into::into),
         NEWER_KERNEL,
     );
-    let diagnostics = crate::ports::diagnostics_work().map(|()| "TCP and UDP".into()).map_err(Into::into);
+    let diagnostics =
+        taskward_reconciler::ports::diagnostics_work().map(|()| "TCP and UDP".into()).map_err(Into::into);
     report.want(
         "socket diagnostics",
         diagnostics,
@@ -173,7 +175,7 @@ fn controllers() -> Result<String> {
 }
 
 fn engine(config: &Config) -> Result<String> {
-    let engine = Engine::new(docker::socket(config), String::new(), String::new());
+    let engine = Engine::new(taskward_docker::socket(config), String::new(), String::new());
     match block_on(async { Ok(engine.probe().await) })? {
         Health::Down(cause) => bail!(cause),
         Health::Up(version) => Ok(format!("Engine {version}, at {}", engine.socket.display())),

@@ -3,12 +3,12 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use taskward_operations::types::NodeEvent;
 
 use super::client::{Client, Refused, encoded};
 use super::format::event_line;
 use super::output;
 use super::target::{self, Target};
-use crate::api::types::NodeEvent;
 
 const RECONNECT: Duration = Duration::from_millis(250);
 

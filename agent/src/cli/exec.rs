@@ -7,13 +7,11 @@ use std::convert::Infallible;
 use std::io::{self, IsTerminal};
 use std::os::fd::{AsFd, BorrowedFd};
 
-use crate::exec::wire::{Frame, MAX_PAYLOAD, PROTOCOL, Request, Size, Terminal};
 use anyhow::{Context, Result, bail};
-use hyper::header;
-use hyper_util::rt::TokioIo;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
 use rustix::termios::{OptionalActions, Termios, tcgetattr, tcgetwinsize, tcsetattr};
+use taskward_runtime::exec::wire::{Frame, MAX_PAYLOAD, PROTOCOL, Request, Size, Terminal};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::{Notify, mpsc, oneshot};
@@ -52,12 +50,8 @@ pub async fn run(client: &Client, args: Args) -> Result<i32> {
     let resizes = signal(SignalKind::window_change())?;
     let terminal = tty.then(|| Terminal { name: std::env::var("TERM").ok(), size: size() });
     let body = serde_json::to_vec(&Request { task: task.0, command: args.command, terminal })?;
-    let request = hyper::Request::post(format!("/v1/taskward/exec/{alloc}"))
-        .header(header::CONNECTION, "upgrade")
-        .header(header::UPGRADE, PROTOCOL);
-    let connection =
-        hyper::upgrade::on(client.send(request, body).await?).await.context("connect to the command")?;
-    let (reader, writer) = tokio::io::split(TokioIo::new(connection));
+    let connection = client.upgrade(&format!("/v1/taskward/exec/{alloc}"), PROTOCOL, body).await?;
+    let (reader, writer) = tokio::io::split(connection);
 
     let raw = tty && io::stdin().is_terminal();
     let fatal =

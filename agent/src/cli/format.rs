@@ -6,10 +6,10 @@ use std::time::Duration;
 use clap::builder::styling::{AnsiColor, Style};
 use taskward_model::ids::{AllocId, TaskName};
 use taskward_model::time::{Span, Wall};
+use taskward_operations::types::Event;
 use unicode_width::UnicodeWidthStr;
 
 use super::output;
-use crate::api::types::Event;
 
 /// The columns whose words are coloured.
 const STATES: [&str; 3] = ["STATUS", "STATE", "EVENT"];

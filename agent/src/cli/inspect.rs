@@ -3,11 +3,11 @@
 use std::net::SocketAddr;
 
 use anyhow::Result;
+use taskward_operations::types::{Allocation, GroupSummary, Holder, JobReport, JobStub, Ports, Why, word};
 
 use super::client::Client;
 use super::format::{self, clock_time, moment, printable, state, table};
 use super::target::{self, Target, current};
-use crate::api::types::{Allocation, GroupSummary, Holder, JobReport, JobStub, Ports, Why, word};
 
 /// With more allocations than this, `status` leaves their events to `events`.
 const MAX_WITH_EVENTS: usize = 5;

@@ -33,7 +33,7 @@ pub async fn run(client: &Client, args: Args) -> Result<()> {
     if let Some(event) =
         state.into_iter().flat_map(|state| &state.events).find(|event| event.kind == "Collected")
     {
-        let kept = crate::kept_output::MAX_BYTES >> 10;
+        let kept = taskward_runtime::kept_output::MAX_BYTES >> 10;
         remark!("{}. At most the last {kept} KiB of this output remain.", event.display_message);
     }
     let stream = if args.stderr { Stream::Stderr } else { Stream::Stdout };

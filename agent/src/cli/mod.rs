@@ -34,16 +34,17 @@ mod stats;
 mod target;
 mod var;
 
+use crate::MakeDrivers;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Result, bail};
 use clap::{Parser, Subcommand};
+use taskward_runtime::blocking::block_on;
 use taskward_supervisor::layout::Layout;
 
 use self::client::Client;
 use self::job_file::JobFile;
-use crate::blocking::block_on;
 use crate::daemon::systemd::DATA_LINK;
 
 const DEFAULT_DATA_DIR: &str = "/var/lib/taskward";
@@ -234,8 +235,8 @@ enum Command {
     },
 }
 
-pub fn main() -> ExitCode {
-    match dispatch(Cli::parse()).and_then(|()| output::outcome()) {
+pub fn main(drivers: MakeDrivers) -> ExitCode {
+    match dispatch(Cli::parse(), drivers).and_then(|()| output::outcome()) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) if error.is::<Reported>() => ExitCode::FAILURE,
         Err(error) => {
@@ -247,14 +248,14 @@ pub fn main() -> ExitCode {
     }
 }
 
-fn dispatch(Cli { data_dir: given, command }: Cli) -> Result<()> {
+fn dispatch(Cli { data_dir: given, command }: Cli, drivers: MakeDrivers) -> Result<()> {
     let data_dir = given.clone().unwrap_or_else(usual_data_dir);
     let client = Client::new(&data_dir);
     match command {
-        Command::Agent { config, role } => serve::agent(given, &config.paths, role),
+        Command::Agent { config, role } => serve::agent(given, &config.paths, role, drivers),
         Command::Supervisor { open_files, systemd } => serve::supervisor(&data_dir, open_files, systemd),
         Command::Holder { systemd } => serve::holder(&data_dir, systemd),
-        Command::Shutdown => serve::shutdown(&data_dir),
+        Command::Shutdown => serve::shutdown(&data_dir, drivers),
         Command::Completions { shell } => manual::completions(shell),
         Command::Man { directory } => manual::pages(&directory),
         Command::Dev { file, config } => dev::run(&file, &config.paths, given),
@@ -264,8 +265,8 @@ fn dispatch(Cli { data_dir: given, command }: Cli) -> Result<()> {
         Command::Stats { target, json } => block_on(stats::run(&client, &target, json)),
         Command::Var(args) => block_on(var::run(&client, args)),
         Command::Checks { target, json } => block_on(stats::checks(&client, &target, json)),
-        Command::Render => crate::supplies::templates::serve(),
-        Command::Fetch => crate::artifacts::child::serve(),
+        Command::Render => taskward_hooks::serve_rendering(),
+        Command::Fetch => taskward_hooks::artifacts::child::serve(),
         Command::Teardown => teardown(&data_dir),
         Command::Run { file, detach } => block_on(progress::run(&client, &JobFile::read(&file)?, detach)),
         Command::Stop { job, detach } => block_on(progress::stop(&client, &job, detach)),
@@ -292,7 +293,7 @@ fn usual_data_dir() -> PathBuf {
 
 fn teardown(data_dir: &std::path::Path) -> Result<()> {
     require_root("teardown removes cgroups and mounts")?;
-    if data_dir.exists() && crate::teardown::run(&Layout::open(data_dir)?)? {
+    if data_dir.exists() && crate::daemon::teardown::run(&Layout::open(data_dir)?)? {
         say!("Everything of {} has ended. Its files remain, and can be deleted.", data_dir.display());
     } else {
         say!("No agent has run in {}, so there is nothing to end.", data_dir.display());

@@ -24,7 +24,7 @@ pub fn is_open() -> bool {
 pub async fn closed() {
     // With no events asked for, only an error or a hang-up ends the wait.
     let wait = || retry_on_intr(|| poll(&mut [PollFd::new(&io::stdout(), PollFlags::empty())], None));
-    if !matches!(crate::blocking::aside(wait).await, Ok(Ok(_))) {
+    if !matches!(taskward_runtime::blocking::aside(wait).await, Ok(Ok(_))) {
         std::future::pending().await
     }
 }

@@ -6,6 +6,9 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail};
 use taskward_model::ids::{AllocId, JobKey, TaskName};
 use taskward_model::lifecycle::ClientStatus;
+use taskward_operations::types::{
+    Allocation, DeploymentStatus, DesiredStatus, Event, JobReport, NoteKind, State, TaskState,
+};
 
 use super::client::Client;
 use super::format::{event_line, printable};
@@ -13,9 +16,6 @@ use super::inspect::show_notes;
 use super::job_file::JobFile;
 use super::output::Ticker;
 use super::target;
-use crate::api::types::{
-    Allocation, DeploymentStatus, DesiredStatus, Event, JobReport, NoteKind, State, TaskState,
-};
 
 /// A service that is still up after this long did not crash on starting.
 const STEADY: Duration = Duration::from_secs(1);

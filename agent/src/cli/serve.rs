@@ -1,16 +1,17 @@
 //! The commands that become long-lived processes.
 
+use crate::MakeDrivers;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use rustix::process::{Resource, Rlimit};
 use taskward_config::{Loaded, Taskward};
+use taskward_runtime::host::Starter;
 use taskward_supervisor::layout::Layout;
 use tracing::level_filters::LevelFilter;
 
 use super::{DEFAULT_DATA_DIR, require_root};
 use crate::daemon::{self, Invocation, Purpose, systemd};
-use crate::link::Starter;
 use crate::log_queue::LogQueue;
 
 const UNSHIELDED: &str = "an `exec` task could change this program's file";
@@ -25,12 +26,12 @@ pub struct Role {
     throwaway: bool,
 }
 
-pub fn agent(data_dir: Option<PathBuf>, paths: &[PathBuf], role: Role) -> Result<()> {
-    start_agent(data_dir, paths, role, Purpose::Serve)
+pub fn agent(data_dir: Option<PathBuf>, paths: &[PathBuf], role: Role, drivers: MakeDrivers) -> Result<()> {
+    start_agent(data_dir, paths, role, Purpose::Serve, drivers)
 }
 
 /// Becomes an agent with the configuration of the last one, only to stop the tasks.
-pub fn shutdown(data_dir: &Path) -> Result<()> {
+pub fn shutdown(data_dir: &Path, drivers: MakeDrivers) -> Result<()> {
     require_root("shutdown stops tasks")?;
     let last = match data_dir.exists() {
         true => Invocation::read(&Layout::open(data_dir)?)?,
@@ -41,10 +42,16 @@ pub fn shutdown(data_dir: &Path) -> Result<()> {
         return Ok(());
     };
     let role = Role { systemd: starter == Starter::Systemd, throwaway: false };
-    start_agent(Some(data_dir.into()), &paths, role, Purpose::ShutDown)
+    start_agent(Some(data_dir.into()), &paths, role, Purpose::ShutDown, drivers)
 }
 
-fn start_agent(data_dir: Option<PathBuf>, paths: &[PathBuf], role: Role, purpose: Purpose) -> Result<()> {
+fn start_agent(
+    data_dir: Option<PathBuf>,
+    paths: &[PathBuf],
+    role: Role,
+    purpose: Purpose,
+    drivers: MakeDrivers,
+) -> Result<()> {
     let Role { systemd, throwaway } = role;
     // First, since all before it is done twice.
     let shielded = daemon::shield_program();
@@ -83,6 +90,7 @@ fn start_agent(data_dir: Option<PathBuf>, paths: &[PathBuf], role: Role, purpose
         &data_dir,
         if systemd { Starter::Systemd } else { Starter::Agent },
         purpose,
+        drivers,
     );
     // Whatever reads the log must be able to read its most important line.
     let result = result.map_err(|error| match is_json {

@@ -5,11 +5,11 @@ use std::collections::BTreeMap;
 use anyhow::{Result, ensure};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use serde_json::Value;
+use taskward_operations::types::Allocation;
 
 use super::client::Client;
 use super::format::{self, table};
 use super::target;
-use crate::api::types::Allocation;
 
 /// Each reading takes a moment, so several are taken together.
 const AT_ONCE: usize = 16;

@@ -4,10 +4,10 @@ use std::collections::HashSet;
 
 use anyhow::{Context, Result, bail};
 use taskward_model::ids::{AllocId, JobKey, TaskName};
+use taskward_operations::types::{Allocation, DesiredStatus, JobStub};
 
 use super::client::{Client, encoded};
 use super::format::printable;
-use crate::api::types::{Allocation, DesiredStatus, JobStub};
 
 /// The latest in each place, and any others that have not ended. Of children, the latest few.
 pub fn current(mut allocs: Vec<Allocation>) -> Vec<Allocation> {

@@ -3,27 +3,20 @@
 use std::os::fd::AsFd;
 use std::path::Path;
 use std::time::Duration;
+use taskward_runtime::host::Bpf;
 
 use anyhow::{Context, Result, bail, ensure};
 use rustix::io::Errno;
-use serde::{Deserialize, Serialize};
 use taskward_config::{BpfMode, Taskward};
 use taskward_ebpf::{Attachment, Installed};
+use taskward_runtime::records::write_record;
 use taskward_supervisor::layout::Layout;
 use taskward_sys::cgroup::{self, Cgroup};
 use taskward_sys::controllers::{Controller, Controllers};
 use taskward_sys::{lock, mount, process};
 
-use crate::records::write_record;
-
 /// Marks the ancestors of our tree that we made, and that `teardown` may therefore remove.
-pub const CREATED_MARK: &str = "user.taskward.created";
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Bpf {
-    Active,
-    Off(String),
-}
+const CREATED_MARK: &str = "user.taskward.created";
 
 pub fn prepare_cgroups(layout: &Layout, settings: &Taskward) -> Result<Cgroup> {
     let root = cgroup::root().context("Taskward needs cgroup v2; see `taskward doctor`")?;
@@ -38,7 +31,7 @@ pub fn prepare_cgroups(layout: &Layout, settings: &Taskward) -> Result<Cgroup> {
         (_, earlier) => {
             // A supervisor learns the tree only when it starts.
             lock::kill_holder(&layout.supervisor_lock(), Duration::from_secs(10))?;
-            earlier.as_ref().map_or(Ok(()), crate::teardown::remove_tree)?;
+            earlier.as_ref().map_or(Ok(()), remove_tree)?;
             // Recorded first, so that nothing is ever made that `teardown` could not find.
             write_record(&layout.cgroup_parent_record(), &format!("{wanted}\n"))?;
         }
@@ -93,7 +86,7 @@ pub fn prepare_bpf(layout: &Layout, tree: &Cgroup, settings: &Taskward) -> Resul
         match install_bpf(&pins, tree, &host, settings.enforce_host_ports) {
             Ok(installed) => {
                 tracing::info!(programs = ?installed, "BPF is active");
-                crate::metrics::METRICS.bpf_active.set(1);
+                taskward_runtime::metrics::METRICS.bpf_active.set(1);
                 return Ok(Bpf::Active);
             }
             Err(error) if matches!(error.downcast_ref(), Some(taskward_ebpf::Error::NewerFormat(_))) => {
@@ -160,4 +153,18 @@ pub fn shield_program() -> Result<()> {
     let (mut again, mut arguments) =
         (std::process::Command::new(format!("/proc/self/fd/{}", shielded.as_raw_fd())), std::env::args_os());
     Err(again.arg0(arguments.next().unwrap_or_default()).args(arguments).exec().into())
+}
+
+/// Removes an empty tree, and those of its ancestors that an agent made and no other uses.
+pub fn remove_tree(tree: &Cgroup) -> taskward_sys::Result<()> {
+    let controllers = Controllers::of(tree)?;
+    controllers.remove(tree)?;
+    for removed in controllers.twins(tree).map(|(_, twin)| twin).chain([tree.clone()]) {
+        for ancestor in removed.path().ancestors().skip(1).map(Cgroup::at).filter(Cgroup::exists) {
+            if !ancestor.note(CREATED_MARK).is_ok_and(|mark| mark.is_some()) || ancestor.remove().is_err() {
+                break;
+            }
+        }
+    }
+    Ok(())
 }

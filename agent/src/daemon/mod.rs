@@ -3,8 +3,10 @@
 mod kernel;
 mod node;
 mod runtime;
+mod serve;
 mod shutdown;
 pub mod systemd;
+pub mod teardown;
 
 use std::collections::BTreeMap;
 use std::fs::{self, DirBuilder};
@@ -13,28 +15,26 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
-pub use kernel::{Bpf, CREATED_MARK, install_bpf, shield_program};
-pub use node::{ephemeral_overlap, ephemeral_ports};
-pub use shutdown::Invocation;
+use taskward_cluster::{Membership, takeover};
 use taskward_config::Config;
+use taskward_hooks::Hooks;
+use taskward_hooks::network::Plugins;
+use taskward_operations::Operations;
+use taskward_reconciler::Executor;
+use taskward_reconciler::store::{Contents, Origin, Store};
+use taskward_runtime::driver::Drivers;
+use taskward_runtime::host::{Host, NodeResources, Starter};
+use taskward_runtime::report::Reporter;
 use taskward_supervisor::layout::Layout;
 use taskward_sys::lock::{self, Holder, Lock};
 use taskward_sys::{On, limits, mount};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
 
-use crate::cluster::{self, Member, Membership};
-use crate::drivers::docker::{self, Docker};
-use crate::host::Host;
-use crate::link::Starter;
-use crate::lookups::Watches;
-use crate::network::{Plugins, Turns};
-use crate::reconciler::Reconciler;
-use crate::services::{self};
-use crate::store::{Contents, Origin, Store};
-use crate::variables::Variables;
-use crate::web::Api;
-use crate::{api, artifacts, link};
+pub use self::kernel::{install_bpf, shield_program};
+pub use self::node::ephemeral_overlap;
+pub use self::shutdown::Invocation;
+use crate::MakeDrivers;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Purpose {
@@ -49,13 +49,14 @@ pub fn run(
     data_dir: &Path,
     starter: Starter,
     purpose: Purpose,
+    make_drivers: MakeDrivers,
 ) -> Result<()> {
     let own_pid =
         fs::read_link("/proc/self").is_ok_and(|pid| pid == Path::new(&std::process::id().to_string()));
     ensure!(own_pid, "/proc is not this pid namespace's; mount its own, as `unshare --mount-proc` does");
     limits::raise_open_files();
 
-    cluster::takeover::check(&config, data_dir)?;
+    takeover::check(&config, data_dir)?;
     let (layout, _lock) = claim(data_dir)?;
     let (store, contents) = Store::open(&layout)?;
     check_mode(&config, &contents)?;
@@ -82,75 +83,64 @@ pub fn run(
     let disk = rustix::fs::statvfs(layout.allocs()).on("measure", layout.allocs())?;
     let disk_mb = disk.f_blocks.saturating_mul(disk.f_frsize) >> 20;
     let boot_id = procfs::sys::kernel::random::boot_id().context("read the boot id")?;
-    let key = config.cluster().and_then(|cluster| Some(cluster.tls.as_ref()?.key_file.clone()));
-    let state_dir = config.cluster().and_then(|cluster| cluster.state_dir.clone());
-    let private_paths = paths
-        .iter()
-        .cloned()
-        .chain([layout.root().to_owned()])
-        .chain(key)
-        .chain(state_dir)
-        .chain(
-            [&config.consul.endpoint]
-                .into_iter()
-                .chain(config.vault.as_ref().map(|vault| &vault.endpoint))
-                .filter_map(|api| Some(api.identity.clone()?.1)),
-        )
-        .chain(config.docker.auth_config.clone())
-        .collect();
-    let (docker, network_turns) = (Docker::new(&config, &layout, &boot_id), Turns::default());
+    let private_paths = private_paths(&config, paths, &layout);
     for name in
         ["CONSUL_HTTP_ADDR", "CONSUL_HTTP_TOKEN"].into_iter().filter(|name| std::env::var_os(name).is_some())
     {
         tracing::warn!("{name} is not read; set `address` and `token` in the `consul` block");
     }
-    artifacts::clear(&layout);
+    let resources = NodeResources { cpus, pool, total, capacity, disk_mb };
     let host = Arc::new(Host {
-        consul: Api::consul(config.consul.endpoint.clone()),
-        vault: config.vault.as_ref().map(|vault| Api::vault(vault.endpoint.clone())),
-        variables: Variables::load(layout.variables())?,
-        watches: Watches::default(),
-        catalog: Default::default(),
-        consul_verdicts: Default::default(),
-        session: Default::default(),
-        identities: Default::default(),
         config,
         starter,
-        is_shutting_down: purpose == Purpose::ShutDown,
         layout,
         tree,
         controllers,
-        cpus,
         bpf,
         boot_id,
         node,
-        pool,
-        total,
-        capacity,
-        disk_mb,
+        resources,
         private_paths,
-        plugins,
-        network_turns,
-        docker,
     });
+    let (reporter, reports) = Reporter::channel();
+    let drivers = Drivers::new(Arc::clone(&host), reporter.clone(), make_drivers(&host, &reporter));
+    let hooks = Arc::new(Hooks::new(Arc::clone(&host), drivers.clone(), reporter, plugins)?);
 
     let runtime = runtime::build()?;
     let result = runtime.block_on(async {
         reap_children()?;
+        let (parts, stored) = ((drivers.clone(), Arc::clone(&hooks), reports), (store, contents));
+        let (executor, reconciler) =
+            Executor::new(Arc::clone(&host), parts, stored, purpose == Purpose::ShutDown)?;
+        let operations = Operations { host: Arc::clone(&host), reconciler, drivers, hooks };
         match purpose {
-            Purpose::Serve => serve(Arc::clone(&host), store, contents, membership).await,
-            Purpose::ShutDown => shutdown::run(Arc::clone(&host), store, contents).await,
+            Purpose::Serve => serve::run(executor, operations, membership).await,
+            Purpose::ShutDown => shutdown::run(executor, operations).await,
         }
     });
     // Waiting for a stalled disk would gain nothing: ending at any instant is safe.
     runtime.shutdown_background();
     if purpose == Purpose::ShutDown {
-        crate::teardown::withdraw(&host.layout, Some(&host.config), |warning| tracing::warn!("{warning}"));
+        teardown::withdraw(&host.layout, Some(&host.config), |warning| tracing::warn!("{warning}"));
     }
     for path in [host.layout.api_socket(), host.layout.agent_pid()] {
         let _ = fs::remove_file(path);
     }
     result
+}
+
+/// Our data, configuration and keys, which no sandbox may show.
+fn private_paths(config: &Config, config_paths: &[PathBuf], layout: &Layout) -> Vec<PathBuf> {
+    let cluster = config.cluster();
+    let endpoints =
+        [&config.consul.endpoint].into_iter().chain(config.vault.as_ref().map(|vault| &vault.endpoint));
+    let mut paths = config_paths.to_vec();
+    paths.push(layout.root().into());
+    paths.extend(cluster.and_then(|cluster| Some(cluster.tls.as_ref()?.key_file.clone())));
+    paths.extend(cluster.and_then(|cluster| cluster.state_dir.clone()));
+    paths.extend(endpoints.filter_map(|endpoint| Some(endpoint.identity.clone()?.1)));
+    paths.extend(config.docker.auth_config.clone());
+    paths
 }
 
 /// Work from the other mode would run on with nobody to answer for it.
@@ -221,73 +211,4 @@ fn reap_children() -> Result<()> {
         }
     });
     Ok(())
-}
-
-async fn serve(
-    host: Arc<Host>,
-    store: Store,
-    contents: Contents,
-    membership: Option<Membership>,
-) -> Result<()> {
-    let mut terminate = signal(SignalKind::terminate())?;
-    let mut interrupt = signal(SignalKind::interrupt())?;
-    let mut restart = signal(SignalKind::user_defined2())?;
-    // Nomad's signal to reload, which must not end us.
-    let mut reload = signal(SignalKind::hangup())?;
-
-    let listeners = api::Listeners::bind(&host).await?;
-    let (mut reconciler, handle) =
-        Reconciler::restore(Arc::clone(&host), store, contents, link::start(Arc::clone(&host)))?;
-    let member = membership.map(|membership| Member::new(Arc::clone(&host), handle.clone(), membership));
-    let work = async {
-        tokio::spawn(docker::tend(Arc::clone(&host), handle.clone()));
-        // Nobody is answered from the store alone: only the kernel knows what is alive.
-        reconciler.catch_up().await?;
-        listeners.serve(&host, handle.clone());
-        tokio::spawn(systemd::keep_watchdog(handle));
-        tracing::info!(data_dir = %host.layout.root().display(), "ready");
-        // Only now is the catalog whole, and what is not in it fit to remove.
-        tokio::spawn(services::consul::tend(Arc::clone(&host)));
-        tokio::spawn(crate::supplies::revocation::tend(Arc::clone(&host)));
-        if let Some(member) = &member {
-            tokio::spawn(Arc::clone(member).run());
-            tokio::spawn(services::nomad::tend(Arc::clone(&host)));
-            tokio::spawn(cluster::neighbours::watch(Arc::clone(&host)));
-        }
-        reconciler.run().await
-    };
-    let reloads = async {
-        while reload.recv().await.is_some() {
-            match &member {
-                Some(member) => member.reload().await,
-                None => {
-                    tracing::warn!("SIGHUP reloads nothing; restart the agent, which leaves tasks running")
-                }
-            }
-        }
-    };
-    let end = async {
-        // Whether a signal asks for a drain first.
-        let mut next = async || {
-            let drain = host.config.cluster().and_then(|cluster| cluster.drain.as_ref());
-            tokio::select! {
-                _ = terminate.recv() => drain.filter(|drain| drain.on_terminate),
-                _ = interrupt.recv() => drain.filter(|drain| drain.on_interrupt),
-                _ = restart.recv() => None,
-            }
-        };
-        if let (Some(drain), Some(member)) = (next().await, &member) {
-            tokio::select! {
-                drained = member.drain(drain) => return drained,
-                _ = next() => {}
-            }
-        }
-        tracing::info!("ending; tasks go on running");
-        Ok(())
-    };
-    tokio::select! {
-        result = work => result,
-        result = end => result,
-        () = reloads => Ok(()),
-    }
 }

@@ -2,18 +2,17 @@
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
-use std::ops::RangeInclusive;
+use taskward_reconciler::ports::ephemeral_ports;
 
 use anyhow::{Context, Result, ensure};
 use taskward_config::{Client, Config, Ranges};
+use taskward_hooks::network::Plugins;
 use taskward_model::environment::{Node, is_private};
 use taskward_model::job::{Share, Signal, matches_pattern};
 use taskward_model::ports::{HostNetwork, Pool};
+use taskward_runtime::records::write_record;
 use taskward_supervisor::layout::Layout;
 use taskward_sys::On;
-
-use crate::network::Plugins;
-use crate::records::write_record;
 
 pub fn describe(id: String, config: &Config, pool: &Pool, total: Share, plugins: Option<&Plugins>) -> Node {
     let uname = rustix::system::uname();
@@ -52,7 +51,7 @@ pub fn describe(id: String, config: &Config, pool: &Pool, total: Share, plugins:
             Some(Signal::all().map(|signal| signal.to_string()).collect::<Vec<_>>().join(",")),
         ),
         ("attr.taskward.version", Some(env!("CARGO_PKG_VERSION").to_owned())),
-        ("attr.nomad.version", config.cluster().map(|_| crate::cluster::NOMAD_VERSION.to_owned())),
+        ("attr.nomad.version", config.cluster().map(|_| taskward_cluster::NOMAD_VERSION.to_owned())),
         ("attr.nomad.service_discovery", Some("true".to_owned())),
         ("attr.driver.raw_exec", config.raw_exec.enabled.then(|| "1".to_owned())),
         ("attr.driver.exec", config.exec.enabled.then(|| "1".to_owned())),
@@ -177,13 +176,6 @@ fn addresses() -> Result<Vec<(String, IpAddr)>> {
 fn default_route() -> Option<String> {
     let routes = procfs::net::route().ok()?.into_iter().filter(|route| route.mask.is_unspecified());
     routes.min_by_key(|route| route.metrics).map(|route| route.iface)
-}
-
-/// The ports that the kernel gives to sockets that ask for none.
-pub fn ephemeral_ports() -> Option<RangeInclusive<u16>> {
-    let range = std::fs::read_to_string("/proc/sys/net/ipv4/ip_local_port_range").ok()?;
-    let mut bounds = range.split_whitespace().map(|bound| bound.parse::<u16>().ok());
-    Some(bounds.next()??..=bounds.next()??)
 }
 
 /// A warning, if outgoing connections can be given ports from the dynamic range.

@@ -4,21 +4,17 @@
 //! agent has been stopped or is failing.
 
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::time::Duration;
+use taskward_operations::Operations;
 
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
+use taskward_reconciler::{Executor, Reconciler};
+use taskward_runtime::host::Starter;
+use taskward_runtime::records::{read_record, write_record};
 use taskward_supervisor::layout::Layout;
 use taskward_sys::notify::Notifier;
 use tokio::time::timeout;
-
-use crate::host::Host;
-use crate::link::{self, Starter};
-use crate::reconciler::Reconciler;
-use crate::records::{read_record, write_record};
-use crate::services;
-use crate::store::{Contents, Store};
 
 /// For each of the steps before and after the tasks' own stops.
 const STEP_TIMEOUT: Duration = Duration::from_secs(10);
@@ -41,18 +37,16 @@ impl Invocation {
     }
 }
 
-pub(super) async fn run(host: Arc<Host>, store: Store, contents: Contents) -> Result<()> {
-    let (mut reconciler, _handle) =
-        Reconciler::restore(Arc::clone(&host), store, contents, link::start(Arc::clone(&host)))?;
-    let time_to_stop = reconciler.time_to_stop();
+pub(super) async fn run(mut executor: Executor, operations: Operations) -> Result<()> {
+    let time_to_stop = operations.reconciler.read().time_to_stop();
     Notifier::from_environment().inspect(|notifier| notifier.extend_timeout(time_to_stop + 3 * STEP_TIMEOUT));
 
-    timeout(STEP_TIMEOUT, reconciler.catch_up())
+    timeout(STEP_TIMEOUT, executor.run_until(Reconciler::has_caught_up))
         .await
         .context("there is no supervisor to stop the tasks")??;
-    tokio::spawn(services::consul::tend(Arc::clone(&host)));
-    let stopped = timeout(time_to_stop, reconciler.await_no_runs()).await;
-    let stored = timeout(STEP_TIMEOUT, reconciler.store_durably()).await;
+    tokio::spawn(async move { operations.hooks.run().await });
+    let stopped = timeout(time_to_stop, executor.run_until(|reconciler| !reconciler.has_open_runs())).await;
+    let stored = timeout(STEP_TIMEOUT, executor.sync_store()).await;
     stopped.context("some tasks outlive SIGKILL")??;
     stored.context("the store cannot be written, so the supervisor's journal keeps the exits")??;
     tracing::info!("every task has stopped");

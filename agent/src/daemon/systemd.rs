@@ -2,13 +2,13 @@
 
 use std::path::Path;
 use std::time::Duration;
+use taskward_reconciler::Command;
 
 use anyhow::{Context, Result, ensure};
+use taskward_reconciler::Handle;
 use taskward_supervisor::layout::Layout;
 use taskward_sys::notify::Notifier;
 use taskward_sys::{On, cgroup, lock, mount};
-
-use crate::reconciler::Handle;
 
 /// The delegated unit, in whose cgroup tasks live.
 pub const TASKS_CGROUP: &str = "system.slice/taskward-tasks.service";
@@ -84,7 +84,7 @@ pub fn stop_units(layout: &Layout) -> Result<()> {
 /// Says that we are alive for as long as the reconciler answers.
 pub async fn keep_watchdog(reconciler: Handle) {
     let Some(notifier) = Notifier::from_environment() else { return };
-    while reconciler.call(|_| ()).await.is_some() {
+    while reconciler.send(Command::Ping).await.is_ok() {
         notifier.alive();
         let Some(interval) = notifier.interval() else { return };
         tokio::time::sleep(interval).await;

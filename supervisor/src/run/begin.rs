@@ -103,7 +103,7 @@ impl Run {
 
     /// Opens the gate, once the exit of the process behind it cannot be lost.
     fn admit(&mut self, pid: u32, main: Pidfd, gate: Gate, context: &mut Context) -> Phase {
-        self.name_main(Started { pid, unix_nanos: clock::unix_nanos() }, context);
+        self.name_main(Started { pid: Some(pid), unix_nanos: clock::unix_nanos() }, context);
         let armed = self.arm(context).map_err(Error::from);
         if let Err(error) = armed.and_then(|()| Ok(self.record.write(&self.cgroup)?)) {
             // Closing the gate sends the child away.
@@ -122,8 +122,8 @@ impl Run {
     pub fn attach(&mut self, process: &ExternalProcess, context: &mut Context) {
         let Phase::Reserved = self.phase else { return };
         // Opened first: if the pid has the right cgroup afterwards, the pidfd is no stranger's.
-        let main = context.tolerate(Pidfd::open(process.started.pid)).flatten();
-        let external_cgroup = cgroup::of_process(process.started.pid).and_then(|path| {
+        let main = process.started.pid.and_then(|pid| context.tolerate(Pidfd::open(pid))?);
+        let external_cgroup = process.started.pid.and_then(cgroup::of_process).and_then(|path| {
             let end = path.find(&process.proof)?;
             let end = path[end..].find('/').map_or(path.len(), |rest| end + rest);
             let cgroup = context.controllers.root().child(&path[..end]);

@@ -12,6 +12,7 @@
 mod begin;
 mod output;
 
+use crate::record::Main;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
@@ -116,9 +117,11 @@ impl Run {
         let place =
             if self.outside().is_some() { CgroupLocation::Outside } else { CgroupLocation::AmongRuns };
         match (&mut context.slots, self.slots().last(), self.record.main) {
-            (Some(slots), Some(cgroup), Some(main)) => {
-                slots.arm(cgroup, place, self.record.tag.into(), main.pid_namespace, main.started.pid)
-            }
+            (
+                Some(slots),
+                Some(cgroup),
+                Some(Main { started: Started { pid: Some(pid), .. }, pid_namespace, .. }),
+            ) => slots.arm(cgroup, place, self.record.tag.into(), pid_namespace, pid),
             _ => Ok(()),
         }
     }
@@ -146,7 +149,7 @@ impl Run {
             (Phase::Forking { .. } | Phase::Launching { .. } | Phase::Failing { .. }, None) => {
                 RunState::Starting
             }
-            (_, None) => RunState::Running(started.unwrap_or(Started { pid: 0, unix_nanos: 0 })),
+            (_, None) => RunState::Running(started.unwrap_or(Started { pid: None, unix_nanos: 0 })),
         }
     }
 
@@ -287,7 +290,7 @@ impl Run {
         let slot = slot.and_then(|exit| context.tolerate(exit)?);
         let seen = dead.and_then(Pidfd::reap).map(|status| (status, Witness::Wait));
         let unseen = dead.zip(self.record.main).filter(|_| seen.is_none() && slot.is_none());
-        let zombie = unseen.and_then(|(dead, main)| dead.zombie(main.started.pid));
+        let zombie = unseen.and_then(|(dead, main)| dead.zombie(main.started.pid?));
         // A guest's cgroup may be removed before its count is read, and a count needs a controller.
         let marked = |slots: &Slots| self.slots().any(|cgroup| slots.oom_killed(cgroup).unwrap_or(false));
         let oom_killed =

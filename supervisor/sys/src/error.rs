@@ -24,6 +24,12 @@ impl Error {
     }
 }
 
+impl From<Error> for io::Error {
+    fn from(error: Error) -> Self {
+        Self::new(error.cause.kind(), error)
+    }
+}
+
 pub trait On<T> {
     /// Names the operation and its object: `.on("open", path)`.
     fn on(self, operation: &'static str, object: impl AsRef<Path>) -> Result<T>;

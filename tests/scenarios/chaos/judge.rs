@@ -2,7 +2,9 @@
 
 use std::time::{Duration, Instant};
 
-use taskward_tests::{Alloc, Driver, Engine, Node, Signal, mounts_under, names, patient, wait_for_within};
+use taskward_tests::{
+    Alloc, Driver, Engine, Node, Signal, mounts_under, names, scaled_timeout, wait_for_within,
+};
 
 use super::jobs::{Job, Jobs, State};
 use super::ledger::{Exit, Ledger, Live, Run};
@@ -20,7 +22,11 @@ pub fn await_none(what: &str, mut complaints: impl FnMut() -> Vec<String>) {
     let since = Instant::now();
     wait_for_within(SETTLING * 2, what, || {
         let found = complaints();
-        assert!(found.is_empty() || since.elapsed() < patient(SETTLING), "{what}:\n{}", found.join("\n"));
+        assert!(
+            found.is_empty() || since.elapsed() < scaled_timeout(SETTLING),
+            "{what}:\n{}",
+            found.join("\n")
+        );
         found.is_empty().then_some(())
     });
 }

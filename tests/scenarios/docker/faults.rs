@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use serde_json::json;
 use taskward_tests::{
-    Alloc, Driver, Engine, Job, Missing, Node, Signal, Task, need, patient, read, wait_until,
+    Alloc, Driver, Engine, Job, Missing, Node, Signal, Task, need, read, scaled_timeout, wait_until,
     write_executable,
 };
 
@@ -34,7 +34,7 @@ fn a_frozen_engine_changes_no_status_and_delays_no_other_task() {
             .iter()
             .all(|alloc| alloc.client_status == "running" && alloc.main().state == "running")
     );
-    node.run_errand("other");
+    node.run_short_job("other");
     stays.does("say meanwhile");
     assert!(node.usage("stays")["MemoryStats"]["Usage"].as_u64() > Some(0));
 
@@ -42,7 +42,7 @@ fn a_frozen_engine_changes_no_status_and_delays_no_other_task() {
     assert_eq!(node.await_status("exits", "failed").main().exit(), (5, 0));
     let began = Instant::now();
     node.cli(&["stop", "stopped"]).success();
-    assert!(began.elapsed() < patient(Duration::from_secs(1 + 5)) && !stopped.is_alive());
+    assert!(began.elapsed() < scaled_timeout(Duration::from_secs(1 + 5)) && !stopped.is_alive());
 
     for name in ["waits", "called-off"] {
         node.submit(Job::batch(
@@ -219,7 +219,7 @@ fn an_engine_that_hangs_in_killing_a_late_container_holds_up_no_stop() {
     node.start_agent();
     let began = Instant::now();
     node.await_alloc("late", "end", Alloc::has_ended);
-    assert!(began.elapsed() < patient(Duration::from_secs(1 + 5)));
+    assert!(began.elapsed() < scaled_timeout(Duration::from_secs(1 + 5)));
     fs::remove_file(node.path("deaf")).unwrap();
     wait_until("the container to go", || engine.containers().is_empty());
 }

@@ -176,3 +176,18 @@ fn output_goes_on_when_the_engines_disk_is_full() {
 
     wait_until("all of the output", || output(&node, "web") == numbers(0..10_000));
 }
+
+#[test]
+fn following_waits_for_what_was_printed_while_the_engine_was_down() {
+    let node = need!(Node::start(""));
+    let engine = need!(Engine::start(&node));
+    node.submit(Job::batch("work", node.puppet_task("work").on(Driver::Docker, &node)));
+    node.await_status("work", "running");
+    engine.end(Signal::SIGKILL);
+    node.await_event("work", "Log Gap");
+    node.puppet("work").does("sh seq 0 999");
+    engine.resume();
+    node.puppet("work").ends("exit 0");
+
+    assert!(node.cli(&["logs", "-f", "work"]).success().into_bytes() == numbers(0..1000));
+}

@@ -1,7 +1,7 @@
 //! Published ports, and containers on the host's network.
 
 use std::net::UdpSocket;
-use std::time::{Duration, Instant};
+use taskward_tests::wait_until;
 
 use serde_json::json;
 use taskward_tests::{Driver, Engine, Job, Node, Signal, Task, await_answer, await_datagram, need};
@@ -54,13 +54,12 @@ fn the_engines_proxy_is_no_collision_and_is_not_refused_the_port() {
                 && event.detail("contender_command") == "workload")
     );
 
-    // The port passes to the next allocation without a word, unless the Engine outlasts our 2 s wait for it.
-    let began = Instant::now();
+    // The port passes to the next allocation with no collision.
     node.cli(&["stop", "web"]).success();
-    let was_slow = began.elapsed() >= Duration::from_secs(2);
+    wait_until("the container to be removed", || engine.containers().is_empty());
     node.submit(published(&node, "next"));
     assert_eq!(await_answer("127.0.0.1:8080"), "next");
-    assert!(node.await_status("next", "running").events("Port Collision").is_empty() || was_slow);
+    assert!(node.await_status("next", "running").events("Port Collision").is_empty());
 }
 
 #[test]

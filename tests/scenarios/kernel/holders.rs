@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use taskward_tests::{Job, Node, Puppet, assert_mentions, ipv6, need, now, patient};
+use taskward_tests::{Job, Node, Puppet, assert_mentions, ipv6, need, now, scaled_timeout};
 use taskward_tests::{set_ephemeral_ports, wait_until};
 
 /// Submits a job for a port that the stranger holds, and checks that it waits and names the holder.
@@ -35,7 +35,7 @@ fn a_task_waits_for_a_held_port_without_spending_attempts_and_starts_once_it_is_
     let released = now();
     let alloc = node.await_status("wants-8001", "running");
     let delay = alloc.main().only("Started").time().saturating_sub(released);
-    assert!(delay < patient(Duration::from_secs(2)), "started {delay:?} after the release");
+    assert!(delay < scaled_timeout(Duration::from_secs(2)), "started {delay:?} after the release");
     assert_eq!(alloc.main().restarts, 0);
     // One event, however often the agent looked.
     alloc.main().only("Port Collision");

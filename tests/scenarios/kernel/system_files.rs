@@ -127,3 +127,23 @@ fn a_tasks_own_files_open_nothing_that_the_host_keeps_closed() {
     node.submit(Job::batch("copier", copier));
     node.await_event("copier", "Driver Failure");
 }
+
+#[test]
+fn a_running_task_follows_the_hosts_resolver() {
+    let node = need!(Node::new());
+    let etc = node.path("etc");
+    fs::create_dir(&etc).unwrap();
+    replace(etc.join("resolv.conf"), "nameserver 192.0.2.100\n");
+    let system = ["/bin", "/lib", "/lib64", "/usr"].map(|path| format!("{path:?} = {path:?}\n")).concat();
+    node.configure(&format!("client {{\nchroot_env {{\n{system}{etc:?} = \"/etc\"\n}}\n}}"));
+    node.start_agent();
+    let task = Task::shell("sleep 1000").by(Driver::Exec).template("etc/own", "own", "");
+    node.submit(Job::service("job", task));
+    node.await_status("job", "running");
+    let seen = || node.cli(&["exec", "job", "cat", "/etc/resolv.conf"]).success();
+    assert_eq!(seen(), "nameserver 192.0.2.100\n");
+
+    replace(etc.join("resolv.conf"), "nameserver 192.0.2.2\n");
+
+    wait_until("the new resolver", || seen() == "nameserver 192.0.2.2\n");
+}

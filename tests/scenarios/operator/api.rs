@@ -12,14 +12,14 @@ use super::{Answer, ask, get, json_lines, over_tcp, send};
 #[test]
 fn a_blocking_query_returns_when_something_changes_or_its_time_is_up() {
     let node = need!(Node::start(""));
-    node.run_errand("first");
+    node.run_short_job("first");
     let index = |answer: &Answer| answer.header("x-nomad-index").unwrap().parse::<u64>().unwrap();
     let seen = index(&get(&node, "/v1/jobs"));
 
     let never = get(&node, &format!("/v1/job/first/summary?index={}&wait=50ms&stale=", seen + 1000));
     assert_eq!(never.json()["Summary"]["group"]["Complete"], 1);
     let waiting = ask(&node, "GET", &format!("/v1/jobs?prefix=sec&index={}", seen + 4), "");
-    node.run_errand("second");
+    node.run_short_job("second");
     let answer = Answer::read(waiting);
     assert!(index(&answer) > seen + 4);
     assert_eq!(answer.json()[0]["ID"], "second");
@@ -160,7 +160,7 @@ fn clients_that_never_read_keep_nobody_out() {
         200,
         "a query that finds no place returns early"
     );
-    node.run_errand("beside-streams");
+    node.run_short_job("beside-streams");
 
     // These take every place that is left, until they are dropped for it.
     let _stalled: Vec<_> = (0..96).map(|_| ask(&node, "GET", "/v1/job/large", "")).collect();

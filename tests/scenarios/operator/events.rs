@@ -16,11 +16,11 @@ fn kinds(events: &[Value]) -> Vec<&str> {
 #[test]
 fn a_follower_gets_each_event_once_through_the_death_of_both() {
     let node = need!(Node::start_with_bpf(""));
-    node.run_errand("earlier");
+    node.run_short_job("earlier");
     let follower = node.spawn(&mut node.command(&["events", "--json", "--follow"]));
     let task = node.service("web", &[]);
     // The errand is stored later than all before it.
-    node.run_errand("fence");
+    node.run_short_job("fence");
     wait_until("the start to be shown", || follower.stdout().matches("\"Started\"").count() == 3);
 
     node.kill_both();

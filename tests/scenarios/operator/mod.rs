@@ -16,7 +16,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use serde_json::Value;
-use taskward_tests::{Node, patient};
+use taskward_tests::{Node, scaled_timeout};
 
 fn checkout(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).with_file_name(path)
@@ -25,7 +25,7 @@ fn checkout(path: &str) -> PathBuf {
 /// A connection to `api.sock` on which this much has been sent.
 fn send(node: &Node, text: &str) -> UnixStream {
     let mut stream = UnixStream::connect(node.api_socket()).expect("connect to the API");
-    stream.set_read_timeout(Some(patient(Duration::from_secs(30)))).expect("set a timeout");
+    stream.set_read_timeout(Some(scaled_timeout(Duration::from_secs(30)))).expect("set a timeout");
     // A refusal may come before the end.
     let _ = stream.write_all(text.as_bytes());
     stream

@@ -38,7 +38,7 @@ fn metrics_are_clean_documented_and_go_with_their_allocation() {
     let busy = Task::shell("while :; do :; done").named("a\"b").with("resources { memory = 64 }");
     node.submit(Job::service("busy", busy));
     let id = node.await_status("busy", "running").id;
-    node.run_errand("done");
+    node.run_short_job("done");
     let labels = [("alloc_id", &*id), ("job_id", "busy"), ("task", "a\"b")];
     node.await_metric("taskward_task_cpu_seconds_total", &labels, 0.05);
     assert!(node.metric("taskward_task_memory_bytes", &labels) > 0.0);

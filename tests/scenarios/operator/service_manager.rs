@@ -4,7 +4,9 @@ use std::io::Write;
 use std::os::unix::net::{UnixDatagram, UnixListener};
 use std::time::Duration;
 
-use taskward_tests::{Job, Node, Signal, Task, assert_mentions, need, patient, read, taskward, wait_for};
+use taskward_tests::{
+    Job, Node, Signal, Task, assert_mentions, need, read, scaled_timeout, taskward, wait_for,
+};
 
 use super::{checkout, json_lines};
 
@@ -12,7 +14,7 @@ use super::{checkout, json_lines};
 fn the_agent_says_when_it_is_ready_and_that_it_lives() {
     let node = need!(Node::new());
     let manager = UnixDatagram::bind(node.path("notify.sock")).unwrap();
-    manager.set_read_timeout(Some(patient(Duration::from_secs(30)))).unwrap();
+    manager.set_read_timeout(Some(scaled_timeout(Duration::from_secs(30)))).unwrap();
     let mut agent = node.command(&["agent"]);
     node.spawn_agent(agent.env("NOTIFY_SOCKET", node.path("notify.sock")).env("WATCHDOG_USEC", "90000"));
     for _ in 0..3 {
@@ -38,16 +40,14 @@ fn upgrade(node: &Node) {
 }
 
 #[test]
-fn a_new_agent_works_with_the_old_supervisor_and_then_replaces_it() {
+fn a_new_agent_replaces_the_old_supervisor_and_keeps_its_tasks() {
     let node = need!(Node::start_with_bpf(""));
     let (task, old) = (node.service("web", &[]), node.supervisor());
 
     upgrade(&node);
 
     assert_eq!(node.alloc("web").client_status, "running");
-    let errand = node.output_of(Job::batch("errand", Task::shell("echo $PPID")));
-    // On a slow machine the handover may have come first.
-    assert!(errand.trim() == old.pid.to_string() || !old.is_alive(), "{errand}");
+    node.run_short_job("errand");
     old.await_death();
     assert_mentions!(node.agent_log(), "replacing the supervisor: it is of another build");
 
@@ -96,7 +96,7 @@ fn a_supervisor_of_another_protocol_is_replaced_and_its_tasks_are_kept() {
 #[test]
 fn the_log_can_be_json_to_its_last_line() {
     let node = need!(Node::start("log_json = true\nlog_levle = \"info\""));
-    node.run_errand("job");
+    node.run_short_job("job");
     let second = node.cli(&["agent"]).failure();
     assert_mentions!(json_lines(&second).last().unwrap()["message"], "another agent");
     let lines = json_lines(&node.end_agent(Signal::SIGTERM).stderr);

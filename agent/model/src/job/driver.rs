@@ -8,12 +8,18 @@ use super::support::refuse;
 use super::{CapabilityChange, Severity};
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Driver {
+pub enum DriverConfig {
     RawExec(Command),
     Exec(Command, CapabilityChange),
     Docker(Box<Docker>),
+    /// A driver that is not built in. Its `config` is as the job wrote it.
+    Other {
+        name: String,
+        config: serde_json::Value,
+    },
 }
 
+/// The drivers that are built in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum DriverName {
     RawExec,
@@ -49,18 +55,42 @@ impl fmt::Display for DriverName {
     }
 }
 
-impl Driver {
-    pub fn name(&self) -> DriverName {
+impl DriverConfig {
+    pub fn name(&self) -> &str {
         match self {
-            Self::RawExec(_) => DriverName::RawExec,
-            Self::Exec(..) => DriverName::Exec,
-            Self::Docker(_) => DriverName::Docker,
+            Self::RawExec(_) => DriverName::RawExec.as_str(),
+            Self::Exec(..) => DriverName::Exec.as_str(),
+            Self::Docker(_) => DriverName::Docker.as_str(),
+            Self::Other { name, .. } => name,
+        }
+    }
+
+    pub fn is(&self, name: DriverName) -> bool {
+        self.name() == name.as_str()
+    }
+
+    /// How an operator checks the daemon that starts the driver's processes, if it has one.
+    pub fn daemon_check(&self) -> Option<&'static str> {
+        self.is(DriverName::Docker).then_some("check the Engine with `docker info`")
+    }
+
+    /// Whether a process of this name listens on ports for the driver's tasks.
+    pub fn is_port_proxy(&self, command: &str) -> bool {
+        self.is(DriverName::Docker) && matches!(command, "docker-proxy" | "dockerd")
+    }
+
+    /// The port inside the task that the driver's own `port_map` gives for a label.
+    pub fn mapped_port(&self, label: &str) -> Option<u16> {
+        match self {
+            Self::Docker(docker) => docker.settings.port_map.get(label).copied(),
+            _ => None,
         }
     }
 
     pub(super) fn read(task: &Cursor<'_>) -> Self {
         let config = task.at("Config");
-        match task.at("Driver").text().as_deref() {
+        let name = task.at("Driver").text();
+        match name.as_deref() {
             Some("raw_exec") => return raw_exec(&config),
             Some("exec") => return exec(&config),
             Some("docker") => return Self::Docker(Box::new(Docker::read(&config))),
@@ -71,22 +101,22 @@ impl Driver {
                 Some("set `driver` to \"docker\", \"exec\" or \"raw_exec\""),
             ),
         }
-        Self::RawExec(Command::default())
+        Self::Other { name: name.unwrap_or_default(), config: config.value.clone() }
     }
 }
 
 const COMMAND: [&str; 5] = ["command", "args", "work_dir", "oom_score_adj", "pids_limit"];
 
-fn raw_exec(config: &Cursor<'_>) -> Driver {
+fn raw_exec(config: &Cursor<'_>) -> DriverConfig {
     const OVERRIDES: [&str; 2] = ["cgroup_v1_override", "cgroup_v2_override"];
     config.check_keys("raw_exec", &[&COMMAND[..], &["denied_envvars"], &OVERRIDES].concat());
     for key in OVERRIDES.into_iter().filter(|key| config.at(key).is_set()) {
         refuse(&config.at(key), &format!("`{key}`: every run has a cgroup of its own"));
     }
-    Driver::RawExec(command(config, DriverName::RawExec))
+    DriverConfig::RawExec(command(config, DriverName::RawExec))
 }
 
-fn exec(config: &Cursor<'_>) -> Driver {
+fn exec(config: &Cursor<'_>) -> DriverConfig {
     config.check_keys("exec", &[&COMMAND[..], &["cap_add", "cap_drop", "pid_mode", "ipc_mode"]].concat());
     for key in ["pid_mode", "ipc_mode"] {
         match config.at(key).text().as_deref() {
@@ -98,7 +128,7 @@ fn exec(config: &Cursor<'_>) -> Driver {
             Some(_) => _ = config.at(key).invalid::<()>(format!("`{key}` must be \"private\" or \"host\"")),
         }
     }
-    Driver::Exec(command(config, DriverName::Exec), CapabilityChange::read(config))
+    DriverConfig::Exec(command(config, DriverName::Exec), CapabilityChange::read(config))
 }
 
 fn command(config: &Cursor<'_>, driver: DriverName) -> Command {

@@ -24,7 +24,7 @@ use std::time::Duration;
 pub use artifact::Artifact;
 pub use capabilities::{Capabilities, CapabilityChange};
 pub use constraint::Constraint;
-pub use driver::{Command, Driver, DriverName};
+pub use driver::{Command, DriverConfig, DriverName};
 pub use hooks::{CONSUL_IDENTITY, HookId, Identity, OnChange, Script, Source, Template, Vault};
 pub use network::{Dns, Network, NetworkMode, PortRequest};
 pub use policy::{Growth, Parameters, Periodic, Reschedule, Update};
@@ -80,7 +80,7 @@ pub struct Group {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Task {
-    pub driver: Driver,
+    pub driver: DriverConfig,
     pub mounts: Vec<VolumeMount>,
     pub artifacts: Vec<Artifact>,
     pub templates: Vec<Template>,
@@ -237,7 +237,7 @@ impl Resources {
 impl Group {
     /// Whether the Engine listens on the port for this task.
     pub fn is_published(&self, port: &PortRequest, task: &TaskName) -> bool {
-        let Some(Driver::Docker(docker)) = self.tasks.get(task).map(|task| &task.driver) else {
+        let Some(DriverConfig::Docker(docker)) = self.tasks.get(task).map(|task| &task.driver) else {
             return false;
         };
         docker.settings.publishes(self.network.mode, port, task)
@@ -268,7 +268,7 @@ impl Task {
     pub fn runs_the_same_as(&self, other: &Self) -> bool {
         let Self { restart, kill_signal, kill_timeout, shutdown_delay, leader, .. } = *self;
         // A container's stop signal is settled when it starts.
-        let is_container = self.driver.name() == DriverName::Docker;
+        let is_container = self.driver.is(DriverName::Docker);
         let names_kill_signal = if is_container { other.names_kill_signal } else { self.names_kill_signal };
         *self
             == Self {
@@ -292,6 +292,15 @@ impl Job {
     /// Reads Nomad's JSON form. The job may be run only if no finding is worse than a warning.
     pub fn read(json: &serde_json::Value) -> (Self, Vec<Finding>) {
         read::job(json)
+    }
+
+    /// The same, for a node that also has these drivers.
+    pub fn read_with_drivers(json: &serde_json::Value, drivers: &[&str]) -> (Self, Vec<Finding>) {
+        let (job, mut findings) = Self::read(json);
+        let names_one =
+            |pointer: &str| json.pointer(pointer).is_some_and(|name| drivers.iter().any(|it| name == it));
+        findings.retain(|finding| !(finding.pointer.ends_with("/Driver") && names_one(&finding.pointer)));
+        (job, findings)
     }
 
     pub fn group(&self, name: &GroupName) -> Option<&Group> {

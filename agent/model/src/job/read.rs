@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::cursor::Cursor;
 use super::support::{check_consul, check_rest, refuse};
 use super::{
-    Driver, DriverName, Finding, Group, Hook, Job, Kind, Logs, Resources, RestartMode, RestartPolicy,
+    DriverConfig, DriverName, Finding, Group, Hook, Job, Kind, Logs, Resources, RestartMode, RestartPolicy,
     Severity, Share, Signal, Task, Volume,
 };
 use super::{artifact, hooks, network, policy, service, volume};
@@ -130,7 +130,7 @@ fn group(name: String, group: &Cursor<'_>, job: &Cursor<'_>, kind: Kind) -> Grou
         (task_name(name, cursor), task(cursor, restart, &meta, &volumes))
     });
     for (cursor, (name, task)) in group.at("Tasks").items().iter().zip(&tasks) {
-        if let Driver::Docker(docker) = &task.driver {
+        if let DriverConfig::Docker(docker) = &task.driver {
             docker.settings.check_ports(&cursor.at("Config"), name, network.mode, &ports);
         }
     }
@@ -224,7 +224,7 @@ fn task(task: &Cursor<'_>, restart: RestartPolicy, meta: &Meta, volumes: &BTreeM
     ]);
     check_consul(task);
 
-    let driver = Driver::read(task);
+    let driver = DriverConfig::read(task);
     let kill_signal = task.at("KillSignal").text().and_then(|name| {
         Signal::named(&name)
             .or_else(|| task.at("KillSignal").invalid(format!("{name:?} is not a signal like \"SIGTERM\"")))
@@ -242,9 +242,9 @@ fn task(task: &Cursor<'_>, restart: RestartPolicy, meta: &Meta, volumes: &BTreeM
         file.invalid::<()>("the payload's file must lie beneath the task's `local` directory");
     }
 
-    let default_signal = if driver.name() == DriverName::Docker { Signal::TERM } else { Signal::INT };
+    let default_signal = if driver.is(DriverName::Docker) { Signal::TERM } else { Signal::INT };
     Task {
-        mounts: volume::mounts(&task.at("VolumeMounts"), driver.name(), volumes),
+        mounts: volume::mounts(&task.at("VolumeMounts"), &driver, volumes),
         artifacts: task.at("Artifacts").items().iter().map(artifact::read).collect(),
         templates: hooks::templates(&task.at("Templates")),
         vault: hooks::vault(&task.at("Vault")),

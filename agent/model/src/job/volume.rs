@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use super::DriverName;
 use super::cursor::Cursor;
 use super::support::{check_rest, refuse};
+use super::{DriverConfig, DriverName};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Volume {
@@ -79,10 +79,10 @@ pub(super) fn volumes(block: &Cursor<'_>) -> BTreeMap<String, Volume> {
 
 pub(super) fn mounts(
     list: &Cursor<'_>,
-    driver: DriverName,
+    driver: &DriverConfig,
     volumes: &BTreeMap<String, Volume>,
 ) -> Vec<VolumeMount> {
-    if driver == DriverName::RawExec && list.is_set() {
+    if driver.is(DriverName::RawExec) && list.is_set() {
         refuse(list, "`volume_mount` for raw_exec, whose tasks see the host's own files");
     }
     let read = |mount: &Cursor<'_>| {
@@ -104,7 +104,7 @@ pub(super) fn mounts(
         if selinux_label.as_deref().is_some_and(|label| !matches!(label, "z" | "Z")) {
             mount.at("SELinuxLabel").invalid::<()>("`selinux_label` must be \"z\" or \"Z\"");
         }
-        if driver == DriverName::Exec
+        if driver.is(DriverName::Exec)
             && (propagation == Propagation::Bidirectional || selinux_label.is_some())
         {
             refuse(mount, "bidirectional propagation or `selinux_label` for exec");

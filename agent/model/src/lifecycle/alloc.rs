@@ -202,22 +202,21 @@ impl Alloc {
         self.group().into_iter().flat_map(|group| &group.ports).zip(&self.state.ports)
     }
 
-    /// The task for which the Engine listens on this port, if any.
+    /// The task for which a driver listens on this port, if any.
     pub fn publisher(&self, address: SocketAddr) -> Option<&TaskName> {
         let (group, (request, _)) = (self.group()?, self.ports().find(|(_, port)| port.address == address)?);
         group.tasks.keys().find(|task| group.is_published(request, task))
     }
 
-    /// Takes the Engine's socket on a port that it publishes for one of our tasks as that task's own.
+    /// Counts a driver's socket, on a port that it publishes for one of our tasks, as that task's own.
     pub fn claim_proxy(&self, address: SocketAddr, state: SocketState, holder: &mut Party) {
+        let Some(name) = self.publisher(address).filter(|_| holder.alloc.is_none()) else { return };
+        let is_proxy = |command: &str| self.task(name).is_some_and(|task| task.driver.is_port_proxy(command));
         // A connection that has yet to be accepted, or is closing, has no process.
-        let is_engine = state == SocketState::Connected && holder.pid.is_none()
-            || matches!(holder.command.as_deref(), Some("docker-proxy" | "dockerd"));
-        let has_run = |name: &&TaskName| self.state.tasks.get(name).is_some_and(|task| task.run > 0);
-        if let Some(task) =
-            (is_engine && holder.alloc.is_none()).then(|| self.publisher(address)).flatten().filter(has_run)
-        {
-            (holder.alloc, holder.task) = (Some(self.state.id), Some(task.clone()));
+        let is_drivers = state == SocketState::Connected && holder.pid.is_none()
+            || holder.command.as_deref().is_some_and(is_proxy);
+        if is_drivers && self.state.tasks.get(name).is_some_and(TaskState::has_run) {
+            (holder.alloc, holder.task) = (Some(self.state.id), Some(name.clone()));
         }
     }
 
@@ -244,7 +243,7 @@ impl Alloc {
 
     /// Whether any of its tasks has ever been started.
     pub fn has_run(&self) -> bool {
-        self.state.tasks.values().any(|task| task.run > 0)
+        self.state.tasks.values().any(TaskState::has_run)
     }
 
     pub fn client_status(&self) -> ClientStatus {

@@ -84,7 +84,8 @@ pub enum EventKind {
     Driver(String),
     DriverFailure(String),
     Started {
-        pid: u32,
+        #[serde(with = "crate::ids::pid_or_zero")]
+        pid: Option<u32>,
     },
     Terminated {
         exit: Exit,
@@ -165,8 +166,8 @@ impl fmt::Display for EventKind {
             | Self::NotRestarting(text)
             | Self::Notice(text)
             | Self::LogGap(text) => f.write_str(text),
-            Self::Started { pid: 0 } => f.write_str("Task started"),
-            Self::Started { pid } => write!(f, "Task started as pid {pid}"),
+            Self::Started { pid: None } => f.write_str("Task started"),
+            Self::Started { pid: Some(pid) } => write!(f, "Task started as pid {pid}"),
             Self::Terminated { exit, likely_cause, oom_killed } => {
                 exit.fmt(f)?;
                 if *oom_killed && !matches!(exit, Exit::OutOfMemory(_)) {

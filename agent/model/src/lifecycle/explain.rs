@@ -4,7 +4,7 @@ use std::fmt;
 
 use super::{Alloc, Awaited, Collection, EventKind, Obstacle, Phase, Stage, TaskState, World};
 use crate::ids::TaskName;
-use crate::job::{DriverName, Hook};
+use crate::job::Hook;
 use crate::time::{Moment, Span};
 
 #[derive(Clone, Debug, PartialEq)]
@@ -71,6 +71,7 @@ impl Alloc {
         let left = left.map(|left| left.to_string()).unwrap_or_default();
         let logs = format!("Read its output with `taskward logs {} {name} --stderr`.", self.state.id.short());
 
+        let daemon_check = self.task(name).and_then(|task| task.driver.daemon_check());
         let (wait, text, advice) = match (&task.phase, self.state.stage, world.predecessor) {
             (Phase::Queued | Phase::AwaitingPorts, ..) if world.unconfirmed => (
                 Some(Reason::Servers),
@@ -126,11 +127,12 @@ impl Alloc {
                 }
             },
             (Phase::Starting, ..) if let Some(wait) = &task.wait => {
+                let daemon_advice = daemon_check.map(|check| format!("If this lasts, {check}"));
                 let (label, remedy) = match wait.subject {
                     Awaited::Network => (Reason::Network, "If this lasts, look for a CNI plugin or `iptables` that hangs"),
                     Awaited::Artifact => (Reason::Artifact, "If this is slow, check its server"),
                     Awaited::Hook => (Reason::Hook, "Create what it waits for, or check the service that has it"),
-                    Awaited::Driver => (Reason::Driver, "Check the Engine with `docker info`"),
+                    Awaited::Driver => (Reason::Driver, &*daemon_advice.unwrap_or("Check the task's driver".into())),
                     Awaited::Image => (Reason::Image, "If this is slow, check the registry, or raise `image_pull_timeout`"),
                 };
                 (Some(label), lower_first(wait.text.clone()), Some(format!("{remedy}. The start fails in {left}.")))
@@ -160,10 +162,10 @@ impl Alloc {
                     .map_or("stopping".into(), lower_first),
                 None,
             ),
-            (Phase::Ending(_), ..) if self.task(name).is_some_and(|task| task.driver.name() == DriverName::Docker) => (
+            (Phase::Ending(_), ..) if let Some(check) = daemon_check => (
                 Some(Reason::Cleanup),
-                "its container has ended, and the Engine is being asked for its last output and its record".into(),
-                Some("If this lasts, check the Engine with `docker info`.".into()),
+                "it has ended, and its driver is being asked for its last output and its record".into(),
+                Some(format!("If this lasts, {check}.")),
             ),
             (Phase::Ending(_), ..) => (
                 Some(Reason::Cleanup),
@@ -229,7 +231,8 @@ fn last_exit(task: &TaskState) -> String {
 }
 
 fn describe_run(task: &TaskState) -> String {
-    let pid = task.process.map(|process| format!(" as pid {}", process.pid)).unwrap_or_default();
+    let pid =
+        task.process.and_then(|process| process.pid).map(|pid| format!(" as pid {pid}")).unwrap_or_default();
     let this_run = task.latest_events();
     let mut troubles = this_run.filter(|event| match &event.kind {
         EventKind::PortCollision(collision) => collision.is_harmful(),

@@ -98,7 +98,7 @@ pub enum Input {
     /// What keeps this run from starting, or that nothing does any more.
     Waiting(TaskName, u32, Option<Wait>),
     Run(TaskName, u32, RunStatus),
-    /// Output is being dropped, for this reason.
+    /// Output has been lost, or may have been, for this reason.
     LogTrouble(TaskName, String),
     /// Some output may be missing, as this text says.
     LogGap(TaskName, String),
@@ -111,7 +111,7 @@ pub enum Input {
     /// Whether all the group's checks pass.
     Checked(bool),
     StopRun(TaskName, u32, StopCause, String),
-    /// Side work has something to say, which changes nothing.
+    /// A message from a hook. It becomes an event, and changes nothing else.
     Notice(TaskName, String),
 }
 
@@ -128,7 +128,9 @@ pub enum RunStatus {
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Process {
-    pub pid: u32,
+    /// `None` if it had ended before its driver could name it.
+    #[serde(with = "crate::ids::pid_or_zero")]
+    pub pid: Option<u32>,
     pub started: Wall,
 }
 

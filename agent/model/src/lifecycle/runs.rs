@@ -109,7 +109,7 @@ impl Stepper<'_> {
         self.enter(Phase::Ending(Box::new(Ending { finish, stopped, emptied: false, likely_cause })));
     }
 
-    /// Whoever started a container may know more of its end than the kernel kept.
+    /// A driver that started the process may know more of its end than the kernel kept.
     fn amend(&mut self, finish: Finish) {
         let Phase::Ending(ending) = &mut self.state.phase else { return };
         let is_news =
@@ -238,11 +238,16 @@ impl Stepper<'_> {
             Some((.., RunStatus::Emptying(finish))) => (finish.clone(), false),
             _ => (Finish::of_reboot(self.world.now.wall), true),
         };
+        let runs_again = mains_return && matches!(self.spec.hook, Hook::Prestart | Hook::Poststart);
+        let has_succeeded = matches!(&finish.outcome, Outcome::Exited(exit) if exit.is_success());
+        let may_be_done = self.spec.hook == Hook::Poststop && (has_succeeded || !is_final);
+        let simply_returns =
+            runs_again || self.spec.sidecar || !(self.kind.runs_to_completion() || may_be_done);
         match self.state.phase {
             Phase::Dead { .. } => {}
             Phase::Queued | Phase::AwaitingPorts | Phase::Backoff { .. } => self.enter(Phase::Queued),
-            // No fault of the service, so it costs no attempt.
-            Phase::Starting | Phase::Running if !self.kind.runs_to_completion() || self.spec.sidecar => {
+            // No fault of the task, so it costs no attempt.
+            Phase::Starting | Phase::Running if simply_returns => {
                 if let Finish { outcome: Outcome::Exited(exit), time, oom_killed, .. } = finish {
                     self.record_at(time, EventKind::Terminated { exit, likely_cause: None, oom_killed });
                 }
@@ -253,8 +258,9 @@ impl Stepper<'_> {
             | Phase::Delaying { .. }
             | Phase::Stopping { .. }
             | Phase::Ending(_) => {
+                self.state.since = self.world.now;
                 self.main_is_gone(finish);
-                if is_final {
+                if is_final || runs_again {
                     self.emptied();
                 }
                 self.inspected();
@@ -264,10 +270,7 @@ impl Stepper<'_> {
             // A service's restart does not wait for the store, and no number may be used twice.
             self.state.run = own().map(|(_, run, _)| *run).fold(self.state.run, u32::max);
         }
-        if self.state.phase == (Phase::Dead { failed: false })
-            && mains_return
-            && matches!(self.spec.hook, Hook::Prestart | Hook::Poststart)
-        {
+        if self.state.phase == (Phase::Dead { failed: false }) && runs_again {
             self.state.finished = None;
             self.enter(Phase::Queued);
         }

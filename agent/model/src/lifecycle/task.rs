@@ -169,6 +169,11 @@ impl TaskState {
         )
     }
 
+    /// Whether it has ever been started.
+    pub fn has_run(&self) -> bool {
+        self.run > 0
+    }
+
     pub fn is_dead(&self) -> bool {
         matches!(self.phase, Phase::Dead { .. })
     }

@@ -16,7 +16,7 @@ fn main() -> TaskName {
     TaskName("main".into())
 }
 
-const PROCESS: Process = Process { pid: 7, started: 0 };
+const PROCESS: Process = Process { pid: Some(7), started: 0 };
 
 fn exited(code: u8) -> RunStatus {
     let outcome = Outcome::Exited(Exit::Code(code, Witness::Slot));

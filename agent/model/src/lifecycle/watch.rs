@@ -63,7 +63,7 @@ impl Stepper<'_> {
 
     /// Told once for each cause in a run.
     pub fn lost_output(&mut self, cause: &str) {
-        let kind = EventKind::LogGap(format!("Output is being dropped: {cause}"));
+        let kind = EventKind::LogGap(format!("Output is incomplete: {cause}"));
         if !self.state.latest_events().any(|event| event.kind == kind) {
             self.record(kind);
         }

@@ -1,0 +1,134 @@
+//! Whether this particular node can run a valid job.
+
+use serde_json::Value;
+use taskward_model::ids::TaskName;
+use taskward_model::job::{Finding, Job, NetworkMode, Severity, matches_pattern};
+use taskward_operations::Operations;
+use taskward_runtime::error::StartError;
+use taskward_runtime::resources::host_volume;
+use taskward_sys::controllers::Controller;
+
+pub fn check(node: &Operations, job: &Job, source: &Value) -> Vec<Finding> {
+    let host = &node.host;
+    let (config, mut findings, mut warnings) = (&host.config, Vec::new(), Vec::new());
+    let mut refuse = |pointer: String, message: String, help: &str| {
+        findings.push(Finding {
+            severity: Severity::Unsupported,
+            pointer,
+            message,
+            help: Some(help.to_owned()),
+        });
+    };
+
+    if !job.datacenters.iter().any(|pattern| matches_pattern(pattern, &config.datacenter)) {
+        let message =
+            format!("this node is in the datacenter {:?}, which the job does not list", config.datacenter);
+        refuse(
+            "/Datacenters".into(),
+            message,
+            "remove `datacenters`, or set `datacenter` in the agent's configuration",
+        );
+    }
+    if job.region != "global" && job.region != config.region {
+        let message = format!("this node is in the region {:?}, not {:?}", config.region, job.region);
+        refuse("/Region".into(), message, "remove `region`, or set it in the agent's configuration");
+    }
+    if job.node_pool != "all" && job.node_pool != config.client.node_pool {
+        let message =
+            format!("this node is in the pool {:?}, not {:?}", config.client.node_pool, job.node_pool);
+        refuse("/NodePool".into(), message, "change `node_pool` in the job or in the agent's `client` block");
+    }
+    for (index, group) in job.groups.iter().enumerate() {
+        let place = format!("/TaskGroups/{index}");
+        for (number, written) in source
+            .pointer(&format!("{place}/Tasks"))
+            .and_then(Value::as_array)
+            .into_iter()
+            .flatten()
+            .enumerate()
+        {
+            let Some(task) = group.tasks.get(&TaskName(written["Name"].as_str().unwrap_or_default().into()))
+            else {
+                continue;
+            };
+            let place = format!("{place}/Tasks/{number}");
+            match node.drivers.of(task).and_then(|driver| driver.admit(task)) {
+                // Reading the job has refused a driver that the node does not have.
+                Ok(()) | Err(StartError::UnknownDriver(_) | StartError::LostJob) => {}
+                Err(error @ StartError::Disabled(_)) => refuse(
+                    format!("{place}/Driver"),
+                    error.to_string(),
+                    "see the agent's `plugin` blocks, `driver.allowlist` and `driver.denylist`",
+                ),
+                Err(error) => refuse(
+                    format!("{place}/Config"),
+                    error.to_string(),
+                    "change the task, or the agent's configuration",
+                ),
+            }
+            if task.vault.is_some()
+                && config.vault.as_ref().is_none_or(|vault| vault.endpoint.token.is_none())
+            {
+                refuse(
+                    format!("{place}/Vault"),
+                    "this node has no Vault token to make the task's from".into(),
+                    "set `enabled`, `address` and `token` in the agent's `vault` block",
+                );
+            }
+            if !task.identities.is_empty() || task.has_consul_identity {
+                refuse(
+                    place.clone(),
+                    "only Nomad's servers can sign an `identity`".into(),
+                    "remove the block",
+                );
+            }
+            let asked = task.resources.declared;
+            let needs = [
+                (Controller::Memory, asked.memory_mb),
+                (Controller::Cpu, asked.cpu_mhz),
+                (Controller::Cpuset, asked.cores),
+            ];
+            for (controller, _) in needs
+                .into_iter()
+                .filter(|&(controller, amount)| amount > 0 && !host.controllers.has(controller))
+            {
+                let message =
+                    format!("this node lacks the {controller} controller, so that limit is not enforced");
+                warnings.push(Finding {
+                    severity: Severity::Warning,
+                    pointer: format!("{place}/Resources"),
+                    message,
+                    help: Some("see `taskward doctor`".into()),
+                });
+            }
+        }
+        for (name, volume) in &group.volumes {
+            let mut indexes = 0..if volume.per_alloc { group.count } else { 1 };
+            if let Some(error) = indexes.find_map(|index| host_volume(host, Some(group), index, name).err()) {
+                refuse(
+                    format!("{place}/Volumes/{name}"),
+                    error.to_string(),
+                    "see the `host_volume` blocks of the agent's `client` block",
+                );
+            }
+        }
+        if let (Err(missing), NetworkMode::Bridge | NetworkMode::None) =
+            (&node.hooks.networks.plugins, group.network.mode)
+        {
+            refuse(
+                format!("{place}/Networks/0/Mode"),
+                missing.clone(),
+                "install the CNI plugins and iptables, or set `cni_path`; then restart the agent",
+            );
+        }
+        for refusal in group.ports.iter().filter_map(|request| host.resources.pool.admit(request).err()) {
+            refuse(
+                format!("{place}/Networks/0"),
+                refusal.to_string(),
+                "change the port, or the agent's `client` block",
+            );
+        }
+    }
+    findings.extend(warnings);
+    findings
+}

@@ -1,0 +1,117 @@
+//! What one client may cost: a place, a bounded body, and a bounded time to send and to read.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::Router;
+use axum::body::HttpBody;
+use axum::http::{Request, StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use http_body_util::{BodyExt, Full, LengthLimitError, Limited};
+use hyper::body::Incoming;
+use hyper::service::{Service, service_fn};
+use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::service::TowerToHyperService;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::sync::{Semaphore, SemaphorePermit, watch};
+use tokio::time::{sleep, timeout};
+
+use crate::error::{Error, Result};
+
+/// For a request's headers, and again for its body.
+const TO_SEND: Duration = Duration::from_secs(5);
+/// For an answer that is not a stream. It is longer, so an idle connection has closed by then.
+const TO_READ: Duration = Duration::from_secs(10);
+
+#[derive(Clone, Copy)]
+pub struct Bounds {
+    /// Others wait in the listen queue, so that they cannot use up our descriptors.
+    pub clients: usize,
+    pub body_bytes: usize,
+}
+
+/// A place for a stream or a blocking query. There are fewer than connections, so that those who
+/// stay cannot keep out a `stop`.
+pub fn take_stream_permit() -> Result<SemaphorePermit<'static>> {
+    static STREAMS: Semaphore = Semaphore::const_new(160);
+    let message = "too many streams and blocking queries are open; close some";
+    STREAMS.try_acquire().map_err(|_| Error::new(StatusCode::SERVICE_UNAVAILABLE, message))
+}
+
+/// `accept` gives a client's stream, and the routes that this client may use.
+pub async fn serve<S, F>(accept: impl Fn() -> F, bounds: Bounds)
+where
+    F: Future<Output = std::io::Result<(S, Router)>>,
+    S: AsyncRead + AsyncWrite + Unpin + Send + 'static,
+{
+    let permits = Arc::new(Semaphore::new(bounds.clients));
+    while let Ok(permit) = Arc::clone(&permits).acquire_owned().await {
+        let Ok((stream, router)) = accept().await else {
+            // Out of descriptors, most likely, and the client is still in the queue.
+            sleep(Duration::from_millis(100)).await;
+            continue;
+        };
+        tokio::spawn(async move {
+            serve_connection(stream, router, bounds).await;
+            drop(permit);
+        });
+    }
+}
+
+async fn serve_connection(
+    stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+    router: Router,
+    bounds: Bounds,
+) {
+    let (unread, mut changes) = watch::channel(false);
+    let service = service_fn(move |request| {
+        let (router, unread) = (router.clone(), unread.clone());
+        async move {
+            unread.send_replace(false);
+            let response = answer(router, request, bounds).await.into_response();
+            unread.send_replace(response.body().size_hint().exact().is_some());
+            Ok::<_, Infallible>(response)
+        }
+    });
+    let too_slow = async {
+        loop {
+            let time_limit = if *changes.borrow_and_update() { TO_READ } else { Duration::MAX };
+            if !matches!(timeout(time_limit, changes.changed()).await, Ok(Ok(()))) {
+                return;
+            }
+        }
+    };
+    let mut http = hyper::server::conn::http1::Builder::new();
+    let http = http.timer(TokioTimer::new()).header_read_timeout(TO_SEND);
+    // A client that goes away is its own concern.
+    tokio::select! {
+        _ = http.serve_connection(TokioIo::new(stream), service).with_upgrades() => {}
+        () = too_slow => {}
+    }
+}
+
+async fn answer(router: Router, request: Request<Incoming>, bounds: Bounds) -> Result<Response> {
+    let (head, body) = request.into_parts();
+    let body = timeout(TO_SEND, Limited::new(body, bounds.body_bytes).collect()).await.map_err(|_| {
+        Error::new(StatusCode::REQUEST_TIMEOUT, format!("the body did not come within {TO_SEND:?}"))
+    })?;
+    let body = body.map_err(|error| match error.is::<LengthLimitError>() {
+        true => {
+            let message = format!("the body is larger than the limit of {} bytes", bounds.body_bytes);
+            Error::new(StatusCode::PAYLOAD_TOO_LARGE, message)
+        }
+        false => Error::invalid(format!("read the body: {error}")),
+    })?;
+    let Ok(response) =
+        TowerToHyperService::new(router).call(Request::from_parts(head, Full::new(body.to_bytes()))).await;
+    let is_json = response.headers().get(header::CONTENT_TYPE).is_some_and(|kind| kind == "application/json");
+    if !response.status().is_client_error() || is_json {
+        return Ok(response);
+    }
+    // The router's own refusals are plain text, or empty.
+    let status = response.status();
+    let text = response.into_body().collect().await.map_err(Error::internal)?.to_bytes();
+    let text = if text.is_empty() { status.to_string() } else { String::from_utf8_lossy(&text).into() };
+    Err(Error::new(status, text))
+}

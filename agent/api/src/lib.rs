@@ -1,0 +1,111 @@
+//! HTTP: the whole API on `api.sock`, and only metrics, health and the status page on the TCP port.
+//!
+//! `routes` has the table. Handlers hold no state of their own: they call an operation, or read the reconciler.
+
+mod admission;
+mod allocations;
+mod connection;
+mod control;
+mod error;
+mod events;
+mod exec;
+mod job_report;
+mod job_views;
+mod jobs;
+mod logs;
+mod metrics;
+mod node;
+mod page;
+mod port_views;
+mod query;
+mod rollouts;
+mod routes;
+mod variables;
+
+use std::os::unix::fs::PermissionsExt;
+use std::sync::Arc;
+use taskward_operations::Operations;
+
+use anyhow::{Context, Result};
+use taskward_runtime::host::Host;
+use taskward_supervisor::layout::with_socket_path;
+use taskward_sys::On;
+use tokio::net::{TcpListener, UnixListener};
+
+use self::connection::{Bounds, serve};
+
+const API: Bounds = Bounds { clients: 256, body_bytes: taskward_jobspec::MAX_BYTES };
+const PUBLIC: Bounds = Bounds { clients: 128, body_bytes: 1024 };
+
+pub struct Listeners {
+    api: UnixListener,
+    public: Option<TcpListener>,
+}
+
+impl Listeners {
+    pub async fn bind(host: &Arc<Host>) -> Result<Self> {
+        let public = match host.config.http {
+            None => None,
+            Some(address) => match TcpListener::bind(address).await {
+                Err(error) if !host.config.http_configured => {
+                    tracing::warn!(
+                        "metrics are served on api.sock only: listen on {address}: {error}; set ports.http"
+                    );
+                    None
+                }
+                other => Some(other.with_context(|| format!("listen on {address}"))?),
+            },
+        };
+        let host = Arc::clone(host);
+        let api = tokio::task::spawn_blocking(move || bind_api(&host)).await??;
+        Ok(Self { api: UnixListener::from_std(api)?, public })
+    }
+
+    pub fn serve(self, state: Operations) {
+        if let Some(listener) = self.public.map(Arc::new) {
+            let has_acls = state.host.config.cluster().is_some_and(|cluster| cluster.acl);
+            let routers = (routes::public(state.clone()), routes::without_page(state.clone()));
+            let accept = move || {
+                let (listener, (public, without_page)) = (Arc::clone(&listener), routers.clone());
+                async move {
+                    let (stream, peer) = listener.accept().await?;
+                    let is_local = peer.ip().to_canonical().is_loopback();
+                    Ok((stream, if is_local || !has_acls { public } else { without_page }))
+                }
+            };
+            tokio::spawn(serve(accept, PUBLIC));
+        }
+        let (listener, router) = (Arc::new(self.api), routes::full(state));
+        let accept = move || {
+            let (listener, router) = (Arc::clone(&listener), router.clone());
+            async move { Ok((listener.accept().await?.0, router)) }
+        };
+        tokio::spawn(serve(accept, API));
+    }
+}
+
+/// Made where only root can reach it, and moved into place once its mode is set.
+fn bind_api(host: &Host) -> Result<std::os::unix::net::UnixListener> {
+    let group = host.config.taskward.api_group.as_deref().map(|name| {
+        let group = nix::unistd::Group::from_name(name)?;
+        anyhow::Ok(
+            group
+                .with_context(|| format!("taskward.api_group names {name:?}, which is no group"))?
+                .gid
+                .as_raw(),
+        )
+    });
+    let group = group.transpose()?;
+
+    let hidden = host.layout.records().join("api.sock");
+    let _ = std::fs::remove_file(&hidden);
+    let listener =
+        with_socket_path("listen on", &hidden, |path| std::os::unix::net::UnixListener::bind(path))?;
+    listener.set_nonblocking(true)?;
+    let mode = std::fs::Permissions::from_mode(if group.is_some() { 0o660 } else { 0o600 });
+    std::os::unix::fs::chown(&hidden, None, group)
+        .and_then(|()| std::fs::set_permissions(&hidden, mode))
+        .and_then(|()| std::fs::rename(&hidden, host.layout.api_socket()))
+        .on("create", host.layout.api_socket())?;
+    Ok(listener)
+}

@@ -1,0 +1,63 @@
+//! The routes about the node as a whole.
+
+use crate::metrics;
+use axum::Json;
+use axum::extract::State;
+use axum::http::{StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use taskward_operations::types::{AgentInfo, Ports};
+use taskward_reconciler::Command;
+use taskward_reconciler::ports::Scanner;
+use tokio::sync::{Mutex, MutexGuard};
+use tokio::task::spawn_blocking;
+
+use crate::error::{Error, Result};
+use crate::port_views;
+use taskward_operations::Operations;
+
+pub const OPENAPI: &str = include_str!("openapi.json");
+
+/// Anyone may ask for a scrape or a page, so together they get one thread.
+pub async fn lock_public_work() -> MutexGuard<'static, ()> {
+    static TURN: Mutex<()> = Mutex::const_new(());
+    TURN.lock().await
+}
+
+pub async fn ports(State(api): State<Operations>) -> Result<Json<Ports>> {
+    let scan = port_scan(&api).await?;
+    Ok(Json(spawn_blocking(scan).await.map_err(Error::internal)??))
+}
+
+/// What it returns blocks.
+pub async fn port_scan(api: &Operations) -> Result<impl FnOnce() -> Result<Ports> + use<>> {
+    api.reconciler.send(Command::ReadBinds).await?;
+    let (reconciler, tree) = (api.reconciler.read(), api.host.tree.clone());
+    let allocs: Vec<_> = reconciler.allocs().filter(|alloc| !alloc.has_ended()).cloned().collect();
+    let scope = reconciler.port_scope();
+    Ok(move || Ok(port_views::ports(&allocs, Scanner::new(tree).scan(&scope).map_err(Error::internal)?)))
+}
+
+pub async fn agent(State(api): State<Operations>) -> Json<AgentInfo> {
+    Json(AgentInfo { version: env!("CARGO_PKG_VERSION").into(), bpf: api.host.bpf.clone() })
+}
+
+pub async fn openapi() -> impl IntoResponse {
+    ([(header::CONTENT_TYPE, "application/json")], OPENAPI)
+}
+
+pub async fn metrics(State(api): State<Operations>) -> Result<Response> {
+    let turn = lock_public_work().await;
+    api.reconciler.send(Command::CheckSupervisor).await?;
+    let tasks = metrics::set_gauges(&api.host, &api.reconciler.read());
+    // Not on the runtime's threads: a scrape matters most when they all wait for a disk.
+    let text = taskward_runtime::blocking::aside(move || (metrics::render(&api.host, &tasks), turn).0).await;
+    let text = text.map_err(Error::internal)?.map_err(Error::internal)?;
+    Ok(([(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], text).into_response())
+}
+
+pub async fn health(State(api): State<Operations>) -> Result<Response> {
+    let problem = api.problem().await?;
+    let status = if problem.is_none() { StatusCode::OK } else { StatusCode::INTERNAL_SERVER_ERROR };
+    let body = serde_json::json!({"client": {"ok": problem.is_none(), "message": problem.unwrap_or("ok")}});
+    Ok((status, Json(body)).into_response())
+}

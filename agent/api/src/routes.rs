@@ -1,0 +1,85 @@
+//! The table of routes.
+
+use taskward_operations::Operations;
+
+use axum::Router;
+use axum::extract::DefaultBodyLimit;
+use axum::http::{Method, StatusCode, Uri};
+use axum::middleware::from_fn_with_state;
+use axum::routing::{get, post};
+
+use crate::error::Error;
+use crate::{allocations, control, events, exec, jobs, logs, node, page, query, rollouts, variables};
+
+fn monitoring() -> Router<Operations> {
+    Router::new().route("/metrics", get(node::metrics)).route("/v1/agent/health", get(node::health))
+}
+
+pub fn public(api: Operations) -> Router {
+    monitoring().route("/", get(page::show)).route("/style.css", get(page::style)).with_state(api)
+}
+
+/// For other machines where ACLs are on. A token would cross the network in the clear, so none is taken.
+pub fn without_page(api: Operations) -> Router {
+    const REFUSAL: &str =
+        "ACLs are on, so the status page is served only to this machine's loopback addresses";
+    monitoring().route("/", get(async || Error::new(StatusCode::FORBIDDEN, REFUSAL))).with_state(api)
+}
+
+pub fn full(api: Operations) -> Router {
+    Router::new()
+        .route("/v1/jobs", get(jobs::list).post(jobs::submit).put(jobs::submit))
+        .route("/v1/job/{id}", get(jobs::read).post(jobs::submit).put(jobs::submit).delete(jobs::stop))
+        .route("/v1/job/{id}/summary", get(jobs::summary))
+        .route("/v1/job/{id}/allocations", get(allocations::list))
+        .route("/v1/job/{id}/evaluations", get(rollouts::evaluations))
+        .route("/v1/job/{id}/deployment", get(rollouts::latest_deployment))
+        .route("/v1/job/{id}/dispatch", post(control::dispatch).put(control::dispatch))
+        .route("/v1/evaluation/{id}", get(rollouts::evaluation))
+        .route("/v1/evaluation/{id}/allocations", get(rollouts::allocations))
+        .route("/v1/deployment/{id}", get(rollouts::deployment))
+        .route("/v1/deployment/allocations/{id}", get(rollouts::allocations))
+        .route("/v1/allocations", get(allocations::list))
+        .route("/v1/allocation/{id}", get(allocations::read))
+        .route("/v1/client/fs/logs/{id}", get(logs::stream))
+        .route("/v1/client/allocation/{id}/restart", post(control::restart).put(control::restart))
+        .route("/v1/client/allocation/{id}/signal", post(control::signal).put(control::signal))
+        .route("/v1/client/allocation/{id}/stats", get(allocations::stats))
+        .route("/v1/client/allocation/{id}/checks", get(allocations::checks))
+        .route("/v1/vars", get(variables::list))
+        .route(
+            "/v1/var/{*path}",
+            get(variables::get).put(variables::put).post(variables::put).delete(variables::delete),
+        )
+        .route("/v1/system/gc", post(control::collect).put(control::collect))
+        .route("/v1/taskward/job/{id}", get(jobs::report))
+        .route("/v1/taskward/why/{id}", get(allocations::why))
+        .route("/v1/taskward/exec/{id}", post(exec::start))
+        .route("/v1/taskward/ports", get(node::ports))
+        .route("/v1/taskward/agent", get(node::agent))
+        .route("/v1/taskward/openapi.json", get(node::openapi))
+        .route_layer(from_fn_with_state(api.clone(), query::common))
+        // Its `index` is where to resume, and no reason to wait.
+        .route("/v1/taskward/events", get(events::stream))
+        // The connection has bounded it already.
+        .layer(DefaultBodyLimit::disable())
+        .with_state(api.clone())
+        .merge(public(api))
+        .fallback(async |method: Method, uri: Uri| {
+            Error::new(StatusCode::NOT_FOUND, format!("Taskward does not support {method} {}", uri.path()))
+        })
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_openapi_document_has_just_our_own_routes() {
+        let routes = include_str!("routes.rs").split(".route(\"").filter_map(|rest| rest.split('"').next());
+        let mut routes: Vec<_> = routes.filter(|route| route.starts_with("/v1/taskward/")).collect();
+        let document: serde_json::Value = serde_json::from_str(super::node::OPENAPI).unwrap();
+        let mut documented: Vec<_> = document["paths"].as_object().unwrap().keys().collect();
+        routes.sort();
+        documented.sort();
+        assert_eq!(documented, routes);
+    }
+}

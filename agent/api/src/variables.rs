@@ -1,0 +1,82 @@
+//! Nomad's routes for variables, on a standalone node.
+
+use axum::extract::{Path, Query, State};
+use axum::http::StatusCode;
+use axum::{Extension, Json};
+use serde::Deserialize;
+use taskward_nomad::messages::workloads::Variable;
+use taskward_reconciler::Command;
+use taskward_runtime::blocking::aside;
+
+use crate::error::{Error, Result};
+use crate::query::{Body, Scope};
+use taskward_operations::Operations;
+
+/// Others, such as `cas`, are refused.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Parameters {
+    #[serde(default)]
+    prefix: String,
+}
+
+fn namespace<'a>(api: &Operations, scope: &'a Scope) -> Result<&'a str> {
+    match api.host.config.cluster() {
+        Some(_) => Err(Error::new(
+            StatusCode::CONFLICT,
+            "in a cluster the servers keep the variables; use `nomad var`",
+        )),
+        None => Ok(scope.namespace()),
+    }
+}
+
+pub async fn list(
+    State(api): State<Operations>,
+    Extension(scope): Extension<Scope>,
+    Query(parameters): Query<Parameters>,
+) -> Result<Json<Vec<Variable>>> {
+    Ok(Json(api.hooks.variables.list(namespace(&api, &scope)?, &parameters.prefix)))
+}
+
+pub async fn get(
+    State(api): State<Operations>,
+    Path(path): Path<String>,
+    Extension(scope): Extension<Scope>,
+    _: Query<Parameters>,
+) -> Result<Json<Variable>> {
+    let found = api.hooks.variables.get(namespace(&api, &scope)?, path.trim_matches('/'));
+    found.map(Json).ok_or_else(|| Error::new(StatusCode::NOT_FOUND, format!("there is no variable {path:?}")))
+}
+
+pub async fn put(
+    State(api): State<Operations>,
+    Path(path): Path<String>,
+    Extension(scope): Extension<Scope>,
+    _: Query<Parameters>,
+    Body(Variable { items, .. }): Body<Variable>,
+) -> Result<Json<Variable>> {
+    let variable =
+        Variable { namespace: namespace(&api, &scope)?.into(), path: path.trim_matches('/').into(), items };
+    if variable.namespace == "*" {
+        return Err(Error::invalid("a variable is put in one namespace, not in \"*\""));
+    }
+    taskward_hooks::variables::check(&variable).map_err(Error::invalid)?;
+    store(api, variable).await
+}
+
+pub async fn delete(
+    State(api): State<Operations>,
+    path: Path<String>,
+    scope: Extension<Scope>,
+    parameters: Query<Parameters>,
+) -> Result<Json<Variable>> {
+    let Json(found) = get(State(api.clone()), path, scope, parameters).await?;
+    store(api, Variable { items: Default::default(), ..found }).await
+}
+
+async fn store(api: Operations, variable: Variable) -> Result<Json<Variable>> {
+    let variables = std::sync::Arc::clone(&api.hooks.variables);
+    let stored = aside(move || variables.set(variable.clone()).map(|()| Json(variable))).await.flatten();
+    api.reconciler.send(Command::RaiseIndex).await?;
+    stored.map_err(Error::internal)
+}

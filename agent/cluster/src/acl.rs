@@ -1,0 +1,61 @@
+//! Checks a user's token, as Nomad's client does.
+//!
+//! Servers check most calls before they pass them on, but not `alloc-node-exec`. Nothing is cached,
+//! so a revoked token stops working at once.
+
+use anyhow::{Result, bail};
+use taskward_config::acl::{Access, Capability, Grants};
+use taskward_model::ids::Namespace;
+use taskward_nomad::messages::acl::{Identify, Identity, ReadClaimPolicies, ReadPolicies, ReadRoles};
+
+use crate::session::{Session, TIMEOUT};
+
+/// Servers and their clients know a refusal by these words.
+pub const DENIED: &str = "Permission denied";
+
+pub enum Rights {
+    All,
+    Some(Grants),
+}
+
+impl Rights {
+    pub async fn of(session: &Session, token: &str) -> Result<Self> {
+        if !session.member.host.config.cluster().is_some_and(|cluster| cluster.acl) {
+            return Ok(Self::All);
+        }
+        let policies = match session.rpc.call_as(token, &Identify {}, TIMEOUT).await?.identity {
+            Identity { token: Some(found), .. } if found.kind == "management" => return Ok(Self::All),
+            Identity { token: Some(found), .. } => {
+                let mut names = found.policies;
+                if !found.roles.is_empty() {
+                    let ids = found.roles.into_iter().map(|role| role.id).collect();
+                    let roles = session.rpc.call_as(token, &ReadRoles { ids }, TIMEOUT).await?.roles;
+                    names
+                        .extend(roles.into_values().flat_map(|role| role.policies).map(|policy| policy.name));
+                }
+                session.rpc.call_as(token, &ReadPolicies { names }, TIMEOUT).await?
+            }
+            Identity { claims: Some(_), .. } => {
+                session.rpc.call_as(token, &ReadClaimPolicies {}, TIMEOUT).await?
+            }
+            Identity { .. } => bail!(DENIED),
+        };
+        let mut grants = Grants::default();
+        policies.policies.iter().try_for_each(|(name, policy)| grants.add(name, &policy.rules))?;
+        Ok(Self::Some(grants))
+    }
+
+    pub fn allow_node(&self, access: Access) -> bool {
+        match self {
+            Self::All => true,
+            Self::Some(grants) => grants.allows_node(access),
+        }
+    }
+
+    pub fn allow(&self, namespace: &Namespace, capability: Capability) -> bool {
+        match self {
+            Self::All => true,
+            Self::Some(grants) => grants.allows(&namespace.0, capability),
+        }
+    }
+}

@@ -1,0 +1,216 @@
+//! What the servers are told of the node. What is left out keeps away the jobs that need it.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use taskward_model::environment;
+use taskward_model::ports::{Endpoint, HostNetwork, Protocol};
+use taskward_nomad::Time;
+use taskward_nomad::messages::node::{
+    Address, Cpu, Disk, Driver, HostVolume, Memory, Network, Node, NodeNetwork, Reserved, Resources,
+};
+use taskward_reconciler::ports;
+use taskward_runtime::blocking::aside;
+use taskward_runtime::clock;
+use taskward_runtime::driver;
+use taskward_runtime::host::Host;
+use tokio::sync::watch;
+use tokio::time::timeout;
+
+use crate::Member;
+
+/// How often the host's sockets are listed.
+const POLL: Duration = Duration::from_secs(2);
+/// Jobs cannot ask for bandwidth any more, but a network must have some.
+const MEGABITS: u32 = 1000;
+
+pub struct Fingerprint<'a> {
+    member: &'a Member,
+    facts: watch::Receiver<Arc<environment::Node>>,
+    /// What is wrong with each driver if anything is, and since when.
+    health: BTreeMap<String, (Option<String>, Time)>,
+}
+
+impl<'a> Fingerprint<'a> {
+    pub fn new(member: &'a Member) -> Self {
+        Self { member, facts: member.host.node.subscribe(), health: BTreeMap::new() }
+    }
+
+    /// Waits until it may have changed.
+    pub async fn next(&mut self) -> Result<Node> {
+        let _ = timeout(POLL, self.facts.changed()).await;
+        self.take().await
+    }
+
+    pub async fn take(&mut self) -> Result<Node> {
+        // Reserving a port that servers count as an allocation's closes the node to all placements.
+        // One may end or arrive during the scan, so we ask on both sides of it.
+        let mut assigned = self.assigned_ports();
+        let (sockets, ephemeral) = aside(|| (ports::unconnected(), ports::ephemeral_ports())).await?;
+        assigned.append(&mut self.assigned_ports());
+
+        let member = self.member;
+        let host = &member.host;
+        // A resolver's sockets come and go, and each change would be a write to the whole cluster.
+        let is_short_lived = |socket: &ports::Listed| {
+            socket.protocol == Protocol::Udp
+                && ephemeral.as_ref().is_some_and(|range| range.contains(&socket.endpoint.port()))
+        };
+        let lasting = sockets.unwrap_or_default().into_iter().filter(|socket| !is_short_lived(socket));
+        let held: Vec<Endpoint> = lasting.map(|socket| socket.endpoint).collect();
+
+        let has_room = member.reconciler().has_room_to_store();
+        let node = Arc::clone(&self.facts.borrow_and_update());
+        let drivers =
+            member.operations.drivers.all().iter().map(|driver| self.driver(&**driver, has_room)).collect();
+        let volume = |(name, volume): (&String, &taskward_config::HostVolume)| {
+            (
+                name.clone(),
+                HostVolume {
+                    name: name.clone(),
+                    path: volume.path.to_string_lossy().into(),
+                    read_only: volume.read_only,
+                },
+            )
+        };
+        let family = |prefix: &str| {
+            node.facts
+                .iter()
+                .filter_map(|(name, value)| Some((name.strip_prefix(prefix)?.into(), value.clone())))
+                .collect()
+        };
+        let client = &host.config.client;
+        Ok(Node {
+            id: self.member.identity.node_id.clone(),
+            secret_id: self.member.identity.secret.clone(),
+            name: node.fact("node.unique.name"),
+            datacenter: node.fact("node.datacenter"),
+            node_class: node.fact("node.class"),
+            node_pool: node.fact("node.pool"),
+            attributes: family("attr."),
+            meta: family("meta."),
+            drivers,
+            host_volumes: client.host_volumes.iter().map(volume).collect(),
+            node_resources: resources(
+                host,
+                member.operations.hooks.networks.plugins.is_ok(),
+                &held,
+                &assigned,
+            ),
+            reserved_resources: Reserved {
+                cpu: Cpu { cpu_shares: client.reserved_cpu.into(), ..Cpu::default() },
+                memory: Memory { megabytes: client.reserved_memory_mb.into() },
+                disk: Disk { megabytes: client.reserved_disk_mb.into() },
+            },
+        })
+    }
+
+    fn assigned_ports(&self) -> BTreeSet<u16> {
+        let reconciler = self.member.reconciler();
+        let assignments = reconciler.unsettled().filter_map(|alloc| alloc.state.assignment.as_ref());
+        assignments.flat_map(|assignment| &assignment.ports).map(|port| port.address.port()).collect()
+    }
+
+    /// With no room in the store every driver is unhealthy, which keeps new work away from the node.
+    fn driver(&mut self, driver: &dyn driver::Driver, has_room: bool) -> (String, Driver) {
+        let name = driver.name();
+        let (detected, problem) = match driver.fingerprint() {
+            driver::Fingerprint::Undetected(cause) => (false, Some(cause)),
+            driver::Fingerprint::Unhealthy(cause) => (true, Some(cause)),
+            driver::Fingerprint::Healthy => {
+                (true, (!has_room).then(|| "Taskward's store cannot be written".into()))
+            }
+        };
+        let since =
+            self.health.entry(name.into()).or_insert_with(|| (problem.clone(), Time(clock::now().wall)));
+        if since.0 != problem {
+            *since = (problem.clone(), Time(clock::now().wall));
+        }
+        let (healthy, health_description) = (problem.is_none(), problem.unwrap_or_else(|| "Healthy".into()));
+        (name.to_string(), Driver { detected, healthy, health_description, update_time: since.1 })
+    }
+}
+
+fn resources(host: &Host, has_bridge: bool, held: &[Endpoint], assigned: &BTreeSet<u16>) -> Resources {
+    let addressed = || {
+        host.resources
+            .pool
+            .networks
+            .iter()
+            .filter_map(|(name, network)| Some((name, network, network.address?)))
+    };
+    let reserved = |network: &HostNetwork, ip| {
+        // Most programs bind the wildcard, so a dynamic port must be free on every address.
+        let is_in_the_way = |endpoint: &&Endpoint| {
+            let own = Endpoint { address: SocketAddr::new(ip, endpoint.port()), dual_stack: false };
+            host.resources.pool.dynamic.contains(&endpoint.port()) || endpoint.overlaps(&own)
+        };
+        let held = held.iter().filter(is_in_the_way).map(Endpoint::port);
+        ranges(held.chain(network.reserved.iter().copied()).filter(|port| !assigned.contains(port)).collect())
+    };
+    let node_network = |(name, network, ip): (&String, &HostNetwork, IpAddr)| NodeNetwork {
+        mode: "host",
+        device: network.interface.clone(),
+        addresses: vec![Address {
+            family: if ip.is_ipv4() { "ipv4" } else { "ipv6" },
+            alias: name.clone(),
+            address: ip.to_string(),
+            reserved_ports: reserved(network, ip),
+        }],
+    };
+    let network = |(_, network, ip): (_, &HostNetwork, IpAddr)| Network {
+        mode: "host",
+        device: network.interface.clone(),
+        cidr: format!("{ip}/{}", if ip.is_ipv4() { 32 } else { 128 }),
+        ip: ip.to_string(),
+        megabits: MEGABITS,
+    };
+    let bridge = has_bridge.then_some("bridge");
+    Resources {
+        cpu: Cpu {
+            cpu_shares: host.resources.total.cpu_mhz,
+            total_cpu_cores: host.resources.total.cores,
+            reservable_cpu_cores: if host.resources.cpus.is_empty() {
+                (0..host.resources.total.cores).collect()
+            } else {
+                host.resources.cpus.iter().map(|&core| core.into()).collect()
+            },
+        },
+        memory: Memory { megabytes: host.resources.total.memory_mb },
+        disk: Disk { megabytes: host.resources.disk_mb },
+        min_dynamic_port: *host.resources.pool.dynamic.start(),
+        max_dynamic_port: *host.resources.pool.dynamic.end(),
+        networks: addressed()
+            .filter(|(name, ..)| *name == "default")
+            .map(network)
+            .chain(bridge.map(|mode| Network {
+                mode,
+                device: String::new(),
+                cidr: String::new(),
+                ip: String::new(),
+                megabits: 0,
+            }))
+            .collect(),
+        node_networks: addressed()
+            .map(node_network)
+            .chain(bridge.map(|mode| NodeNetwork {
+                mode,
+                device: host.config.client.bridge.name.clone(),
+                addresses: Vec::new(),
+            }))
+            .collect(),
+    }
+}
+
+/// Such as `22,8000-8002`.
+fn ranges(ports: BTreeSet<u16>) -> String {
+    let ports: Vec<u16> = ports.into_iter().collect();
+    let runs = ports.chunk_by(|low, high| high - low == 1).filter_map(|run| match run {
+        [first, .., last] => Some(format!("{first}-{last}")),
+        _ => run.first().map(u16::to_string),
+    });
+    runs.collect::<Vec<_>>().join(",")
+}

@@ -1,0 +1,120 @@
+//! Tells the servers how allocations stand.
+//!
+//! One report is in flight at a time, and has each allocation whole and as it is now. So a slow
+//! server makes reports fewer but no queue longer, and only one that an earlier session left
+//! unanswered can overtake another.
+
+use std::convert::Infallible;
+use std::time::Duration;
+use taskward_reconciler::ServerCommand;
+
+use anyhow::Result;
+use taskward_model::ids::AllocId;
+use taskward_model::lifecycle::{self, Alloc};
+use taskward_nomad::Time;
+use taskward_nomad::messages::allocs::{Health, Report, TaskState, Update};
+use taskward_operations::types::word;
+use taskward_operations::views;
+use taskward_runtime::clock;
+
+use crate::session::{Session, TIMEOUT};
+
+/// Each report is a write to the whole cluster, so changes that come together share one.
+const GATHER: Duration = Duration::from_millis(5);
+const MAX_ALLOCS: usize = 128;
+/// As many as Nomad's client keeps.
+const MAX_EVENTS: usize = 10;
+
+pub async fn run(session: &Session) -> Result<Infallible> {
+    let mut changes = session.member.operations.reconciler.index.clone();
+    loop {
+        changes.mark_unchanged();
+        flush(session).await?;
+        changes.changed().await?;
+        tokio::time::sleep(GATHER).await;
+    }
+}
+
+/// An unanswered report may yet be applied over a later one, so what it spoke of is told again.
+pub async fn repeat_unanswered(session: &Session) -> Result<Infallible> {
+    for (pause, is_last_time) in
+        [(Duration::from_secs(10), false), (Duration::from_mins(1), false), (Duration::from_mins(10), true)]
+    {
+        tokio::time::sleep(pause).await;
+        session.member.tell(ServerCommand::RepeatUnanswered { is_last_time }).await;
+    }
+    std::future::pending().await
+}
+
+/// Stops the allocation if we have it, and otherwise reports it as failed.
+pub async fn give_up(session: &Session, id: AllocId, reason: String) -> Result<()> {
+    tracing::error!(alloc = id.short(), "{reason}");
+    let member = &session.member;
+    if member.reconciler().alloc(id).is_some() {
+        member.tell(ServerCommand::Stop(id, reason)).await;
+    } else {
+        let update = Update {
+            id: id.to_string(),
+            node_id: member.identity.node_id.clone(),
+            client_status: lifecycle::ClientStatus::Failed.as_str(),
+            client_description: reason,
+            task_states: Default::default(),
+            deployment_status: Some(Health { healthy: false, timestamp: Time(clock::now().wall) }),
+        };
+        session.rpc.call(&Report { updates: vec![update] }, TIMEOUT).await?;
+    }
+    Ok(())
+}
+
+pub async fn flush(session: &Session) -> Result<()> {
+    let member = &session.member;
+    loop {
+        member.tell(ServerCommand::BeginReport(MAX_ALLOCS)).await;
+        let (updates, ended): (Vec<_>, Vec<_>) = {
+            let reconciler = member.reconciler();
+            let ended = reconciler.in_report().filter(|alloc| alloc.has_ended()).map(|alloc| alloc.state.id);
+            (
+                reconciler.in_report().map(|alloc| update(alloc, &member.identity.node_id)).collect(),
+                ended.collect(),
+            )
+        };
+        let count = updates.len();
+        if count > 0 {
+            session.rpc.call(&Report { updates }, 2 * TIMEOUT).await?;
+            member.tell(ServerCommand::ReportAccepted(ended)).await;
+        }
+        if count < MAX_ALLOCS {
+            return Ok(());
+        }
+    }
+}
+
+fn update(alloc: &Alloc, node_id: &str) -> Update {
+    let healthy = alloc.state.health.is_healthy();
+    Update {
+        id: alloc.state.id.to_string(),
+        node_id: node_id.into(),
+        client_status: alloc.client_status().as_str(),
+        client_description: views::client_description(alloc),
+        task_states: alloc
+            .state
+            .tasks
+            .iter()
+            .map(|(name, task)| (name.0.clone(), task_state(task)))
+            .collect(),
+        deployment_status: healthy.map(|healthy| Health { healthy, timestamp: Time(clock::now().wall) }),
+    }
+}
+
+fn task_state(task: &lifecycle::TaskState) -> TaskState {
+    let latest = task.events.iter().skip(task.events.len().saturating_sub(MAX_EVENTS));
+    TaskState {
+        state: word(views::state(task)),
+        failed: task.has_failed(),
+        restarts: task.restarts,
+        started_at: task.process.map(|process| Time(process.started)),
+        finished_at: task.finished.map(Time),
+        last_restart: task.last_restart.map(Time),
+        events: latest.map(views::event).collect(),
+    }
+}

@@ -1,0 +1,118 @@
+//! Which server to dial next, and when.
+
+use serde::Deserialize;
+use std::collections::VecDeque;
+use std::time::Duration;
+use taskward_hooks::web::Api;
+
+use anyhow::{Result, ensure};
+
+const FIRST_PAUSE: Duration = Duration::from_millis(200);
+/// Below the grace that servers give a heartbeat by default.
+const LONGEST_PAUSE: Duration = Duration::from_secs(8);
+/// A session that lasted this long was no failure to connect.
+const STEADY: Duration = Duration::from_secs(15);
+const MAX_LEARNED: usize = 64;
+
+pub struct Servers {
+    /// Never forgotten, since names outlive addresses.
+    configured: Vec<String>,
+    /// In the order in which they will be tried.
+    queue: VecDeque<String>,
+    failures: u32,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct CatalogEntry {
+    /// That of its Consul node, which stands in for an empty `service_address`.
+    address: String,
+    service_address: String,
+    service_port: u16,
+    service_tags: Option<Vec<String>>,
+}
+
+impl CatalogEntry {
+    fn host_and_port(&self) -> String {
+        let host = if self.service_address.is_empty() { &self.address } else { &self.service_address };
+        match host.contains(':') {
+            true => format!("[{host}]:{}", self.service_port),
+            false => format!("{host}:{}", self.service_port),
+        }
+    }
+}
+
+impl Servers {
+    pub fn new(configured: &[String]) -> Self {
+        let mut servers = Self { configured: configured.into(), queue: VecDeque::new(), failures: 0 };
+        servers.learn(Vec::new());
+        servers
+    }
+
+    /// Takes the cluster's own list. New servers come first, at random, so that nodes spread out.
+    pub fn learn(&mut self, mut addresses: Vec<String>) {
+        addresses.truncate(MAX_LEARNED);
+        addresses.extend_from_slice(&self.configured);
+        fastrand::shuffle(&mut addresses);
+        self.queue.retain(|known| addresses.contains(known));
+        for address in addresses {
+            if !self.queue.contains(&address) {
+                self.queue.push_front(address);
+            }
+        }
+    }
+
+    pub fn are_unnamed(&self) -> bool {
+        self.configured.is_empty()
+    }
+
+    /// Takes the servers that advertise themselves in Consul's own datacenter.
+    pub async fn discover(&mut self, consul: &Api, name: &str) -> Result<()> {
+        let found: Vec<CatalogEntry> =
+            consul.get(format!("catalog/service/{name}")).await?.unwrap_or_default();
+        let is_rpc = |server: &&CatalogEntry| server.service_tags.iter().flatten().any(|tag| tag == "rpc");
+        let addresses: Vec<_> = found.iter().filter(is_rpc).map(CatalogEntry::host_and_port).collect();
+        ensure!(!addresses.is_empty(), "it has no service {name:?} with the tag \"rpc\"");
+        self.learn(addresses);
+        Ok(())
+    }
+
+    pub fn next(&mut self) -> Option<String> {
+        let address = self.queue.pop_front()?;
+        self.queue.push_back(address.clone());
+        Some(address)
+    }
+
+    /// It doubles each time that every server has failed, and is anywhere from half of that to all of it.
+    pub fn pause_after(&mut self, session: Duration) -> Duration {
+        self.failures = if session >= STEADY { 0 } else { self.failures.saturating_add(1) };
+        let rounds = self.failures / self.queue.len().max(1) as u32;
+        (FIRST_PAUSE * (1 << rounds.min(10))).min(LONGEST_PAUSE).mul_f64(0.5 + fastrand::f64() / 2.0)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_server_is_tried_before_any_again_and_configured_ones_stay() {
+        let mut servers = Servers::new(&["a".into()]);
+        servers.learn(vec!["b".into(), "gone".into()]);
+        let first = servers.next().unwrap();
+        servers.learn(vec!["b".into(), "c".into()]);
+        let mut round = [(); 3].map(|()| servers.next().unwrap());
+        assert!(first == "gone" || round[2] == first, "{first} came again too soon: {round:?}");
+        round.sort();
+        assert_eq!(round, ["a", "b", "c"]);
+    }
+
+    #[test]
+    fn pauses_grow_to_a_ceiling_and_shrink_after_a_steady_session() {
+        let mut servers = Servers::new(&["a".into()]);
+        let pauses: Vec<Duration> = (0..40).map(|_| servers.pause_after(Duration::ZERO)).collect();
+        assert!(pauses[0] <= FIRST_PAUSE * 2 && pauses[38] != pauses[39]);
+        assert!((LONGEST_PAUSE / 2..=LONGEST_PAUSE).contains(&pauses[39]));
+        assert!(servers.pause_after(STEADY) <= FIRST_PAUSE);
+    }
+}

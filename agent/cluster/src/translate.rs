@@ -1,0 +1,189 @@
+//! From an allocation as the servers send it to one that the reconciler runs.
+//!
+//! The job is cut down to the allocation's group, less what the servers have already acted on. The
+//! rest is read as any job is, so what we lack is refused by name here too.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde_json::{Value, json};
+use taskward_model::cores::Cores;
+use taskward_model::ids::{DeploymentId, GroupName, JobId, TaskName};
+use taskward_model::job::{Job, Kind, Severity};
+use taskward_model::lifecycle::{Assignment, HealthRule};
+use taskward_model::ports::{Port, PortKind};
+use taskward_nomad::messages::allocs::Allocation;
+use taskward_reconciler::store::Origin;
+use taskward_reconciler::{Assigned, ServerStatus};
+
+/// The scheduler's, or read here from the original. An action is refused when someone calls it.
+#[rustfmt::skip]
+const NOT_FOR_THE_TASKS: &[&str] = &[
+    "Actions", "Affinities", "Constraints", "Count", "Disconnect", "MaxClientDisconnect", "Migrate",
+    "PreventRescheduleOnLost", "ReschedulePolicy", "Scaling", "ScalingPolicies", "Spreads",
+    "StopAfterClientDisconnect", "Update",
+];
+
+/// Nomad's, for a group with no `migrate` block.
+const DEFAULT_HEALTH: HealthRule = HealthRule {
+    min_healthy_time: Duration::from_secs(10),
+    healthy_deadline: Duration::from_mins(5),
+    ignores_checks: false,
+};
+
+pub fn server_status(alloc: &Allocation) -> ServerStatus {
+    match &*alloc.client_status {
+        "complete" => ServerStatus::Complete,
+        "failed" => ServerStatus::Failed,
+        "lost" => ServerStatus::Lost,
+        "unknown" => ServerStatus::Unknown,
+        _ => ServerStatus::Live,
+    }
+}
+
+/// `None` if its id is not a UUID.
+pub fn assigned(alloc: Allocation) -> Option<Assigned> {
+    let original = &alloc.job.json;
+    let mut groups = original["TaskGroups"].as_array().into_iter().flatten();
+    let group = groups.find(|group| group["Name"] == alloc.task_group).unwrap_or(&Value::Null);
+    let source = source(&alloc, group);
+    let (job, findings) = Job::read(&source);
+    let (payload, ports) = (alloc.job.payload(), ports(&alloc, &job));
+
+    let findings = findings.into_iter().filter(|finding| finding.severity != Severity::Warning);
+    let mut refusals: Vec<String> = findings.map(|finding| finding.message).take(10).collect();
+    refusals.extend(payload.as_ref().err().map(|error| format!("read the payload: {error}")));
+    refusals.extend(ports.as_ref().err().cloned());
+    refusals.dedup();
+
+    let server_status = server_status(&alloc);
+    let stop = match (&*alloc.desired_status, &*alloc.desired_description) {
+        ("run", _) if matches!(server_status, ServerStatus::Live | ServerStatus::Unknown) => None,
+        ("run", _) => Some(format!("the servers have it as {}", alloc.client_status)),
+        (_, "") => Some("the servers stopped it".into()),
+        (_, description) => Some(format!("the servers stopped it: {description}")),
+    };
+    let deployment = Some(DeploymentId(alloc.deployment_id.clone())).filter(|id| !id.0.is_empty());
+    Some(Assigned {
+        id: alloc.id.parse().ok()?,
+        assignment: Assignment {
+            health: health(job.kind, group, deployment.is_some()),
+            deployment,
+            ports: ports.unwrap_or_default(),
+            preempted: alloc.preempted_allocations.iter().flat_map(|id| id.parse()).collect(),
+            is_canary: alloc.deployment_status.canary,
+            no_shutdown_delay: alloc.desired_transition.no_shutdown_delay,
+            stop_after_disconnect: duration(&group["Disconnect"]["StopOnClientAfter"])
+                .or(duration(&group["StopAfterClientDisconnect"]))
+                .filter(|limit| !limit.is_zero()),
+            refusal: (!refusals.is_empty()).then(|| refusals.join("; ")),
+        },
+        origin: Origin::Servers {
+            version: original["Version"].as_u64().unwrap_or_default(),
+            parent: original["ParentID"].as_str().filter(|id| !id.is_empty()).map(|id| JobId(id.into())),
+            payload: payload.unwrap_or_default(),
+        },
+        index: alloc
+            .name
+            .rsplit_once('[')
+            .and_then(|(_, rest)| rest.strip_suffix(']')?.parse().ok())
+            .unwrap_or_default(),
+        cores: cores(&alloc),
+
+        previous: alloc.previous_allocation.parse().ok(),
+        group: GroupName(alloc.task_group.clone()),
+        source: Arc::new(source),
+        job,
+        stop,
+        server_status,
+    })
+}
+
+fn source(alloc: &Allocation, group: &Value) -> Value {
+    let trimmed = |value: &Value| {
+        let mut fields = value.as_object().cloned().unwrap_or_default();
+        fields.retain(|key, _| !NOT_FOR_THE_TASKS.contains(&key.as_str()));
+        fields
+    };
+    let task = |task: &Value| {
+        let granted = task["Name"].as_str().and_then(|name| alloc.allocated_resources.tasks.get(name));
+        let mut task = trimmed(task);
+        if let (Some(granted), Some(Value::Object(resources))) = (granted, task.get_mut("Resources")) {
+            let memory = &granted.memory;
+            let amounts = [
+                ("CPU", if granted.cpu.reserved_cores.is_empty() { granted.cpu.cpu_shares } else { 0 }),
+                ("MemoryMB", memory.megabytes),
+                ("MemoryMaxMB", memory.max_megabytes),
+            ];
+            resources.extend(amounts.map(|(key, amount)| (key.to_owned(), amount.into())));
+        }
+        Value::Object(task)
+    };
+    let tasks: Value = group["Tasks"].as_array().into_iter().flatten().map(task).collect();
+    let mut group = trimmed(group);
+    group.extend([("Name".into(), alloc.task_group.clone().into()), ("Tasks".into(), tasks)]);
+    let job = &alloc.job.json;
+    json!({
+        "ID": alloc.job_id, "Namespace": alloc.namespace, "Name": job["Name"], "Type": job["Type"],
+        "Meta": job["Meta"], "TaskGroups": [group],
+    })
+}
+
+fn cores(alloc: &Allocation) -> Cores {
+    let tasks =
+        alloc.allocated_resources.tasks.iter().filter(|(_, task)| !task.cpu.reserved_cores.is_empty());
+    tasks.map(|(name, task)| (TaskName(name.clone()), task.cpu.reserved_cores.clone())).collect()
+}
+
+fn ports(alloc: &Allocation, job: &Job) -> Result<Vec<Port>, String> {
+    let granted = &alloc.allocated_resources;
+    let requests = job.groups.iter().flat_map(|group| &group.ports);
+    requests
+        .map(|request| {
+            let port = match &request.task {
+                None => granted
+                    .shared
+                    .ports
+                    .iter()
+                    .map(|port| (&port.host_ip, port))
+                    .find(|(_, port)| port.label == request.label),
+                Some(task) => (granted.tasks.get(&task.0).into_iter().flat_map(|task| &task.networks))
+                    .flat_map(|network| {
+                        network
+                            .reserved_ports
+                            .iter()
+                            .chain(&network.dynamic_ports)
+                            .map(|port| (&network.ip, port))
+                    })
+                    .find(|(_, port)| port.label == request.label),
+            };
+            let address = port
+                .and_then(|(ip, port)| Some(SocketAddr::new(ip.parse().ok()?, port.value.try_into().ok()?)));
+            let kind = match request.number {
+                Some(_) if request.shared => PortKind::Shared,
+                Some(_) => PortKind::Static,
+                None => PortKind::Dynamic,
+            };
+            let address = address
+                .ok_or_else(|| format!("the servers gave no address for the port {:?}", request.label))?;
+            Ok(Port { label: request.label.clone(), address, kind })
+        })
+        .collect()
+}
+
+/// Outside a deployment it is a drain that waits for health.
+fn health(kind: Kind, group: &Value, is_deployed: bool) -> Option<HealthRule> {
+    let block = &group[if is_deployed { "Update" } else { "Migrate" }];
+    let is_off =
+        is_deployed && (block["MaxParallel"].as_u64().unwrap_or(0) == 0 || block["HealthCheck"] == "manual");
+    (!kind.runs_to_completion() && !is_off).then(|| HealthRule {
+        ignores_checks: block["HealthCheck"] == "task_states",
+        min_healthy_time: duration(&block["MinHealthyTime"]).unwrap_or(DEFAULT_HEALTH.min_healthy_time),
+        healthy_deadline: duration(&block["HealthyDeadline"]).unwrap_or(DEFAULT_HEALTH.healthy_deadline),
+    })
+}
+
+fn duration(nanos: &Value) -> Option<Duration> {
+    nanos.as_u64().map(Duration::from_nanos)
+}

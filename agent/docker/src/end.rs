@@ -1,0 +1,110 @@
+//! The Engine's word on how a container ended.
+
+use std::time::Duration;
+
+use taskward_model::lifecycle::{Exit, Finish, Outcome, Witness};
+use taskward_runtime::driver::Boots;
+use taskward_supervisor::protocol::RunId;
+use tokio::sync::watch;
+use tokio::time::{sleep, timeout};
+
+use crate::engine::{Engine, unix_nanos};
+use crate::{Docker, Error, monitor};
+
+/// How long an exit that is known waits for the Engine's word on it, and for the last output.
+const TIMEOUT: Duration = Duration::from_millis(1500);
+/// The same for one that only the Engine can tell, unless the task is being stopped.
+const UNKNOWN_TIMEOUT: Duration = Duration::from_secs(60);
+/// The same during a stop: nearly all of the 5 s by which a stop may outlast its `kill_timeout`.
+const STOP_TIMEOUT: Duration = Duration::from_secs(4);
+
+/// Completes the kernel's word on an end with the Engine's, if that comes in time.
+pub async fn conclude(
+    docker: &Docker,
+    run: &RunId,
+    boots: Boots,
+    mut finish: Finish,
+    mut wanted: watch::Receiver<bool>,
+) -> Finish {
+    let is_unknown = matches!(finish.outcome, Outcome::Exited(Exit::Unknown(_)));
+    let is_stopped = !*wanted.borrow();
+    let engine = &docker.engine;
+    let ask = async {
+        // The Engine started it after the supervisor had given up on it. `amend` waits for its end.
+        if is_unknown
+            && finish.process.is_none()
+            && let Some(id) = still_running(engine, run).await
+        {
+            engine.kill(&id).await;
+        }
+        if let Err(error) = amend(docker, run, boots, &mut finish, is_stopped).await {
+            tracing::warn!(run = run.cgroup(), "{error}");
+        }
+        let _ = timeout(TIMEOUT, monitor::await_reattached(docker, &run.task)).await;
+    };
+    tokio::select! {
+        () = ask => {}
+        () = time_limit(is_unknown, &mut wanted) => {}
+    }
+    finish
+}
+
+async fn time_limit(is_unknown: bool, wanted: &mut watch::Receiver<bool>) {
+    if !is_unknown {
+        sleep(TIMEOUT).await;
+    } else if timeout(UNKNOWN_TIMEOUT, wanted.wait_for(|wanted| !wanted)).await.is_ok() {
+        sleep(STOP_TIMEOUT).await;
+    }
+}
+
+/// Unlike a listing, an inspection waits for a start that is under way.
+async fn still_running(engine: &Engine, run: &RunId) -> Option<String> {
+    let id = engine.container_of(run, Boots::This).await.ok()??.id;
+    engine.inspect(&id).await.ok()??.state?.running?.then_some(id)
+}
+
+async fn amend(
+    docker: &Docker,
+    run: &RunId,
+    boots: Boots,
+    finish: &mut Finish,
+    is_stopped: bool,
+) -> Result<(), Error> {
+    let engine = &docker.engine;
+    let Some(container) =
+        engine.container_of(run, boots).await?.filter(|_| matches!(finish.outcome, Outcome::Exited(_)))
+    else {
+        // The stop came before its container was made.
+        if is_stopped
+            && finish.process.is_none()
+            && matches!(finish.outcome, Outcome::Exited(Exit::Unknown(_)))
+        {
+            finish.outcome = Outcome::NeverRan;
+        }
+        return Ok(());
+    };
+    // By then the Engine has also let go of the container's ports.
+    let Some(state) = engine.await_stop(&container.id).await? else { return Ok(()) };
+    finish.oom_killed |= state.oom_killed == Some(true);
+    let code = state.exit_code.and_then(|code| u8::try_from(code).ok());
+    let exit = match (&finish.outcome, unix_nanos(state.finished_at.as_deref()).zip(code)) {
+        (Outcome::Exited(Exit::Unknown(_)), _) if unix_nanos(state.started_at.as_deref()).is_none() => {
+            finish.outcome = Outcome::NeverRan;
+            return Ok(());
+        }
+        // The Engine's own code for a container that it lost.
+        (Outcome::Exited(Exit::Unknown(_)), Some((time, code)))
+            if code != 255 || finish.process.is_some_and(|process| process.pid.is_none()) =>
+        {
+            finish.time = time;
+            if code == 137 && finish.oom_killed {
+                Exit::OutOfMemory(Witness::Driver)
+            } else {
+                Exit::Code(code, Witness::Driver)
+            }
+        }
+        _ => return Ok(()),
+    };
+    finish.outcome = Outcome::Exited(exit);
+    Ok(())
+}

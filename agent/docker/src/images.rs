@@ -1,0 +1,267 @@
+//! Pulls images, and removes those that we pulled once nothing has used them for a while.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use bollard::auth::DockerCredentials;
+use bollard::errors::Error as CallError;
+use bollard::models::CreateImageInfo;
+use bollard::query_parameters::{CreateImageOptions, RemoveImageOptions};
+use futures_util::StreamExt;
+use taskward_model::ids::AllocId;
+use taskward_model::job::docker::{Image, Settings};
+use taskward_model::lifecycle::{Awaited, Wait};
+use taskward_model::time::Span;
+use taskward_runtime::blocking::aside;
+use taskward_runtime::context::TaskContext;
+use taskward_runtime::records::{read_record, write_record};
+use taskward_supervisor::layout::Layout;
+use tokio::sync::Notify;
+use tokio::task::spawn_blocking;
+use tokio::time::{Instant, sleep, timeout};
+
+use crate::engine::{Engine, absent_is_none};
+use crate::{DockerTask, Error, auth, report_while};
+
+/// The first report of a pull's progress. Each further one waits twice as long, to spare the task's events.
+const FIRST_REPORT: Duration = Duration::from_secs(1);
+
+pub struct Images {
+    path: PathBuf,
+    state: Mutex<State>,
+    /// Held from reading the state to writing it, so that the last write has the last state.
+    saving: tokio::sync::Mutex<()>,
+    pub released: Notify,
+}
+
+#[derive(Default)]
+struct State {
+    /// Each image that we brought, by id, with its name. Only this is stored.
+    ours: BTreeMap<String, String>,
+    users: HashMap<String, HashSet<AllocId>>,
+    /// By id.
+    idle_since: HashMap<String, Instant>,
+    removing: Option<String>,
+}
+
+impl Images {
+    /// Without the record no image is known as ours, and so none is removed.
+    pub fn load(layout: &Layout) -> Self {
+        let path = layout.pulled_images();
+        let ours = read_record(&path).unwrap_or_default();
+        Self {
+            path,
+            state: Mutex::new(State { ours, ..State::default() }),
+            saving: Default::default(),
+            released: Notify::new(),
+        }
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Keeps the name's image until the allocation ends, and returns its id if it is there.
+    pub async fn hold(&self, engine: &Engine, alloc: AllocId, name: &str) -> Result<Option<String>, Error> {
+        self.state().users.entry(name.into()).or_default().insert(alloc);
+        while self.state().removing.as_deref() == Some(name) {
+            sleep(Duration::from_millis(50)).await;
+        }
+        Ok(inspect(engine, name).await?.and_then(|image| image.id))
+    }
+
+    pub fn release(&self, alloc: AllocId) {
+        self.state().users.retain(|_, users| !(users.remove(&alloc) && users.is_empty()));
+        self.released.notify_one();
+    }
+
+    /// Notes that we brought the name's image, unless the name was someone else's `before`.
+    pub async fn adopt(&self, engine: &Engine, name: &str, before: Option<String>) -> Result<(), Error> {
+        let id = inspect(engine, name).await?.and_then(|image| image.id);
+        let was_ours = before.is_none_or(|before| self.state().ours.contains_key(&before));
+        if id.filter(|_| was_ours).is_some_and(|id| self.state().ours.insert(id, name.into()).is_none()) {
+            self.save().await;
+        }
+        Ok(())
+    }
+
+    async fn save(&self) {
+        let _turn = self.saving.lock().await;
+        let (path, text) = (self.path.clone(), serde_json::to_string(&self.state().ours).unwrap_or_default());
+        if let Ok(Err(error)) = spawn_blocking(move || write_record(&path, &text)).await {
+            tracing::warn!("{error}; after a restart, images that were pulled may never be removed");
+        }
+    }
+
+    /// Removes what is due, and returns when the next will be.
+    pub async fn collect(&self, engine: &Engine, delay: Duration) -> Option<Instant> {
+        let ours = self.state().ours.clone();
+        for (id, name) in ours {
+            if !self.begin_removal(&id, &name, delay) {
+                continue;
+            }
+            let removed = remove(engine, &id, &name).await;
+            self.state().removing = None;
+            match removed {
+                Ok(()) => {
+                    self.state().ours.remove(&id);
+                    self.state().idle_since.remove(&id);
+                    self.save().await;
+                }
+                // Some container still has it, or one of an earlier agent's does.
+                Err(_) => _ = self.state().idle_since.insert(id, Instant::now() + Duration::from_secs(1)),
+            }
+        }
+        self.state().idle_since.values().min().map(|since| *since + delay)
+    }
+
+    fn begin_removal(&self, id: &str, name: &str, delay: Duration) -> bool {
+        let mut state = self.state();
+        if state.users.contains_key(name) {
+            state.idle_since.remove(id);
+        } else if *state.idle_since.entry(id.into()).or_insert_with(Instant::now) + delay <= Instant::now() {
+            state.removing = Some(name.into());
+        }
+        state.removing.is_some()
+    }
+}
+
+async fn inspect(engine: &Engine, name: &str) -> Result<Option<bollard::models::ImageInspect>, Error> {
+    absent_is_none(engine.call("inspect the image", async |docker| docker.inspect_image(name).await).await)
+}
+
+/// Takes only our own name from it, and never forces. The Engine deletes it once it has no other.
+async fn remove(engine: &Engine, id: &str, name: &str) -> Result<(), Error> {
+    let Some(image) = inspect(engine, id).await? else { return Ok(()) };
+    let target = match inspect(engine, name).await?.and_then(|named| named.id) {
+        Some(named) if named == id => name,
+        _ if image.repo_tags.unwrap_or_default().is_empty() => id,
+        _ => return Ok(()),
+    };
+    let remove =
+        async |docker: bollard::Docker| docker.remove_image(target, None::<RemoveImageOptions>, None).await;
+    absent_is_none(engine.call("remove the image", remove).await).map(drop)
+}
+
+/// As in Nomad, `latest` is pulled at every start, and any other name only if it is missing.
+pub async fn ensure(context: &DockerTask, settings: &Settings) -> Result<(), Error> {
+    let (docker, image) = (&context.docker, &settings.image);
+    let name = image.to_string();
+    loop {
+        let before = report_while(
+            context,
+            "look for the image",
+            docker.images.hold(&docker.engine, context.alloc.state.id, &name),
+        )
+        .await?;
+        if before.is_some() && !settings.force_pull && !image.is_latest() {
+            return Ok(());
+        }
+        let mut progress = Progress {
+            context,
+            image,
+            time_limit: settings.image_pull_timeout.unwrap_or(context.host.config.docker.image_pull_timeout),
+            layers: HashMap::new(),
+        };
+        progress.report().await;
+        let credentials = credentials(context, settings).await?;
+        let pull = async |client: bollard::Docker| progress.pull(client, credentials).await;
+        match docker.engine.try_once("", pull).await {
+            Some(Ok(())) => return docker.images.adopt(&docker.engine, &name, before).await,
+            Some(Err(Error::Refused { status: 404, message, .. })) => {
+                return Err(Error::Fatal(format!("pull the image {image}: {message}")));
+            }
+            Some(Err(Error::Refused { message, .. })) => return Err(Error::Pull(image.clone(), message)),
+            Some(Err(other)) => return Err(other),
+            None => {}
+        }
+    }
+}
+
+async fn credentials(context: &DockerTask, settings: &Settings) -> Result<Option<DockerCredentials>, Error> {
+    let (host, wanted) = (Arc::clone(&context.host), settings.clone());
+    match aside(move || auth::find(&host.config.docker, &wanted)).await.flatten() {
+        Err(error) if settings.auth_soft_fail => {
+            tracing::warn!("pulling {} without credentials: {error:#}", settings.image);
+            Ok(None)
+        }
+        other => other.map_err(|error| Error::Credentials(settings.image.clone(), error)),
+    }
+}
+
+struct Progress<'a> {
+    context: &'a TaskContext,
+    image: &'a Image,
+    /// The lifecycle keeps this deadline, and drops the pull when it has passed.
+    time_limit: Duration,
+    /// Each one's bytes so far, and whether it is complete.
+    layers: HashMap<String, (i64, bool)>,
+}
+
+impl Progress<'_> {
+    async fn pull(
+        &mut self,
+        client: bollard::Docker,
+        credentials: Option<DockerCredentials>,
+    ) -> Result<(), CallError> {
+        let options = CreateImageOptions {
+            from_image: Some(self.image.repository.clone()),
+            tag: Some(self.image.version.clone()),
+            ..Default::default()
+        };
+        let (mut news, silence) = (
+            client.create_image(Some(options), None, credentials).boxed(),
+            self.context.host.config.docker.pull_activity_timeout,
+        );
+        let (mut interval, mut reported, mut heard) = (FIRST_REPORT, Instant::now(), Instant::now());
+        loop {
+            match timeout(FIRST_REPORT, news.next()).await {
+                Ok(None) => return Ok(()),
+                Ok(Some(item)) => {
+                    self.note(item?);
+                    heard = Instant::now();
+                }
+                Err(_) if heard.elapsed() > silence => {
+                    return Err(CallError::DockerStreamError {
+                        error: format!("nothing has arrived for {}", Span(silence)),
+                    });
+                }
+                Err(_) => {}
+            }
+            if reported.elapsed() >= interval && !self.layers.is_empty() {
+                (interval, reported) = (interval * 2, Instant::now());
+                self.report().await;
+            }
+        }
+    }
+
+    fn note(&mut self, news: CreateImageInfo) {
+        let (Some(id), Some(status)) = (news.id, news.status) else { return };
+        let bytes = news.progress_detail.and_then(|detail| detail.current).unwrap_or(0);
+        match &*status {
+            "Pulling fs layer" | "Waiting" | "Downloading" => self.layers.entry(id).or_default().0 = bytes,
+            "Pull complete" | "Already exists" => self.layers.entry(id).or_default().1 = true,
+            _ => {}
+        }
+    }
+
+    async fn report(&self) {
+        let mut text = format!("Downloading image {}", self.image);
+        if !self.layers.is_empty() {
+            let (bytes, done) = self
+                .layers
+                .values()
+                .fold((0, 0), |(bytes, done), layer| (bytes + layer.0, done + usize::from(layer.1)));
+            text += &format!(
+                ": {done} of {} layers, {:.1} MiB so far",
+                self.layers.len(),
+                bytes as f64 / f64::from(1 << 20)
+            );
+        }
+        self.context
+            .report_wait(Some(Wait { subject: Awaited::Image, text, time_limit: self.time_limit }))
+            .await;
+    }
+}

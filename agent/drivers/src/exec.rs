@@ -1,0 +1,165 @@
+//! The `exec` driver: a command in a sandbox whose root is the task's directory.
+//!
+//! Its functions block, on the user database and on the filesystems that it binds.
+
+use std::net::IpAddr;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use taskward_model::job::{
+    Capabilities, CapabilityChange, Command, DriverConfig, DriverName, Propagation, Task,
+};
+use taskward_runtime::capabilities::{DriverCapabilities, Isolation};
+use taskward_runtime::context::TaskContext;
+use taskward_runtime::driver::{Driver, Fingerprint, Prepared};
+use taskward_runtime::error::{Result, StartError};
+use taskward_runtime::exec::wire::Request;
+use taskward_runtime::exec::{self, Slot};
+use taskward_runtime::host::Host;
+use taskward_runtime::paths::clean;
+use taskward_runtime::resources::check_pids;
+use taskward_runtime::task_path::TaskPath;
+use taskward_runtime::{account, allocdir, staging};
+use taskward_supervisor::exec::Ends;
+use taskward_supervisor::protocol::{Bind, Launch, Sandbox};
+use tokio::task::spawn_blocking;
+
+use crate::{command, host_names, overlay, process};
+
+pub struct Exec(pub Arc<Host>);
+
+#[async_trait]
+impl Driver for Exec {
+    fn name(&self) -> &str {
+        DriverName::Exec.as_str()
+    }
+
+    fn capabilities(&self) -> DriverCapabilities {
+        DriverCapabilities { isolation: Isolation::Chroot, default_user: Some("nobody"), is_external: false }
+    }
+
+    fn fingerprint(&self) -> Fingerprint {
+        process::fingerprint(&self.0, DriverName::Exec)
+    }
+
+    async fn monitor(&self) {
+        host_names::follow(&self.0).await;
+    }
+
+    fn admit(&self, task: &Task) -> Result<()> {
+        process::check_enabled(&self.0, DriverName::Exec)?;
+        let (command, change) = config(task)?;
+        capabilities(&self.0, change, false)?;
+        check_pids(&self.0, self.name(), command.pids_limit)
+    }
+
+    async fn mount(&self, context: &TaskContext) -> Result<Vec<Bind>> {
+        let context = context.clone();
+        spawn_blocking(move || mounts(&context, context.address())).await?
+    }
+
+    async fn prepare(&self, context: &TaskContext, mounts: Vec<Bind>) -> Result<Prepared> {
+        let context = context.clone();
+        let mut launch = spawn_blocking(move || launch(&context)).await??;
+        launch.sandbox = launch.sandbox.map(|sandbox| Sandbox { binds: mounts, ..sandbox });
+        Ok(Prepared::Launch(Box::new(launch)))
+    }
+
+    async fn exec(
+        &self,
+        context: TaskContext,
+        request: Request,
+        slot: Slot,
+    ) -> Result<(exec::Command, Ends), exec::Error> {
+        command::start(context, launch, request, slot).await
+    }
+}
+
+fn config(task: &Task) -> Result<(&Command, CapabilityChange)> {
+    match &task.driver {
+        DriverConfig::Exec(command, change) => Ok((command, *change)),
+        other => Err(StartError::UnknownDriver(other.name().into())),
+    }
+}
+
+/// Nomad's defaults would make any user as good as root, so only root gets them.
+fn capabilities(host: &Host, change: CapabilityChange, is_root: bool) -> Result<Capabilities> {
+    let defaults = if is_root { Capabilities::DEFAULT } else { Capabilities::NET_BIND_SERVICE };
+    change
+        .apply(defaults, host.config.exec.allow_caps)
+        .map_err(|denied| StartError::capabilities(DriverName::Exec, denied))
+}
+
+/// Its sandbox has no mounts yet. A new run gets them from [`mounts`], and a command in a running task shares the run's.
+fn launch(context: &TaskContext) -> Result<Launch> {
+    let ((config, change), address) = (config(&context.task)?, context.address());
+    let (host, node) = (&context.host, context.host.node());
+    let (user, account) = account::resolve(host, &context.task, context.driver, &host.config.exec.accounts)?;
+    let base = context
+        .inherited(&node)
+        .into_iter()
+        .chain(account)
+        .chain([("TMPDIR".into(), "/tmp".into())])
+        .collect();
+    let environment = context.inner_environment(&node, base, address);
+    let capabilities = capabilities(host, change, user.as_ref().is_none_or(|user| user.uid == 0))?.0;
+    let sandbox = Sandbox { root: context.task_dir(), binds: Vec::new(), capabilities };
+
+    let mut launch = process::launch(context, config, environment, user, "/".into(), &[])?;
+    // As in Nomad, the task's own directories come before the path.
+    let on_path =
+        process::path(&launch).filter(|dir| dir.is_absolute() && !launch.arguments[0].contains('/'));
+    launch.search = ["/local".into(), "/".into()].into_iter().chain(on_path).collect();
+    Ok(Launch { sandbox: Some(sandbox), ..launch })
+}
+
+/// Makes ready all that is mounted in the task's root, and lists it in the order in which to mount it.
+fn mounts(context: &TaskContext, address: Option<IpAddr>) -> Result<Vec<Bind>> {
+    let node = context.host.node();
+    let environment = context.environment(&node);
+    let shared = context.host.layout.allocs().join(allocdir::shared(context.alloc.state.id));
+    let mut binds =
+        vec![bind(shared.clone(), "/alloc", false), bind(shared.join("logs"), "/alloc/logs", true)];
+    for (mount, source, read_only) in context.volumes()? {
+        let target = clean(Path::new("/"), &environment.expand_config(&mount.destination)?);
+        let follows_host = mount.propagation == Propagation::HostToTask;
+        binds.push(Bind { source, target, read_only, follows_host });
+    }
+    // Outer ones first, so that none covers another.
+    binds.sort_by_key(|bind| bind.target.components().count());
+
+    let templates = context.task.templates.iter().map(|template| &template.destination);
+    let tokens = context.task.identities.iter().filter_map(|identity| identity.file.as_ref());
+    // A path that is refused here fails the start when it is written, with a better message.
+    let written: Vec<_> =
+        templates.chain(tokens).filter_map(|path| TaskPath::new(context, path).ok()?.in_root()).collect();
+    binds.extend(name_files(context, address)?.into_iter().filter(|file| !written.contains(&file.target)));
+    for (copy, target) in host_names::copies(&context.host)? {
+        let is_own = written.contains(&target)
+            || binds.iter().any(|bind| target.starts_with(&bind.target))
+            || context
+                .task_dir()
+                .join(target.strip_prefix("/").unwrap_or(&target))
+                .symlink_metadata()
+                .is_ok();
+        binds.extend((!is_own).then(|| bind(copy, target, true)));
+    }
+    Ok([overlay::system(context, &binds, &written)?, binds].concat())
+}
+
+/// Writes the task's `hosts` and `resolv.conf`, where it has its own.
+fn name_files(context: &TaskContext, address: Option<IpAddr>) -> Result<Vec<Bind>> {
+    let mut names = staging::Names::of_group(context, address);
+    // It shares the host's name, and many programs look their own name up.
+    if let Some(hosts) = &mut names.hosts {
+        let own = address.map_or("127.0.0.1".into(), |address| address.to_string());
+        hosts.push((own, rustix::system::uname().nodename().to_string_lossy().into_owned()));
+    }
+    let files = staging::name_files(context, &names)?;
+    Ok(files.into_iter().map(|(source, target)| bind(source, target, true)).collect())
+}
+
+fn bind(source: PathBuf, target: impl Into<PathBuf>, read_only: bool) -> Bind {
+    Bind { source, target: target.into(), read_only, follows_host: false }
+}

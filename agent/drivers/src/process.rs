@@ -1,0 +1,84 @@
+//! What `raw_exec` and `exec` have in common: a command, run by the supervisor itself.
+
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use taskward_model::environment::Environment;
+use taskward_model::job::{Command, DriverName, NetworkMode};
+use taskward_runtime::context::TaskContext;
+use taskward_runtime::driver::Fingerprint;
+use taskward_runtime::error::{MAX_ARGUMENT_BYTES, Result, StartError};
+use taskward_runtime::host::Host;
+use taskward_runtime::paths::DEFAULT_PATH;
+use taskward_runtime::resources::log_spec;
+use taskward_runtime::{naming, netns};
+use taskward_supervisor::protocol::{Launch, User};
+
+pub fn fingerprint(host: &Host, driver: DriverName) -> Fingerprint {
+    if host.config.is_enabled(driver) {
+        Fingerprint::Healthy
+    } else {
+        Fingerprint::Undetected("disabled".into())
+    }
+}
+
+pub fn check_enabled(host: &Host, driver: DriverName) -> Result<()> {
+    if host.config.is_enabled(driver) { Ok(()) } else { Err(StartError::Disabled(driver.to_string())) }
+}
+
+/// `home` is the working directory unless the task names another. `denied` are patterns of variables.
+pub fn launch(
+    context: &TaskContext,
+    config: &Command,
+    mut environment: Environment<'_>,
+    user: Option<User>,
+    home: PathBuf,
+    denied: &[String],
+) -> Result<Launch> {
+    let mut arguments = Vec::new();
+    let mut bytes: usize = environment.variables.iter().map(|(name, value)| name.len() + value.len()).sum();
+    for argument in [&config.command].into_iter().chain(&config.args) {
+        let argument = environment.expand_config(argument)?;
+        bytes += argument.len() + 1;
+        if bytes > MAX_ARGUMENT_BYTES {
+            return Err(StartError::TooLarge);
+        }
+        arguments.push(argument);
+    }
+    let directory = match &config.work_dir {
+        Some(path) => PathBuf::from(environment.expand_config(path)?),
+        None => home,
+    };
+    if directory.is_relative() {
+        return Err(StartError::RelativeWorkDir(directory));
+    }
+    environment.deny(&config.denied_envvars);
+    environment.deny(denied);
+
+    let id = context.alloc.state.id;
+    Ok(Launch {
+        program: arguments[0].clone().into(),
+        arguments,
+        environment: environment.variables.into_iter().collect(),
+        directory,
+        user,
+        oom_score_adj: config.oom_score_adj,
+        logs: log_spec(id, &context.task),
+        tag: naming::tag(&context.alloc, &context.name),
+        limits: context.limits(config.pids_limit),
+        network: (context.network_mode() != NetworkMode::Host)
+            .then(|| netns::namespace(&context.host.layout, id)),
+        sandbox: None,
+        search: Vec::new(),
+    })
+}
+
+/// The directories of its `PATH`.
+pub fn path(launch: &Launch) -> impl Iterator<Item = PathBuf> {
+    let path = launch.environment.iter().find(|(name, _)| name == "PATH");
+    std::env::split_paths(path.map_or(DEFAULT_PATH, |(_, path)| path))
+}
+
+pub fn is_executable(file: &Path) -> bool {
+    file.metadata().is_ok_and(|meta| meta.is_file() && meta.permissions().mode() & 0o111 != 0)
+}

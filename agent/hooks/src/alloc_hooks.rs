@@ -1,0 +1,217 @@
+//! All that runs beside one allocation's tasks: their hooks, and its services, checks and change scripts.
+//!
+//! What should be running follows from the allocation's state, and dropping a handle ends the work. So
+//! nothing here outlives its task, and a new agent needs no record to take it up.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+
+use taskward_model::ids::TaskName;
+use taskward_model::job::Script;
+use taskward_model::job::service::{Service, Status};
+use taskward_model::lifecycle::{Alloc, Input, Phase, StopCause};
+use taskward_model::time::Span;
+use taskward_nomad::messages::calls::CheckResult;
+use taskward_runtime::blocking::AbortOnDrop;
+use taskward_runtime::context::TaskContext;
+use taskward_runtime::driver::Drivers;
+use taskward_runtime::report::Reporter;
+use tokio::sync::watch;
+
+use crate::script;
+use crate::services::checks::{self, CheckContext, CheckOutcome, CheckSpec};
+use crate::services::{self, Registration, Services};
+use crate::task_hooks::{HookRunner, Sources, States};
+
+#[derive(Default)]
+pub struct AllocHooks {
+    runners: HashMap<TaskName, HookRunner>,
+    checks: BTreeMap<String, RunningCheck>,
+    /// One of each at a time: a later change replaces it.
+    scripts: HashMap<(TaskName, Vec<String>), AbortOnDrop>,
+    /// Why some services are not registered, as far as has been reported.
+    problems: Vec<(TaskName, String)>,
+}
+
+struct RunningCheck {
+    spec: CheckSpec,
+    outcome: watch::Receiver<Option<CheckOutcome>>,
+    _task: AbortOnDrop,
+}
+
+impl AllocHooks {
+    pub fn is_empty(&self) -> bool {
+        self.runners.is_empty()
+            && self.checks.is_empty()
+            && self.scripts.is_empty()
+            && self.problems.is_empty()
+    }
+
+    /// For a run that is about to start.
+    pub fn run_task_hooks(
+        &mut self,
+        sources: &Arc<Sources>,
+        context: &TaskContext,
+    ) -> watch::Receiver<States> {
+        let runner = self.runners.entry(context.name.clone());
+        runner.or_insert_with(|| HookRunner::start(sources, context.clone())).serve(context.clone())
+    }
+
+    /// Takes up the hooks of tasks that an earlier agent started, and ends those of dead tasks.
+    pub fn update_tasks(&mut self, alloc: &Alloc, sources: &Arc<Sources>, drivers: &Drivers) {
+        let tasks = &alloc.state.tasks;
+        for name in tasks.keys().filter(|name| has_hooks(alloc, name)) {
+            if !self.runners.contains_key(name)
+                && let Some(context) = drivers.running_context(alloc, name)
+            {
+                self.runners.insert(name.clone(), HookRunner::start(sources, context));
+            }
+        }
+        self.runners.retain(|name, _| tasks.get(name).is_some_and(|task| !task.is_dead()));
+        self.scripts.retain(|(name, _), _| tasks.get(name).is_some_and(|task| task.is_running()));
+    }
+
+    /// Brings the catalog and the checks up to date, and returns what the lifecycle should hear of them.
+    pub fn update_services(
+        &mut self,
+        alloc: &Alloc,
+        registry: &Arc<Services>,
+        drivers: &Drivers,
+        reporter: &Reporter,
+    ) -> Vec<Input> {
+        let id = alloc.state.id;
+        let (registrations, problems) = registrations(alloc, drivers);
+        let specs: Vec<CheckSpec> =
+            registrations.iter().flat_map(|registration| specs(alloc, registration)).collect();
+        registry.catalog.send_if_modified(|catalog| match registrations.is_empty() {
+            true => catalog.remove(&id).is_some(),
+            false => catalog.insert(id, registrations.clone()).is_none_or(|before| before != registrations),
+        });
+
+        self.checks.retain(|_, check| specs.contains(&check.spec));
+        for spec in specs {
+            self.checks.entry(spec.target.id.clone()).or_insert_with(|| {
+                let task =
+                    spec.target.check.task.as_ref().and_then(|task| drivers.running_context(alloc, task));
+                let (sender, outcome) = watch::channel(None);
+                let context = CheckContext {
+                    alloc: id,
+                    reporter: reporter.clone(),
+                    drivers: drivers.clone(),
+                    task,
+                    outcome: sender,
+                };
+                let (registry, followed) = (Arc::clone(registry), spec.clone());
+                let follow = async move { checks::follow(&registry, context, followed).await };
+                RunningCheck { spec, outcome, _task: AbortOnDrop::spawn(follow) }
+            });
+        }
+
+        let mut lasting = alloc.group().into_iter().flat_map(|group| group.lasting_services());
+        let pass = problems.is_empty()
+            && lasting.all(|service| services::is_due(alloc, service))
+            && self.checks.values().all(RunningCheck::passes);
+        let mut inputs = Vec::new();
+        if std::mem::replace(&mut self.problems, problems.clone()) != problems {
+            inputs.extend(problems.into_iter().map(|(task, text)| Input::Notice(task, text)));
+        }
+        inputs.extend((pass != alloc.state.passing.is_some()).then_some(Input::Checked(pass)));
+        inputs
+    }
+
+    pub fn check_results(&self, alloc: &Alloc) -> BTreeMap<String, CheckResult> {
+        let result = |(id, RunningCheck { spec, outcome, .. }): (&String, &RunningCheck)| {
+            let outcome = outcome.borrow();
+            let (check, status) = (&spec.target.check, outcome.as_ref().map(|outcome| outcome.status));
+            let result = CheckResult {
+                id: id.clone(),
+                mode: if check.tolerates == Status::Critical { "readiness" } else { "healthiness" }.into(),
+                status: status
+                    .map_or("pending", |status| if status == Status::Passing { "success" } else { "failure" })
+                    .into(),
+                output: outcome.as_ref().map(|outcome| outcome.output.clone()).unwrap_or_default(),
+                timestamp: outcome.as_ref().map_or(0, |outcome| outcome.time / 1_000_000_000),
+                group: alloc.name(),
+                task: check.task.as_ref().map(TaskName::to_string).unwrap_or_default(),
+                service: spec.service.clone(),
+                check: spec.target.name.clone(),
+            };
+            (id.clone(), result)
+        };
+        self.checks.iter().map(result).collect()
+    }
+
+    pub fn run_script(&mut self, drivers: Drivers, context: TaskContext, script: Script) {
+        let key = (context.name.clone(), script.command.clone());
+        self.scripts.insert(key, AbortOnDrop::spawn(change_script(drivers, context, script)));
+    }
+}
+
+impl RunningCheck {
+    fn passes(&self) -> bool {
+        let status = self.outcome.borrow().as_ref().map_or(Status::Critical, |outcome| outcome.status);
+        status <= self.spec.target.check.tolerates
+    }
+}
+
+pub fn has_hooks(alloc: &Alloc, task: &TaskName) -> bool {
+    alloc.task(task).is_some_and(|task| task.hooks().next().is_some())
+}
+
+/// The services that are due, and why any of those cannot be registered.
+fn registrations(alloc: &Alloc, drivers: &Drivers) -> (Vec<Registration>, Vec<(TaskName, String)>) {
+    let (mut registrations, mut problems) = (Vec::new(), Vec::new());
+    let due = |service: &&Service| services::is_due(alloc, service);
+    for service in alloc.group().into_iter().flat_map(|group| &group.services).filter(due) {
+        let context_of = |task| drivers.context(alloc, task, alloc.state.tasks.get(task)?.run);
+        let Some(context) = service.owner.iter().chain(alloc.state.tasks.keys()).find_map(context_of) else {
+            continue;
+        };
+        match services::register(&context, service) {
+            Ok(registration) => registrations.push(registration),
+            Err(problem) => problems.push((context.name, format!("It is not registered, because {problem}"))),
+        }
+    }
+    (registrations, problems)
+}
+
+async fn change_script(drivers: Drivers, context: TaskContext, script: Script) {
+    let (task, node) = (context.name.clone(), context.host.node());
+    let command = script.command.iter().map(|word| context.environment(&node).expand(word)).collect();
+    // The event does not have its output, which may show what the template holds.
+    let failure = match tokio::time::timeout(script.timeout, script::run(&drivers, context.clone(), command))
+        .await
+    {
+        Ok(Ok((0, _))) => return context.tell(Input::Notice(task, "Its change script has run".into())).await,
+        Ok(Ok((code, _))) => format!("exited with {code}"),
+        Ok(Err(error)) => format!("failed: {error}"),
+        Err(_) => format!("took longer than {}", Span(script.timeout)),
+    };
+    let input = match script.fail_on_error {
+        true => {
+            Input::StopRun(task, context.run, StopCause::FailedScript, format!("its change script {failure}"))
+        }
+        false => Input::Notice(task, format!("Its change script {failure}")),
+    };
+    context.tell(input).await;
+}
+
+fn specs<'a>(alloc: &'a Alloc, registration: &'a Registration) -> impl Iterator<Item = CheckSpec> + 'a {
+    registration.checks.iter().map(|target| {
+        let tasks = alloc
+            .state
+            .tasks
+            .iter()
+            .filter(|(name, _)| target.check.task.as_ref().is_none_or(|task| task == *name));
+        let runs = tasks
+            .filter(|(_, task)| task.phase == Phase::Running)
+            .map(|(name, task)| (name.clone(), task.run));
+        let service = &registration.service;
+        CheckSpec {
+            target: target.clone(),
+            provider: service.provider,
+            service: service.name.clone(),
+            runs: runs.collect(),
+        }
+    })
+}

@@ -1,0 +1,207 @@
+//! The work that surrounds a task, whatever its driver.
+//!
+//! [`Hooks::prepare`] has the order of all that comes before a start, and [`Hooks::release`] of all that
+//! comes after an allocation's end. In between, [`Hooks::update`] follows the allocation's state.
+//!
+//! | Module | Concern |
+//! |---|---|
+//! | `network` | a group's network namespace |
+//! | `artifacts` | downloads |
+//! | `task_hooks`, `lookups`, `variables` | identities, tokens and templates, and what templates look up |
+//! | `services`, `script` | registrations and checks |
+//! | `alloc_hooks` | what is running for each allocation |
+//! | `clients`, `web`, `vault`, `revocation` | Consul, Vault and Nomad's servers |
+
+mod alloc_hooks;
+pub mod artifacts;
+pub mod clients;
+mod lookups;
+pub mod network;
+pub mod revocation;
+mod script;
+pub mod services;
+mod task_hooks;
+pub mod variables;
+mod vault;
+pub mod web;
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use taskward_model::ids::{AllocId, TaskName};
+use taskward_model::job::Script;
+use taskward_model::lifecycle::{Alloc, Input};
+use taskward_nomad::messages::calls::CheckResult;
+use taskward_runtime::context::TaskContext;
+use taskward_runtime::driver::{Drivers, Prepared};
+use taskward_runtime::error::{Result, StartError};
+use taskward_runtime::hook_state::HookState;
+use taskward_runtime::host::Host;
+use taskward_runtime::report::Reporter;
+use taskward_runtime::{naming, staging};
+
+use self::alloc_hooks::{AllocHooks, has_hooks};
+use self::clients::Clients;
+use self::lookups::Lookups;
+use self::network::{Networks, Plugins};
+use self::services::Services;
+use self::task_hooks::Sources;
+pub use self::task_hooks::templates::serve as serve_rendering;
+use self::variables::Variables;
+
+pub struct Hooks {
+    host: Arc<Host>,
+    drivers: Drivers,
+    reporter: Reporter,
+    pub clients: Arc<Clients>,
+    pub variables: Arc<Variables>,
+    pub networks: Networks,
+    services: Arc<Services>,
+    sources: Arc<Sources>,
+    /// Only those that have something running.
+    allocs: Mutex<HashMap<AllocId, AllocHooks>>,
+}
+
+impl Hooks {
+    pub fn new(
+        host: Arc<Host>,
+        drivers: Drivers,
+        reporter: Reporter,
+        plugins: Result<Plugins, String>,
+    ) -> anyhow::Result<Self> {
+        artifacts::clear(&host.layout);
+        let clients = Arc::new(Clients::new(&host.config));
+        let variables = Arc::new(Variables::load(host.layout.variables())?);
+        let services = Arc::new(Services::new(Arc::clone(&host), Arc::clone(&clients)));
+        let lookups = Lookups::new(
+            Arc::clone(&host),
+            Arc::clone(&clients),
+            Arc::clone(&services),
+            Arc::clone(&variables),
+        );
+        let sources = Sources {
+            clients: Arc::clone(&clients),
+            lookups: lookups.into(),
+            identities: Default::default(),
+        };
+        let (networks, sources) = (Networks::new(plugins), Arc::new(sources));
+        Ok(Self {
+            host,
+            drivers,
+            reporter,
+            clients,
+            variables,
+            networks,
+            services,
+            sources,
+            allocs: Mutex::default(),
+        })
+    }
+
+    /// Does all that must come before a run, in order. Dropping the future abandons it, with nothing started.
+    pub async fn prepare(&self, context: &TaskContext) -> Result<Prepared> {
+        let driver = self.drivers.of(&context.task)?;
+        driver.admit(&context.task)?;
+        network::ensure(&self.networks, context).await.map_err(StartError::Network)?;
+        artifacts::fetch(context).await?;
+        // Artifacts may add to a system directory, and templates are written through its overlay.
+        let mounts = driver.mount(context).await?;
+        // Identities, then tokens, then templates: each waits for those before it in `Task::hooks`.
+        if context.task.hooks().next().is_some() {
+            let states = self
+                .allocs()
+                .entry(context.alloc.state.id)
+                .or_default()
+                .run_task_hooks(&self.sources, context);
+            task_hooks::ready(context, states).await?;
+        }
+        driver.prepare(context, mounts).await
+    }
+
+    /// Starts and ends hooks, services and checks as the allocation's state calls for. Returns what the
+    /// lifecycle should hear.
+    pub fn update(&self, alloc: &Alloc) -> Vec<Input> {
+        let (id, layout) = (alloc.state.id, &self.host.layout);
+        let mut hooks = self.allocs().remove(&id).unwrap_or_default();
+        hooks.update_tasks(alloc, &self.sources, &self.drivers);
+        for (name, _) in
+            alloc.state.tasks.iter().filter(|(name, task)| task.is_dead() && has_hooks(alloc, name))
+        {
+            revocation::queue(layout, &HookState::new(layout, &naming::task(id, name)));
+        }
+        let has_services = alloc.group().is_some_and(|group| !group.services.is_empty());
+        let inputs = match has_services || self.services.catalog.borrow().contains_key(&id) {
+            true => hooks.update_services(alloc, &self.services, &self.drivers, &self.reporter),
+            false => Vec::new(),
+        };
+        if !hooks.is_empty() {
+            self.allocs().insert(id, hooks);
+        }
+        inputs
+    }
+
+    /// Undoes [`Hooks::prepare`] for an allocation that has ended. Returns once no traffic is forwarded to it.
+    pub async fn release(&self, alloc: AllocId) {
+        let layout = self.host.layout.clone();
+        self.drivers.all().iter().for_each(|driver| driver.release(alloc));
+        HookState::all_of(&layout, alloc).iter().for_each(|task| revocation::queue(&layout, task));
+        HookState::remove_all(&layout, alloc);
+        tokio::task::spawn_blocking(move || {
+            staging::clear(&layout, alloc).unwrap_or_else(|error| tracing::warn!("{error}"));
+            task_hooks::forget_sources(&layout, alloc);
+        });
+        network::dismantle(&self.networks, &self.host, alloc).await;
+    }
+
+    /// The allocations that [`Hooks::release`] has yet to be called for, live ones included.
+    pub fn unreleased(&self) -> BTreeSet<AllocId> {
+        let layout = &self.host.layout;
+        let directories =
+            [layout.staging(), layout.networks(), layout.hook_state(), layout.template_sources()];
+        let entries = directories.into_iter().flat_map(std::fs::read_dir).flatten().flatten();
+        entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
+    }
+
+    /// Keeps Consul and the servers up to date, for as long as the agent runs. It removes every service that
+    /// is not in the catalog, so each allocation must have had an [`Hooks::update`] first.
+    pub async fn run(&self) {
+        let nomad = async {
+            if self.host.config.cluster().is_some() {
+                services::nomad::run(&self.services).await;
+            }
+        };
+        tokio::join!(
+            services::consul::run(&self.services),
+            revocation::run(&self.host.layout, &self.clients),
+            nomad
+        );
+    }
+
+    pub fn run_script(&self, alloc: &Alloc, task: &TaskName, script: Script) {
+        if let Some(context) = self.drivers.running_context(alloc, task) {
+            self.allocs().entry(alloc.state.id).or_default().run_script(
+                self.drivers.clone(),
+                context,
+                script,
+            );
+        }
+    }
+
+    pub fn check_results(&self, alloc: &Alloc) -> BTreeMap<String, CheckResult> {
+        self.allocs().get(&alloc.state.id).map(|hooks| hooks.check_results(alloc)).unwrap_or_default()
+    }
+
+    /// Takes the default identities that the servers sent with an allocation, by the names of its tasks.
+    pub fn add_identities(&self, alloc: AllocId, identities: BTreeMap<String, String>) {
+        let identities = identities.into_iter().map(|(task, token)| ((alloc, TaskName(task)), token));
+        self.sources.identities.send_modify(|all| all.extend(identities));
+    }
+
+    pub fn forget_identities(&self, alloc: AllocId) {
+        self.sources.identities.send_modify(|all| all.retain(|(owner, _), _| *owner != alloc));
+    }
+
+    fn allocs(&self) -> MutexGuard<'_, HashMap<AllocId, AllocHooks>> {
+        self.allocs.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}

@@ -1,0 +1,155 @@
+//! Keeps the answers to templates' queries current.
+//!
+//! There is one watch for each query and asker, however many tasks want it. It ends when the last
+//! of them lets go.
+
+mod consul;
+mod nomad;
+mod secret;
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+
+use serde_json::Value;
+use taskward_model::ids::Namespace;
+use taskward_runtime::hook_state::HookState;
+use taskward_runtime::host::Host;
+use taskward_template::Query;
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep_until};
+
+use crate::clients::Clients;
+use crate::services::Services;
+use crate::variables::Variables;
+use crate::vault::VaultToken;
+use crate::web::Backoff;
+
+/// How long a server may hold a blocking query.
+const HOLD: Duration = Duration::from_secs(60);
+/// A query that keeps changing is asked no more often than this.
+const SHORTEST_ROUND: Duration = Duration::from_millis(100);
+
+/// On whose authority a query is made.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub enum Credentials {
+    /// With this token, or as an anonymous caller.
+    Consul(Option<String>),
+    /// In a cluster, with a task's identity.
+    Workload(Namespace, Option<String>),
+    /// A lease is its task's alone.
+    Vault(VaultToken, HookState),
+}
+
+#[derive(Clone, Default, PartialEq)]
+pub struct Answer {
+    /// The last that was had, which outlasts any trouble.
+    pub value: Option<Arc<Value>>,
+    pub trouble: Option<String>,
+}
+
+/// What the last fetch found. The next one returns when the answer may differ from that.
+#[derive(Clone, Copy, PartialEq)]
+enum Seen {
+    Nothing,
+    /// For a blocking query of Consul or of Nomad's servers.
+    Index(u64),
+    /// Of a standalone node's own answer.
+    Digest(u64),
+    Secret,
+    NoSecret,
+}
+
+impl Seen {
+    /// A server answers at once when it is given no index.
+    fn index(self) -> Option<u64> {
+        if let Self::Index(index) = self { Some(index) } else { None }
+    }
+
+    /// An index that has gone back is a new server's, and says nothing of what we have.
+    fn advance(self, index: u64) -> Self {
+        if self.index().is_some_and(|earlier| index < earlier) {
+            Self::Nothing
+        } else {
+            Self::Index(index.max(1))
+        }
+    }
+}
+
+pub struct Lookups {
+    host: Arc<Host>,
+    clients: Arc<Clients>,
+    services: Arc<Services>,
+    /// Those of a standalone node.
+    variables: Arc<Variables>,
+    watches: Mutex<HashMap<(Query, Credentials), watch::Sender<Answer>>>,
+}
+
+impl Lookups {
+    pub fn new(
+        host: Arc<Host>,
+        clients: Arc<Clients>,
+        services: Arc<Services>,
+        variables: Arc<Variables>,
+    ) -> Self {
+        Self { host, clients, services, variables, watches: Mutex::default() }
+    }
+}
+
+pub fn watch(lookups: &Arc<Lookups>, query: Query, credentials: Credentials) -> watch::Receiver<Answer> {
+    let mut watches = lookups.watches.lock().unwrap_or_else(PoisonError::into_inner);
+    let start = |key: &(Query, Credentials)| {
+        let answers = watch::Sender::default();
+        tokio::spawn(keep(Arc::clone(lookups), key.clone(), answers.clone()));
+        answers
+    };
+    watches.entry((query, credentials)).or_insert_with_key(start).subscribe()
+}
+
+async fn keep(lookups: Arc<Lookups>, key: (Query, Credentials), answers: watch::Sender<Answer>) {
+    // On the runtime's one thread, nobody can subscribe between the last receiver's going and the removal.
+    tokio::select! {
+        biased;
+        () = answers.closed() => {}
+        () = follow(&lookups, &key.0, &key.1, &answers) => {}
+    }
+    lookups.watches.lock().unwrap_or_else(PoisonError::into_inner).remove(&key);
+}
+
+async fn follow(
+    lookups: &Lookups,
+    query: &Query,
+    credentials: &Credentials,
+    answers: &watch::Sender<Answer>,
+) {
+    let (mut seen, mut backoff) = (Seen::Nothing, Backoff::default());
+    let publish =
+        |answer: Answer| answers.send_if_modified(|known| std::mem::replace(known, answer.clone()) != answer);
+    loop {
+        let earliest = Instant::now() + SHORTEST_ROUND;
+        let fetched = match credentials {
+            Credentials::Consul(token) => consul::fetch(lookups, query, token.clone(), seen).await,
+            Credentials::Workload(namespace, token) => {
+                nomad::fetch(lookups, query, namespace, token.as_deref(), seen).await
+            }
+            Credentials::Vault(vault_token, hook_state) => {
+                secret::fetch(lookups, query, vault_token, hook_state, seen).await
+            }
+        };
+        match fetched {
+            Ok((value, next)) => {
+                publish(Answer { value: Some(Arc::new(value)), trouble: None });
+                (seen, backoff) = (next, Backoff::default());
+                sleep_until(earliest).await;
+            }
+            Err(error) => {
+                let value = answers.borrow().value.clone();
+                if publish(Answer { value, trouble: Some(format!("{error:#}")) }) {
+                    tracing::warn!("look up {query}: {error:#}");
+                }
+                seen = Seen::Nothing;
+                backoff.pause().await;
+            }
+        }
+    }
+}

@@ -1,0 +1,112 @@
+//! Nomad's variables and services, as templates see them: the servers', or a standalone node's own.
+
+use super::Seen;
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::{Result, bail};
+use serde_json::{Value, json};
+use taskward_model::ids::Namespace;
+use taskward_nomad::messages::Blocking;
+use taskward_nomad::messages::workloads::{FindService, Instance, ListServices, ListVariables, ReadVariable};
+use taskward_template::Query;
+
+use super::{HOLD, Lookups};
+use crate::services;
+use crate::web::TIMEOUT;
+
+pub(super) async fn fetch(
+    lookups: &Lookups,
+    query: &Query,
+    own: &Namespace,
+    token: Option<&str>,
+    seen: Seen,
+) -> Result<(Value, Seen)> {
+    let namespace = match query {
+        Query::Variable { namespace: Some(other), .. } | Query::Variables { namespace: Some(other), .. } => {
+            other
+        }
+        _ => &own.0,
+    };
+    let Some(token) = token else { return Ok(locally(lookups, query, namespace, seen).await) };
+    let session = lookups.clients.server().await;
+    let blocking = Blocking {
+        min_query_index: seen.index().unwrap_or_default(),
+        max_query_time: HOLD.as_nanos() as u64,
+        allow_stale: false,
+    };
+    let time_limit = HOLD + TIMEOUT;
+    Ok(match query {
+        Query::Variable { path, .. } => {
+            let found =
+                session.call_as(token, &ReadVariable { path, namespace, blocking }, time_limit).await?;
+            (json!(found.data.map(|variable| variable.items)), seen.advance(found.index))
+        }
+        Query::Variables { prefix, .. } => {
+            let found =
+                session.call_as(token, &ListVariables { prefix, namespace, blocking }, time_limit).await?;
+            (json!(found.data), seen.advance(found.index))
+        }
+        Query::NomadService { name } => {
+            let found = session
+                .call_as(token, &FindService { service_name: name, namespace, blocking }, time_limit)
+                .await?;
+            (instances(found.services), seen.advance(found.index))
+        }
+        Query::NomadServices => {
+            let found = session.call_as(token, &ListServices { namespace, blocking }, time_limit).await?;
+            let listed = found.services.into_iter().flat_map(|catalog| catalog.services);
+            (names(listed.map(|service| (service.service_name, service.tags))), seen.advance(found.index))
+        }
+        _ => bail!("that is not Nomad's"),
+    })
+}
+
+/// Waits for an answer that differs from the one that was seen.
+async fn locally(lookups: &Lookups, query: &Query, namespace: &str, seen: Seen) -> (Value, Seen) {
+    let (mut variables, mut catalog) =
+        (lookups.variables.stored.subscribe(), lookups.services.catalog.subscribe());
+    loop {
+        let registered = || {
+            services::nomad::instances(&lookups.services)
+                .into_iter()
+                .filter(|instance| instance.namespace == namespace)
+        };
+        let value = match query {
+            Query::Variable { path, .. } => {
+                json!(lookups.variables.get(namespace, path).map(|variable| variable.items))
+            }
+            Query::Variables { prefix, .. } => json!(lookups.variables.list(namespace, prefix)),
+            Query::NomadService { name } => {
+                instances(registered().filter(|instance| instance.service_name == *name).collect())
+            }
+            _ => names(registered().map(|instance| (instance.service_name, instance.tags))),
+        };
+        let digest = Seen::Digest(taskward_runtime::digest::digest(&[&value.to_string()]));
+        if digest != seen {
+            return (value, digest);
+        }
+        let _ = match query {
+            Query::Variable { .. } | Query::Variables { .. } => variables.changed().await,
+            _ => catalog.changed().await,
+        };
+    }
+}
+
+fn instances(mut instances: Vec<Instance>) -> Value {
+    instances.sort_by(|a, b| a.id.cmp(&b.id));
+    let view = |mut instance: Instance| {
+        instance.tags.sort();
+        json!({
+            "ID": instance.id, "Name": instance.service_name, "Node": instance.node_id, "Address": instance.address,
+            "Port": instance.port, "Datacenter": instance.datacenter, "Tags": instance.tags, "JobID": instance.job_id,
+            "AllocID": instance.alloc_id,
+        })
+    };
+    instances.into_iter().map(view).collect()
+}
+
+fn names(services: impl Iterator<Item = (String, Vec<String>)>) -> Value {
+    let mut tagged: BTreeMap<String, BTreeSet<String>> = BTreeMap::new();
+    services.for_each(|(name, tags)| tagged.entry(name).or_default().extend(tags));
+    tagged.into_iter().map(|(name, tags)| json!({"Name": name, "Tags": tags})).collect()
+}

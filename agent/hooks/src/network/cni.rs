@@ -1,0 +1,228 @@
+//! Calls the standard CNI plugins, as version 0.4.0 of the specification has it. It blocks.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::net::IpAddr;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+use taskward_config::Bridge;
+use taskward_model::environment::BRIDGE_INTERFACE;
+use taskward_model::job::NetworkMode;
+use taskward_model::lifecycle::Alloc;
+use taskward_runtime::blocking;
+use taskward_runtime::paths::DEFAULT_PATH;
+use taskward_runtime::records::{read_record, write_record};
+use taskward_supervisor::layout::Layout;
+use taskward_sys::On;
+
+pub const TIMEOUT: Duration = Duration::from_secs(20);
+const SPECIFICATION: &str = "0.4.0";
+/// Nomad's, so that an operator's own rules in it still apply.
+const ADMIN_CHAIN: &str = "NOMAD-ADMIN";
+
+/// The directories that hold them.
+pub struct Plugins(Vec<PathBuf>);
+
+impl Plugins {
+    const NEEDED: [&str; 5] = ["loopback", "bridge", "host-local", "firewall", "portmap"];
+
+    /// Says what is missing, if anything is.
+    pub fn find(bridge: &Bridge) -> Result<Self, String> {
+        let found = Self(bridge.cni_path.clone());
+        if let Some(name) = Self::NEEDED.into_iter().find(|name| locate(&found.0, name).is_none()) {
+            let places: Vec<_> = found.0.iter().map(|path| path.to_string_lossy()).collect();
+            return Err(format!("the CNI plugin {name:?} is not in {}", places.join(" or ")));
+        }
+        match locate(&std::env::split_paths(DEFAULT_PATH).collect::<Vec<_>>(), "iptables") {
+            Some(_) => Ok(found),
+            None => Err("iptables is not installed".into()),
+        }
+    }
+
+    /// Each with its release. Debian's do not know theirs, and get that of the specification we need.
+    pub fn versions(&self) -> BTreeMap<&'static str, String> {
+        let version = |name| {
+            let mut banner = tempfile::tempfile().ok()?;
+            blocking::run(
+                Command::new(locate(&self.0, name)?).env_clear().stderr(banner.try_clone().ok()?),
+                b"",
+                TIMEOUT,
+            )
+            .ok()?;
+            std::io::Seek::rewind(&mut banner).ok()?;
+            let banner = std::io::read_to_string(banner).ok()?;
+            let is_version = |word: &&str| {
+                word.strip_prefix('v').is_some_and(|rest| rest.starts_with(|c: char| c.is_ascii_digit()))
+            };
+            banner.lines().next()?.split_whitespace().find(is_version).map(str::to_owned)
+        };
+        Self::NEEDED
+            .into_iter()
+            .map(|name| (name, version(name).unwrap_or_else(|| SPECIFICATION.into())))
+            .collect()
+    }
+}
+
+fn locate(directories: &[PathBuf], name: &str) -> Option<PathBuf> {
+    directories.iter().map(|directory| directory.join(name)).find(|path| path.is_file())
+}
+
+/// All that is needed to make a namespace's network, or to undo it under another configuration.
+#[derive(Serialize, Deserialize)]
+pub struct Attachment {
+    id: String,
+    namespace: PathBuf,
+    path: Vec<PathBuf>,
+    /// Each plugin's configuration, in the order of the chain.
+    chain: Vec<Value>,
+    /// The rule that lets forwarded traffic onto the bridge.
+    admission: Vec<String>,
+    mappings: Vec<Value>,
+    /// What the last plugin that finished answered.
+    result: Option<Value>,
+    is_complete: bool,
+}
+
+impl Attachment {
+    pub fn new(
+        plugins: &Plugins,
+        bridge: &Bridge,
+        layout: &Layout,
+        alloc: &Alloc,
+        mode: NetworkMode,
+    ) -> Self {
+        let mappings = alloc.ports().flat_map(|(request, port)| {
+            let (ip, number) = (port.address.ip(), port.address.port());
+            ["tcp", "udp"].map(|protocol| json!({"hostIP": ip, "hostPort": number, "containerPort": request.to.unwrap_or(number), "protocol": protocol}))
+        });
+        let (mappings, subnet): (Vec<_>, _) = (mappings.collect(), bridge.subnet.to_string());
+        let (mut chain, mut admission) = (vec![json!({"type": "loopback"})], Vec::new());
+        if mode == NetworkMode::Bridge {
+            let addresses = json!({"type": "host-local", "ranges": [[{"subnet": subnet}]], "routes": [{"dst": "0.0.0.0/0"}], "dataDir": layout.addresses()});
+            chain.extend([
+                json!({
+                    "type": "bridge", "bridge": bridge.name, "ipMasq": true, "isGateway": true,
+                    "forceAddress": true, "hairpinMode": bridge.hairpin, "ipam": addresses,
+                }),
+                json!({"type": "firewall", "backend": "iptables", "iptablesAdminChainName": ADMIN_CHAIN}),
+                json!({"type": "portmap", "snat": true, "runtimeConfig": {"portMappings": mappings}}),
+            ]);
+            admission =
+                [ADMIN_CHAIN, "-o", &bridge.name, "-d", &subnet, "-j", "ACCEPT"].map(String::from).into();
+        }
+        let (id, path) = (alloc.state.id, plugins.0.clone());
+        Self {
+            id: id.to_string(),
+            namespace: super::namespace(layout, id),
+            path,
+            chain,
+            admission,
+            mappings,
+            result: None,
+            is_complete: false,
+        }
+    }
+
+    pub fn load(directory: &Path) -> Result<Option<Self>> {
+        read_record(&directory.join("record"))
+    }
+
+    fn save(&self, directory: &Path) -> Result<()> {
+        Ok(write_record(&directory.join("record"), &serde_json::to_string(self)?)?)
+    }
+
+    /// A change to the node's bridge applies to new allocations only.
+    pub fn serves_as(&self, wanted: &Self) -> bool {
+        self.is_complete && self.mappings == wanted.mappings
+    }
+
+    pub fn address(&self) -> Option<IpAddr> {
+        taskward_runtime::netns::address_in(self.result.as_ref()?)
+    }
+
+    pub fn joins_bridge(&self) -> bool {
+        !self.admission.is_empty()
+    }
+
+    /// The record comes first, so that no rule is ever made which could not be found again.
+    pub fn make(mut self, directory: &Path, lock: &File) -> Result<Option<IpAddr>> {
+        for index in 0..self.chain.len() {
+            self.save(directory)?;
+            let result = self.call("ADD", &self.chain[index], lock)?;
+            // Loopback's address is of no use to the others.
+            self.result = Some(result).filter(|_| index > 0);
+        }
+        self.admit(lock)?;
+        self.is_complete = true;
+        self.save(directory)?;
+        Ok(self.address())
+    }
+
+    /// The mappings go first. Each plugin takes in its stride what was never made.
+    pub fn undo(&self, directory: &Path, lock: &File) -> Result<()> {
+        for plugin in self.chain.iter().skip(1).rev() {
+            // No new flow comes by now, and the address is not yet another's.
+            if let (true, Some(IpAddr::V4(address))) = (plugin["type"] == "bridge", self.address()) {
+                super::flows::forget(address)
+                    .unwrap_or_else(|error| tracing::warn!("forget the flows to {address}: {error}"));
+            }
+            self.call("DEL", plugin, lock)?;
+        }
+        Ok(fs::remove_file(directory.join("record")).on("remove the record in", directory)?)
+    }
+
+    fn call(&self, verb: &str, plugin: &Value, lock: &File) -> Result<Value> {
+        let name = plugin["type"].as_str().unwrap_or_default();
+        let mut input = plugin.clone();
+        (input["cniVersion"], input["name"]) = (SPECIFICATION.into(), "nomad".into());
+        if let Some(result) = &self.result {
+            input["prevResult"] = result.clone();
+        }
+        let program = locate(&self.path, name).with_context(|| format!("the CNI plugin {name:?} is gone"))?;
+        let mut command = command(&program, lock)?;
+        command.envs([
+            ("CNI_COMMAND", verb),
+            ("CNI_CONTAINERID", &self.id),
+            ("CNI_IFNAME", BRIDGE_INTERFACE),
+        ]);
+        command.env("CNI_NETNS", &self.namespace).env("CNI_PATH", std::env::join_paths(&self.path)?);
+        let (status, output) = blocking::run(&mut command, input.to_string().as_bytes(), TIMEOUT)?;
+        let output: Value = serde_json::from_slice(&output).unwrap_or_default();
+        match (status.success(), output["msg"].as_str()) {
+            (true, _) => Ok(output),
+            (false, Some(message)) => bail!("the CNI plugin {name} says: {}", message.trim()),
+            (false, None) => bail!("the CNI plugin {name} ended with {status}"),
+        }
+    }
+
+    /// The plugins let only replies through, and Docker makes dropping the default.
+    fn admit(&self, lock: &File) -> Result<()> {
+        let iptables = |verb| {
+            anyhow::Ok(
+                blocking::run(
+                    command("iptables".as_ref(), lock)?.args(["-w", verb]).args(&self.admission),
+                    b"",
+                    TIMEOUT,
+                )?
+                .0,
+            )
+        };
+        ensure!(
+            !self.joins_bridge() || iptables("-C")?.success() || iptables("-A")?.success(),
+            "iptables refused a rule in {ADMIN_CHAIN}"
+        );
+        Ok(())
+    }
+}
+
+/// As its standard error the lock stays held for as long as the program runs.
+fn command(program: &Path, lock: &File) -> Result<Command> {
+    let mut command = Command::new(program);
+    command.env_clear().env("PATH", DEFAULT_PATH).stderr(Stdio::from(lock.try_clone()?));
+    Ok(command)
+}

@@ -1,0 +1,216 @@
+//! A group's own network namespace, and its place on the bridge.
+//!
+//! ```text
+//! run/networks-v1/<alloc>/namespace   the mount that keeps it alive
+//! run/networks-v1/<alloc>/record      what the plugins were asked, and how far they got
+//! run/networks-v1/<alloc>/lock        held by us, and by any plugin that outlives us
+//! ```
+//!
+//! All of it lives exactly as long as the kernel's rules do: past our restarts, and not past a reboot.
+
+mod cni;
+mod flows;
+
+use std::collections::HashMap;
+use std::fs::{self, File};
+use std::net::IpAddr;
+use std::path::Path;
+use std::pin::pin;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use rustix::thread::UnshareFlags;
+use taskward_model::ids::AllocId;
+use taskward_model::job::NetworkMode;
+use taskward_model::lifecycle::{Awaited, Wait};
+use taskward_runtime::blocking::aside;
+use taskward_runtime::context::TaskContext;
+use taskward_runtime::host::Host;
+use taskward_runtime::netns::{directory, namespace};
+use taskward_supervisor::layout::Layout;
+use taskward_sys::{On, mount};
+use tokio::sync::{OwnedMutexGuard, Semaphore};
+
+use self::cni::Attachment;
+
+pub use self::cni::Plugins;
+
+/// The plugins mostly wait for one lock in the kernel, so more at once would be no faster.
+const AT_ONCE: usize = 4;
+/// Each has places of its own, so that no start waits for a cleanup.
+static BUILDING: Semaphore = Semaphore::const_new(AT_ONCE);
+static DISMANTLING: Semaphore = Semaphore::const_new(AT_ONCE);
+/// Plugins look for a chain or rule that all groups share, then make it. Two at once fail, or make it twice.
+static JOINING: Semaphore = Semaphore::const_new(1);
+/// Long enough for thousands of groups to join the bridge.
+const TIMEOUT: Duration = Duration::from_mins(15);
+/// A wait that is over sooner is not worth an event.
+const BRIEF: Duration = Duration::from_secs(2);
+
+pub struct Networks {
+    /// The CNI plugins, or the reason that bridge networking is unavailable.
+    pub plugins: Result<Plugins, String>,
+    locks: NetworkLocks,
+}
+
+impl Networks {
+    pub fn new(plugins: Result<Plugins, String>) -> Self {
+        Self { plugins, locks: NetworkLocks::default() }
+    }
+}
+
+/// Keeps the work on each allocation's network in order.
+#[derive(Default)]
+struct NetworkLocks(Mutex<HashMap<AllocId, Arc<tokio::sync::Mutex<()>>>>);
+
+struct NetworkLock(OwnedMutexGuard<()>);
+
+impl NetworkLocks {
+    async fn take(&self, alloc: AllocId) -> NetworkLock {
+        let lock_held =
+            Arc::clone(self.0.lock().unwrap_or_else(PoisonError::into_inner).entry(alloc).or_default());
+        NetworkLock(lock_held.lock_owned().await)
+    }
+}
+
+impl NetworkLock {
+    /// Once begun the work goes on to its end, and keeps the turn, even if nobody waits for it.
+    async fn run<T: Send + 'static>(
+        self,
+        slots: &'static Semaphore,
+        work: impl FnOnce() -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let held = (self.0, slots.acquire().await?);
+        aside(move || {
+            let _held = held;
+            work()
+        })
+        .await?
+    }
+}
+
+/// Makes what the allocation's mode calls for, unless it is there. Returns its address.
+pub async fn ensure(networks: &Networks, context: &TaskContext) -> Result<Option<IpAddr>> {
+    let TaskContext { host, alloc, .. } = context;
+    let (id, mode) = (alloc.state.id, alloc.group().map(|group| group.network.mode).unwrap_or_default());
+    if mode == NetworkMode::Host {
+        return Ok(None);
+    }
+    let plugins = networks.plugins.as_ref().map_err(|missing| anyhow::anyhow!("{missing}"))?;
+    if let Some((request, port)) = alloc.ports().find(|(_, port)| port.address.is_ipv6()) {
+        bail!(
+            "the port {:?} is on {}, and only IPv4 is forwarded to a bridge",
+            request.label,
+            port.address.ip()
+        );
+    }
+    let wanted = Attachment::new(plugins, &host.config.client.bridge, &host.layout, alloc, mode);
+    let text = if wanted.joins_bridge() {
+        "Waiting for its group to join the bridge, which groups do one at a time"
+    } else {
+        "Waiting for its group's network"
+    };
+    let mut built = pin!(build(networks, host, id, wanted));
+    if let Ok(result) = tokio::time::timeout(BRIEF, &mut built).await {
+        return result;
+    }
+    let wait = Wait { subject: Awaited::Network, text: text.into(), time_limit: TIMEOUT };
+    // It may be given a place meanwhile, which it must not sit on.
+    let ((), result) = tokio::join!(context.report_wait(Some(wait)), built);
+    context.report_wait(None).await;
+    result
+}
+
+/// A network that is there takes no place, so no hung plugin of another group's holds up a restart.
+async fn build(
+    networks: &Networks,
+    host: &Host,
+    alloc: AllocId,
+    wanted: Attachment,
+) -> Result<Option<IpAddr>> {
+    let lock_held = networks.locks.take(alloc).await;
+    let (directory, namespace) = (directory(&host.layout, alloc), namespace(&host.layout, alloc));
+    let own = directory.clone();
+    let found = aside(move || Attachment::load(&own)).await??;
+    if let Some(found) = found.as_ref().filter(|found| found.serves_as(&wanted)) {
+        return Ok(found.address());
+    }
+    let slots = if wanted.joins_bridge() { &JOINING } else { &BUILDING };
+    let make = move || {
+        fs::create_dir_all(&directory).on("create", &directory)?;
+        let lock = lock(&directory)?;
+        // It was cut short, or its dynamic ports have been chosen again. Either way no task is in it.
+        found.map_or(Ok(()), |found| found.undo(&directory, &lock))?;
+        create_namespace(&namespace)?;
+        wanted.make(&directory, &lock)
+    };
+    lock_held.run(slots, make).await
+}
+
+/// Tries until it has worked, since the allocation's ports are not free before that.
+pub async fn dismantle(networks: &Networks, host: &Host, alloc: AllocId) {
+    let mut pause = Duration::from_secs(1);
+    loop {
+        let layout = host.layout.clone();
+        let removed =
+            networks.locks.take(alloc).await.run(&DISMANTLING, move || remove(&layout, alloc)).await;
+        let Err(error) = removed else { break };
+        tracing::error!(
+            alloc = alloc.short(),
+            "its ports stay leased until its network is removed: {error:#}"
+        );
+        tokio::time::sleep(pause).await;
+        pause = (pause * 2).min(Duration::from_mins(1));
+    }
+    networks.locks.0.lock().unwrap_or_else(PoisonError::into_inner).remove(&alloc);
+}
+
+/// For a data directory that has no agent. It blocks.
+pub fn remove_all(layout: &Layout) -> Result<()> {
+    let names = fs::read_dir(layout.networks()).into_iter().flatten().flatten();
+    names
+        .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+        .try_for_each(|alloc| remove(layout, alloc))
+}
+
+fn remove(layout: &Layout, alloc: AllocId) -> Result<()> {
+    let (directory, namespace) = (directory(layout, alloc), namespace(layout, alloc));
+    if !directory.exists() {
+        return Ok(());
+    }
+    let lock = lock(&directory)?;
+    Attachment::load(&directory)?.map_or(Ok(()), |found| found.undo(&directory, &lock))?;
+    if mount::is_mount_point(&namespace).unwrap_or(false) {
+        mount::detach(&namespace)?;
+    }
+    Ok(fs::remove_dir_all(&directory).on("remove", &directory)?)
+}
+
+/// Waits for any plugin that a killed agent left at work.
+fn lock(directory: &Path) -> Result<File> {
+    let path = directory.join("lock");
+    let file = File::options().create(true).append(true).open(&path).on("open", &path)?;
+    let began = Instant::now();
+    while file.try_lock().is_err() {
+        ensure!(began.elapsed() < cni::TIMEOUT, "a CNI plugin that an earlier agent started has not ended");
+        std::thread::sleep(Duration::from_millis(20));
+    }
+    Ok(file)
+}
+
+fn create_namespace(path: &Path) -> Result<()> {
+    if mount::is_mount_point(path).unwrap_or(false) {
+        return Ok(());
+    }
+    File::create(path).on("create", path)?;
+    let create = || {
+        // SAFETY: only this thread's network namespace changes, and it shares its descriptors as before.
+        unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWNET) }?;
+        rustix::mount::mount_bind("/proc/thread-self/ns/net", path)
+    };
+    let created = std::thread::scope(|scope| {
+        std::thread::Builder::new().spawn_scoped(scope, create).map(|thread| thread.join())
+    })?;
+    Ok(created.ok().context("a thread has failed")?.on("create a network namespace at", path)?)
+}

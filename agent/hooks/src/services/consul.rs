@@ -1,0 +1,196 @@
+//! Keeps the local Consul agent's services equal to the catalog, and reads what its checks find.
+//!
+//! Ours are known by a mark in their meta, which also tells whether one is as it should be.
+
+use serde::Deserialize;
+use std::collections::{BTreeMap, HashMap};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use reqwest::Method;
+use serde_json::{Value, json};
+use taskward_config::Endpoint;
+use taskward_model::job::service::{Probe, Provider, Status};
+use taskward_runtime::blocking::{aside, block_on};
+use taskward_runtime::digest::digest;
+use taskward_runtime::records::write_record;
+use taskward_supervisor::layout::Layout;
+use tokio::time::timeout;
+
+use super::checks::CheckOutcome;
+use super::{Registration, Services, Target};
+use crate::web::{Api, ApiError, Backoff};
+
+const MARK: &str = "taskward";
+const POLL: Duration = Duration::from_secs(1);
+/// How long past its interval a script check may go without a word from us. It covers our restart.
+const SCRIPT_SLACK: Duration = Duration::from_secs(30);
+
+/// By the check's id. It is empty while Consul cannot be asked.
+pub type CheckOutcomes = HashMap<String, CheckOutcome>;
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct RegisteredService {
+    meta: Option<BTreeMap<String, String>>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct RegisteredCheck {
+    status: String,
+    output: String,
+}
+
+impl RegisteredService {
+    fn mark(&self) -> Option<&str> {
+        Some(self.meta.as_ref()?.get(MARK)?)
+    }
+}
+
+/// For as long as the agent runs. Consul is left alone until a job names it.
+pub async fn run(registry: &Services) {
+    let (mut catalog, record) = (registry.catalog.subscribe(), registry.host.layout.consul_record());
+    let path = record.clone();
+    let mut is_noted = aside(move || path.exists()).await.unwrap_or(true);
+    let (mut may_have_ours, mut backoff, mut trouble) = (is_noted, Backoff::default(), None);
+    loop {
+        let instance = registry.host.layout.instance();
+        let wanted: BTreeMap<_, _> = (catalog.borrow_and_update().values().flatten())
+            .filter(|registration| registration.service.provider == Provider::Consul)
+            .map(|registration| (registration.id.clone(), definition(registration, &instance)))
+            .collect();
+        may_have_ours |= !wanted.is_empty();
+        if !may_have_ours {
+            let _ = catalog.changed().await;
+            continue;
+        }
+        if !is_noted {
+            let (path, url) = (record.clone(), registry.clients.consul.endpoint.url.clone());
+            is_noted = aside(move || write_record(&path, &url)).await.is_ok_and(|written| written.is_ok());
+        }
+        match reconcile(&registry.clients.consul, &instance, &wanted).await {
+            Ok((outcomes, refusal)) => {
+                registry.consul_outcomes.send_replace(outcomes);
+                (may_have_ours, backoff) = (!wanted.is_empty() || refusal.is_some(), Backoff::default());
+                warn_once(&mut trouble, refusal);
+                let _ = timeout(POLL, catalog.changed()).await;
+            }
+            Err(error) => {
+                registry.consul_outcomes.send_replace(CheckOutcomes::new());
+                warn_once(&mut trouble, Some(error));
+                backoff.pause().await;
+            }
+        }
+    }
+}
+
+fn warn_once(last: &mut Option<String>, error: Option<anyhow::Error>) {
+    let text = error.map(|error| format!("{error:#}"));
+    if let Some(text) = text.as_ref().filter(|_| text != *last) {
+        tracing::warn!("services in Consul may be out of date: {text}");
+    }
+    *last = text;
+}
+
+/// With the last change that Consul refused, which holds up no other.
+async fn reconcile(
+    consul: &Api,
+    instance: &str,
+    wanted: &BTreeMap<String, Value>,
+) -> Result<(CheckOutcomes, Option<anyhow::Error>)> {
+    const NOT_CONSUL: &str = "that is not Consul's answer";
+    let registered: HashMap<String, RegisteredService> =
+        consul.get("agent/services").await?.context(NOT_CONSUL)?;
+    let checks: HashMap<String, RegisteredCheck> = consul.get("agent/checks").await?.context(NOT_CONSUL)?;
+    let mut refusal = None;
+    let mut tolerate = |sent: Result<()>, id: &str| match sent {
+        Err(error) if error.is::<ApiError>() => {
+            refusal = Some(error.context(format!("update {id}")));
+            Ok(())
+        }
+        other => other,
+    };
+    for (id, service) in &registered {
+        if service.mark().is_some_and(|mark| mark.starts_with(instance)) && !wanted.contains_key(id) {
+            tolerate(consul.call(Method::PUT, format!("agent/service/deregister/{id}")).send().await, id)?;
+        }
+    }
+    for (id, definition) in wanted {
+        let has_check = |check: &Value| check["CheckID"].as_str().is_some_and(|id| checks.contains_key(id));
+        if registered.get(id).and_then(RegisteredService::mark) != definition["Meta"][MARK].as_str()
+            || !definition["Checks"].as_array().into_iter().flatten().all(has_check)
+        {
+            let mut call = consul.call(Method::PUT, "agent/service/register").with(definition.clone());
+            call.query.push(("replace-existing-checks".into(), "true".into()));
+            tolerate(call.send().await, id)?;
+        }
+    }
+    let outcome = |(id, check): (String, RegisteredCheck)| {
+        let status = match &*check.status {
+            "passing" => Status::Passing,
+            "warning" => Status::Warning,
+            _ => Status::Critical,
+        };
+        (id, CheckOutcome::new(status, &check.output))
+    };
+    Ok((checks.into_iter().map(outcome).collect(), refusal))
+}
+
+fn definition(
+    Registration { id, service, address, port, checks, .. }: &Registration,
+    instance: &str,
+) -> Value {
+    let tagged = service.tagged_addresses.iter().map(|(name, text)| {
+        let parsed = text.parse::<std::net::SocketAddr>().map(|at| (at.ip().to_string(), at.port()));
+        let (address, port) = parsed.unwrap_or((text.clone(), *port));
+        (name.clone(), json!({"Address": address, "Port": port}))
+    });
+    let mut definition = json!({
+        "ID": id, "Name": service.name, "Tags": service.tags, "Address": address, "Port": port, "Meta": service.meta,
+        "TaggedAddresses": tagged.collect::<Value>(), "EnableTagOverride": service.enable_tag_override,
+        "Weights": service.weights.map(|(passing, warning)| json!({"Passing": passing, "Warning": warning})),
+        "Checks": checks.iter().map(check_definition).collect::<Value>(),
+    });
+    definition["Meta"]["external-source"] = "nomad".into();
+    definition["Meta"][MARK] = format!("{instance}-{:x}", digest(&[&definition.to_string()])).into();
+    definition
+}
+
+fn check_definition(Target { id, name, address, check }: &Target) -> Value {
+    let span = |duration: Duration| format!("{}ms", duration.as_millis());
+    let timing = json!({"Interval": span(check.interval), "Timeout": span(check.timeout), "TLSSkipVerify": check.skips_tls_check});
+    let parts = match &check.probe {
+        Probe::Tcp => [json!({"TCP": address}), timing],
+        Probe::Http { is_tls, method, path, headers, body } => {
+            let body = Some(body).filter(|body| !body.is_empty());
+            [
+                json!({"HTTP": super::checks::url(*is_tls, address, path), "Method": method, "Header": headers, "Body": body}),
+                timing,
+            ]
+        }
+        Probe::Grpc { is_tls, service } => {
+            [json!({"GRPC": format!("{address}/{service}"), "GRPCUseTLS": is_tls}), timing]
+        }
+        Probe::Script(_) => [json!({"TTL": span(check.interval.saturating_add(SCRIPT_SLACK))}), json!({})],
+    };
+    let parts = [json!({"CheckID": id, "Name": name}), json!(check.for_consul)].into_iter().chain(parts);
+    parts.flat_map(|part| part.as_object().cloned()).flatten().filter(|(_, value)| !value.is_null()).collect()
+}
+
+/// Tells Consul what a script found.
+pub async fn report(registry: &Services, id: &str, outcome: &CheckOutcome) -> Result<()> {
+    let body = json!({"Status": outcome.word(), "Output": outcome.output});
+    registry.clients.consul.call(Method::PUT, format!("agent/check/update/{id}")).with(body).send().await
+}
+
+/// For a data directory that has no agent, and so no configuration. It blocks.
+pub fn remove_all(layout: &Layout, configured: Endpoint) -> Result<()> {
+    let Ok(url) = std::fs::read_to_string(layout.consul_record()) else { return Ok(()) };
+    let consul = Api::consul(Endpoint {
+        url,
+        token: std::env::var("CONSUL_HTTP_TOKEN").ok().or(configured.token),
+        ..configured
+    });
+    block_on(reconcile(&consul, &layout.instance(), &BTreeMap::new()))?.1.map_or(Ok(()), Err)
+}

@@ -1,0 +1,169 @@
+//! Services: what should be registered now, and keeping the providers to it.
+//!
+//! The [`Catalog`] follows from the allocations. For each provider, a task compares the
+//! whole of it with what the provider has, so a restart of either side heals by itself.
+
+pub mod checks;
+pub mod consul;
+pub mod nomad;
+
+use std::collections::BTreeMap;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+
+use taskward_model::ids::{AllocId, JobKey, TaskName};
+use taskward_model::job::service::{AddressMode, Check, Probe, Service};
+use taskward_model::lifecycle::{Alloc, Phase, Stage};
+use taskward_runtime::context::TaskContext;
+use taskward_runtime::digest::digest;
+use taskward_runtime::host::Host;
+use taskward_runtime::netns::{self, TASK_ADDRESS};
+use tokio::sync::watch;
+
+use crate::clients::Clients;
+
+pub struct Services {
+    host: Arc<Host>,
+    clients: Arc<Clients>,
+    /// Only `alloc_hooks` writes it.
+    pub catalog: watch::Sender<Catalog>,
+    consul_outcomes: watch::Sender<consul::CheckOutcomes>,
+}
+
+impl Services {
+    pub fn new(host: Arc<Host>, clients: Arc<Clients>) -> Self {
+        Self { host, clients, catalog: Default::default(), consul_outcomes: Default::default() }
+    }
+}
+
+/// What should be registered for each allocation.
+pub type Catalog = BTreeMap<AllocId, Vec<Registration>>;
+
+#[derive(Clone, PartialEq)]
+pub struct Registration {
+    pub id: String,
+    pub job: JobKey,
+    /// With its references filled in, and a canary's tags and meta in place.
+    pub service: Service,
+    pub address: String,
+    pub port: u16,
+    pub checks: Vec<Target>,
+}
+
+#[derive(Clone, PartialEq)]
+pub struct Target {
+    pub id: String,
+    pub name: String,
+    /// A host and a port.
+    pub address: String,
+    pub check: Check,
+}
+
+/// A task's goes before its `shutdown_delay` begins, and a group's before the group's does.
+pub fn is_due(alloc: &Alloc, service: &Service) -> bool {
+    let is_up =
+        |task: &TaskName| alloc.state.tasks.get(task).is_some_and(|task| task.phase == Phase::Running);
+    match &service.owner {
+        Some(task) => is_up(task),
+        None => {
+            alloc.state.stage == Stage::Active
+                && !alloc.is_stopping()
+                && alloc.state.tasks.values().any(|task| task.process.is_some() || task.restarts > 0)
+        }
+    }
+}
+
+/// `context` is that of the service's task, or for a group's of any.
+pub fn register(context: &TaskContext, written: &Service) -> Result<Registration, String> {
+    let (node, alloc) = (context.host.node(), &context.alloc);
+    let environment = context.environment(&node);
+    let expand = |text: &String| environment.expand(text);
+    let pairs = |pairs: &BTreeMap<String, String>| {
+        pairs.iter().map(|(key, value)| (expand(key), expand(value))).collect()
+    };
+    let is_canary = alloc.state.assignment.as_ref().is_some_and(|assignment| assignment.is_canary);
+    let tags =
+        if is_canary && !written.canary_tags.is_empty() { &written.canary_tags } else { &written.tags };
+    let meta =
+        if is_canary && !written.canary_meta.is_empty() { &written.canary_meta } else { &written.meta };
+    let service = Service {
+        name: expand(&written.name),
+        port: written.port.as_ref().map(expand),
+        tags: tags.iter().map(expand).collect(),
+        meta: pairs(meta),
+        tagged_addresses: pairs(&written.tagged_addresses),
+        ..written.clone()
+    };
+    let locate = |mode, label: Option<String>| {
+        let (ip, port) = locate(context, mode, label.as_deref())
+            .map_err(|problem| format!("the service {:?} {problem}", service.name))?;
+        Ok::<_, String>((ip, port))
+    };
+    let (ip, port) = locate(service.address_mode, service.port.clone())?;
+    let named = written.address.as_ref().map(expand);
+
+    // Nomad's form, which scripts and dashboards match on.
+    let owner =
+        service.owner.as_ref().map_or_else(|| format!("group-{}", alloc.state.group), TaskName::to_string);
+    let id = format!(
+        "_nomad-task-{}-{owner}-{}-{}",
+        alloc.state.id,
+        service.name,
+        service.port.as_deref().unwrap_or_default()
+    );
+    let target = |(index, written): (usize, &Check)| {
+        let mut check = written.clone();
+        match &mut check.probe {
+            Probe::Http { path, headers, body, .. } => {
+                headers.values_mut().flatten().chain([path, body]).for_each(|text| *text = expand(text))
+            }
+            Probe::Script(command) => command.iter_mut().for_each(|word| *word = expand(word)),
+            Probe::Tcp | Probe::Grpc { .. } => {}
+        }
+        let (ip, port) = locate(check.address_mode, check.port.as_ref().map(expand))?;
+        let address = match named.as_ref().map(|host| (host, host.parse())) {
+            Some((host, Err(_))) => format!("{host}:{port}"),
+            Some((_, Ok(ip))) => SocketAddr::new(ip, port).to_string(),
+            None => SocketAddr::new(ip.unwrap_or([127, 0, 0, 1].into()), port).to_string(),
+        };
+        let name = check.name.as_ref().map_or_else(|| format!("service: {:?} check", service.name), expand);
+        Ok(Target {
+            id: format!("_nomad-check-{:016x}", digest(&[&id, &index.to_string()])),
+            name,
+            address,
+            check,
+        })
+    };
+    let checks = written.checks.iter().enumerate().map(target).collect::<Result<_, String>>()?;
+    let address = named.or(ip.map(|ip| ip.to_string())).unwrap_or_default();
+    Ok(Registration { id, job: alloc.state.job.clone(), service, address, port, checks })
+}
+
+fn locate(
+    context: &TaskContext,
+    mode: AddressMode,
+    label: Option<&str>,
+) -> Result<(Option<IpAddr>, u16), String> {
+    let found = context.alloc.ports().find(|(request, port)| {
+        Some(&*port.label) == label && request.task.as_ref().is_none_or(|task| *task == context.name)
+    });
+    let number = match (found, label) {
+        (None, Some(label)) => {
+            label.parse().map_err(|_| format!("names the port {label:?}, which the group lacks"))?
+        }
+        _ => 0,
+    };
+    if mode == AddressMode::Host {
+        return Ok(found.map_or((None, number), |(_, port)| (Some(port.address.ip()), port.address.port())));
+    }
+    let inside = netns::address(&context.host.layout, context.alloc.state.id)
+        .or_else(|| context.hook_state().get(TASK_ADDRESS));
+    let inside = inside
+        .ok_or("has an `address_mode` that needs a bridge, or a container with a network of its own")?;
+    Ok((
+        Some(inside),
+        found.map_or(number, |(request, port)| {
+            context.task.driver.mapped_port(&port.label).or(request.to).unwrap_or(port.address.port())
+        }),
+    ))
+}

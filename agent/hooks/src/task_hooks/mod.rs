@@ -1,0 +1,166 @@
+//! The hooks that give a task its identities, its tokens and its templates.
+//!
+//! One [`HookRunner`] runs them from the task's first start until it is dead, across its restarts. A hook
+//! only writes, and tells the lifecycle what it wrote. What follows from a change is decided there.
+
+mod consul;
+mod identity;
+mod source;
+pub mod templates;
+mod vault;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use taskward_model::ids::{AllocId, TaskName};
+use taskward_model::job::HookId;
+use taskward_model::lifecycle::{Awaited, Input, Wait};
+use taskward_runtime::blocking::AbortOnDrop;
+use taskward_runtime::context::TaskContext;
+use taskward_runtime::digest::digest;
+use taskward_runtime::error::StartError;
+use tokio::sync::watch;
+
+use crate::clients::Clients;
+use crate::lookups::Lookups;
+
+pub use source::forget_sources;
+
+/// After this a start counts as failed, and the restart policy decides.
+const TIMEOUT: Duration = Duration::from_hours(1);
+/// A wait that is over sooner is not worth an event.
+const BRIEF: Duration = Duration::from_millis(500);
+
+#[derive(Clone, PartialEq)]
+pub enum State {
+    Waiting(String),
+    Failed(String),
+    Ready(Runs),
+}
+
+/// The runs that a hook's output is good for.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+pub enum Runs {
+    /// A later one may have other ports.
+    UpTo(u32),
+    All,
+}
+
+/// Where hooks get what they write.
+pub struct Sources {
+    pub clients: Arc<Clients>,
+    pub lookups: Arc<Lookups>,
+    /// Each task's default identity. They come with their allocations, so a new agent gets them again.
+    pub identities: watch::Sender<BTreeMap<(AllocId, TaskName), String>>,
+}
+
+pub type States = BTreeMap<HookId, State>;
+
+/// Dropping it ends all its work.
+pub struct HookRunner {
+    context: watch::Sender<TaskContext>,
+    states: watch::Receiver<States>,
+    _task: AbortOnDrop,
+}
+
+/// What one hook has of its runner.
+struct HookContext {
+    sources: Arc<Sources>,
+    hook_id: HookId,
+    context: watch::Receiver<TaskContext>,
+    states: watch::Sender<States>,
+    vault_token: watch::Sender<Option<crate::vault::VaultToken>>,
+}
+
+impl HookRunner {
+    pub fn start(sources: &Arc<Sources>, context: TaskContext) -> Self {
+        let hooks: Vec<_> = context.task.hooks().collect();
+        let first = hooks.iter().map(|&hook_id| (hook_id, State::Waiting(context.task.describe(hook_id))));
+        let (states, vault_token) = (watch::Sender::new(first.collect()), watch::Sender::new(None));
+        let context = watch::Sender::new(context);
+        let hook = |hook_id| HookContext {
+            sources: Arc::clone(sources),
+            hook_id,
+            context: context.subscribe(),
+            states: states.clone(),
+            vault_token: vault_token.clone(),
+        };
+        let work = join_all(hooks.into_iter().map(hook).map(HookContext::run));
+        Self { context, states: states.subscribe(), _task: AbortOnDrop::spawn(async { _ = work.await }) }
+    }
+
+    /// For a run that is about to start.
+    pub fn serve(&self, context: TaskContext) -> watch::Receiver<States> {
+        self.context.send_replace(context);
+        self.states.clone()
+    }
+}
+
+impl HookContext {
+    async fn run(self) {
+        match self.hook_id {
+            HookId::Identity(index) => identity::run(&self, index).await,
+            HookId::VaultToken => vault::run(&self).await,
+            HookId::ConsulToken => consul::run(&self).await,
+            HookId::Template(index) => templates::run(&self, index).await,
+        }
+    }
+
+    fn context(&self) -> TaskContext {
+        self.context.borrow().clone()
+    }
+
+    fn set(&self, state: State) {
+        self.states.send_modify(|states| _ = states.insert(self.hook_id, state));
+    }
+
+    /// What has been had once stays good for later runs.
+    fn wait(&self, text: String) {
+        if !matches!(self.states.borrow().get(&self.hook_id), Some(State::Ready(_))) {
+            self.set(State::Waiting(text));
+        }
+    }
+
+    /// The contents are in place, for these runs.
+    async fn deliver(&self, contents: &str, runs: Runs) {
+        let context = self.context();
+        // Salted, since it is stored and the contents may be secret.
+        let digest = digest(&[&context.alloc.state.id.to_string(), contents]);
+        context.tell(Input::Supplied(context.name.clone(), self.hook_id, digest)).await;
+        self.set(State::Ready(runs));
+    }
+}
+
+/// Returns once every hook has done its work for the run.
+pub async fn ready(
+    context: &TaskContext,
+    mut states: watch::Receiver<States>,
+) -> taskward_runtime::error::Result<()> {
+    let is_ready = |state: &State| matches!(state, State::Ready(runs) if *runs >= Runs::UpTo(context.run));
+    let _ = tokio::time::timeout(BRIEF, states.wait_for(|states| states.values().all(is_ready))).await;
+    loop {
+        let blocker = states.borrow_and_update().values().find(|state| !is_ready(state)).cloned();
+        match blocker {
+            None => break,
+            Some(State::Failed(cause)) => return Err(StartError::Hook(cause)),
+            Some(State::Waiting(text)) => {
+                context
+                    .report_wait(Some(Wait {
+                        subject: Awaited::Hook,
+                        text: format!("Waiting for {text}"),
+                        time_limit: TIMEOUT,
+                    }))
+                    .await
+            }
+            Some(State::Ready(_)) => {}
+        }
+        if states.changed().await.is_err() {
+            return Err(StartError::Hook("the task has ended".into()));
+        }
+    }
+    context.report_wait(None).await;
+    context.tell(Input::UpToDate(context.name.clone(), context.run)).await;
+    Ok(())
+}

@@ -1,0 +1,225 @@
+//! Renders one template whenever what it uses has changed.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail};
+use futures_util::future::select_all;
+use taskward_model::job::{HookId, Source, Template};
+use taskward_model::lifecycle::Input;
+use taskward_runtime::context::TaskContext;
+use taskward_runtime::helper;
+use taskward_runtime::task_path::TaskPath;
+use taskward_template::{Outcome, Query, Rendering, Request, read_env};
+use tokio::sync::{Semaphore, watch};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
+
+use super::{HookContext, Runs, State, consul, identity, source};
+use crate::lookups::{self, Answer, Credentials};
+use crate::vault::VaultToken;
+
+const TIMEOUT: Duration = Duration::from_secs(10);
+const MEMORY_BYTES: u64 = 256 << 20;
+/// A rendering that takes longer is moved to a separate queue, so that it cannot delay the others.
+const QUICKLY: Duration = Duration::from_secs(1);
+static QUICK: Semaphore = Semaphore::const_new(4);
+static SLOW: Semaphore = Semaphore::const_new(2);
+/// Answers that come together are rendered together.
+const GATHER: Duration = Duration::from_millis(10);
+/// A failure may be the disk's, which tells nobody when it has room again.
+const RETRY: Duration = Duration::from_secs(30);
+
+type Watches = BTreeMap<Query, (Credentials, watch::Receiver<Answer>)>;
+
+pub(super) async fn run(hook: &HookContext, index: usize) {
+    let (mut contexts, mut vault_tokens, mut watches) =
+        (hook.context.clone(), hook.vault_token.subscribe(), Watches::new());
+    let first = hook.context();
+    let Some(template) = first.task.templates.get(index) else { return };
+    let (hook_state, mark) = (first.hook_state(), format!("rendered-{index}"));
+    let mut has_rendered: bool = hook_state.get(&mark);
+    if template.once && has_rendered {
+        return hook.set(State::Ready(Runs::All));
+    }
+    // It may use their tokens.
+    let tokens = |states: &super::States| {
+        states.range(..HookId::Template(0)).all(|(_, state)| matches!(state, State::Ready(_)))
+    };
+    let _ = hook.states.subscribe().wait_for(tokens).await;
+    loop {
+        let context = contexts.borrow_and_update().clone();
+        vault_tokens.mark_unchanged();
+        let mut has_failed = false;
+        match round(hook, &context, (index, template), &mut watches).await {
+            Ok(None) => {
+                has_rendered = true;
+                // Without the mark, the next agent only renders it again before a start.
+                let _ = hook_state.put(&mark, &true);
+                if template.once {
+                    return hook.set(State::Ready(Runs::All));
+                }
+            }
+            // A restart is better off with the last rendering than with none.
+            Ok(Some(_)) if has_rendered => hook.set(State::Ready(Runs::UpTo(context.run))),
+            Ok(Some(lack)) => hook
+                .set(State::Waiting(format!("{lack}, which the template {:?} uses", template.destination))),
+            Err(error) => {
+                let cause = format!("render the template {:?}: {error:#}", template.destination);
+                has_failed = true;
+                hook.set(if has_rendered {
+                    State::Ready(Runs::UpTo(context.run))
+                } else {
+                    State::Failed(cause.clone())
+                });
+                if has_rendered {
+                    context
+                        .tell(Input::Notice(
+                            context.name.clone(),
+                            format!("It keeps what it had, since we could not {cause}"),
+                        ))
+                        .await;
+                }
+            }
+        }
+        let wait = if has_rendered { template.wait } else { Default::default() };
+        tokio::select! {
+            () = settled_change(&mut watches, wait) => {}
+            Ok(()) = contexts.changed() => {}
+            Ok(()) = vault_tokens.changed() => {}
+            () = sleep(RETRY), if has_failed => {}
+        }
+    }
+}
+
+async fn change(watches: &mut Watches) {
+    if watches.is_empty() {
+        return std::future::pending().await;
+    }
+    let _ = select_all(watches.values_mut().map(|(_, answers)| Box::pin(answers.changed()))).await;
+}
+
+async fn settled_change(watches: &mut Watches, (quiet, most): (Duration, Duration)) {
+    change(watches).await;
+    let settle = async { while timeout(quiet.max(GATHER), change(watches)).await.is_ok() {} };
+    let _ = timeout_at(Instant::now() + most.max(GATHER), settle).await;
+}
+
+/// Renders with the answers that there are, and watches what that used. Returns what it still lacks.
+async fn round(
+    hook: &HookContext,
+    context: &TaskContext,
+    (index, template): (usize, &Template),
+    watches: &mut Watches,
+) -> Result<Option<String>> {
+    let text = match &template.source {
+        Source::Text(text) => text.clone(),
+        Source::File(path) => source::read(context, index, path).await?,
+    };
+    let destination = TaskPath::new(context, &template.destination)?;
+    let mut request = Request {
+        text,
+        delimiters: Some(template.delimiters.clone()),
+        error_on_missing_key: template.error_on_missing_key,
+        environment: context.template_variables(),
+        answers: Vec::new(),
+    };
+    // A new Vault token needs new leases.
+    let vault_token = hook.vault_token.borrow().clone();
+    watches.retain(
+        |_, (credentials, _)| !matches!(credentials, Credentials::Vault(held, _) if Some(&*held) != vault_token.as_ref()),
+    );
+    // The task has these until its file is replaced, so their leases are renewed whatever this rendering does.
+    let (hook_state, in_file) = (context.hook_state(), format!("secrets-{index}"));
+    let held: Vec<Query> = hook_state.get(&in_file);
+    let (outcome, used) = loop {
+        let known = |(query, (_, answers)): (&Query, &mut (Credentials, watch::Receiver<Answer>))| {
+            Some((query.clone(), (**answers.borrow_and_update().value.as_ref()?).clone()))
+        };
+        request.answers = watches.iter_mut().filter_map(known).collect();
+        let Rendering { outcome, used } = match render(&request).await {
+            Ok(rendering) => rendering,
+            Err(error) => Rendering {
+                outcome: Outcome::Failed(format!("{error:#}")),
+                used: watches.keys().cloned().collect(),
+            },
+        };
+        // Until it is whole, what it has not come to yet may still be needed.
+        if !matches!(outcome, Outcome::Unanswered(_)) {
+            watches.retain(|query, _| used.contains(query) || held.contains(query));
+        }
+        let mut has_news = false;
+        for query in used.iter().chain(&held) {
+            if watches.contains_key(query) {
+                continue;
+            }
+            let credentials = credentials(hook, context, query, vault_token.as_ref()).await?;
+            let answers = lookups::watch(&hook.sources.lookups, query.clone(), credentials.clone());
+            // Another task may have had it for long.
+            has_news |= answers.borrow().value.is_some();
+            watches.insert(query.clone(), (credentials, answers));
+        }
+        if !has_news {
+            break (outcome, used);
+        }
+    };
+    match outcome {
+        Outcome::Failed(cause) => bail!(cause),
+        Outcome::Absent(query) => Ok(Some(format!("{query} to exist"))),
+        Outcome::Unanswered(query) => {
+            let trouble = watches.get(&query).and_then(|(_, answers)| answers.borrow().trouble.clone());
+            Ok(Some(trouble.map_or(query.to_string(), |trouble| format!("{query} ({trouble})"))))
+        }
+        Outcome::Text(text) => {
+            let variables =
+                template.is_env.then(|| read_env(&text)).transpose().map_err(|problem| anyhow!(problem))?;
+            destination.write(text.clone(), template.mode, (template.uid, template.gid)).await?;
+            variables.map_or(Ok(()), |variables| hook_state.export(hook.hook_id, &variables))?;
+            watches.retain(|query, _| used.contains(query));
+            let secrets: Vec<_> =
+                used.into_iter().filter(|query| matches!(query, Query::Secret { .. })).collect();
+            if secrets != held {
+                hook_state.put(&in_file, &secrets)?;
+            }
+            hook.deliver(&text, Runs::UpTo(context.run)).await;
+            Ok(None)
+        }
+    }
+}
+
+/// On whose authority a query is made.
+async fn credentials(
+    hook: &HookContext,
+    context: &TaskContext,
+    query: &Query,
+    vault_token: Option<&VaultToken>,
+) -> Result<Credentials> {
+    Ok(match query {
+        Query::Key { .. } | Query::Tree { .. } | Query::Service { .. } | Query::Services { .. } => {
+            Credentials::Consul(consul::token(context))
+        }
+        Query::Secret { .. } => {
+            let vault_token = vault_token.context("`secret` needs a `vault` block in the task")?;
+            Credentials::Vault(vault_token.clone(), context.hook_state())
+        }
+        _ => Credentials::Workload(
+            context.alloc.state.job.namespace.clone(),
+            identity::default(hook, context).await,
+        ),
+    })
+}
+
+async fn render(request: &Request) -> Result<Rendering> {
+    let call = || helper::call("render", request, TIMEOUT);
+    let quick = QUICK.acquire().await?;
+    if let Ok(rendering) = timeout(QUICKLY, call()).await {
+        return rendering;
+    }
+    drop(quick);
+    let _slow = SLOW.acquire().await?;
+    call().await
+}
+
+/// The child's side.
+pub fn serve() -> Result<()> {
+    helper::serve(|request| helper::confine(MEMORY_BYTES).map(|()| taskward_template::render(request)))
+}

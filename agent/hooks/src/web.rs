@@ -1,0 +1,185 @@
+//! The HTTP APIs of Consul and Vault.
+
+use serde::de::{DeserializeOwned, IgnoredAny};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use reqwest::{Certificate, Client, Identity, Method, RequestBuilder, StatusCode, Url};
+use serde_json::Value;
+use taskward_config::Endpoint;
+use taskward_runtime::blocking::aside;
+use taskward_sys::On;
+use tokio::sync::OnceCell;
+
+pub const TIMEOUT: Duration = Duration::from_secs(10);
+const MAX_BODY: usize = 16 << 20;
+
+pub struct Api {
+    name: &'static str,
+    token_header: &'static str,
+    pub endpoint: Endpoint,
+    /// Made at first need, since most nodes have none.
+    client: OnceCell<Client>,
+}
+
+pub struct Call<'a> {
+    api: &'a Api,
+    method: Method,
+    path: String,
+    pub query: Vec<(String, String)>,
+    pub token: Option<String>,
+    pub headers: Vec<(&'static str, String)>,
+    pub body: Option<Value>,
+    pub time_limit: Duration,
+}
+
+pub struct Reply<T> {
+    /// `None` if there is no such thing.
+    pub body: Option<T>,
+    /// Consul's, for a blocking query.
+    pub index: u64,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("{api} answers {status}: {text}")]
+pub struct ApiError {
+    api: &'static str,
+    pub status: StatusCode,
+    text: String,
+}
+
+/// The server has understood, and asking again would not help.
+pub fn is_denial(error: &anyhow::Error) -> bool {
+    error.downcast_ref::<ApiError>().is_some_and(|refusal| matches!(refusal.status.as_u16(), 400 | 401 | 403))
+}
+
+impl Api {
+    pub fn consul(endpoint: Endpoint) -> Self {
+        Self { name: "Consul", token_header: "X-Consul-Token", endpoint, client: OnceCell::new() }
+    }
+
+    pub fn vault(endpoint: Endpoint) -> Self {
+        Self { name: "Vault", token_header: "X-Vault-Token", endpoint, client: OnceCell::new() }
+    }
+
+    /// `path` is beneath `/v1/`, and not escaped.
+    pub fn call(&self, method: Method, path: impl Into<String>) -> Call<'_> {
+        let (path, token) = (path.into(), self.endpoint.token.clone());
+        Call {
+            api: self,
+            method,
+            path,
+            query: Vec::new(),
+            token,
+            headers: Vec::new(),
+            body: None,
+            time_limit: TIMEOUT,
+        }
+    }
+
+    /// `None` if there is no such thing.
+    pub async fn get<T: DeserializeOwned>(&self, path: impl Into<String>) -> Result<Option<T>> {
+        Ok(self.call(Method::GET, path).fetch().await?.body)
+    }
+}
+
+impl Call<'_> {
+    pub fn with(self, body: Value) -> Self {
+        Self { body: Some(body), ..self }
+    }
+
+    /// For a call whose answer has nothing that we need.
+    pub async fn send(self) -> Result<()> {
+        self.fetch::<IgnoredAny>().await.map(drop)
+    }
+
+    pub async fn fetch<T: DeserializeOwned>(self) -> Result<Reply<T>> {
+        let (name, url) = (self.api.name, self.api.endpoint.url.clone());
+        let exchange = async {
+            let mut response = self.request().await?.send().await.map_err(root_cause)?;
+            let index =
+                response.headers().get("X-Consul-Index").and_then(|index| index.to_str().ok()?.parse().ok());
+            let mut body = Vec::new();
+            while let Some(chunk) = response.chunk().await.map_err(root_cause)? {
+                body.extend(chunk);
+                ensure!(body.len() <= MAX_BODY, "its answer is larger than {} MiB", MAX_BODY >> 20);
+            }
+            Ok((response.status(), index.unwrap_or_default(), body))
+        };
+        let (status, index, body) = exchange.await.with_context(|| format!("ask {name} at {url}"))?;
+        let body = match status {
+            StatusCode::NOT_FOUND => None,
+            _ if !status.is_success() => {
+                bail!(ApiError {
+                    api: name,
+                    status,
+                    text: String::from_utf8_lossy(&body).trim().chars().take(300).collect()
+                })
+            }
+            // The parser's own message could quote a secret.
+            _ => {
+                let parsed = serde_json::from_slice(if body.is_empty() { b"{}" } else { &body });
+                parsed.ok().with_context(|| format!("that is not an answer of {name}'s"))?
+            }
+        };
+        Ok(Reply { body, index })
+    }
+
+    async fn request(self) -> Result<RequestBuilder> {
+        let endpoint = self.api.endpoint.clone();
+        let mut url = Url::parse(&endpoint.url)?;
+        // A job writes parts of the path, and must not steer our token to another route.
+        ensure!(!self.path.split('/').any(|part| part == ".."), "a path cannot hold `..`");
+        url.path_segments_mut()
+            .ok()
+            .context("that is no HTTP address")?
+            .pop_if_empty()
+            .push("v1")
+            .extend(self.path.split('/'));
+        let client =
+            self.api.client.get_or_try_init(async || aside(move || client(&endpoint)).await?).await?;
+        let mut request = client.request(self.method, url).query(&self.query).timeout(self.time_limit);
+        for (name, value) in
+            self.token.map(|token| (self.api.token_header, token)).into_iter().chain(self.headers)
+        {
+            request = request.header(name, value);
+        }
+        Ok(match &self.body {
+            Some(body) => request.json(body),
+            None => request,
+        })
+    }
+}
+
+/// It blocks, on the files of certificates.
+pub fn client(endpoint: &Endpoint) -> Result<Client> {
+    let read = |path| std::fs::read(path).on("read", path);
+    // A redirect would take the token with it.
+    let mut builder = Client::builder().no_proxy().redirect(reqwest::redirect::Policy::none());
+    if let Some(path) = &endpoint.ca_file {
+        builder = builder.tls_certs_only(Certificate::from_pem_bundle(&read(path)?)?);
+    } else if !endpoint.url.starts_with("https") {
+        builder = builder.tls_certs_only([]);
+    }
+    if let Some((certificate, key)) = &endpoint.identity {
+        builder = builder.identity(Identity::from_pem(&[read(certificate)?, read(key)?].join(&b'\n'))?);
+    }
+    Ok(builder.tls_danger_accept_invalid_certs(endpoint.skips_tls_check).build()?)
+}
+
+/// The layers above it add only the URL, which may hold a password.
+pub fn root_cause(error: reqwest::Error) -> anyhow::Error {
+    anyhow::anyhow!("{}", anyhow::Error::from(error.without_url()).root_cause())
+}
+
+/// Between attempts at what keeps failing.
+#[derive(Default)]
+pub struct Backoff(u32);
+
+impl Backoff {
+    pub async fn pause(&mut self) {
+        self.0 = (self.0 + 1).min(5);
+        tokio::time::sleep((Duration::from_millis(250) * (1 << self.0)).mul_f64(0.5 + fastrand::f64() / 2.0))
+            .await;
+    }
+}

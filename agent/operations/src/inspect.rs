@@ -1,0 +1,58 @@
+//! The operations that read an allocation's state.
+
+use std::collections::BTreeMap;
+
+use taskward_model::ids::{AllocId, JobKey, TaskName};
+use taskward_model::lifecycle::Explanation;
+use taskward_nomad::messages::calls::{AllocUsage, CheckResult};
+use taskward_reconciler::{Command, CommandError};
+
+use crate::types::{Allocation, Why};
+use crate::{Operations, Result, named_task, usage, views};
+
+impl Operations {
+    /// Of one job with its children, or of all jobs.
+    pub async fn allocations(&self, job: Option<&JobKey>) -> Result<Vec<Allocation>> {
+        self.reconciler.send(Command::CheckSupervisor).await?;
+        let reconciler = self.reconciler.read();
+        Ok(reconciler
+            .stored_allocs(job)?
+            .iter()
+            .map(|stored| views::allocation(&self.host, stored))
+            .collect())
+    }
+
+    pub fn why(&self, id: AllocId) -> Result<Vec<Why>> {
+        let reconciler = self.reconciler.read();
+        let alloc = reconciler.alloc(id).ok_or(CommandError::NoSuchAlloc(id))?;
+        let why = |(task, Explanation { wait, since, text, advice }): (&TaskName, _)| Why {
+            alloc_id: id,
+            alloc_name: alloc.name(),
+            client_status: alloc.client_status(),
+            task: task.clone(),
+            waiting_for: wait.map(|reason| reason.as_str().into()),
+            since: since.wall,
+            text,
+            advice,
+        };
+        Ok(reconciler.explain(alloc).map(why).collect())
+    }
+
+    /// Of one task, or with an empty name of all that are running.
+    pub async fn usage(&self, id: AllocId, task: &str) -> Result<AllocUsage> {
+        let alloc = self.alloc(id)?;
+        Ok(usage::of(&self.host, &alloc, named_task(&alloc, task)?).await?)
+    }
+
+    pub fn checks(&self, id: AllocId) -> Result<BTreeMap<String, CheckResult>> {
+        Ok(self.hooks.check_results(&self.alloc(id)?))
+    }
+
+    /// What keeps the node from doing its work, if anything does.
+    pub async fn problem(&self) -> Result<Option<&'static str>> {
+        self.reconciler.send(Command::CheckSupervisor).await?;
+        let is_cut_off =
+            self.host.config.cluster().is_some() && self.hooks.clients.servers.borrow().is_none();
+        Ok(self.reconciler.read().problem().or(is_cut_off.then_some("the servers are out of reach")))
+    }
+}

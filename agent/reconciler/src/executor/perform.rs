@@ -1,0 +1,244 @@
+//! Carries out each kind of action.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use taskward_model::ids::{AllocId, TaskName};
+use taskward_model::job::Signal;
+use taskward_runtime::blocking::{BUILDING, CLEANING, aside};
+use taskward_runtime::context::TaskContext;
+use taskward_runtime::report::Report;
+use taskward_runtime::{allocdir, kept_output, naming};
+use taskward_supervisor::protocol::RunId;
+use taskward_supervisor::{main_cgroup, signal_main};
+use taskward_sys::cgroup::Cgroup;
+use tokio::sync::{Mutex, oneshot, watch};
+
+use super::{Executor, Finished};
+use crate::action::{Action, ExternalAction};
+use crate::message::{Done, Message};
+use crate::ports::Scope;
+use crate::store::unstored;
+
+impl Executor {
+    /// Adds to `answers` what the reconciler is to hear at once.
+    pub(super) fn perform(&mut self, action: Action, answers: &mut VecDeque<Message>) {
+        match action {
+            // A supervisor that is this far behind is disconnected, and the next one gets the whole state.
+            Action::Supervisor(request) => {
+                _ = self.supervisor.take_if(|queue| queue.try_send(request).is_err())
+            }
+            // There is room, as nothing is in flight. If the thread has ended, its other channel says so.
+            Action::Store(batch) => _ = self.batches.try_send(batch),
+            Action::NoteUnstored(changes) => unstored::write(&self.host.layout, &changes)
+                .unwrap_or_else(|error| tracing::warn!("{error:#}")),
+
+            Action::BuildDirectory(id, sticky) => self.build_directory(id, sticky),
+            Action::PrepareRun(run) => self.prepare_run(run),
+            Action::CancelPreparation(run) => _ = self.preparations.remove(&run),
+            Action::Signal(run, signal) => self.signal(&run, signal),
+            Action::Kill(run) => {
+                let cgroup = self.cgroup(&run);
+                self.spawn_unawaited(aside(move || {
+                    main_cgroup(&cgroup).iter().chain([&cgroup]).try_for_each(Cgroup::kill)
+                }));
+            }
+            Action::External(run, action) => self.ask_driver(run, action),
+
+            Action::UpdateHooks(id) => {
+                let inputs =
+                    self.state.borrow().alloc(id).map(|alloc| self.hooks.update(alloc)).unwrap_or_default();
+                answers.extend(inputs.into_iter().map(|input| Message::Report(Report::Input(id, input))));
+            }
+            Action::RunScript(id, task, script) => self
+                .state
+                .borrow()
+                .alloc(id)
+                .map(|alloc| self.hooks.run_script(alloc, &task, script))
+                .unwrap_or_default(),
+            Action::ForgetIdentities(id) => self.hooks.forget_identities(id),
+            Action::Release(id) => {
+                let hooks = Arc::clone(&self.hooks);
+                self.spawn(async move {
+                    hooks.release(id).await;
+                    Done::Released(id)
+                });
+            }
+            Action::DropSecrets(id) => {
+                let (allocs, tasks) = (self.host.layout.allocs(), self.task_names(id));
+                self.spawn_unawaited(CLEANING.run(move || allocdir::drop_secrets(&allocs, id, &tasks)));
+            }
+
+            Action::GuardPort(number, holders) => {
+                if let Some(Err(error)) = self.guard.as_mut().map(|guard| guard.set(number, &holders)) {
+                    tracing::error!("port {number} is not guarded: {error}");
+                }
+            }
+            Action::GuardOnly(numbers) => {
+                if let Some(Err(error)) =
+                    self.guard.as_mut().map(|guard| guard.sweep(|number| numbers.contains(&number)))
+                {
+                    tracing::error!("{error}");
+                }
+            }
+            Action::ReadBinds => {
+                let (binds, has_overflowed) =
+                    self.guard.as_mut().map(|guard| guard.drain()).unwrap_or_default();
+                answers.push_back(Message::Done(Done::BindsRead { binds, has_overflowed }));
+            }
+            Action::Scan(scope) => self.scan(scope),
+            Action::ConfineCpus(runs, shared) => self.confine_cpus(&runs, shared),
+
+            Action::MeasureDisk => {
+                let allocs = self.host.layout.allocs();
+                self.work
+                    .spawn_blocking(move || Finished::Done(Done::DiskMeasured(allocdir::usage(&allocs))));
+            }
+            Action::Collect(id) => self.collect(id),
+            Action::RemoveKeptOutput(id) => {
+                let layout = self.host.layout.clone();
+                self.spawn_unawaited(CLEANING.run(move || kept_output::remove(&layout, id)));
+            }
+        }
+    }
+
+    fn spawn(&mut self, work: impl Future<Output = Done> + Send + 'static) {
+        self.work.spawn(async { Finished::Done(work.await) });
+    }
+
+    /// Dropping the sender cancels the work.
+    fn spawn_cancellable(
+        &mut self,
+        work: impl Future<Output = Done> + Send + 'static,
+    ) -> oneshot::Sender<()> {
+        let (cancel, cancelled) = oneshot::channel();
+        self.work.spawn(async {
+            tokio::select! {
+                biased;
+                _ = cancelled => Finished::Nothing,
+                done = work => Finished::Done(done),
+            }
+        });
+        cancel
+    }
+
+    /// For work whose failure is only logged.
+    fn spawn_unawaited(
+        &mut self,
+        work: impl Future<Output = anyhow::Result<taskward_sys::Result<()>>> + Send + 'static,
+    ) {
+        self.work.spawn(async {
+            if let Err(error) = work.await.and_then(|done| Ok(done?)) {
+                tracing::warn!("{error}");
+            }
+            Finished::Nothing
+        });
+    }
+
+    fn cgroup(&self, run: &RunId) -> Cgroup {
+        self.host.tree.child(&run.cgroup())
+    }
+
+    fn context(&self, run: &RunId) -> Option<TaskContext> {
+        let (id, task) = naming::parse_task(&run.task)?;
+        self.drivers.context(self.state.borrow().alloc(id)?, &task, run.number)
+    }
+
+    fn task_names(&self, id: AllocId) -> Vec<TaskName> {
+        self.state
+            .borrow()
+            .alloc(id)
+            .into_iter()
+            .flat_map(|alloc| alloc.state.tasks.keys().cloned())
+            .collect()
+    }
+
+    fn build_directory(&mut self, id: AllocId, sticky: Vec<AllocId>) {
+        let Some(alloc) = self.state.borrow().alloc(id).cloned() else { return };
+        let (allocs, drivers) = (self.host.layout.allocs(), self.drivers.clone());
+        let build = move || Ok(allocdir::build(&allocs, &alloc, &sticky, |task| drivers.capabilities(task))?);
+        self.spawn(async move {
+            Done::DirectoryBuilt(id, BUILDING.run(build).await.flatten().map_err(|error| error.to_string()))
+        });
+    }
+
+    fn prepare_run(&mut self, run: RunId) {
+        let (Some(context), hooks) = (self.context(&run), Arc::clone(&self.hooks)) else { return };
+        let cancel = self
+            .spawn_cancellable(async move { Done::RunPrepared(context.id(), hooks.prepare(&context).await) });
+        self.preparations.insert(run, cancel);
+    }
+
+    fn signal(&mut self, run: &RunId, signal: Signal) {
+        // The lock is fair, which keeps signals in order.
+        static ONE_AT_A_TIME: Mutex<()> = Mutex::const_new(());
+        let cgroup = self.cgroup(run);
+        self.spawn_unawaited(async move {
+            let _lock = ONE_AT_A_TIME.lock().await;
+            aside(move || signal_main(&cgroup, signal.0.into())).await
+        });
+    }
+
+    fn ask_driver(&mut self, run: RunId, action: ExternalAction) {
+        let Some(context) = self.context(&run) else { return };
+        let Ok(driver) = self.drivers.of(&context.task).cloned() else { return };
+        match action {
+            ExternalAction::Start { is_wanted } => {
+                let (wanted, wishes) = watch::channel(is_wanted);
+                let start =
+                    async move { Done::ExternalStarted(context.id(), driver.start(&context, wishes).await) };
+                let cancel = self.spawn_cancellable(start);
+                self.external.insert(run, (cancel, wanted));
+            }
+            ExternalAction::Conclude { finish, boots, is_wanted } => {
+                let ((wanted, wishes), own) = (watch::channel(is_wanted), run.clone());
+                let cancel = self.spawn_cancellable(async move {
+                    let finish = driver.conclude(&own, finish, boots, wishes).await;
+                    Done::ExternalConcluded(own, finish)
+                });
+                self.external.insert(run, (cancel, wanted));
+            }
+            ExternalAction::Hurry => {
+                _ = self.external.get(&run).map(|(_, wanted)| wanted.send_replace(false))
+            }
+            ExternalAction::Cancel => _ = self.external.remove(&run),
+            ExternalAction::Track => driver.track(&run),
+            ExternalAction::Recover(detachment) => driver.recover(&context, detachment),
+            ExternalAction::Release => driver.release_run(&run),
+        }
+    }
+
+    fn scan(&mut self, scope: Scope) {
+        let Some(mut scanner) = self.scanner.take() else { return };
+        self.work.spawn_blocking(move || {
+            let sockets = scanner.scan(&scope).map_err(|error| error.to_string());
+            Finished::Scan(Box::new(scanner), Done::Scanned(sockets))
+        });
+    }
+
+    fn confine_cpus(&mut self, runs: &[RunId], shared: String) {
+        let (host, cgroups): (_, Vec<Cgroup>) =
+            (Arc::clone(&self.host), runs.iter().map(|run| self.cgroup(run)).collect());
+        self.work.spawn_blocking(move || {
+            // A run that has no process yet is confined again when it starts.
+            let own =
+                cgroups.iter().filter_map(main_cgroup).map(|run| host.controllers.confine(&run, &shared));
+            for error in own.chain([host.controllers.confine_common(&shared)]).filter_map(Result::err) {
+                tracing::warn!("a task may run on another's cores: {error}");
+            }
+            Finished::Done(Done::CpusConfined)
+        });
+    }
+
+    /// On a thread of its own, so that one that hangs holds up nothing else.
+    fn collect(&mut self, id: AllocId) {
+        let (layout, tasks) = (self.host.layout.clone(), self.task_names(id));
+        let collect = move || {
+            let remove = || allocdir::remove(&layout.allocs(), id, &tasks);
+            Ok(kept_output::keep_across(&layout, id, &tasks, remove)?)
+        };
+        self.spawn(async move {
+            Done::Collected(id, aside(collect).await.flatten().map_err(|error| error.to_string()))
+        });
+    }
+}

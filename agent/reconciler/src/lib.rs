@@ -1,0 +1,33 @@
+//! The one owner of every job, allocation and lease.
+//!
+//! ```text
+//! commands, reports, the supervisor, ─► Message ─► Reconciler ─► Action ─► Executor ─► the supervisor, the store,
+//! the store, finished work, the timer                                                  drivers, hooks, the kernel
+//! ```
+//!
+//! The [`Reconciler`] decides and does no I/O. The [`Executor`] feeds it and carries out what it asks for.
+//! The simulation takes the executor's place, so it tests the same reconciler.
+//!
+//! | Module | Concern |
+//! |---|---|
+//! | `message`, `action` | all that goes in, and all that comes out |
+//! | `state` | the reconciler |
+//! | `executor`, `handle` | its task, and how front ends reach it |
+//! | `store`, `link`, `ports` | the store, the connection to the supervisor, and sockets |
+
+mod action;
+mod executor;
+mod handle;
+pub mod link;
+mod message;
+pub mod ports;
+mod settings;
+#[cfg(test)]
+mod simulation;
+mod state;
+pub mod store;
+
+pub use self::executor::Executor;
+pub use self::handle::Handle;
+pub use self::message::{Assigned, Change, Command, CommandError, ServerCommand, ServerStatus};
+pub use self::state::{Collected, JobEntry, JobState, JobStatus, Reconciler, StoredAlloc};

@@ -1,0 +1,189 @@
+//! All that the reconciler takes in.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde_json::Value;
+use taskward_model::collection::Usage;
+use taskward_model::cores::Cores;
+use taskward_model::environment::Node;
+use taskward_model::ids::{AllocId, GroupName, JobKey, TaskName};
+use taskward_model::job::child::DispatchError;
+use taskward_model::job::{Job, Signal};
+use taskward_model::lifecycle::{Assignment, Finish};
+use taskward_model::ports::Socket;
+use taskward_runtime::driver::Prepared;
+use taskward_runtime::error::StartError;
+use taskward_runtime::report::Report;
+use taskward_supervisor::protocol::{ExternalProcess, Name, Notice, RunId, RunState};
+use tokio::sync::oneshot;
+
+use crate::store::{Origin, Written};
+
+#[derive(Debug)]
+pub enum Message {
+    Command(Command, Reply),
+    Report(Report),
+    Supervisor(SupervisorEvent),
+    /// The answer to [`Action::Store`](crate::action::Action::Store).
+    Stored(Result<Written, String>),
+    Done(Done),
+    /// The node's attributes or metadata have changed.
+    NodeChanged(Arc<Node>),
+    /// The kernel has binds to report.
+    BindsWaiting,
+    /// A deadline has come.
+    Timer,
+}
+
+/// For a change to a job it has the job's new version. For any other command it has the node's index.
+pub type Reply = oneshot::Sender<Result<u64, CommandError>>;
+
+/// What a front end asks for. Reading needs no command: see [`Handle::read`](crate::Handle::read).
+#[derive(Debug)]
+pub enum Command {
+    /// It is answered once the change is safe from a power cut.
+    ChangeJob(Change),
+    /// Of one task, or of all that run.
+    Restart(AllocId, Option<TaskName>),
+    Signal(AllocId, Option<TaskName>, Signal),
+    Collect(Vec<AllocId>),
+    /// Does nothing. Its answer shows that the reconciler is alive.
+    Ping,
+    /// A frozen supervisor reports no exits. Whoever is about to read a status makes us find that out.
+    CheckSupervisor,
+    /// Makes a plan that is due soon now, so that the job's notes agree with its allocations.
+    PlanNow(JobKey),
+    /// Takes in the binds that the kernel has, unless a scan is under way.
+    ReadBinds,
+    /// Wakes blocking queries, for a change that is not the reconciler's.
+    RaiseIndex,
+    /// Writes the next batch at once and syncs it, even if it is empty.
+    SyncStore,
+    Servers(ServerCommand),
+}
+
+/// What the client of a cluster's servers tells the reconciler.
+#[derive(Debug)]
+pub enum ServerCommand {
+    /// Stops and collects every assigned allocation but these, as after a purge.
+    KeepOnly(BTreeSet<AllocId>),
+    Assign(Vec<Assigned>),
+    Stop(AllocId, String),
+    /// We now know all that the servers want.
+    ConfirmAll,
+    /// Puts up to so many changed allocations into the next report.
+    BeginReport(usize),
+    /// The servers have accepted the report, with the final state of each of these.
+    ReportAccepted(Vec<AllocId>),
+    /// Reports again what was in reports that were never answered.
+    RepeatUnanswered {
+        is_last_time: bool,
+    },
+    /// The servers have been out of reach for so long.
+    Disconnected(Duration),
+    /// The allocation's predecessor on another node has ended.
+    PredecessorEnded(AllocId),
+}
+
+#[derive(Debug)]
+pub enum SupervisorEvent {
+    /// With every run and unreleased group that the supervisor has.
+    Connected(Vec<(RunId, RunState)>, Vec<Name>),
+    Notice(Notice),
+    Disconnected,
+}
+
+/// The result of an action.
+#[derive(Debug)]
+pub enum Done {
+    DirectoryBuilt(AllocId, Result<(), String>),
+    RunPrepared(RunId, Result<Prepared, StartError>),
+    ExternalStarted(RunId, Result<Option<ExternalProcess>, StartError>),
+    ExternalConcluded(RunId, Finish),
+    /// Its hooks have nothing left, so its ports are free.
+    Released(AllocId),
+    CpusConfined,
+    BindsRead {
+        binds: Vec<taskward_ebpf::Bind>,
+        has_overflowed: bool,
+    },
+    Scanned(Result<Vec<Socket>, String>),
+    DiskMeasured(Usage),
+    Collected(AllocId, Result<(), String>),
+}
+
+#[derive(Debug)]
+pub enum Change {
+    Submit(Box<Job>, Arc<Value>, Origin),
+    Stop(JobKey),
+    /// Only if this version is still the job's latest.
+    Revert(JobKey, u64),
+}
+
+impl Change {
+    pub fn key(&self) -> &JobKey {
+        match self {
+            Self::Submit(job, ..) => &job.key,
+            Self::Stop(key) | Self::Revert(key, _) => key,
+        }
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum CommandError {
+    #[error("there is no job {:?} in the namespace {:?}", .0.id.0, .0.namespace.0)]
+    NoSuchJob(JobKey),
+    #[error("there is no allocation {0}")]
+    NoSuchAlloc(AllocId),
+    #[error("the job {0:?} is a {1} job, and its type cannot change while it runs; stop it first")]
+    TypeChanged(String, &'static str),
+    #[error("the job {0:?} cannot be dispatched: it is stopped, or has no `parameterized` block")]
+    NotDispatchable(String),
+    #[error(transparent)]
+    Dispatch(#[from] DispatchError),
+    #[error("{0}")]
+    NotRunning(String),
+    #[error("this node is in a cluster, whose servers decide what it runs; use the `nomad` command")]
+    InCluster,
+    #[error("too many changes are waiting for the store; is its disk stalled?")]
+    Busy,
+    #[error("the agent is ending")]
+    Ending,
+    #[error("the job was not accepted, because it could not be stored: {0}")]
+    NotStored(String),
+    #[error(
+        "the job is being stopped, but that could not be stored, so it may start again after a reboot: {0}"
+    )]
+    StopNotStored(String),
+}
+
+/// An allocation as the servers have it.
+#[derive(Debug)]
+pub struct Assigned {
+    pub id: AllocId,
+    pub job: Job,
+    pub source: Arc<Value>,
+    pub origin: Origin,
+    pub group: GroupName,
+    pub index: u32,
+    pub previous: Option<AllocId>,
+    pub assignment: Assignment,
+    pub cores: Cores,
+    /// Why it is not wanted.
+    pub stop: Option<String>,
+    pub server_status: ServerStatus,
+}
+
+/// What the servers take its status to be.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum ServerStatus {
+    Live,
+    /// We were out of touch, and they are waiting for us.
+    Unknown,
+    /// We were out of touch, and they gave up on it.
+    Lost,
+    Failed,
+    Complete,
+}

@@ -1,0 +1,42 @@
+//! What the reconciler is told of its surroundings. None of it changes while the agent runs.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use taskward_config::Config;
+use taskward_model::ids::AllocId;
+use taskward_model::time::Moment;
+use taskward_runtime::host::NodeResources;
+
+pub struct Settings {
+    pub config: Config,
+    pub resources: NodeResources,
+    pub boot_id: String,
+    /// This agent runs only to stop the tasks before the machine goes down.
+    pub is_shutting_down: bool,
+    /// The kernel guards leases and reports binds.
+    pub has_port_guard: bool,
+    /// How many tasks there are descriptors for, if that is limited.
+    pub room_for_tasks: Option<u64>,
+    /// The names of the drivers that start their own processes.
+    pub external_drivers: BTreeSet<String>,
+    pub process_name: fn(u32) -> Option<String>,
+    /// For ids and dynamic ports.
+    pub seed: u64,
+}
+
+pub trait Clock: Send + Sync {
+    fn now(&self) -> Moment;
+    /// The clock that the kernel stamps binds with.
+    fn since_boot(&self) -> Duration;
+}
+
+/// The allocations that an earlier agent has left something of.
+#[derive(Default)]
+pub struct Leftovers {
+    /// Their hooks have not been released.
+    pub unreleased: BTreeSet<AllocId>,
+    /// Their secrets are mounted.
+    pub secrets: BTreeSet<AllocId>,
+    pub kept_output: BTreeSet<AllocId>,
+}

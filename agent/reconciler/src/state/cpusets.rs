@@ -1,0 +1,81 @@
+//! Gives tasks processors of their own, and keeps every other task off them.
+
+use std::collections::BTreeSet;
+
+use taskward_model::cores::{self, Cores};
+use taskward_model::ids::{AllocId, TaskName};
+use taskward_model::lifecycle::Alloc;
+use taskward_runtime::naming;
+use taskward_supervisor::protocol::RunId;
+
+use super::Reconciler;
+use crate::action::Action;
+
+/// One pass is under way at a time, so that the last to write has the latest list.
+#[derive(Default)]
+pub struct CpusetManager {
+    /// The live allocations that have cores.
+    owners: BTreeSet<AllocId>,
+    /// The shared processors have changed, or may have while we were down.
+    is_moved: bool,
+    /// The common cpuset outlives runs, and may be as an allocation that is now forgotten left it.
+    has_passed: bool,
+    /// Runs that have started since the last pass.
+    newcomers: BTreeSet<RunId>,
+    pub is_busy: bool,
+}
+
+impl CpusetManager {
+    pub fn note(&mut self, alloc: &Alloc) {
+        if !alloc.state.cores.is_empty() {
+            self.is_moved = true;
+            match alloc.has_ended() {
+                true => self.owners.remove(&alloc.state.id),
+                false => self.owners.insert(alloc.state.id),
+            };
+        }
+    }
+
+    pub fn admit(&mut self, run: &RunId) {
+        if !self.owners.is_empty() {
+            self.newcomers.insert(run.clone());
+        }
+    }
+}
+
+impl Reconciler {
+    fn core_owners(&self) -> impl Iterator<Item = &Alloc> {
+        self.cpusets.owners.iter().filter_map(|&id| self.alloc(id))
+    }
+
+    /// For an allocation that is about to be placed.
+    pub(super) fn choose_cores(&self, alloc: &Alloc) -> Cores {
+        let taken = self.core_owners().map(|owner| (&owner.state.cores, owner.is_stopping()));
+        alloc
+            .group()
+            .map(|group| cores::choose(group, &self.settings.resources.cpus, taken))
+            .unwrap_or_default()
+    }
+
+    pub(super) fn update_cpusets(&mut self) {
+        let is_right = self.cpusets.has_passed && !self.cpusets.is_moved && self.cpusets.newcomers.is_empty();
+        if self.cpusets.is_busy || is_right {
+            return;
+        }
+        let newcomers = std::mem::take(&mut self.cpusets.newcomers);
+        let runs =
+            if std::mem::take(&mut self.cpusets.is_moved) { &self.supervisor.runs } else { &newcomers };
+        let has_cores = |(id, task): (AllocId, TaskName)| {
+            self.alloc(id).is_none_or(|alloc| alloc.state.cores.contains_key(&task))
+        };
+        let sharing = runs.iter().filter(|run| !naming::parse_task(&run.task).is_none_or(has_cores));
+        let runs: Vec<RunId> = sharing.cloned().collect();
+        let shared = cores::list(&cores::shared(
+            &self.settings.resources.cpus,
+            self.core_owners().map(|owner| &owner.state.cores),
+        ));
+
+        (self.cpusets.is_busy, self.cpusets.has_passed) = (true, true);
+        self.actions.push(Action::ConfineCpus(runs, shared));
+    }
+}

@@ -1,0 +1,204 @@
+//! Runs whose process a driver starts itself. The driver is asked for the process, and for what it knows of the end.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use taskward_model::ids::{AllocId, TaskName};
+use taskward_model::lifecycle::{Finish, Input, Phase, RunStatus};
+use taskward_runtime::driver::{Boots, Detachment};
+use taskward_runtime::error::StartError;
+use taskward_runtime::naming;
+use taskward_runtime::report::RunUse;
+use taskward_supervisor::protocol::{ExternalProcess, Outcome, Request, RunId};
+
+use super::Reconciler;
+use crate::action::{Action, ExternalAction};
+
+#[derive(Default)]
+pub struct ExternalRuns {
+    stages: BTreeMap<RunId, Stage>,
+    /// Runs that may be of an earlier boot. What their drivers have of them stays until their ends are stored.
+    pub unread: BTreeSet<RunId>,
+}
+
+/// A run that is simply running has none.
+enum Stage {
+    Starting,
+    /// What to tell the supervisor. It is kept until that has been acted on, since the supervisor may die first.
+    Started(Request),
+    Concluding,
+    Concluded(Finish),
+}
+
+impl ExternalRuns {
+    /// Such a run may have finished the allocation's work, so none of its tasks starts meanwhile.
+    pub fn has_unread(&self, alloc: AllocId) -> bool {
+        self.unread.iter().any(|run| run.task.group == naming::group(alloc))
+    }
+
+    /// Whether the allocation may have a process that is not yet known as its own.
+    pub fn is_starting(&self, alloc: AllocId) -> bool {
+        let group = naming::group(alloc);
+        self.stages.iter().any(|(run, stage)| run.task.group == group && stage.is_starting())
+    }
+}
+
+impl Stage {
+    fn is_starting(&self) -> bool {
+        matches!(self, Self::Starting | Self::Started(_))
+    }
+}
+
+impl Reconciler {
+    pub(super) fn is_external(&self, id: AllocId, task: &TaskName) -> bool {
+        let task = self.alloc(id).and_then(|alloc| alloc.task(task));
+        task.is_some_and(|task| self.settings.external_drivers.contains(task.driver.name()))
+    }
+
+    fn ask_driver(&mut self, run: &RunId, action: ExternalAction) {
+        self.actions.push(Action::External(run.clone(), action));
+    }
+
+    /// The supervisor waits to be told of the run's process.
+    pub(super) fn start_external(&mut self, id: AllocId, task: &TaskName, run: &RunId) {
+        let Some(state) = self.alloc(id).and_then(|alloc| alloc.state.tasks.get(task)) else { return };
+        // After a crash the supervisor may be ahead of the store.
+        let is_ahead = state.run < run.number && !state.is_dead();
+        match self.external.stages.get(run) {
+            Some(Stage::Started(request)) => self.send(request.clone()),
+            Some(_) => {}
+            None => {
+                self.external.stages.insert(run.clone(), Stage::Starting);
+                let is_wanted = is_ahead || self.is_starting(id, task, run.number);
+                self.ask_driver(run, ExternalAction::Start { is_wanted });
+            }
+        }
+    }
+
+    pub(super) fn on_external_started(
+        &mut self,
+        run: RunId,
+        result: Result<Option<ExternalProcess>, StartError>,
+    ) {
+        let Some(stage @ Stage::Starting) = self.external.stages.get_mut(&run) else { return };
+        let request = match result {
+            Ok(Some(process)) => Request::Attach(run, process),
+            Ok(None) => Request::Abandon(run, Outcome::NeverRan),
+            Err(error) if error.is_retryable() => Request::Abandon(run, Outcome::Hindered(error.to_string())),
+            Err(error) => Request::Abandon(run, Outcome::Failed(error.to_string())),
+        };
+        *stage = Stage::Started(request.clone());
+        self.send(request);
+    }
+
+    /// What the lifecycle is to hear of the run. An end is held back until the driver has concluded it.
+    pub(super) fn review_external(
+        &mut self,
+        id: AllocId,
+        task: &TaskName,
+        run: &RunId,
+        status: RunStatus,
+    ) -> RunStatus {
+        if status == RunStatus::Starting {
+            return status;
+        }
+        if self.external.stages.get(run).is_some_and(Stage::is_starting) {
+            self.external.stages.remove(run);
+            self.ask_driver(run, ExternalAction::Cancel);
+            self.rescan_ports(id);
+        }
+        if status != RunStatus::Absent {
+            self.ask_driver(run, ExternalAction::Track);
+        }
+        let RunStatus::Ended(finish) = status else { return status };
+        let state = self.alloc(id).and_then(|alloc| alloc.state.tasks.get(task));
+        let is_current = state.is_some_and(|state| state.run == run.number && state.has_open_run());
+        match self.external.stages.get(run) {
+            Some(Stage::Concluded(finish)) => RunStatus::Ended(finish.clone()),
+            _ if !is_current => RunStatus::Ended(finish),
+            Some(_) => RunStatus::Emptying(finish),
+            None => {
+                let is_wanted = self.alloc(id).is_some_and(|alloc| !alloc.is_stopping());
+                let boots = if self.external.unread.contains(run) { Boots::Any } else { Boots::This };
+                self.external.stages.insert(run.clone(), Stage::Concluding);
+                self.ask_driver(run, ExternalAction::Conclude { finish: finish.clone(), boots, is_wanted });
+                RunStatus::Emptying(finish)
+            }
+        }
+    }
+
+    pub(super) fn on_external_concluded(&mut self, run: &RunId, finish: Finish) {
+        if let (Some(stage), Some((id, task))) =
+            (self.external.stages.get_mut(run), naming::parse_task(&run.task))
+        {
+            *stage = Stage::Concluded(finish.clone());
+            self.step(id, Input::Run(task, run.number, RunStatus::Ended(finish)));
+        }
+    }
+
+    pub(super) fn hurry(&mut self, run: &RunId) {
+        if self.external.stages.contains_key(run) {
+            self.ask_driver(run, ExternalAction::Hurry);
+        }
+    }
+
+    /// An allocation that is being stopped waits less long for an exit that only the driver knows.
+    pub(super) fn hurry_external(&mut self, id: AllocId) {
+        let tasks = self
+            .alloc(id)
+            .filter(|alloc| alloc.is_stopping())
+            .into_iter()
+            .flat_map(|alloc| &alloc.state.tasks);
+        let ending = tasks.filter(|(_, task)| matches!(task.phase, Phase::Ending(_)));
+        let runs: Vec<RunId> = ending.map(|(name, task)| naming::run(id, name, task.run)).collect();
+        runs.iter().for_each(|run| self.hurry(run));
+    }
+
+    /// Adds to the supervisor's runs those that it has lost, and whose end the driver may still know.
+    pub(super) fn add_unconcluded_runs(&mut self, id: AllocId, runs: &mut Vec<(TaskName, u32, RunStatus)>) {
+        for (task, number) in self.open_external_runs(id) {
+            let is_lost = runs.iter().all(|(name, run, _)| (name, *run) != (&task, number));
+            if let Some(finish) = self.unconcluded(id, &task).filter(|_| is_lost) {
+                let run = naming::run(id, &task, number);
+                self.external.unread.insert(run.clone());
+                let status = self.review_external(id, &task, &run, RunStatus::Ended(finish));
+                runs.push((task, number, status));
+            }
+        }
+    }
+
+    /// Nothing relays the run's output.
+    pub(super) fn recover_output(&mut self, run: &RunId, detachment: Detachment) {
+        self.ask_driver(run, ExternalAction::Recover(detachment));
+        if !self.supervisor.runs.contains(run) && detachment != Detachment::Reboot {
+            self.ask_driver(run, ExternalAction::Release);
+        }
+    }
+
+    pub(super) fn release_external(&mut self, run: &RunId) {
+        let Some((id, _)) = naming::parse_task(&run.task).filter(|(id, task)| self.is_external(*id, task))
+        else {
+            return;
+        };
+        if self.external.stages.remove(run).is_some() {
+            self.ask_driver(run, ExternalAction::Cancel);
+        }
+        self.ask_driver(run, ExternalAction::Release);
+        if self.external.unread.remove(run) {
+            self.step(id, Input::Tick);
+        }
+    }
+
+    pub(super) fn use_of(&self, run: &RunId, is_of_this_boot: bool) -> RunUse {
+        if !is_of_this_boot {
+            return if self.external.unread.contains(run) { RunUse::Needed } else { RunUse::Over };
+        }
+        let task =
+            naming::parse_task(&run.task).and_then(|(id, task)| self.alloc(id)?.state.tasks.get(&task));
+        match task.filter(|task| task.run >= run.number) {
+            _ if !self.supervisor.is_connected || self.supervisor.runs.contains(run) => RunUse::Needed,
+            Some(task) if task.run == run.number && task.has_open_run() => RunUse::Needed,
+            Some(_) => RunUse::Over,
+            None => RunUse::Unknown,
+        }
+    }
+}

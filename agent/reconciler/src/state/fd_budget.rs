@@ -1,0 +1,42 @@
+//! Keeps new tasks from using up the descriptors that running ones need to rotate logs and to restart.
+
+use std::collections::BTreeMap;
+
+use taskward_model::ids::AllocId;
+use taskward_model::lifecycle::Alloc;
+use taskward_runtime::error::{Result, StartError};
+
+/// An allocation counts with all its tasks, from its first start to its end.
+pub struct FdBudget {
+    /// How many tasks there is room for, if that is limited.
+    room: Option<u64>,
+    holders: BTreeMap<AllocId, u64>,
+    taken: u64,
+}
+
+impl FdBudget {
+    pub fn new(room: Option<u64>) -> Self {
+        Self { room, holders: BTreeMap::new(), taken: 0 }
+    }
+
+    pub fn request(&mut self, alloc: &Alloc) -> Result<()> {
+        let is_short = |room: &u64| self.taken + alloc.state.tasks.len() as u64 > *room;
+        match self.room.filter(is_short) {
+            Some(room) if !self.holders.contains_key(&alloc.state.id) => {
+                return Err(StartError::NoDescriptors(room));
+            }
+            _ => self.take(alloc),
+        }
+        Ok(())
+    }
+
+    /// Whether or not there is room.
+    pub fn take(&mut self, alloc: &Alloc) {
+        let count = alloc.state.tasks.len() as u64;
+        self.taken += count - self.holders.insert(alloc.state.id, count).unwrap_or(0);
+    }
+
+    pub fn give_up(&mut self, id: AllocId) {
+        self.taken -= self.holders.remove(&id).unwrap_or(0);
+    }
+}

@@ -1,0 +1,100 @@
+//! Forgets collected allocations and the jobs that they leave, which is what bounds the store.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use taskward_model::ids::AllocId;
+use taskward_model::lifecycle::{Alloc, AllocState};
+use taskward_model::time::Instant;
+
+use super::collect::is_collected;
+use super::{JobEntry, Reconciler};
+use crate::action::Action;
+use crate::store::{Origin, RecordId};
+
+impl Reconciler {
+    pub(super) fn is_over(&self, job: &JobEntry) -> bool {
+        let is_assigned = matches!(job.record.origin, Origin::Servers { .. });
+        (job.record.stopped || is_assigned || job.current.job.kind.runs_to_completion())
+            && !self.is_alive(job)
+    }
+
+    /// How long things are remembered, which is less when there are too many.
+    fn history(&self, now: Instant) -> Duration {
+        let settings = &self.settings.config.taskward;
+        let collected = self.allocs.values().map(|entry| &entry.alloc).filter(|alloc| is_collected(alloc));
+        let mut ages: Vec<Duration> = collected.map(|alloc| now.since(alloc.state.since.instant)).collect();
+        ages.sort_unstable();
+        ages.get(settings.history_limit as usize).map_or(settings.history, |&age| age.min(settings.history))
+    }
+
+    /// The last allocation of a place stays as long as its job, or the planner would place it again.
+    /// Nothing is forgotten before the store has its end, or the next agent would bring it back.
+    pub(super) fn forget_old(&mut self) {
+        let now = self.clock.now().instant;
+        let history = self.history(now);
+        let is_old = |id: &AllocId| {
+            self.alloc(*id).is_some_and(|alloc| {
+                // The servers would assign it again if they did not know of its end.
+                let is_known = self.server_sync.is_settled(alloc) || self.settings.config.cluster().is_none();
+                is_collected(alloc)
+                    && is_known
+                    && !self.store.is_unwritten(&RecordId::Alloc(*id))
+                    && now.since(alloc.state.since.instant) >= history
+            })
+        };
+        let mut forgotten = Vec::new();
+        for job in self.jobs.values() {
+            let is_stale =
+                now.since(job.changed) >= history && self.children(&job.record.key).next().is_none();
+            if is_stale
+                && self.is_over(job)
+                && !self.store.is_unwritten(&job.record.id())
+                && job.allocs.iter().all(is_old)
+            {
+                forgotten.extend(job.allocs.iter().map(|&id| RecordId::Alloc(id)));
+                forgotten.extend(job.earlier.values().chain([&job.record]).map(|record| record.id()));
+                continue;
+            }
+            let allocs = || job.allocs.iter().filter_map(|&id| self.alloc(id));
+            let replaced: BTreeSet<AllocId> = allocs().filter_map(|alloc| alloc.state.previous).collect();
+            let is_spent = |alloc: &Alloc| {
+                let AllocState { id, stop, assignment, .. } = &alloc.state;
+                is_old(id) && (replaced.contains(id) || stop.is_some() || assignment.is_some())
+            };
+            forgotten.extend(
+                allocs().filter(|alloc| is_spent(alloc)).map(|alloc| RecordId::Alloc(alloc.state.id)),
+            );
+            let needed: BTreeSet<u64> = allocs()
+                .map(|alloc| alloc.state.version)
+                .chain(job.last_stable().map(|stable| stable.version))
+                .collect();
+            forgotten.extend(
+                job.earlier
+                    .values()
+                    .filter(|record| !needed.contains(&record.version))
+                    .map(|record| record.id()),
+            );
+        }
+        forgotten.into_iter().for_each(|id| self.forget(id));
+    }
+
+    fn forget(&mut self, id: RecordId) {
+        match &id {
+            RecordId::Alloc(id) => {
+                self.server_sync.forget(*id);
+                self.collector.forget(*id);
+                self.actions.push(Action::RemoveKeptOutput(*id));
+                let job = self.allocs.remove(id).and_then(|entry| self.jobs.get_mut(&entry.alloc.state.job));
+                job.into_iter().for_each(|job| job.allocs.retain(|other| other != id));
+            }
+            RecordId::Job(key, version) => {
+                if self.jobs.get_mut(key).is_some_and(|job| job.earlier.remove(version).is_none()) {
+                    self.jobs.remove(key);
+                }
+            }
+        }
+        self.raise_index();
+        self.store.dirty.insert(id);
+    }
+}

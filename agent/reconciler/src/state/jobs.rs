@@ -1,0 +1,174 @@
+//! Changes to jobs. Each is proposed, stored, and only then adopted.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use taskward_model::ids::{AllocId, GroupName, JobKey};
+use taskward_model::job::Job;
+use taskward_model::lifecycle::JobVersion;
+use taskward_model::planner::{Deployment, Hold};
+use taskward_model::time::Instant;
+
+use super::Reconciler;
+use crate::message::{Change, CommandError, Reply};
+use crate::store::{JobRecord, Origin};
+
+pub struct JobEntry {
+    pub record: JobRecord,
+    pub current: Arc<JobVersion>,
+    /// Those that allocations still run, and the last stable one.
+    pub earlier: BTreeMap<u64, JobRecord>,
+    /// Oldest first.
+    pub allocs: Vec<AllocId>,
+    /// What the last plan could not do.
+    pub holds: BTreeMap<(GroupName, Hold), u32>,
+    /// When it was last submitted or stopped, or else as early as its allocations show.
+    pub changed: Instant,
+}
+
+impl JobEntry {
+    pub fn record_of(&self, version: u64) -> Option<&JobRecord> {
+        self.earlier.get(&version).or((self.record.version == version).then_some(&self.record))
+    }
+
+    /// The version that a failed deployment should go back to, unless that is what just failed.
+    pub fn revert_target(&self) -> Option<&JobRecord> {
+        let wanted = !self.record.stopped
+            && matches!(self.record.deployment, Some(Deployment::Failed { revert: true, .. }));
+        self.last_stable().filter(|stable| wanted && stable.source != self.record.source)
+    }
+
+    pub fn last_stable(&self) -> Option<&JobRecord> {
+        self.earlier.values().rfind(|record| record.deployment == Some(Deployment::Successful))
+    }
+
+    fn unchanged(&self) -> (JobRecord, Arc<JobVersion>) {
+        (self.record.clone(), Arc::clone(&self.current))
+    }
+}
+
+impl Reconciler {
+    /// The answer comes once the change is safe from a power cut.
+    pub(super) fn change(&mut self, change: Change, reply: Reply) {
+        match self.settings.config.cluster() {
+            Some(_) => _ = reply.send(Err(CommandError::InCluster)),
+            None => self.store.queue(change, reply),
+        }
+    }
+
+    /// The submission that dispatching a parameterized job comes to.
+    pub fn dispatch(
+        &self,
+        key: JobKey,
+        meta: BTreeMap<String, String>,
+        payload: Vec<u8>,
+    ) -> Result<Change, CommandError> {
+        let Some(parent) = self.jobs.get(&key) else { return Err(CommandError::NoSuchJob(key)) };
+        let parameters = parent.current.job.parameters.as_ref().filter(|_| !parent.record.stopped);
+        let parameters = parameters.ok_or_else(|| CommandError::NotDispatchable(key.id.0.clone()))?;
+        let unique = format!("{}-{:08x}", self.clock.now().wall / 1_000_000_000, fastrand::u32(..));
+        let source = parameters.dispatch(&key.id, &parent.record.source, meta, &payload, &unique)?;
+        Ok(Change::Submit(
+            Box::new(Job::read(&source).0),
+            Arc::new(source),
+            Origin::Child { parent: key.id, payload },
+        ))
+    }
+
+    /// What the job would be after the change.
+    pub(super) fn propose(&self, change: Change) -> Result<(JobRecord, Arc<JobVersion>), CommandError> {
+        let existing = self.jobs.get(change.key());
+        let running = existing.filter(|job| !job.record.stopped && job.record.origin != Origin::StandIn);
+        let (job, source, origin) = match (change, existing) {
+            (Change::Stop(key) | Change::Revert(key, _), None) => return Err(CommandError::NoSuchJob(key)),
+            (Change::Stop(_), Some(job)) => {
+                return Ok((JobRecord { stopped: true, ..job.record.clone() }, Arc::clone(&job.current)));
+            }
+            (Change::Revert(_, failed), Some(job)) => {
+                match job.revert_target().filter(|_| job.record.version == failed) {
+                    Some(stable) => (
+                        Job::read(&stable.source).0,
+                        Arc::clone(&stable.source),
+                        Origin::Reverted(stable.version),
+                    ),
+                    None => return Ok(job.unchanged()),
+                }
+            }
+            (Change::Submit(_, _, Origin::Child { .. }), Some(job)) => return Ok(job.unchanged()),
+            (Change::Submit(job, source, origin), _) => (*job, source, origin),
+        };
+
+        if let Some(running) = running {
+            // After a failed deployment, the same job again means "try again".
+            if running.record.source == source
+                && !matches!(running.record.deployment, Some(Deployment::Failed { .. }))
+            {
+                return Ok(running.unchanged());
+            }
+            if job.kind != running.current.job.kind {
+                return Err(CommandError::TypeChanged(job.key.id.0, running.current.job.kind.as_str()));
+            }
+        }
+        let now = self.clock.now();
+        let record = JobRecord {
+            key: job.key.clone(),
+            version: existing.map_or(0, |job| job.record.version + 1),
+            stopped: false,
+            submitted: now.wall,
+            source,
+            origin,
+            deployment: Deployment::begin(&job, now.instant),
+            launched_until: now.wall,
+        };
+        let version = record.with_job(job);
+        Ok((record, version))
+    }
+
+    pub(super) fn adopt_job(&mut self, record: JobRecord, current: Arc<JobVersion>) {
+        let (key, stopped) = (record.key.clone(), record.stopped);
+        match self.jobs.get_mut(&key) {
+            // What we hold may have moved on since the proposal was copied from it.
+            Some(job) if job.record.version == record.version => {
+                job.record.stopped |= stopped;
+                job.changed = self.clock.now().instant;
+                if job.record != record {
+                    self.store.dirty.insert(record.id());
+                }
+            }
+            _ => self.insert_job(record, current),
+        }
+        tracing::info!(job = key.id.0, "job {}", if stopped { "stopped" } else { "accepted" });
+        self.raise_index();
+        self.plan(&key);
+        if self.jobs.get(&key).is_some_and(|job| job.allocs.is_empty()) {
+            self.collector.look_soon(self.clock.now().instant);
+        }
+    }
+
+    /// Makes this the job's latest version.
+    pub(super) fn insert_job(&mut self, record: JobRecord, current: Arc<JobVersion>) {
+        let mut job = JobEntry {
+            record,
+            current,
+            earlier: BTreeMap::new(),
+            allocs: Vec::new(),
+            holds: BTreeMap::new(),
+            changed: self.clock.now().instant,
+        };
+        if let Some(before) = self.jobs.remove(&job.record.key) {
+            (job.earlier, job.allocs) = (before.earlier, before.allocs);
+            job.earlier.insert(before.record.version, before.record);
+        }
+        self.jobs.insert(job.record.key.clone(), job);
+    }
+
+    /// The jobs that a periodic or parameterized job has given rise to.
+    pub(super) fn children<'a>(&'a self, parent: &'a JobKey) -> impl Iterator<Item = &'a JobEntry> {
+        // A child's id starts with its parent's, so they follow it in the map.
+        let related = self
+            .jobs
+            .range(parent.clone()..)
+            .take_while(|(key, _)| key.namespace == parent.namespace && key.id.0.starts_with(&parent.id.0));
+        related.map(|(_, job)| job).filter(|job| job.current.parent.as_ref() == Some(&parent.id))
+    }
+}

@@ -1,0 +1,218 @@
+//! Asks the planner what each job needs, and does it.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use taskward_model::ids::{AllocId, JobKey};
+use taskward_model::job::{Job, Share, child};
+use taskward_model::lifecycle::{Alloc, Input};
+use taskward_model::planner::{self, Action, Deployment, Hold, Situation};
+use taskward_model::time::Instant;
+use tokio::sync::oneshot;
+
+use super::Reconciler;
+use super::jobs::JobEntry;
+use crate::message::Change;
+use crate::store::Origin;
+
+/// Many allocations that end together cause one plan.
+const GATHER: Duration = Duration::from_millis(10);
+/// How soon we look whether a change that we proposed has been stored.
+const RECHECK: Duration = Duration::from_millis(250);
+/// A schedule is in wall time, and that clock can jump while we sleep.
+const SCHEDULE_POLL: Duration = Duration::from_secs(5);
+
+#[derive(Default)]
+pub struct Plans {
+    /// When each job is to be planned again.
+    pub due: BTreeMap<JobKey, Instant>,
+    /// Jobs that wait for room.
+    crowded_out: BTreeSet<JobKey>,
+    /// What live allocations have of the machine, if none has changed since it was counted.
+    pub used: Option<Share>,
+}
+
+impl Reconciler {
+    pub(super) fn plan_soon(&mut self, key: &JobKey) {
+        self.plan_at(key, self.clock.now().instant + GATHER);
+    }
+
+    fn plan_at(&mut self, key: &JobKey, at: Instant) {
+        let due = self.plans.due.entry(key.clone()).or_insert(at);
+        *due = at.min(*due);
+    }
+
+    pub(super) fn plan_due(&mut self) {
+        let now = self.clock.now().instant;
+        let due: Vec<JobKey> =
+            self.plans.due.iter().filter(|(_, at)| **at <= now).map(|(key, _)| key.clone()).collect();
+        due.iter().for_each(|key| self.plan(key));
+    }
+
+    /// Room may have come free.
+    pub(super) fn plan_crowded_out(&mut self) {
+        self.plans.crowded_out.clone().iter().for_each(|key| self.plan_soon(key));
+    }
+
+    /// The node's facts have changed.
+    pub(super) fn plan_constrained(&mut self) {
+        let is_held = |job: &JobEntry| job.holds.keys().any(|(_, hold)| matches!(hold, Hold::Constraint(_)));
+        let held = self.jobs.iter().filter(|(_, job)| is_held(job)).map(|(key, _)| key.clone());
+        held.collect::<Vec<_>>().iter().for_each(|key| self.plan_soon(key));
+    }
+
+    pub(super) fn plan(&mut self, key: &JobKey) {
+        self.plans.due.remove(key);
+        if !self.jobs.get(key).is_some_and(JobEntry::is_planned_here) {
+            return;
+        }
+        let free = self.settings.resources.capacity - self.used();
+        let Some(job) = self.jobs.get(key) else { return };
+        let current = Arc::clone(&job.current);
+        let plan = planner::plan(&Situation {
+            job: &current,
+            stopped: job.record.stopped,
+            deployment: job.record.deployment.as_ref(),
+            allocs: job.allocs.iter().filter_map(|&id| self.alloc(id)).collect(),
+            facts: &self.node.facts,
+            free,
+            now: self.clock.now().instant,
+            able_since: self.able_since(),
+        });
+
+        let frees_room =
+            plan.actions.iter().any(|action| matches!(action, Action::Stop(..) | Action::Keep(_)));
+        for action in plan.actions {
+            match action {
+                Action::Stop(id, reason) => self.step(id, Input::Stop(reason.to_owned())),
+                Action::Keep(id) => {
+                    self.allocs.entry(id).and_modify(|entry| {
+                        entry.alloc.update_in_place(Arc::clone(&current), self.clock.now().instant)
+                    });
+                    self.touch(id);
+                    self.step(id, Input::Tick);
+                }
+                Action::Place(placement) => {
+                    let (id, sequence) = (
+                        AllocId(
+                            uuid::Builder::from_random_bytes(self.random.u128(..).to_be_bytes()).into_uuid(),
+                        ),
+                        *self.index.borrow(),
+                    );
+                    let mut alloc = Alloc::place(id, placement, sequence, self.clock.now());
+                    alloc.state.cores = self.choose_cores(&alloc);
+                    self.insert(alloc);
+                    self.touch(id);
+                    self.step(id, Input::Tick);
+                }
+            }
+        }
+        if frees_room {
+            self.plan_crowded_out();
+        }
+        match plan.holds.keys().any(|(_, hold)| matches!(hold, Hold::Capacity(_))) {
+            true => self.plans.crowded_out.insert(key.clone()),
+            false => self.plans.crowded_out.remove(key),
+        };
+        plan.wake.into_iter().for_each(|at| self.plan_at(key, at));
+
+        let Some(job) = self.jobs.get_mut(key) else { return };
+        if job.holds != plan.holds || plan.deployment.is_some() {
+            job.holds = plan.holds;
+            self.index.send_modify(|index| *index += 1);
+        }
+        if let Some(deployment) = plan.deployment {
+            match &deployment {
+                Deployment::Failed { reason, .. } => {
+                    tracing::warn!(job = key.id.0, "deployment failed: {reason}")
+                }
+                _ => tracing::info!(job = key.id.0, version = current.version, "deployment successful"),
+            }
+            job.record.deployment = Some(deployment);
+            self.store.dirty.insert(job.record.id());
+        }
+        if job.revert_target().is_some() {
+            self.propose_own(key, Change::Revert(key.clone(), current.version));
+        }
+        self.launch_if_due(key);
+    }
+
+    /// Counted once for all the jobs that are planned together, and find no room.
+    fn used(&mut self) -> Share {
+        let count = || {
+            self.allocs.values().fold(Share::default(), |sum, entry| sum + planner::share_of(&entry.alloc))
+        };
+        *self.plans.used.get_or_insert_with(count)
+    }
+
+    /// Nobody waits for the answer: the next plan sees whether it took effect.
+    fn propose_own(&mut self, planner: &JobKey, change: Change) {
+        if !self.store.has_change_for(change.key()) {
+            self.change(change, oneshot::channel().0);
+        }
+        self.plan_at(planner, self.clock.now().instant + RECHECK);
+    }
+
+    /// Launches that were missed while we were down come to one.
+    fn launch_if_due(&mut self, key: &JobKey) {
+        let now = self.clock.now();
+        // If the clock has gone back, we do not wait for it to catch up.
+        if let Some(job) = self.jobs.get_mut(key).filter(|job| job.record.launched_until > now.wall) {
+            job.record.launched_until = now.wall;
+            self.store.dirty.insert(job.record.id());
+        }
+        let Some((job, launch)) = self.jobs.get(key).and_then(|job| Some((job, job.next_launch()?))) else {
+            return;
+        };
+        if launch > now.wall {
+            let wait = Duration::from_nanos((launch - now.wall).cast_unsigned());
+            return self.plan_at(key, now.instant + wait.min(SCHEDULE_POLL));
+        }
+
+        let source = child::periodic(&key.id, &job.record.source, launch);
+        let child = Job::read(&source).0;
+        let overlaps = job.current.job.periodic.as_ref().is_some_and(|periodic| periodic.prohibit_overlap)
+            && self.children(key).any(|child| self.is_alive(child));
+        match self.jobs.contains_key(&child.key) {
+            true => {}
+            false if overlaps => {
+                tracing::info!(job = key.id.0, "launch skipped, since an earlier one has not ended")
+            }
+            false => {
+                let origin = Origin::Child { parent: key.id.clone(), payload: job.current.payload.clone() };
+                return self.propose_own(key, Change::Submit(Box::new(child), Arc::new(source), origin));
+            }
+        }
+        if let Some(job) = self.jobs.get_mut(key) {
+            job.record.launched_until = now.wall;
+            self.store.dirty.insert(job.record.id());
+        }
+        self.plan_soon(key);
+    }
+
+    /// Whether anything of the job runs, or will without anyone's help.
+    pub(super) fn is_alive(&self, job: &JobEntry) -> bool {
+        let waits = job.holds.keys().any(|(_, hold)| !matches!(hold, Hold::NotRescheduled(_)));
+        job.allocs.iter().any(|&id| !self.has_ended(id))
+            || (!job.record.stopped
+                && (job.current.job.is_template() || waits || self.plans.due.contains_key(&job.record.key)))
+    }
+}
+
+impl JobEntry {
+    /// The servers' jobs, and those whose record was lost, are only ever stopped here.
+    fn is_planned_here(&self) -> bool {
+        self.record.stopped || !matches!(self.record.origin, Origin::StandIn | Origin::Servers { .. })
+    }
+
+    /// A job that is parameterized too leaves its schedule to its children.
+    pub fn next_launch(&self) -> Option<i64> {
+        let job = &self.current.job;
+        let periodic = job
+            .periodic
+            .as_ref()
+            .filter(|periodic| periodic.enabled && !self.record.stopped && job.parameters.is_none())?;
+        periodic.schedule.next_after(self.record.launched_until)
+    }
+}

@@ -1,0 +1,79 @@
+//! Has a run prepared, and hands it to the supervisor.
+
+use taskward_model::ids::{AllocId, TaskName};
+use taskward_model::lifecycle::{Finish, Input, Outcome, Phase, RunStatus};
+use taskward_runtime::driver::Prepared;
+use taskward_runtime::error::StartError;
+use taskward_runtime::naming;
+use taskward_supervisor::protocol::{Request, RunId};
+
+use super::Reconciler;
+use crate::action::Action;
+
+impl Reconciler {
+    pub(super) fn is_starting(&self, id: AllocId, task: &TaskName, run: u32) -> bool {
+        let state = self.alloc(id).and_then(|alloc| alloc.state.tasks.get(task));
+        state.is_some_and(|state| state.phase == Phase::Starting && state.run == run)
+    }
+
+    pub(super) fn prepare_run(&mut self, id: AllocId, task: TaskName, number: u32) {
+        let (run, is_starting) = (naming::run(id, &task, number), self.is_starting(id, &task, number));
+        let is_due = |starts: Option<&u32>| is_starting && starts != Some(&number);
+        let Some(entry) = self.allocs.get_mut(&id).filter(|entry| is_due(entry.starts.get(&task))) else {
+            return;
+        };
+        if let Err(error) = self.fd_budget.request(&entry.alloc) {
+            return self.on_run_prepared(run, Err(error));
+        }
+        if let Some(earlier) = entry.starts.insert(task, number) {
+            self.actions.push(Action::CancelPreparation(RunId { number: earlier, ..run.clone() }));
+        }
+        self.actions.push(Action::PrepareRun(run));
+    }
+
+    /// The run is being stopped, so what has not begun need not.
+    pub(super) fn cancel_start(&mut self, id: AllocId, task: &TaskName, number: u32) {
+        let run = naming::run(id, task, number);
+        self.hurry(&run);
+        if self.forget_start(id, task, number) {
+            self.actions.push(Action::CancelPreparation(run));
+        }
+    }
+
+    /// Returns whether it was being prepared.
+    fn forget_start(&mut self, id: AllocId, task: &TaskName, number: u32) -> bool {
+        let Some(entry) = self.allocs.get_mut(&id).filter(|entry| entry.starts.get(task) == Some(&number))
+        else {
+            return false;
+        };
+        entry.starts.remove(task);
+        if entry.starts.is_empty() {
+            // Frees the tree's last node, which would otherwise stay with every running task.
+            entry.starts.clear();
+        }
+        true
+    }
+
+    /// With no supervisor we cannot know that the run does not exist, so even a failure waits.
+    pub(super) fn on_run_prepared(&mut self, run: RunId, prepared: Result<Prepared, StartError>) {
+        let Some((id, task)) = naming::parse_task(&run.task) else { return };
+        let number = run.number;
+        self.forget_start(id, &task, number);
+        // A run may be prepared twice, and a failure of the second says nothing of the first.
+        let is_due = self.is_starting(id, &task, number) && !self.supervisor.runs.contains(&run);
+        let Some(alloc) = self.alloc(id).filter(|_| is_due && self.supervisor.is_connected) else { return };
+        let request = match prepared {
+            Ok(Prepared::Launch(launch)) => Request::Start(run.clone(), launch),
+            Ok(Prepared::Reserve(limits)) => Request::Reserve(run.clone(), naming::tag(alloc, &task), limits),
+            Err(error) => {
+                let outcome = if error.is_retryable() { Outcome::Hindered } else { Outcome::Failed };
+                let (time, outcome) = (self.clock.now().wall, outcome(error.to_string()));
+                let finish = Finish { process: None, time, outcome, log_gap: false, oom_killed: false };
+                return self.step(id, Input::Run(task, number, RunStatus::Ended(finish)));
+            }
+        };
+        self.supervisor.runs.insert(run);
+        self.send(request);
+        self.step(id, Input::Waiting(task, number, None));
+    }
+}

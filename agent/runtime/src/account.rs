@@ -1,0 +1,70 @@
+//! The users that tasks run as. It blocks, on the user database.
+
+use std::ffi::CString;
+
+use nix::unistd::{Uid, getgrouplist};
+use taskward_config::Accounts;
+use taskward_model::environment::Variables;
+use taskward_model::job::Task;
+use taskward_supervisor::protocol::User;
+
+use crate::capabilities::{DriverCapabilities, Isolation};
+use crate::error::{Result, StartError};
+use crate::host::Host;
+
+/// The host's account that a task runs as. `None` is root, or a container's own user.
+fn name(task: &Task, driver: DriverCapabilities) -> Option<&str> {
+    task.user.as_deref().or(driver.default_user).filter(|_| driver.isolation != Isolation::Image)
+}
+
+/// The uid and primary gid that own a task's directories.
+pub fn owner(task: &Task, driver: DriverCapabilities) -> Option<(u32, u32)> {
+    look_up(name(task, driver)?).ok().map(|(user, _)| (user.uid, user.gid))
+}
+
+/// The task's user if the operator allows it, and the variables that follow from that.
+pub fn resolve(
+    host: &Host,
+    task: &Task,
+    driver: DriverCapabilities,
+    rules: &Accounts,
+) -> Result<(Option<User>, Variables)> {
+    let (user, variables) = name(task, driver).map(look_up).transpose()?.unzip();
+    let (driver, name) = (task.driver.name(), name(task, driver).unwrap_or("root"));
+    let (uid, groups) = user.as_ref().map_or((0, &[0][..]), |user| (user.uid, &user.groups));
+    check_name(host, driver, name, |denied| look_up(denied).is_ok_and(|(denied, _)| denied.uid == uid))?;
+    if rules.denied_host_uids.contains(uid) {
+        return Err(StartError::Denied(driver.into(), format!("run as uid {uid}")));
+    }
+    if let Some(gid) = groups.iter().find(|&&gid| rules.denied_host_gids.contains(gid)) {
+        return Err(StartError::Denied(driver.into(), format!("run as a member of gid {gid}")));
+    }
+    Ok((user, variables.unwrap_or_default()))
+}
+
+/// Applies `user.denylist`. `is_alias` says whether a name on it is the same user.
+pub fn check_name(host: &Host, driver: &str, name: &str, is_alias: impl Fn(&str) -> bool) -> Result<()> {
+    let client = &host.config.client;
+    let is_denied = client.user_checked_drivers.iter().any(|checked| checked == driver)
+        && client.user_denylist.iter().any(|denied| denied == name || is_alias(denied));
+    if is_denied {
+        Err(StartError::Denied(driver.into(), format!("run as the user {name:?}")))
+    } else {
+        Ok(())
+    }
+}
+
+fn look_up(name: &str) -> Result<(User, Variables)> {
+    let failed = |error| StartError::UserLookup(name.to_owned(), error);
+    let found = match (nix::unistd::User::from_name(name).map_err(failed)?, name.parse()) {
+        (None, Ok(uid)) => nix::unistd::User::from_uid(Uid::from_raw(uid)).map_err(failed)?,
+        (found, _) => found,
+    };
+    let account = found.ok_or_else(|| StartError::UnknownUser(name.to_owned()))?;
+    let c_name = CString::new(account.name.as_str()).map_err(|_| StartError::UnknownUser(name.to_owned()))?;
+    let groups = getgrouplist(&c_name, account.gid).map_err(failed)?.iter().map(|gid| gid.as_raw()).collect();
+    let home = account.dir.to_string_lossy().into_owned();
+    let variables = [("USER", account.name.clone()), ("LOGNAME", account.name), ("HOME", home)];
+    let user = User { uid: account.uid.as_raw(), gid: account.gid.as_raw(), groups };
+    Ok((user, variables.into_iter().map(|(name, value)| (name.to_owned(), value)).collect()))
+}

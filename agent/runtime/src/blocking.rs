@@ -1,0 +1,105 @@
+//! Work that may block for long, kept from the runtime and from most of its pool of threads.
+
+use std::io::{Read, Seek, Write};
+use std::os::fd::OwnedFd;
+use std::os::unix::process::ExitStatusExt;
+use std::process::{Command, ExitStatus, Stdio};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use rustix::fs::MemfdFlags;
+use taskward_model::time::Span;
+use taskward_sys::children;
+use taskward_sys::process::Pidfd;
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+use tokio::sync::Semaphore;
+
+/// The most that is given to a program, or taken from one.
+const MAX_BYTES: usize = 1 << 20;
+
+/// Runs what blocks on a thread of its own. The runtime's may all be waiting for a stalled disk,
+/// and heartbeats and stops must not.
+pub async fn aside<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T> {
+    let (sender, result) = tokio::sync::oneshot::channel();
+    std::thread::Builder::new()
+        .name("aside".into())
+        .spawn(move || _ = sender.send(work()))
+        .context("start a thread")?;
+    Ok(result.await?)
+}
+
+/// A share of the runtime's threads, so that one kind of work on a stalled disk cannot take them all.
+pub struct Lane(Semaphore);
+
+/// Users' reads of tasks' files.
+pub static READING: Lane = Lane(Semaphore::const_new(8));
+/// Allocations' directories.
+pub static BUILDING: Lane = Lane(Semaphore::const_new(12));
+/// What allocations leave behind.
+pub static CLEANING: Lane = Lane(Semaphore::const_new(12));
+
+impl Lane {
+    /// The turn lasts as long as the work, even if this is dropped.
+    pub async fn run<T: Send + 'static>(
+        &'static self,
+        work: impl FnOnce() -> T + Send + 'static,
+    ) -> Result<T> {
+        let turn = self.0.acquire().await?;
+        Ok(tokio::task::spawn_blocking(move || (work(), turn).0).await?)
+    }
+}
+
+/// For the few threads that have no runtime.
+pub fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(work)
+}
+
+/// Work on the runtime that ends when this is dropped.
+pub struct AbortOnDrop(tokio::task::AbortHandle);
+
+impl AbortOnDrop {
+    pub fn spawn(work: impl Future<Output = ()> + Send + 'static) -> Self {
+        Self(tokio::spawn(work).abort_handle())
+    }
+}
+
+impl Drop for AbortOnDrop {
+    fn drop(&mut self) {
+        self.0.abort();
+    }
+}
+
+/// For a child's input or output. Unlike a pipe it makes neither side wait for the other.
+pub fn memory_file(contents: &[u8]) -> std::io::Result<std::fs::File> {
+    let mut file = std::fs::File::from(rustix::fs::memfd_create(c"taskward", MemfdFlags::CLOEXEC)?);
+    file.write_all(contents)?;
+    file.rewind().map(|()| file)
+}
+
+/// Runs a program to its end, and returns its status and output. It blocks.
+pub fn run(command: &mut Command, input: &[u8], time_limit: Duration) -> Result<(ExitStatus, Vec<u8>)> {
+    let name = command.get_program().to_string_lossy().into_owned();
+    let (stdin, mut stdout) = (memory_file(input)?, memory_file(b"")?);
+    command.stdin(Stdio::from(stdin)).stdout(stdout.try_clone()?);
+
+    let (child, claim) = children::spawn(command).with_context(|| format!("start {name}"))?;
+    // If it has a status already, the pid may be another's.
+    if let Some(process) = Pidfd::open(child.id())?.filter(|_| claim.status().is_none())
+        && !process.wait_for_exit(time_limit)
+    {
+        process.signal(libc::SIGKILL)?;
+        bail!("{name} did not finish within {}", Span(time_limit));
+    }
+    let status = claim.status().with_context(|| format!("the exit of {name} was not seen"))?;
+    let mut output = Vec::new();
+    stdout.rewind()?;
+    stdout.take(MAX_BYTES as u64).read_to_end(&mut output)?;
+    Ok((ExitStatus::from_raw(status), output))
+}
+
+/// Lets the async runtime wait for a descriptor.
+pub fn register(fd: OwnedFd, interest: Interest) -> std::io::Result<AsyncFd<OwnedFd>> {
+    // SAFETY: an `OwnedFd` stays open until it is dropped, and we never replace it.
+    Ok(unsafe { AsyncFd::register_with_interest(fd, interest) }?)
+}

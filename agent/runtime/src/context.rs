@@ -1,0 +1,157 @@
+//! A run with all that surrounds it: its directories, environment, limits and volumes.
+
+use std::net::IpAddr;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use taskward_model::environment::{Environment, Node, Surroundings, Variables};
+use taskward_model::ids::TaskName;
+use taskward_model::job::{NetworkMode, Task, VolumeMount, matches_pattern};
+use taskward_model::lifecycle::{Alloc, Input, Wait};
+use taskward_supervisor::protocol::{Limits, RunId};
+use taskward_sys::On;
+
+use crate::capabilities::{DriverCapabilities, Isolation};
+use crate::error::Result;
+use crate::hook_state::HookState;
+use crate::host::Host;
+use crate::report::{Report, Reporter};
+use crate::resources::{host_volume, pids_limit};
+use crate::{allocdir, naming, netns};
+
+/// No list of denied names could know every secret, so a sandbox gets only these.
+const INHERITED_IN_CHROOT: [&str; 5] = ["PATH", "LANG", "LANGUAGE", "LC_*", "TZ"];
+
+/// One run of one task.
+#[derive(Clone)]
+pub struct TaskContext {
+    pub host: Arc<Host>,
+    pub reporter: Reporter,
+    pub driver: DriverCapabilities,
+    pub alloc: Alloc,
+    pub name: TaskName,
+    pub task: Task,
+    pub run: u32,
+    pub has_artifacts: bool,
+}
+
+impl TaskContext {
+    pub fn id(&self) -> RunId {
+        naming::run(self.alloc.state.id, &self.name, self.run)
+    }
+
+    /// Says what keeps the run from starting, or that nothing does any more.
+    pub async fn report_wait(&self, wait: Option<Wait>) {
+        self.tell(Input::Waiting(self.name.clone(), self.run, wait)).await;
+    }
+
+    pub async fn tell(&self, input: Input) {
+        self.reporter.send(Report::Input(self.alloc.state.id, input)).await;
+    }
+
+    pub fn hook_state(&self) -> HookState {
+        HookState::new(&self.host.layout, &self.id().task)
+    }
+
+    /// Its group's address on the bridge, once it has one.
+    pub fn address(&self) -> Option<IpAddr> {
+        netns::address(&self.host.layout, self.alloc.state.id)
+    }
+
+    pub fn network_mode(&self) -> NetworkMode {
+        self.alloc.group().map(|group| group.network.mode).unwrap_or_default()
+    }
+
+    pub fn task_dir(&self) -> PathBuf {
+        self.host.layout.allocs().join(allocdir::task(self.alloc.state.id, &self.name))
+    }
+
+    /// As the task sees it, but for what follows from its user or its image.
+    pub fn environment<'a>(&self, node: &'a Node) -> Environment<'a> {
+        match self.driver.isolation {
+            Isolation::None => self.outer_environment(node, self.inherited(node)),
+            Isolation::Chroot | Isolation::Image => {
+                self.inner_environment(node, self.inherited(node), self.address())
+            }
+        }
+    }
+
+    /// What it gets of the agent's environment.
+    pub fn inherited(&self, node: &Node) -> Variables {
+        let mut variables = node.inherited.clone();
+        variables.retain(|name, _| match self.driver.isolation {
+            Isolation::None => true,
+            Isolation::Chroot => INHERITED_IN_CHROOT.iter().any(|pattern| matches_pattern(pattern, name)),
+            Isolation::Image => false,
+        });
+        variables
+    }
+
+    /// What `env` gives a template. What templates set is left out, or one could feed on itself.
+    pub fn template_variables(&self) -> Variables {
+        let (node, mut context) = (self.host.node(), self.clone());
+        context.task.templates.clear();
+        node.facts.clone().into_iter().chain(context.environment(&node).variables).collect()
+    }
+
+    /// With the host's own paths to the task's directories.
+    pub fn outer_environment<'a>(&self, node: &'a Node, base: Variables) -> Environment<'a> {
+        let (text, id) = (|path: PathBuf| path.to_string_lossy().into_owned(), self.alloc.state.id);
+        let around = Surroundings {
+            shared: text(self.host.layout.allocs().join(allocdir::shared(id))),
+            local: text(self.task_dir().join("local")),
+            secrets: text(self.task_dir().join("secrets")),
+            base,
+            address: netns::address(&self.host.layout, id),
+            supplied: self.hook_state().variables(self.task.hooks()),
+        };
+        Environment::new(&self.alloc, &self.name, &self.task, node, around)
+    }
+
+    /// For a task that has a root of its own.
+    pub fn inner_environment<'a>(
+        &self,
+        node: &'a Node,
+        base: Variables,
+        address: Option<IpAddr>,
+    ) -> Environment<'a> {
+        let around = Surroundings {
+            shared: "/alloc".into(),
+            local: "/local".into(),
+            secrets: "/secrets".into(),
+            base,
+            address,
+            supplied: self.hook_state().variables(self.task.hooks()),
+        };
+        Environment::new(&self.alloc, &self.name, &self.task, node, around)
+    }
+
+    pub fn limits(&self, own_pids: Option<u32>) -> Limits {
+        let (resources, mhz) = (&self.task.resources, self.host.node().mhz_a_core());
+        let (memory_max, memory_reserved) = resources.memory();
+        let tasks = self.alloc.group().into_iter().flat_map(|group| group.tasks.values());
+        Limits {
+            memory_max,
+            memory_reserved,
+            cpu_shares: resources.compute_mhz(mhz),
+            group_cpu_shares: tasks.map(|task| task.resources.compute_mhz(mhz)).sum(),
+            cpus: self.alloc.cpu_list(&self.name),
+            pids: own_pids.or(pids_limit(&self.host, self.task.driver.name())),
+        }
+    }
+
+    /// The host's path for each of the task's mounts, and whether it is read-only.
+    pub fn volumes(&self) -> Result<Vec<(&VolumeMount, PathBuf, bool)>> {
+        let mut volumes = Vec::new();
+        for mount in &self.task.mounts {
+            let (path, read_only) =
+                host_volume(&self.host, self.alloc.group(), self.alloc.state.index, &mount.volume)?;
+            volumes.push((
+                mount,
+                path.canonicalize().on("find the host volume", path)?,
+                read_only || mount.read_only,
+            ));
+        }
+        Ok(volumes)
+    }
+}

@@ -1,0 +1,10 @@
+//! A short digest of some texts.
+
+use sha2::{Digest, Sha256};
+
+/// It is stored, so it must never change.
+pub fn digest(parts: &[&str]) -> u64 {
+    let digest =
+        parts.iter().fold(Sha256::new(), |hash, part| hash.chain_update(part).chain_update([0])).finalize();
+    digest.iter().take(8).fold(0, |number, &byte| number << 8 | u64::from(byte))
+}

@@ -1,0 +1,67 @@
+//! What a task's hooks have got for it, where the next agent finds it and no task can.
+//!
+//! It is in memory, so it never blocks, secrets in it never reach a disk, and a reboot clears it.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use taskward_model::environment::Variables;
+use taskward_model::ids::AllocId;
+use taskward_model::job::HookId;
+use taskward_supervisor::layout::Layout;
+use taskward_supervisor::protocol::TaskId;
+
+use crate::records::{read_record, write_record};
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct HookState(PathBuf);
+
+impl HookState {
+    pub fn new(layout: &Layout, task: &TaskId) -> Self {
+        Self(layout.hook_state().join(task.group.as_str()).join(task.name.as_str()))
+    }
+
+    /// That of each task of the allocation that has any.
+    pub fn all_of(layout: &Layout, alloc: AllocId) -> Vec<Self> {
+        let tasks =
+            std::fs::read_dir(layout.hook_state().join(alloc.to_string())).into_iter().flatten().flatten();
+        tasks.map(|task| Self(task.path())).collect()
+    }
+
+    pub fn remove_all(layout: &Layout, alloc: AllocId) {
+        let _ = std::fs::remove_dir_all(layout.hook_state().join(alloc.to_string()));
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.0.join(name)
+    }
+
+    pub fn get<T: DeserializeOwned + Default>(&self, name: &str) -> T {
+        read_record(&self.0.join(name)).unwrap_or_default()
+    }
+
+    pub fn put(&self, name: &str, value: &impl Serialize) -> Result<()> {
+        std::fs::create_dir_all(&self.0)?;
+        Ok(write_record(&self.0.join(name), &serde_json::to_string(value)?)?)
+    }
+
+    pub fn export(&self, hook_id: HookId, variables: &Variables) -> Result<()> {
+        self.put(&exports(hook_id), variables)
+    }
+
+    /// What these add to the environment. The later win.
+    pub fn variables(&self, hooks: impl Iterator<Item = HookId>) -> Variables {
+        hooks.flat_map(|hook_id| self.get::<Variables>(&exports(hook_id))).collect()
+    }
+}
+
+fn exports(hook_id: HookId) -> String {
+    match hook_id {
+        HookId::Identity(index) => format!("env-identity-{index}"),
+        HookId::VaultToken => "env-vault".into(),
+        HookId::ConsulToken => "env-consul".into(),
+        HookId::Template(index) => format!("env-template-{index}"),
+    }
+}

@@ -1,0 +1,85 @@
+//! The machine's facts. Jobs, allocations and leases belong to the reconciler, and clients of other
+//! services to the hooks and drivers that use them.
+
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::sync::Arc;
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+use taskward_config::Config;
+use taskward_model::environment::Node;
+use taskward_model::ids::{AllocId, TaskName};
+use taskward_model::job::Share;
+use taskward_model::ports::Pool;
+use taskward_supervisor::layout::Layout;
+use taskward_sys::On;
+use taskward_sys::cgroup::Cgroup;
+use taskward_sys::controllers::Controllers;
+use tokio::sync::watch;
+
+use crate::naming;
+
+/// Everything but `node` is fixed while the agent runs.
+pub struct Host {
+    pub config: Config,
+    pub starter: Starter,
+    pub layout: Layout,
+    /// The cgroup that holds every run.
+    pub tree: Cgroup,
+    pub controllers: Controllers,
+    pub bpf: Bpf,
+    pub boot_id: String,
+    /// What jobs see of the node. A cluster's operator changes its `meta`, and fingerprints its attributes.
+    pub node: watch::Sender<Arc<Node>>,
+    pub resources: NodeResources,
+    /// Our data, configuration and keys, which no sandbox may show.
+    pub private_paths: Vec<PathBuf>,
+}
+
+/// What the node has to give to jobs.
+#[derive(Clone)]
+pub struct NodeResources {
+    /// The processors that tasks may use. Without the cpuset controller there are none.
+    pub cpus: Vec<u16>,
+    pub pool: Pool,
+    pub total: Share,
+    /// The total, less what the operator has reserved.
+    pub capacity: Share,
+    pub disk_mb: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Bpf {
+    Active,
+    Off(String),
+}
+
+/// Who starts supervisors and holders. Either way it is the agent that kills them.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub enum Starter {
+    Agent,
+    Systemd,
+}
+
+impl Host {
+    pub fn node(&self) -> Arc<Node> {
+        Arc::clone(&self.node.borrow())
+    }
+
+    pub fn cgroup(&self, alloc: AllocId, task: &TaskName, run: u32) -> Cgroup {
+        self.tree.child(&naming::run(alloc, task, run).cgroup())
+    }
+}
+
+/// The command for a process of ours that outlives the agent.
+pub fn own_command(layout: &Layout, role: &str, errors: &Path) -> Result<Command> {
+    // Not our own standard error: it must hold nobody's pipe open.
+    let errors = std::fs::File::create(errors).on("create", errors)?;
+    // This very binary, even if its file has been replaced since.
+    let mut command = Command::new("/proc/self/exe");
+    command.arg0("taskward").arg(role).arg("--data-dir").arg(layout.root());
+    command.env_clear().current_dir("/").stdin(Stdio::null()).stdout(Stdio::null()).stderr(errors);
+    Ok(command)
+}

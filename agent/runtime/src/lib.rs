@@ -1,0 +1,38 @@
+//! What drivers, hooks and the reconciler are all built on.
+//!
+//! | Module | Concern |
+//! |---|---|
+//! | `driver`, `capabilities`, `error` | the interface of a driver |
+//! | `host` | the machine's facts |
+//! | `context`, `report` | one run of one task, and how work on it reports back |
+//! | `allocdir`, `task_path`, `staging`, `netns`, `hook_state` | a task's files |
+//! | `account`, `resources` | a task's user, limits and volumes |
+//! | `exec` | a command in a running task |
+//! | `log_reader`, `kept_output`, `holder` | a task's output |
+//! | `blocking`, `helper` | work that must not run on the async runtime |
+
+pub mod account;
+pub mod allocdir;
+pub mod blocking;
+pub mod capabilities;
+pub mod clock;
+pub mod context;
+pub mod digest;
+pub mod driver;
+pub mod error;
+pub mod exec;
+pub mod helper;
+pub mod holder;
+pub mod hook_state;
+pub mod host;
+pub mod kept_output;
+pub mod log_reader;
+pub mod metrics;
+pub mod naming;
+pub mod netns;
+pub mod paths;
+pub mod records;
+pub mod report;
+pub mod resources;
+pub mod staging;
+pub mod task_path;

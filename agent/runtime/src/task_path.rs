@@ -1,0 +1,115 @@
+//! The files that a job names among its task's own. No link is followed on the way to one.
+
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use taskward_sys::confined::Dir;
+use taskward_template::MAX_OUTPUT;
+
+use crate::blocking::aside;
+use crate::capabilities::Isolation;
+use crate::context::TaskContext;
+use crate::paths::clean;
+use crate::{account, allocdir, staging};
+
+#[derive(Clone)]
+pub struct TaskPath {
+    context: TaskContext,
+    /// From the directory of allocations.
+    path: PathBuf,
+}
+
+impl TaskPath {
+    /// As in Nomad, a path that is not already within the allocation starts from the task's directory.
+    pub fn new(context: &TaskContext, written: &str) -> Result<Self> {
+        let (allocs, id) = (context.host.layout.allocs(), context.alloc.state.id);
+        let (own, shared) =
+            (allocs.join(allocdir::task(id, &context.name)), allocs.join(allocdir::shared(id)));
+        let expanded = context.outer_environment(&context.host.node(), Default::default()).expand(written);
+        let is_whole = Path::new(&expanded).starts_with(allocs.join(id.to_string()));
+        let mut path = clean(&own, if is_whole { &expanded } else { expanded.trim_start_matches('/') });
+        if let (Isolation::Chroot, Ok(rest)) =
+            (context.driver.isolation, path.strip_prefix(own.join("alloc")))
+        {
+            path = shared.join(rest);
+        }
+        ensure!(
+            path.starts_with(&own) || path.starts_with(&shared),
+            "{written:?} is outside the task's directories"
+        );
+        Ok(Self { context: context.clone(), path: path.strip_prefix(allocs)?.into() })
+    }
+
+    pub fn is_secret(&self) -> bool {
+        self.path.starts_with(allocdir::task(self.context.alloc.state.id, &self.context.name).join("secrets"))
+    }
+
+    /// Its path as seen from a root that is the task's directory. `None` if it is among the group's files.
+    pub fn in_root(&self) -> Option<PathBuf> {
+        let own = allocdir::task(self.context.alloc.state.id, &self.context.name);
+        Some(Path::new("/").join(self.path.strip_prefix(own).ok()?))
+    }
+
+    /// It blocks, as do the next two.
+    pub fn owner(&self) -> (u32, u32) {
+        account::owner(&self.context.task, self.context.driver).unwrap_or_default()
+    }
+
+    pub fn directory(&self) -> Result<Dir> {
+        self.descend(&self.path, Some(self.owner()))
+    }
+
+    /// Its directory, which with an owner is made if need be, and its name in that.
+    pub fn parent(&self, owner: Option<(u32, u32)>) -> Result<(Dir, &str)> {
+        let name =
+            self.path.file_name().and_then(|name| name.to_str()).filter(|_| self.path.iter().count() > 2);
+        let (parent, name) = self.path.parent().zip(name).context("the path names no file")?;
+        Ok((self.descend(parent, owner)?, name))
+    }
+
+    fn descend(&self, path: &Path, owner: Option<(u32, u32)>) -> Result<Dir> {
+        // The allocation's directory is never made here, or one that was collected could come back.
+        let mut steps = path.iter();
+        let alloc =
+            Dir::trusted(&self.context.host.layout.allocs())?.dir(steps.next().unwrap_or_default())?;
+        let found = alloc.descend(steps.as_path(), owner)?;
+        // Once it is unmounted, what was written there would be on the disk.
+        let is_in_memory =
+            || rustix::fs::statfs(found.handle_path()).is_ok_and(|fs| fs.f_type == libc::TMPFS_MAGIC);
+        ensure!(!self.is_secret() || is_in_memory(), "`secrets` is not mounted");
+        Ok(found)
+    }
+
+    /// It blocks.
+    pub fn contents(&self) -> Result<String> {
+        let (parent, name) = self.parent(None)?;
+        let text = std::io::read_to_string(parent.read_file(name)?.take(MAX_OUTPUT as u64 + 1))?;
+        ensure!(text.len() <= MAX_OUTPUT, "{name} is larger than {} MiB", MAX_OUTPUT >> 20);
+        Ok(text)
+    }
+
+    /// One that has these contents is left as it is, since programs watch their files.
+    pub async fn write(self, text: String, mode: u32, (uid, gid): (Option<u32>, Option<u32>)) -> Result<()> {
+        let write = move || {
+            if self.contents().is_ok_and(|found| found == text) {
+                return Ok(());
+            }
+            let owner = self.owner();
+            let (mut parent, name) = self.parent(Some(owner))?;
+            // Only writes go through an overlay, since a read there could return a file of the host's.
+            if let Some((merged, rest)) =
+                self.in_root().and_then(|path| staging::overlay_containing(&self.context, path.parent()?))
+            {
+                parent = Dir::trusted(&merged)?.descend(&rest, Some(owner))?;
+            }
+            Ok(parent.replace_file(
+                name,
+                text.as_bytes(),
+                mode,
+                (uid.unwrap_or(owner.0), gid.unwrap_or(owner.1)),
+            )?)
+        };
+        aside(write).await?
+    }
+}

@@ -1,0 +1,79 @@
+//! The agent's life once the machine is prepared: it serves until a signal ends it.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use taskward_api::Listeners;
+use taskward_cluster::{Member, Membership};
+use taskward_operations::Operations;
+use taskward_reconciler::{Executor, Reconciler};
+use tokio::signal::unix::{SignalKind, signal};
+
+use super::systemd;
+
+pub async fn run(
+    mut executor: Executor,
+    operations: Operations,
+    membership: Option<Membership>,
+) -> Result<()> {
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let mut restart = signal(SignalKind::user_defined2())?;
+    // Nomad's signal to reload, which must not end us.
+    let mut reload = signal(SignalKind::hangup())?;
+
+    let host = &operations.host;
+    let listeners = Listeners::bind(host).await?;
+    let member = membership.map(|membership| Member::new(operations.clone(), membership));
+    let work = async {
+        for driver in operations.drivers.all().iter().map(Arc::clone) {
+            tokio::spawn(async move { driver.monitor().await });
+        }
+        // Nobody is answered from the store alone: only the kernel knows what is alive.
+        executor.run_until(Reconciler::has_caught_up).await?;
+        listeners.serve(operations.clone());
+        tokio::spawn(systemd::keep_watchdog(operations.reconciler.clone()));
+        tracing::info!(data_dir = %host.layout.root().display(), "ready");
+        // Only now do the hooks know every service, and so which ones to remove.
+        let hooks = Arc::clone(&operations.hooks);
+        tokio::spawn(async move { hooks.run().await });
+        if let Some(member) = &member {
+            tokio::spawn(Arc::clone(member).run());
+        }
+        executor.run_until(|_| false).await
+    };
+    let reloads = async {
+        while reload.recv().await.is_some() {
+            match &member {
+                Some(member) => member.reload().await,
+                None => {
+                    tracing::warn!("SIGHUP reloads nothing; restart the agent, which leaves tasks running")
+                }
+            }
+        }
+    };
+    let end = async {
+        // Whether a signal asks for a drain first.
+        let mut next = async || {
+            let drain = host.config.cluster().and_then(|cluster| cluster.drain.as_ref());
+            tokio::select! {
+                _ = terminate.recv() => drain.filter(|drain| drain.on_terminate),
+                _ = interrupt.recv() => drain.filter(|drain| drain.on_interrupt),
+                _ = restart.recv() => None,
+            }
+        };
+        if let (Some(drain), Some(member)) = (next().await, &member) {
+            tokio::select! {
+                drained = member.drain(drain) => return drained,
+                _ = next() => {}
+            }
+        }
+        tracing::info!("ending; tasks go on running");
+        Ok(())
+    };
+    tokio::select! {
+        result = work => result,
+        result = end => result,
+        () = reloads => Ok(()),
+    }
+}

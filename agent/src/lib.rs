@@ -1,0 +1,33 @@
+//! The agent's wiring and start-up, and the command line.
+//!
+//! It is a library so that a test can build the same program with one more driver.
+
+mod cli;
+mod daemon;
+mod log_queue;
+
+use std::process::ExitCode;
+use std::sync::Arc;
+
+use taskward_docker::DockerDriver;
+use taskward_drivers::{Exec, RawExec};
+use taskward_runtime::driver::Driver;
+use taskward_runtime::host::Host;
+use taskward_runtime::report::Reporter;
+
+pub type MakeDrivers = fn(&Arc<Host>, &Reporter) -> Vec<Arc<dyn Driver>>;
+
+/// The only place that names every driver.
+pub fn built_in_drivers(host: &Arc<Host>, reporter: &Reporter) -> Vec<Arc<dyn Driver>> {
+    vec![
+        Arc::new(RawExec(Arc::clone(host))),
+        Arc::new(Exec(Arc::clone(host))),
+        Arc::new(DockerDriver::new(Arc::clone(host), reporter.clone())),
+    ]
+}
+
+pub fn main(drivers: MakeDrivers) -> ExitCode {
+    // Whatever started us may have left signals blocked, and threads inherit that. The call cannot fail.
+    let _ = nix::sys::signal::SigSet::empty().thread_set_mask();
+    cli::main(drivers)
+}

@@ -58,10 +58,10 @@ pub fn is_root() -> bool {
 
 /// Fails with the exact command to run unless we are root.
 pub fn require_root(reason: &str) -> Result<()> {
-    let chore = std::env::args().skip(1).collect::<Vec<_>>().join(" ");
+    let task = std::env::args().skip(1).collect::<Vec<_>>().join(" ");
     ensure!(
         is_root(),
-        "{reason}, which needs root. Run:\n\n    sudo -E env \"PATH=$PATH\" \"HOME=$HOME\" cargo xtask {chore}\n"
+        "{reason}, which needs root. Run:\n\n    sudo -E env \"PATH=$PATH\" \"HOME=$HOME\" cargo xtask {task}\n"
     );
     Ok(())
 }

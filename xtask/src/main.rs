@@ -1,4 +1,4 @@
-//! The project's chores: `cargo xtask <chore>`.
+//! The project's development tasks: `cargo xtask <task>`.
 
 mod bench;
 mod chaos;
@@ -21,7 +21,7 @@ use clap::Parser;
 
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
-enum Chore {
+enum Task {
     /// Measure Taskward beside Nomad, runit, s6 and supervisord
     Bench(bench::Args),
     /// Build the BPF object that the binary embeds
@@ -36,8 +36,8 @@ enum Chore {
     Package(package::Args),
     /// Install, upgrade and remove the packages under real systemd, on Debian in QEMU
     Systemd,
-    /// Run every test, installing what it needs
-    Test,
+    /// Run every test or one suite, installing what it needs
+    Test(test::Args),
     /// Run tasks of every driver under the latest release, and move them to this checkout
     Upgrade,
     /// Run the kernel-facing and whole-machine scenarios on Debian's kernels in QEMU
@@ -45,17 +45,17 @@ enum Chore {
 }
 
 fn main() -> ExitCode {
-    let result = match Chore::parse() {
-        Chore::Bench(args) => bench::run(&args),
-        Chore::BuildEbpf(args) => ebpf::run(&args),
-        Chore::Chaos(args) => chaos::run(&args),
-        Chore::Compare(args) => compare::run(&args),
-        Chore::Demo(args) => demo::run(&args),
-        Chore::Package(args) => package::run(&args),
-        Chore::Systemd => vm::systemd::run(),
-        Chore::Test => test::run(),
-        Chore::Upgrade => upgrade::run(),
-        Chore::Vm(args) => vm::run(&args),
+    let result = match Task::parse() {
+        Task::Bench(args) => bench::run(&args),
+        Task::BuildEbpf(args) => ebpf::run(&args),
+        Task::Chaos(args) => chaos::run(&args),
+        Task::Compare(args) => compare::run(&args),
+        Task::Demo(args) => demo::run(&args),
+        Task::Package(args) => package::run(&args),
+        Task::Systemd => vm::systemd::run(),
+        Task::Test(args) => test::run(&args),
+        Task::Upgrade => upgrade::run(),
+        Task::Vm(args) => vm::run(&args),
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,

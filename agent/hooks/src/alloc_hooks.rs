@@ -1,7 +1,7 @@
 //! All that runs beside one allocation's tasks: their hooks, and its services, checks and change scripts.
 //!
-//! What should be running follows from the allocation's state, and dropping a handle ends the work. So
-//! nothing here outlives its task, and a new agent needs no record to take it up.
+//! What should be running follows from the allocation's state, and dropping a handle ends the work. So nothing here
+//! outlives its task, and a new agent needs no record to resume it.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -27,9 +27,9 @@ use crate::task_hooks::{HookRunner, Sources, States};
 pub struct AllocHooks {
     runners: HashMap<TaskName, HookRunner>,
     checks: BTreeMap<String, RunningCheck>,
-    /// One of each at a time: a later change replaces it.
+    /// The running change scripts. A later change replaces a script that is still running.
     scripts: HashMap<(TaskName, Vec<String>), AbortOnDrop>,
-    /// Why some services are not registered, as far as has been reported.
+    /// The reasons, already reported, why some services are not registered.
     problems: Vec<(TaskName, String)>,
 }
 
@@ -47,7 +47,7 @@ impl AllocHooks {
             && self.problems.is_empty()
     }
 
-    /// For a run that is about to start.
+    /// Runs the task's hooks for a run that is about to start.
     pub fn run_task_hooks(
         &mut self,
         sources: &Arc<Sources>,
@@ -57,7 +57,7 @@ impl AllocHooks {
         runner.or_insert_with(|| HookRunner::start(sources, context.clone())).serve(context.clone())
     }
 
-    /// Takes up the hooks of tasks that an earlier agent started, and ends those of dead tasks.
+    /// Resumes the hooks of tasks that an earlier agent started, and ends those of dead tasks.
     pub fn update_tasks(&mut self, alloc: &Alloc, sources: &Arc<Sources>, drivers: &Drivers) {
         let tasks = &alloc.state.tasks;
         for name in tasks.keys().filter(|name| has_hooks(alloc, name)) {
@@ -71,7 +71,7 @@ impl AllocHooks {
         self.scripts.retain(|(name, _), _| tasks.get(name).is_some_and(|task| task.is_running()));
     }
 
-    /// Brings the catalog and the checks up to date, and returns what the lifecycle should hear of them.
+    /// Brings the catalog and the checks up to date, and returns the resulting inputs for the lifecycle.
     pub fn update_services(
         &mut self,
         alloc: &Alloc,
@@ -178,7 +178,7 @@ fn registrations(alloc: &Alloc, drivers: &Drivers) -> (Vec<Registration>, Vec<(T
 async fn change_script(drivers: Drivers, context: TaskContext, script: Script) {
     let (task, node) = (context.name.clone(), context.host.node());
     let command = script.command.iter().map(|word| context.environment(&node).expand(word)).collect();
-    // The event does not have its output, which may show what the template holds.
+    // The event omits the script's output, which may reveal the template's contents.
     let failure = match tokio::time::timeout(script.timeout, script::run(&drivers, context.clone(), command))
         .await
     {

@@ -50,7 +50,7 @@ impl Clients {
 }
 
 impl ServerRpc {
-    /// As the node. The limit includes any time for which the query asks to block.
+    /// Calls with the node's token. The timeout includes the time for which a query asks to block.
     pub async fn call<R: Request>(&self, request: &R, time_limit: Duration) -> Result<R::Reply> {
         self.call_as(&(self.node_token)(), request, time_limit).await
     }

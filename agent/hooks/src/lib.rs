@@ -58,7 +58,7 @@ pub struct Hooks {
     pub networks: Networks,
     services: Arc<Services>,
     sources: Arc<Sources>,
-    /// Only those that have something running.
+    /// Only allocations that have something running are listed.
     allocs: Mutex<HashMap<AllocId, AllocHooks>>,
 }
 
@@ -98,7 +98,7 @@ impl Hooks {
         })
     }
 
-    /// Does all that must come before a run, in order. Dropping the future abandons it, with nothing started.
+    /// Runs every step that precedes a run, in order. Dropping the future cancels this, with nothing started.
     pub async fn prepare(&self, context: &TaskContext) -> Result<Prepared> {
         let driver = self.drivers.of(&context.task)?;
         driver.admit(&context.task)?;
@@ -118,8 +118,7 @@ impl Hooks {
         driver.prepare(context, mounts).await
     }
 
-    /// Starts and ends hooks, services and checks as the allocation's state calls for. Returns what the
-    /// lifecycle should hear.
+    /// Starts and stops hooks, services and checks to match the allocation's state. Returns inputs for the lifecycle.
     pub fn update(&self, alloc: &Alloc) -> Vec<Input> {
         let (id, layout) = (alloc.state.id, &self.host.layout);
         let mut hooks = self.allocs().remove(&id).unwrap_or_default();
@@ -191,7 +190,7 @@ impl Hooks {
         self.allocs().get(&alloc.state.id).map(|hooks| hooks.check_results(alloc)).unwrap_or_default()
     }
 
-    /// Takes the default identities that the servers sent with an allocation, by the names of its tasks.
+    /// Stores the default identities that the servers sent with an allocation, keyed by task name.
     pub fn add_identities(&self, alloc: AllocId, identities: BTreeMap<String, String>) {
         let identities = identities.into_iter().map(|(task, token)| ((alloc, TaskName(task)), token));
         self.sources.identities.send_modify(|all| all.extend(identities));

@@ -42,7 +42,7 @@ pub(crate) fn note(hook_state: &HookState, token: &Token) -> Result<()> {
     hook_state.put(if matches!(token, Token::Vault(_)) { VAULT } else { CONSUL }, token)
 }
 
-/// Takes a task's tokens away. If it is ever started again it gets new ones.
+/// Queues a task's tokens for revocation. If the task is ever started again it gets new ones.
 pub fn queue(layout: &Layout, hook_state: &HookState) {
     for (noted, kept) in [(VAULT, VAULT_TOKEN), (CONSUL, CONSUL_TOKEN)] {
         if hook_state.path(noted).exists() {
@@ -69,7 +69,7 @@ pub fn revoke_all(layout: &Layout, clients: &Clients) -> Result<()> {
     })
 }
 
-/// For as long as the agent runs.
+/// Revokes queued tokens for as long as the agent runs.
 pub async fn run(layout: &Layout, clients: &Clients) {
     let (mut backoff, mut has_warned) = (Backoff::default(), false);
     loop {
@@ -90,7 +90,7 @@ pub async fn run(layout: &Layout, clients: &Clients) {
     }
 }
 
-/// Tries each once, and returns the last failure.
+/// Tries each queued token once, and returns the last failure.
 async fn revoke_queued(layout: &Layout, clients: &Clients) -> Result<()> {
     let mut result = Ok(());
     for entry in fs::read_dir(layout.revocations()).into_iter().flatten().flatten() {
@@ -119,7 +119,7 @@ pub(crate) async fn revoke(clients: &Clients, token: Token) -> Result<()> {
         }
     };
     match call.send().await {
-        // It has expired or been revoked already, or is of a kind that cannot be.
+        // The token has expired, is already revoked, or is of a kind that cannot be revoked.
         Err(error) if is_denial(&error) => Ok(()),
         other => other,
     }

@@ -8,7 +8,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 const MAX_OUTPUT: usize = 4096;
 
-/// Returns its exit code, and the start of its output. Dropping the future kills it.
+/// Returns the script's exit code and the start of its output. Dropping the future kills the script.
 pub async fn run(
     drivers: &Drivers,
     context: TaskContext,

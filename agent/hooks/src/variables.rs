@@ -9,18 +9,18 @@ use taskward_nomad::messages::workloads::Variable;
 use taskward_runtime::records::{read_record, write_record};
 use tokio::sync::watch;
 
-/// Nomad's.
+/// Nomad's limit on the size of one variable.
 const MAX_BYTES: usize = 64 << 10;
 const MAX_PATH: usize = 128;
-/// The file is written whole.
+/// The limit on all variables together, since each change rewrites the whole file.
 const MAX_TOTAL_BYTES: usize = 16 << 20;
 
-/// By namespace and path.
+/// Variables by namespace and path.
 pub type Table = BTreeMap<(String, String), Variable>;
 
 pub struct Variables {
     path: PathBuf,
-    /// Only what is on the disk.
+    /// The variables as they are on disk. A change is published only after it is written.
     pub stored: watch::Sender<Arc<Table>>,
     writing: Mutex<()>,
 }
@@ -45,7 +45,7 @@ impl Variables {
         self.stored.borrow().get(&(namespace.into(), path.into())).cloned()
     }
 
-    /// One without items is removed. It blocks.
+    /// Stores a variable, or removes it if it has no items. This blocks.
     pub fn set(&self, variable: Variable) -> Result<()> {
         let _turn = self.writing.lock().unwrap_or_else(PoisonError::into_inner);
         let before = Arc::clone(&self.stored.borrow());

@@ -34,7 +34,7 @@ impl VaultToken {
 #[derive(Default, Deserialize)]
 #[serde(default)]
 pub struct Response {
-    /// Its fields are the secrets engine's.
+    /// The fields depend on the secrets engine.
     pub data: Value,
     pub lease_id: String,
     pub lease_duration: u64,
@@ -55,7 +55,7 @@ pub struct Auth {
     pub renewable: bool,
 }
 
-/// The life of a token or a secret.
+/// The lifetime of a token or a secret.
 #[derive(Serialize, Deserialize)]
 pub struct Lease {
     pub is_renewable: bool,
@@ -65,7 +65,7 @@ pub struct Lease {
 }
 
 impl Lease {
-    /// Zero seconds is for ever.
+    /// A lease of zero seconds never expires.
     pub fn new(seconds: u64, is_renewable: bool) -> Self {
         let life = Duration::from_secs(seconds.min(u32::MAX.into()));
         let due =
@@ -73,7 +73,8 @@ impl Lease {
         Self { is_renewable, due, seconds }
     }
 
-    /// Returns whether it goes on. One that was given less than before is near its end, and is not renewed again.
+    /// Applies a renewal, and returns whether the lease is still valid. A lease that was granted less time than before
+    /// is near its maximum TTL, and is not renewed again.
     pub fn extend(&mut self, seconds: u64) -> bool {
         *self = Self::new(seconds, seconds >= self.seconds);
         seconds > 0

@@ -18,7 +18,7 @@ pub struct Api {
     name: &'static str,
     token_header: &'static str,
     pub endpoint: Endpoint,
-    /// Made at first need, since most nodes have none.
+    /// Created on first use, since most nodes use neither Consul nor Vault.
     client: OnceCell<Client>,
 }
 
@@ -34,9 +34,9 @@ pub struct Call<'a> {
 }
 
 pub struct Reply<T> {
-    /// `None` if there is no such thing.
+    /// `None` if the server answered "not found".
     pub body: Option<T>,
-    /// Consul's, for a blocking query.
+    /// Consul's index, for the next blocking query.
     pub index: u64,
 }
 
@@ -48,7 +48,7 @@ pub struct ApiError {
     text: String,
 }
 
-/// The server has understood, and asking again would not help.
+/// Whether the server understood the request and refused it, so that retrying would not help.
 pub fn is_denial(error: &anyhow::Error) -> bool {
     error.downcast_ref::<ApiError>().is_some_and(|refusal| matches!(refusal.status.as_u16(), 400 | 401 | 403))
 }
@@ -77,7 +77,7 @@ impl Api {
         }
     }
 
-    /// `None` if there is no such thing.
+    /// Returns `None` if the server answered "not found".
     pub async fn get<T: DeserializeOwned>(&self, path: impl Into<String>) -> Result<Option<T>> {
         Ok(self.call(Method::GET, path).fetch().await?.body)
     }
@@ -88,7 +88,7 @@ impl Call<'_> {
         Self { body: Some(body), ..self }
     }
 
-    /// For a call whose answer has nothing that we need.
+    /// Sends the request and discards the response body.
     pub async fn send(self) -> Result<()> {
         self.fetch::<IgnoredAny>().await.map(drop)
     }
@@ -151,10 +151,10 @@ impl Call<'_> {
     }
 }
 
-/// It blocks, on the files of certificates.
+/// Builds the HTTP client. This blocks while reading certificate files.
 pub fn client(endpoint: &Endpoint) -> Result<Client> {
     let read = |path| std::fs::read(path).on("read", path);
-    // A redirect would take the token with it.
+    // Redirects are not followed, since the token would be sent along.
     let mut builder = Client::builder().no_proxy().redirect(reqwest::redirect::Policy::none());
     if let Some(path) = &endpoint.ca_file {
         builder = builder.tls_certs_only(Certificate::from_pem_bundle(&read(path)?)?);
@@ -167,12 +167,12 @@ pub fn client(endpoint: &Endpoint) -> Result<Client> {
     Ok(builder.tls_danger_accept_invalid_certs(endpoint.skips_tls_check).build()?)
 }
 
-/// The layers above it add only the URL, which may hold a password.
+/// Keeps only the root cause. The outer errors add only the URL, which may hold a password.
 pub fn root_cause(error: reqwest::Error) -> anyhow::Error {
     anyhow::anyhow!("{}", anyhow::Error::from(error.without_url()).root_cause())
 }
 
-/// Between attempts at what keeps failing.
+/// A growing delay between attempts at something that keeps failing.
 #[derive(Default)]
 pub struct Backoff(u32);
 

@@ -1,4 +1,4 @@
-//! All that the reconciler asks for. Actions are carried out in order, before the next message.
+//! The actions that the reconciler asks for. They are carried out in order, before the next message.
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
@@ -12,32 +12,32 @@ use taskward_supervisor::protocol::{Request, RunId};
 use crate::ports::Scope;
 use crate::store::{Batch, Contents};
 
-/// Those that name a [`Done`](crate::message::Done) are answered with it, unless they are cancelled.
+/// An action whose comment names a [`Done`](crate::message::Done) is answered with it, unless it is cancelled.
 #[derive(Debug)]
 pub enum Action {
     Supervisor(Request),
-    /// One batch is in flight at a time.
+    /// Writes a batch to the store. One batch is in flight at a time.
     Store(Batch),
-    /// Leaves for the next agent what the store does not have yet.
+    /// Saves, for the next agent, the changes that the store does not have yet.
     NoteUnstored(Contents),
 
-    /// With the allocations whose sticky data it takes over. `DirectoryBuilt`.
+    /// Builds the directory, with the sticky data of the listed allocations. Answered with `DirectoryBuilt`.
     BuildDirectory(AllocId, Vec<AllocId>),
-    /// Runs the hooks and the driver's preparation. `RunPrepared`.
+    /// Runs the hooks and the driver's preparation. Answered with `RunPrepared`.
     PrepareRun(RunId),
     CancelPreparation(RunId),
-    /// To the run's main process, with no help from the supervisor.
+    /// Signals the run's main process directly, without the supervisor.
     Signal(RunId, Signal),
-    /// Its whole cgroup, with no help from the supervisor.
+    /// Kills the run's whole cgroup directly, without the supervisor.
     Kill(RunId),
     External(RunId, ExternalAction),
 
-    /// The allocation's state may call for other hooks, services or checks.
+    /// Starts and stops hooks, services and checks to match the allocation's state.
     UpdateHooks(AllocId),
     RunScript(AllocId, TaskName, Script),
-    /// The allocation has ended, and needs its identities no more.
+    /// Drops the identities of an allocation that has ended.
     ForgetIdentities(AllocId),
-    /// `Released`.
+    /// Removes what hooks and drivers made for an ended allocation. Answered with `Released`.
     Release(AllocId),
     DropSecrets(AllocId),
 
@@ -45,36 +45,36 @@ pub enum Action {
     GuardPort(u16, Vec<(IpAddr, Option<AllocId>)>),
     /// Removes the guard from every port but these.
     GuardOnly(BTreeSet<u16>),
-    /// `BindsRead`.
+    /// Reads the bind events that the kernel has queued. Answered with `BindsRead`.
     ReadBinds,
-    /// One is in flight at a time. `Scanned`.
+    /// Scans the open sockets. One scan is in flight at a time. Answered with `Scanned`.
     Scan(Scope),
-    /// Keeps these runs, and the common cpuset, to this list of processors. `CpusConfined`.
+    /// Confines these runs, and the common cpuset, to this list of CPUs. Answered with `CpusConfined`.
     ConfineCpus(Vec<RunId>, String),
 
-    /// `DiskMeasured`.
+    /// Answered with `DiskMeasured`.
     MeasureDisk,
-    /// `Collected`.
+    /// Removes an ended allocation's directory. Answered with `Collected`.
     Collect(AllocId),
     RemoveKeptOutput(AllocId),
 }
 
-/// For the driver of a run whose process the driver starts itself.
+/// A request to a driver that starts the run's process itself.
 #[derive(Debug)]
 pub enum ExternalAction {
-    /// `ExternalStarted`.
+    /// Answered with `ExternalStarted`.
     Start {
         is_wanted: bool,
     },
-    /// `ExternalConcluded`.
+    /// Asks the driver what it knows of the run's exit. Answered with `ExternalConcluded`.
     Conclude {
         finish: Finish,
         boots: Boots,
         is_wanted: bool,
     },
-    /// The run is being stopped, so a start or a conclusion that is under way should hurry.
+    /// The run is being stopped, so a `Start` or `Conclude` in progress should finish quickly.
     Hurry,
-    /// Ends a start or a conclusion that is under way.
+    /// Cancels a `Start` or `Conclude` in progress.
     Cancel,
     Track,
     Recover(Detachment),

@@ -14,15 +14,15 @@ pub struct Handle {
 }
 
 impl Handle {
-    /// Returns once the command has been acted on: with the job's new version for a change to a job, and
-    /// otherwise with the node's index.
+    /// Returns once the command has been handled. The result is the job's new version for a change to a job, and
+    /// otherwise the node's index.
     pub async fn send(&self, command: Command) -> Result<u64, CommandError> {
         let (reply, answer) = oneshot::channel();
         self.commands.send((command, reply)).await.map_err(|_| CommandError::Ending)?;
         answer.await.unwrap_or(Err(CommandError::Ending))
     }
 
-    /// Returns once all that has changed so far would outlive the agent, or the store has failed or stalled.
+    /// Returns once every change so far would survive an agent restart, or the store has failed or stalled.
     pub async fn stored(&self) {
         let stored = self.read().stored();
         stored.await;

@@ -13,7 +13,9 @@
 //! | `message`, `action` | all that goes in, and all that comes out |
 //! | `state` | the reconciler |
 //! | `executor`, `handle` | its task, and how front ends reach it |
+//! | `settings` | what is fixed while the agent runs |
 //! | `store`, `link`, `ports` | the store, the connection to the supervisor, and sockets |
+//! | `simulation` | tests that run the reconciler against a simulated machine |
 
 mod action;
 mod executor;

@@ -24,21 +24,21 @@ use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 const TIMEOUT: Duration = Duration::from_secs(3);
-/// Room for a few requests about every run that the kernel's slots allow.
+/// Enough for a few requests about each run, at the most runs that the BPF maps can hold.
 const MAX_QUEUED: usize = 65_536;
 
-/// A new agent works with the supervisor that it finds for this long. One that crashes as it starts
-/// thus leaves the old supervisor in place.
+/// A new agent keeps the existing supervisor for this long, so that an agent that crashes at startup leaves the old
+/// supervisor in place.
 const HANDOVER: Duration = Duration::from_secs(5);
 
 pub enum LinkEvent {
-    /// With every run and unreleased group that the supervisor has.
+    /// Carries every run and unreleased group that the supervisor has.
     Connected(Requests, Vec<(RunId, RunState)>, Vec<Name>),
     Notice(Notice),
     Disconnected,
 }
 
-/// Dropping it ends the connection, and the next one starts from the whole state.
+/// Dropping this sender closes the connection. The next connection starts from the full state.
 pub type Requests = mpsc::Sender<Request>;
 
 #[derive(Debug, thiserror::Error)]
@@ -48,11 +48,11 @@ struct OtherProtocol(u32);
 struct Connection {
     notices: Lines<BufReader<OwnedReadHalf>>,
     writer: OwnedWriteHalf,
-    /// It runs another file than we do, as after an upgrade.
+    /// The supervisor runs a different binary from ours, as after an upgrade.
     is_other_build: bool,
 }
 
-/// With `keeps_old_build`, a supervisor of another build is not replaced for that.
+/// If `keeps_old_build` is set, a supervisor is not replaced merely for being of another build.
 pub fn start(host: Arc<Host>, keeps_old_build: bool) -> mpsc::Receiver<LinkEvent> {
     let (events, receiver) = mpsc::channel(256);
     tokio::spawn(async move {
@@ -72,7 +72,8 @@ pub fn start(host: Arc<Host>, keeps_old_build: bool) -> mpsc::Receiver<LinkEvent
                         tokio::task::spawn_blocking(move || drop(pipes));
                     }
                     let (requests, queue) = mpsc::channel(MAX_QUEUED);
-                    // Only once, since the file that systemd starts may be newer than ours.
+                    // Replace an outdated supervisor only once, since the binary that systemd starts may be newer than
+                    // ours.
                     let is_outdated =
                         std::mem::take(&mut is_first) && connection.is_other_build && !keeps_old_build;
                     let hand_over = is_outdated && (host.bpf == Bpf::Active || runs.is_empty());
@@ -90,12 +91,13 @@ pub fn start(host: Arc<Host>, keeps_old_build: bool) -> mpsc::Receiver<LinkEvent
                     error
                 }
                 Err(error) => {
-                    // Such a supervisor may not have given its pipes to the holder.
+                    // A supervisor with another protocol may not have given its pipes to the holder, so we keep them
+                    // open.
                     if error.is::<OtherProtocol>() {
                         let layout = host.layout.clone();
                         pipes = aside(move || open_all_pipes(&layout)).await.unwrap_or_default();
                     }
-                    // Adopting very many runs on a slow machine must not be cut short for ever.
+                    // Adopting very many runs on a slow machine takes long, so the timeout grows with each attempt.
                     time_limit = (time_limit * 2).min(Duration::from_secs(60));
                     error
                 }
@@ -147,7 +149,7 @@ fn is_other_build(pid: Option<i32>) -> bool {
     pid.and_then(|pid| program(&pid.to_string())).zip(program("self")).is_some_and(|(its, ours)| its != ours)
 }
 
-/// One try. Starts a supervisor if that is for us to do, and none is running or on its way.
+/// Tries once to connect. Starts a supervisor if the agent is responsible for that and none is running or starting.
 fn dial(
     layout: &Layout,
     starter: Starter,
@@ -194,7 +196,7 @@ impl Connection {
         // Each batch ends in a ping. Nothing is sent while idle, so an idle supervisor never wakes.
         let (mut pongs_owed, mut deadline) = (0_usize, Instant::now());
         loop {
-            // Every arm is cancel-safe. Reading comes first, so our own delay is not blamed on it.
+            // Every arm is cancel-safe. Reading comes first, so our own delay is not blamed on the supervisor.
             tokio::select! {
                 biased;
                 line = self.notices.next_line() => {

@@ -1,4 +1,4 @@
-//! All that the reconciler takes in.
+//! The messages that the reconciler receives.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -33,55 +33,55 @@ pub enum Message {
     NodeChanged(Arc<Node>),
     /// The kernel has binds to report.
     BindsWaiting,
-    /// A deadline has come.
+    /// The reconciler's next deadline has passed.
     Timer,
 }
 
-/// For a change to a job it has the job's new version. For any other command it has the node's index.
+/// The reply holds the job's new version for a change to a job, and the node's index for any other command.
 pub type Reply = oneshot::Sender<Result<u64, CommandError>>;
 
 /// What a front end asks for. Reading needs no command: see [`Handle::read`](crate::Handle::read).
 #[derive(Debug)]
 pub enum Command {
-    /// It is answered once the change is safe from a power cut.
+    /// Answered once the change has been synced to disk.
     ChangeJob(Change),
-    /// Of one task, or of all that run.
+    /// Restarts one task, or all running tasks.
     Restart(AllocId, Option<TaskName>),
     Signal(AllocId, Option<TaskName>, Signal),
     Collect(Vec<AllocId>),
     /// Does nothing. Its answer shows that the reconciler is alive.
     Ping,
-    /// A frozen supervisor reports no exits. Whoever is about to read a status makes us find that out.
+    /// Checks that the supervisor responds. Sent before reading a status, since a frozen supervisor reports no exits.
     CheckSupervisor,
-    /// Makes a plan that is due soon now, so that the job's notes agree with its allocations.
+    /// Runs the job's pending plan immediately, so that the job's notes agree with its allocations.
     PlanNow(JobKey),
-    /// Takes in the binds that the kernel has, unless a scan is under way.
+    /// Reads the kernel's bind events, unless a scan is in progress.
     ReadBinds,
-    /// Wakes blocking queries, for a change that is not the reconciler's.
+    /// Wakes blocking queries after a change that was made outside the reconciler.
     RaiseIndex,
     /// Writes the next batch at once and syncs it, even if it is empty.
     SyncStore,
     Servers(ServerCommand),
 }
 
-/// What the client of a cluster's servers tells the reconciler.
+/// What the cluster client tells the reconciler.
 #[derive(Debug)]
 pub enum ServerCommand {
     /// Stops and collects every assigned allocation but these, as after a purge.
     KeepOnly(BTreeSet<AllocId>),
     Assign(Vec<Assigned>),
     Stop(AllocId, String),
-    /// We now know all that the servers want.
+    /// We have now received every allocation that the servers assign to this node.
     ConfirmAll,
-    /// Puts up to so many changed allocations into the next report.
+    /// Puts at most this many changed allocations into the next report.
     BeginReport(usize),
-    /// The servers have accepted the report, with the final state of each of these.
+    /// The servers accepted the report, which held the final state of these allocations.
     ReportAccepted(Vec<AllocId>),
     /// Reports again what was in reports that were never answered.
     RepeatUnanswered {
         is_last_time: bool,
     },
-    /// The servers have been out of reach for so long.
+    /// The servers have been unreachable for this long.
     Disconnected(Duration),
     /// The allocation's predecessor on another node has ended.
     PredecessorEnded(AllocId),
@@ -89,7 +89,7 @@ pub enum ServerCommand {
 
 #[derive(Debug)]
 pub enum SupervisorEvent {
-    /// With every run and unreleased group that the supervisor has.
+    /// Carries every run and unreleased group that the supervisor has.
     Connected(Vec<(RunId, RunState)>, Vec<Name>),
     Notice(Notice),
     Disconnected,
@@ -102,7 +102,7 @@ pub enum Done {
     RunPrepared(RunId, Result<Prepared, StartError>),
     ExternalStarted(RunId, Result<Option<ExternalProcess>, StartError>),
     ExternalConcluded(RunId, Finish),
-    /// Its hooks have nothing left, so its ports are free.
+    /// The allocation's hooks have been cleaned up, so its ports are free.
     Released(AllocId),
     CpusConfined,
     BindsRead {
@@ -118,7 +118,7 @@ pub enum Done {
 pub enum Change {
     Submit(Box<Job>, Arc<Value>, Origin),
     Stop(JobKey),
-    /// Only if this version is still the job's latest.
+    /// Reverts the job, but only if this version is still its latest.
     Revert(JobKey, u64),
 }
 
@@ -171,18 +171,18 @@ pub struct Assigned {
     pub previous: Option<AllocId>,
     pub assignment: Assignment,
     pub cores: Cores,
-    /// Why it is not wanted.
+    /// The reason to stop the allocation, if the servers no longer want it.
     pub stop: Option<String>,
     pub server_status: ServerStatus,
 }
 
-/// What the servers take its status to be.
+/// The allocation's status according to the servers.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum ServerStatus {
     Live,
-    /// We were out of touch, and they are waiting for us.
+    /// The node was disconnected, and the servers are waiting for it to return.
     Unknown,
-    /// We were out of touch, and they gave up on it.
+    /// The node was disconnected, and the servers gave up on the allocation.
     Lost,
     Failed,
     Complete,

@@ -1,4 +1,4 @@
-//! What the reconciler is told of its surroundings. None of it changes while the agent runs.
+//! The reconciler's settings. None of them changes while the agent runs.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -16,12 +16,12 @@ pub struct Settings {
     pub is_shutting_down: bool,
     /// The kernel guards leases and reports binds.
     pub has_port_guard: bool,
-    /// How many tasks there are descriptors for, if that is limited.
+    /// How many tasks the file descriptor limit allows, if there is a limit.
     pub room_for_tasks: Option<u64>,
     /// The names of the drivers that start their own processes.
     pub external_drivers: BTreeSet<String>,
     pub process_name: fn(u32) -> Option<String>,
-    /// For ids and dynamic ports.
+    /// Seeds the random choice of ids and dynamic ports.
     pub seed: u64,
 }
 
@@ -31,12 +31,12 @@ pub trait Clock: Send + Sync {
     fn since_boot(&self) -> Duration;
 }
 
-/// The allocations that an earlier agent has left something of.
+/// The allocations that an earlier agent has not finished cleaning up.
 #[derive(Default)]
 pub struct Leftovers {
-    /// Their hooks have not been released.
+    /// Allocations whose hooks have not been released.
     pub unreleased: BTreeSet<AllocId>,
-    /// Their secrets are mounted.
+    /// Allocations whose secrets are still mounted.
     pub secrets: BTreeSet<AllocId>,
     pub kept_output: BTreeSet<AllocId>,
 }

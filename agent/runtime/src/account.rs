@@ -1,4 +1,4 @@
-//! The users that tasks run as. It blocks, on the user database.
+//! Resolves the users that tasks run as. Lookups block on the user database.
 
 use std::ffi::CString;
 
@@ -22,7 +22,7 @@ pub fn owner(task: &Task, driver: DriverCapabilities) -> Option<(u32, u32)> {
     look_up(name(task, driver)?).ok().map(|(user, _)| (user.uid, user.gid))
 }
 
-/// The task's user if the operator allows it, and the variables that follow from that.
+/// Returns the task's user and its environment variables, or fails if the operator does not allow that user.
 pub fn resolve(
     host: &Host,
     task: &Task,

@@ -26,7 +26,7 @@ type Owner = (u32, u32);
 
 const ROOT: Owner = (0, 0);
 
-/// Relative to the directory of allocations, like the other paths here.
+/// The `alloc` directory. Like the other paths here, it is relative to the directory of allocations.
 pub fn shared(alloc: AllocId) -> PathBuf {
     Path::new(&alloc.to_string()).join("alloc")
 }
@@ -39,11 +39,11 @@ pub fn task(alloc: AllocId, task: &TaskName) -> PathBuf {
     Path::new(&alloc.to_string()).join(Name::escape(&task.0).as_str())
 }
 
-/// Makes what is missing, taking the data of the first `sticky` allocation that has it. Those must have ended.
+/// Creates any missing directories, taking the data of the first `sticky` allocation that has it. Those allocations
+/// must have ended.
 ///
-/// Nomad opens all of these to everyone. Here a task's directories are its user's alone to write,
-/// since its command is looked for in them, and the shared ones are open only as far as its
-/// group's users need.
+/// Nomad opens all of these to everyone. Here only a task's user can write to its directories, since its command is
+/// looked up in them. The shared directories are only as open as the group's users need.
 pub fn build(
     allocs: &Path,
     alloc: &Alloc,
@@ -51,9 +51,9 @@ pub fn build(
     driver_of: impl Fn(&Task) -> DriverCapabilities,
 ) -> Result<()> {
     let (allocs, id) = (Dir::trusted(allocs)?, alloc.state.id);
-    // An unknown user fails the task's start, which says so.
+    // An unknown user is reported later, when the task fails to start.
     let owner = |task: &Task| account::owner(task, driver_of(task)).unwrap_or(ROOT);
-    // A container's user is its image's affair, and may be any.
+    // A container's image chooses its user, which may be anyone.
     let is_container = |task: &Task| driver_of(task).isolation == Isolation::Image;
     let is_unisolated = |task: &Task| driver_of(task).isolation == Isolation::None;
     let tasks: Vec<_> = alloc
@@ -85,7 +85,7 @@ pub fn build(
     for (name, spec, owner) in tasks {
         // A task that changes its user must still reach its secrets, but no other task's user may.
         let opens_secrets = can_change_user(spec, owner) && !has_unisolated_user;
-        // A container's directories are open within, and closed to the host's users from above.
+        // A container's directories are open to any user inside it. Their parent keeps the host's users out.
         let (task_mode, local_mode, secrets_mode) = match is_container(spec) {
             true => (0o700, 0o777, 0o777),
             false => (0o755, 0o755, if opens_secrets { 0o755 } else { 0o700 }),
@@ -146,7 +146,7 @@ fn named_in_templates(task: &Task, owner: Owner) -> (BTreeSet<u32>, BTreeSet<u32
     (templates().filter_map(|it| it.uid).collect(), templates().filter_map(|it| it.gid).collect())
 }
 
-/// If it does, the modes of its files decide what it can still read.
+/// Whether the task can switch user. If it does, the modes of its files decide what it can still read.
 fn can_change_user(task: &Task, owner: Owner) -> bool {
     let has_setuid = |change: &CapabilityChange| change.add.without(Capabilities::SETUID) != change.add;
     owner.0 == ROOT.0 || matches!(&task.driver, DriverConfig::Exec(_, change) if has_setuid(change))
@@ -163,7 +163,7 @@ fn write_payload(local: Dir, path: &str, payload: &[u8], owner: Owner) -> Result
         .on("write the payload", path)
 }
 
-/// Unmounts the tasks' secrets, which ends them.
+/// Unmounts each task's `secrets` tmpfs, which destroys its contents.
 pub fn drop_secrets(allocs: &Path, alloc: AllocId, tasks: &[TaskName]) -> Result<()> {
     let allocs = Dir::trusted(allocs)?;
     // An allocation that was stopped early has no directory.
@@ -177,18 +177,18 @@ pub fn drop_secrets(allocs: &Path, alloc: AllocId, tasks: &[TaskName]) -> Result
     Ok(())
 }
 
-/// Fails at a mount that is not ours, and leaves it as it is.
+/// Removes the allocation's directory. Fails at a mount that is not ours, and leaves that mount as it is.
 pub fn remove(allocs: &Path, alloc: AllocId, tasks: &[TaskName]) -> Result<()> {
     drop_secrets(allocs, alloc, tasks)?;
     Dir::trusted(allocs)?.remove_tree(alloc.to_string().as_ref())
 }
 
-/// A filesystem that cannot say is not full.
+/// A filesystem whose usage cannot be read counts as empty.
 pub fn usage(allocs: &Path) -> Usage {
     rustix::fs::statvfs(allocs).map_or(Usage::default(), |fs| usage_of(&fs))
 }
 
-/// As `df` counts it.
+/// Computes the percentages as `df` does.
 pub fn usage_of(fs: &rustix::fs::StatVfs) -> Usage {
     let percent =
         |used: u64, left: u64| if used == 0 { 0.0 } else { 100.0 * used as f64 / (used + left) as f64 };

@@ -1,4 +1,4 @@
-//! Work that may block for long, kept from the runtime and from most of its pool of threads.
+//! Runs work that may block for long, so that it cannot stall the async runtime or fill its thread pool.
 
 use std::io::{Read, Seek, Write};
 use std::os::fd::OwnedFd;
@@ -15,11 +15,11 @@ use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::sync::Semaphore;
 
-/// The most that is given to a program, or taken from one.
+/// The limit on the data exchanged with a child program.
 const MAX_BYTES: usize = 1 << 20;
 
-/// Runs what blocks on a thread of its own. The runtime's may all be waiting for a stalled disk,
-/// and heartbeats and stops must not.
+/// Runs blocking work on a new thread. The runtime's threads may all be stuck on a stalled disk, and heartbeats and
+/// stops must not wait for them.
 pub async fn aside<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T> {
     let (sender, result) = tokio::sync::oneshot::channel();
     std::thread::Builder::new()
@@ -32,15 +32,15 @@ pub async fn aside<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static)
 /// A share of the runtime's threads, so that one kind of work on a stalled disk cannot take them all.
 pub struct Lane(Semaphore);
 
-/// Users' reads of tasks' files.
+/// Used for users' reads of task files.
 pub static READING: Lane = Lane(Semaphore::const_new(8));
-/// Allocations' directories.
+/// Used for building allocation directories.
 pub static BUILDING: Lane = Lane(Semaphore::const_new(12));
-/// What allocations leave behind.
+/// Used for cleaning up after allocations.
 pub static CLEANING: Lane = Lane(Semaphore::const_new(12));
 
 impl Lane {
-    /// The turn lasts as long as the work, even if this is dropped.
+    /// The permit is held until the work ends, even if this future is dropped.
     pub async fn run<T: Send + 'static>(
         &'static self,
         work: impl FnOnce() -> T + Send + 'static,
@@ -50,7 +50,7 @@ impl Lane {
     }
 }
 
-/// For the few threads that have no runtime.
+/// Runs a future on a thread that has no async runtime.
 pub fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(work)
 }
@@ -70,7 +70,7 @@ impl Drop for AbortOnDrop {
     }
 }
 
-/// For a child's input or output. Unlike a pipe it makes neither side wait for the other.
+/// Makes a memfd for a child's input or output. Unlike a pipe, it makes neither side wait for the other.
 pub fn memory_file(contents: &[u8]) -> std::io::Result<std::fs::File> {
     let mut file = std::fs::File::from(rustix::fs::memfd_create(c"taskward", MemfdFlags::CLOEXEC)?);
     file.write_all(contents)?;
@@ -84,7 +84,7 @@ pub fn run(command: &mut Command, input: &[u8], time_limit: Duration) -> Result<
     command.stdin(Stdio::from(stdin)).stdout(stdout.try_clone()?);
 
     let (child, claim) = children::spawn(command).with_context(|| format!("start {name}"))?;
-    // If it has a status already, the pid may be another's.
+    // If the child has already been reaped, its pid may belong to another process.
     if let Some(process) = Pidfd::open(child.id())?.filter(|_| claim.status().is_none())
         && !process.wait_for_exit(time_limit)
     {

@@ -12,11 +12,11 @@ pub struct DriverCapabilities {
 /// Which files a task sees. The three kinds are Nomad's.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum Isolation {
-    /// The host's.
+    /// The task sees the host's filesystem.
     #[default]
     None,
-    /// Its own directory is its root.
+    /// The task's own directory is its root.
     Chroot,
-    /// An image's, which also has its own users.
+    /// The task sees an image's filesystem, which also has its own users.
     Image,
 }

@@ -19,7 +19,7 @@ use crate::report::{Report, Reporter};
 use crate::resources::{host_volume, pids_limit};
 use crate::{allocdir, naming, netns};
 
-/// No list of denied names could know every secret, so a sandbox gets only these.
+/// A denylist cannot name every secret, so a chroot task inherits only these variables.
 const INHERITED_IN_CHROOT: [&str; 5] = ["PATH", "LANG", "LANGUAGE", "LC_*", "TZ"];
 
 /// One run of one task.
@@ -40,7 +40,7 @@ impl TaskContext {
         naming::run(self.alloc.state.id, &self.name, self.run)
     }
 
-    /// Says what keeps the run from starting, or that nothing does any more.
+    /// Reports what the run is waiting for before it can start, or `None` when the wait is over.
     pub async fn report_wait(&self, wait: Option<Wait>) {
         self.tell(Input::Waiting(self.name.clone(), self.run, wait)).await;
     }
@@ -53,7 +53,7 @@ impl TaskContext {
         HookState::new(&self.host.layout, &self.id().task)
     }
 
-    /// Its group's address on the bridge, once it has one.
+    /// The group's address on the bridge, once it has one.
     pub fn address(&self) -> Option<IpAddr> {
         netns::address(&self.host.layout, self.alloc.state.id)
     }
@@ -66,7 +66,7 @@ impl TaskContext {
         self.host.layout.allocs().join(allocdir::task(self.alloc.state.id, &self.name))
     }
 
-    /// As the task sees it, but for what follows from its user or its image.
+    /// The task's environment, without the variables that come from its user or its image.
     pub fn environment<'a>(&self, node: &'a Node) -> Environment<'a> {
         match self.driver.isolation {
             Isolation::None => self.outer_environment(node, self.inherited(node)),
@@ -76,7 +76,7 @@ impl TaskContext {
         }
     }
 
-    /// What it gets of the agent's environment.
+    /// The variables that the task inherits from the agent's environment.
     pub fn inherited(&self, node: &Node) -> Variables {
         let mut variables = node.inherited.clone();
         variables.retain(|name, _| match self.driver.isolation {
@@ -87,14 +87,14 @@ impl TaskContext {
         variables
     }
 
-    /// What `env` gives a template. What templates set is left out, or one could feed on itself.
+    /// The variables for a template's `env`. Those that templates set are left out, or a template could feed itself.
     pub fn template_variables(&self) -> Variables {
         let (node, mut context) = (self.host.node(), self.clone());
         context.task.templates.clear();
         node.facts.clone().into_iter().chain(context.environment(&node).variables).collect()
     }
 
-    /// With the host's own paths to the task's directories.
+    /// The environment with host paths for the task's directories.
     pub fn outer_environment<'a>(&self, node: &'a Node, base: Variables) -> Environment<'a> {
         let (text, id) = (|path: PathBuf| path.to_string_lossy().into_owned(), self.alloc.state.id);
         let around = Surroundings {
@@ -108,7 +108,7 @@ impl TaskContext {
         Environment::new(&self.alloc, &self.name, &self.task, node, around)
     }
 
-    /// For a task that has a root of its own.
+    /// The environment with the paths that a task sees inside its own root.
     pub fn inner_environment<'a>(
         &self,
         node: &'a Node,

@@ -1,8 +1,8 @@
-//! A short digest of some texts.
+//! A short digest of a list of strings.
 
 use sha2::{Digest, Sha256};
 
-/// It is stored, so it must never change.
+/// Digests are stored, so this function must never change.
 pub fn digest(parts: &[&str]) -> u64 {
     let digest =
         parts.iter().fold(Sha256::new(), |hash, part| hash.chain_update(part).chain_update([0])).finalize();

@@ -1,8 +1,8 @@
 //! The interface of a driver.
 //!
-//! A driver turns a task into a run of the supervisor's, in one of two ways. It says what the supervisor
-//! is to fork. Or, if it is [external](DriverCapabilities::is_external), it has a run reserved, starts
-//! the process itself, and names it. From there on every run is watched, signalled and ended alike.
+//! A driver turns a task into a supervised run, in one of two ways. It says what the supervisor is to fork. Or, if it
+//! is [external](DriverCapabilities::is_external), it has a run reserved, starts the process itself, and tells the
+//! supervisor which process it is. From there on every run is watched, signalled and ended alike.
 //!
 //! A driver keeps nothing that it could not find again after the agent's restart.
 
@@ -26,12 +26,12 @@ use crate::report::Reporter;
 
 #[async_trait]
 pub trait Driver: Send + Sync {
-    /// As jobs name it.
+    /// The driver's name in job specifications.
     fn name(&self) -> &str;
 
     fn capabilities(&self) -> DriverCapabilities;
 
-    /// It does not block.
+    /// The driver's current health. This must not block.
     fn fingerprint(&self) -> Fingerprint {
         Fingerprint::Healthy
     }
@@ -39,7 +39,7 @@ pub trait Driver: Send + Sync {
     /// Runs for as long as the agent does, to keep the fingerprint current and to remove what earlier agents left.
     async fn monitor(&self) {}
 
-    /// Whether this node would refuse the task, as far as its job shows. It does not block.
+    /// Fails if the job alone shows that this node would refuse the task. This must not block.
     fn admit(&self, task: &Task) -> Result<()>;
 
     /// Makes the mounts of the task's root. It comes before the templates, which may be written through them.
@@ -47,7 +47,7 @@ pub trait Driver: Send + Sync {
         Ok(Vec::new())
     }
 
-    /// The last step before a run exists. Dropping the future abandons it, with nothing started.
+    /// Prepares a run, as the last step before it exists. Dropping the future cancels this, with nothing started.
     async fn prepare(&self, context: &TaskContext, mounts: Vec<Bind>) -> Result<Prepared>;
 
     /// Starts the process of a reserved run, or finds the one that an earlier agent started. While `wanted` is
@@ -61,7 +61,8 @@ pub trait Driver: Send + Sync {
         Err(StartError::Driver { message, is_retryable: false })
     }
 
-    /// Completes what the kernel knows of the end of a reserved run. `wanted` turns false if it should hurry.
+    /// Adds what the driver knows to the kernel's record of a reserved run's exit. `wanted` turns false if the driver
+    /// should hurry.
     async fn conclude(
         &self,
         _run: &RunId,
@@ -72,7 +73,7 @@ pub trait Driver: Send + Sync {
         finish
     }
 
-    /// Carries on with the output of a reserved run, which nothing is relaying.
+    /// Resumes the output of a reserved run that nothing is relaying.
     fn recover(&self, _context: &TaskContext, _detachment: Detachment) {}
 
     /// Whether output that [`Driver::recover`] was asked for has yet to be handed over.
@@ -80,13 +81,13 @@ pub trait Driver: Send + Sync {
         false
     }
 
-    /// The process of a reserved run has been started, or never will be.
+    /// Called once the process of a reserved run has been started, or never will be.
     fn track(&self, _run: &RunId) {}
 
-    /// The end of a reserved run is stored, so what the driver has of it may go.
+    /// Called once the end of a reserved run is stored, so that the driver can remove what it kept.
     fn release_run(&self, _run: &RunId) {}
 
-    /// The allocation has ended.
+    /// Called once the allocation has ended.
     fn release(&self, _alloc: AllocId) {}
 
     /// Starts a command in a running task.
@@ -103,9 +104,9 @@ pub trait Driver: Send + Sync {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Fingerprint {
     Healthy,
-    /// It has worked on this node, and does not now, for this reason.
+    /// The driver has worked on this node, but is failing now for this reason.
     Unhealthy(String),
-    /// It is turned off or has never worked, for this reason.
+    /// The driver is turned off or has never worked, for this reason.
     Undetected(String),
 }
 
@@ -117,7 +118,7 @@ pub enum Prepared {
     Reserve(Limits),
 }
 
-/// The boots that a run may be of. Run numbers can repeat after a power cut.
+/// Which boots a run may belong to. Run numbers can repeat after a power cut.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Boots {
     This,
@@ -127,9 +128,9 @@ pub enum Boots {
 /// Why nothing relays a run's output.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Detachment {
-    /// Its connection broke.
+    /// The output connection broke.
     Cut,
-    /// It was started without one.
+    /// The run was started without an output connection.
     NeverAttached,
     Reboot,
 }
@@ -157,7 +158,7 @@ impl Drivers {
 
     pub fn of(&self, task: &Task) -> Result<&Arc<dyn Driver>> {
         match task.driver.name() {
-            // The job that stands in for a lost one names no driver.
+            // The placeholder for a lost job names no driver.
             "" => Err(StartError::LostJob),
             name => self
                 .all
@@ -186,7 +187,7 @@ impl Drivers {
         })
     }
 
-    /// That of the task's current run. `None` unless it is running.
+    /// The context of the task's current run, or `None` if the task is not running.
     pub fn running_context(&self, alloc: &Alloc, name: &TaskName) -> Option<TaskContext> {
         self.context(alloc, name, alloc.state.tasks.get(name).filter(|task| task.is_running())?.run)
     }

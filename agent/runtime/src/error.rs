@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use taskward_model::environment;
 use taskward_model::job::Capabilities;
 
-/// What Linux takes as arguments and environment by default.
+/// Linux's default limit on the size of the arguments and environment.
 pub const MAX_ARGUMENT_BYTES: usize = 2 << 20;
 
 #[derive(Debug, thiserror::Error)]

@@ -1,6 +1,6 @@
-//! Short-lived children that do, without privileges, what outside input could make run away.
+//! Short-lived unprivileged children, for work whose time or memory outside input could make unbounded.
 //!
-//! Each is this program under a hidden command. It reads one JSON value, and writes one.
+//! Each child is this program run with a hidden command. It reads one JSON value and writes one.
 
 use std::fs::File;
 use std::io::{Read, Seek};
@@ -21,7 +21,7 @@ use tokio::io::Interest;
 
 use crate::blocking::{memory_file, register};
 
-/// Not `nobody`, which tasks are. Debian and systemd both leave this id unused.
+/// This is not `nobody`, because tasks run as that. Debian and systemd both leave this id unused.
 pub const USER: u32 = 65533;
 const MAX_ANSWER: u64 = 32 << 20;
 
@@ -30,14 +30,14 @@ struct Running(Pid, Claim);
 
 impl Drop for Running {
     fn drop(&mut self) {
-        // Once it is reaped the number may be another's.
+        // Once the child is reaped, its id may belong to another process.
         if self.1.status().is_none() {
             let _ = rustix::process::kill_process_group(self.0, Signal::KILL);
         }
     }
 }
 
-/// Dropping the future kills it.
+/// Runs a helper and returns its answer. Dropping the future kills the helper.
 pub async fn call<T: DeserializeOwned>(
     command: &str,
     request: &impl Serialize,
@@ -83,7 +83,7 @@ pub fn confine(memory_bytes: u64) -> Result<()> {
     nix::unistd::setgid(Gid::from_raw(USER))?;
     nix::unistd::setuid(Uid::from_raw(USER))?;
     rustix::thread::set_no_new_privs(true)?;
-    // Last, since a change of user clears it.
+    // Set this last, since changing user clears it.
     rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?;
     ensure!(rustix::process::getppid() == parent, "the agent has gone");
     Ok(())

@@ -19,14 +19,14 @@ use crate::host::{Host, Starter, own_command};
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(3);
 const ATTEMPTS: usize = 3;
 
-/// Returns once there is a holder, or that has failed, and from then on replaces any that dies.
+/// Returns once a holder is running or has failed to start. From then on, a holder that dies is replaced.
 pub async fn start(host: &Arc<Host>) {
     let (mut connection, host) = (connect(host).await, Arc::clone(host));
     tokio::spawn(async move {
         let mut has_warned = false;
         loop {
             match connection {
-                // It sends us nothing, so this waits for its death.
+                // The holder sends us nothing, so this waits until it dies.
                 Ok(connection) => (_, has_warned) = (receive(&connection).await, false),
                 Err(error) => {
                     if !std::mem::replace(&mut has_warned, true) {
@@ -40,7 +40,7 @@ pub async fn start(host: &Arc<Host>) {
     });
 }
 
-/// Returns once the sockets would outlive us. The holder passes them on to the supervisor.
+/// Gives the sockets to the holder, so that they outlive the agent. The holder passes them on to the supervisor.
 pub async fn keep(host: &Host, attachment: Attachment, sockets: &[OwnedFd]) -> Result<()> {
     let key = Key { name: format!("sockets/{}", attachment.run.cgroup()), serial: fastrand::u64(..) };
     let message = Message::Keep { key, label: serde_json::to_string(&Label::Sockets(attachment))? };
@@ -53,7 +53,7 @@ pub async fn keep(host: &Host, attachment: Attachment, sockets: &[OwnedFd]) -> R
         match timeout(ANSWER_TIMEOUT, ask).await {
             Ok(Ok(Message::Kept)) => return Ok(()),
             Ok(_) => {}
-            // The supervisor gives its successor all that it had.
+            // Kill an unresponsive holder. The supervisor gives the next one all the descriptors again.
             Err(_) => {
                 let path = host.layout.holder_lock();
                 aside(move || lock::kill_holder(&path, ANSWER_TIMEOUT)).await??;

@@ -1,6 +1,6 @@
-//! What a task's hooks have got for it, where the next agent finds it and no task can.
+//! The results of a task's hooks, kept where the next agent can find them and no task can.
 //!
-//! It is in memory, so it never blocks, secrets in it never reach a disk, and a reboot clears it.
+//! The files are in memory, so access never blocks, secrets never reach a disk, and a reboot clears them.
 
 use std::path::PathBuf;
 
@@ -23,7 +23,7 @@ impl HookState {
         Self(layout.hook_state().join(task.group.as_str()).join(task.name.as_str()))
     }
 
-    /// That of each task of the allocation that has any.
+    /// The hook state of each of the allocation's tasks that has any.
     pub fn all_of(layout: &Layout, alloc: AllocId) -> Vec<Self> {
         let tasks =
             std::fs::read_dir(layout.hook_state().join(alloc.to_string())).into_iter().flatten().flatten();
@@ -51,7 +51,7 @@ impl HookState {
         self.put(&exports(hook_id), variables)
     }
 
-    /// What these add to the environment. The later win.
+    /// The variables that these hooks add to the environment. Later hooks override earlier ones.
     pub fn variables(&self, hooks: impl Iterator<Item = HookId>) -> Variables {
         hooks.flat_map(|hook_id| self.get::<Variables>(&exports(hook_id))).collect()
     }

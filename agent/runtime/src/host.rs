@@ -31,17 +31,17 @@ pub struct Host {
     pub controllers: Controllers,
     pub bpf: Bpf,
     pub boot_id: String,
-    /// What jobs see of the node. A cluster's operator changes its `meta`, and fingerprints its attributes.
+    /// What jobs see of the node. A cluster's operator changes its `meta`, and fingerprinting changes its attributes.
     pub node: watch::Sender<Arc<Node>>,
     pub resources: NodeResources,
-    /// Our data, configuration and keys, which no sandbox may show.
+    /// Our data, configuration and keys, which must be hidden from every sandbox.
     pub private_paths: Vec<PathBuf>,
 }
 
 /// What the node has to give to jobs.
 #[derive(Clone)]
 pub struct NodeResources {
-    /// The processors that tasks may use. Without the cpuset controller there are none.
+    /// The CPUs that tasks may use. The list is empty without the cpuset controller.
     pub cpus: Vec<u16>,
     pub pool: Pool,
     pub total: Share,
@@ -75,9 +75,9 @@ impl Host {
 
 /// The command for a process of ours that outlives the agent.
 pub fn own_command(layout: &Layout, role: &str, errors: &Path) -> Result<Command> {
-    // Not our own standard error: it must hold nobody's pipe open.
+    // Do not share our standard error: a long-lived child must not hold another program's pipe open.
     let errors = std::fs::File::create(errors).on("create", errors)?;
-    // This very binary, even if its file has been replaced since.
+    // Run this same binary, even if its file has been replaced since.
     let mut command = Command::new("/proc/self/exe");
     command.arg0("taskward").arg(role).arg("--data-dir").arg(layout.root());
     command.env_clear().current_dir("/").stdin(Stdio::null()).stdout(Stdio::null()).stderr(errors);

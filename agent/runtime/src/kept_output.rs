@@ -15,7 +15,7 @@ use taskward_sys::{On, Result};
 use crate::allocdir;
 use crate::log_reader::Reader;
 
-/// Of each stream of each task.
+/// The limit for each stream of each task.
 pub const MAX_BYTES: usize = 64 * 1024;
 
 /// Saves the output, and calls `remove` to remove the allocation's directory.
@@ -38,7 +38,7 @@ pub fn keep_across(
         }
     }
     let removed = remove();
-    // On a full disk, only the removal makes room.
+    // On a full disk there is room to save the output only after the removal.
     for (path, end) in unsaved {
         save(&path, from_line_start(&end)).unwrap_or_else(|error| tracing::warn!("{error}"));
     }

@@ -1,4 +1,4 @@
-//! What drivers, hooks and the reconciler are all built on.
+//! The code that drivers, hooks and the reconciler share.
 //!
 //! | Module | Concern |
 //! |---|---|
@@ -10,6 +10,8 @@
 //! | `exec` | a command in a running task |
 //! | `log_reader`, `kept_output`, `holder` | a task's output |
 //! | `blocking`, `helper` | work that must not run on the async runtime |
+//! | `clock`, `metrics` | the time, and what `/metrics` shows |
+//! | `naming`, `paths`, `records`, `digest` | helpers for names, paths, small files and digests |
 
 pub mod account;
 pub mod allocdir;

@@ -28,7 +28,7 @@ impl Reader {
         Self { layout, alloc, task: Name::escape(&task.0), stream, current: None }
     }
 
-    /// Goes to so many bytes from the start of what is kept, or back from its end.
+    /// Seeks to `distance` bytes from the start of the retained output, or back from its end.
     pub fn seek(&mut self, mut distance: u64, from_end: bool) -> Result<()> {
         let Some((directory, mut indexes)) = self.list()? else { return Ok(()) };
         if from_end {
@@ -49,7 +49,7 @@ impl Reader {
         Ok(())
     }
 
-    /// The file that was last read, as a path in the allocation, and how far.
+    /// The file that was last read, as a path in the allocation, and the offset in it.
     pub fn position(&mut self) -> Option<(String, u64)> {
         let (index, file) = self.current.as_mut()?;
         Some((
@@ -58,7 +58,7 @@ impl Reader {
         ))
     }
 
-    /// Empty when there is no more for now.
+    /// Reads the next chunk, which is empty if there is no more output for now.
     pub fn read(&mut self) -> Result<Vec<u8>> {
         loop {
             let chunk = self.read_current()?;
@@ -75,7 +75,7 @@ impl Reader {
         }
     }
 
-    /// The last so many bytes.
+    /// Reads the last `length` bytes.
     pub fn read_end(&mut self, length: usize) -> Result<Vec<u8>> {
         self.seek(length as u64, true)?;
         let mut end = Vec::new();
@@ -109,7 +109,7 @@ impl Reader {
         Ok(indexes.into_iter().filter(is_later).find_map(|index| self.open(&directory, index)))
     }
 
-    /// `None` if the directory is not made yet, or the task has replaced it, which an event reports.
+    /// Lists the log files. Returns `None` if the directory does not exist yet, or if the task has replaced it.
     fn list(&self) -> Result<Option<(Dir, Vec<u64>)>> {
         let own = Dir::trusted(&self.layout.allocs())?.dir(allocdir::logs(self.alloc));
         let Ok(directory) = own.or_else(|_| Dir::trusted(&allocdir::kept_output(&self.layout, self.alloc)))
@@ -120,7 +120,7 @@ impl Reader {
         Ok(Some((directory, indexes)))
     }
 
-    /// Passes over whatever the task has put among its logs that is not a plain file.
+    /// Opens a log file, skipping anything that is not a regular file.
     fn open(&self, directory: &Dir, index: u64) -> Option<(u64, File)> {
         Some((index, directory.read_file(&logs::file_name(&self.task, self.stream, index)).ok()?))
     }

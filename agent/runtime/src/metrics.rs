@@ -11,7 +11,7 @@ use prometheus::{
 use taskward_model::lifecycle::{Event, EventKind, Exit, Witness};
 use taskward_model::ports::CollisionKind;
 
-/// In seconds: from a restart with no delay to the pull of an image.
+/// Bucket bounds in seconds, ranging from an immediate restart to an image pull.
 const BUCKETS: [f64; 12] = [0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.25, 1.0, 2.5, 10.0, 60.0, 300.0];
 
 pub static METRICS: LazyLock<Metrics> =
@@ -27,7 +27,7 @@ pub struct Metrics {
     pub supervisor_connected: IntGauge,
     /// A vector with no labels, so that a standalone node has no such series.
     heartbeat_age: GaugeVec,
-    /// Or when the agent started.
+    /// When the last answered heartbeat was sent or, before the first, when the agent started.
     last_heartbeat: Mutex<Instant>,
     pub port_leases: IntGauge,
     pub collections_stuck: IntGauge,
@@ -124,7 +124,7 @@ impl Metrics {
             )?,
             registry,
         };
-        // `increase` cannot see the first rise of a series that was not there before.
+        // Create each series now, since Prometheus's `increase` misses the first rise of a new series.
         CollisionKind::ALL.iter().for_each(|kind| _ = metrics.collisions.with_label_values(&[kind.as_str()]));
         metrics.exits.with_label_values(&["unknown", "none"]);
         for cause in ["code", "signal", "oom"] {

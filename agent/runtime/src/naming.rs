@@ -1,4 +1,4 @@
-//! Between the model's names and the supervisor's, which are also those of cgroups and directories.
+//! Converts between the model's names and the supervisor's, which are also those of cgroups and directories.
 
 use taskward_ebpf::Tag;
 use taskward_model::ids::{AllocId, TaskName};
@@ -22,7 +22,7 @@ pub fn parse_task(id: &TaskId) -> Option<(AllocId, TaskName)> {
     Some((id.group.as_str().parse().ok()?, TaskName(name.into_owned())))
 }
 
-/// An allocation's tasks never change, so a task's place among them identifies it.
+/// An allocation's tasks never change, so a task's position among them identifies it.
 pub fn tag(alloc: &Alloc, task: &TaskName) -> protocol::Tag {
     let member =
         alloc.group().and_then(|group| group.tasks.keys().position(|name| name == task)).unwrap_or_default();

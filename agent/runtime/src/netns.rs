@@ -20,7 +20,7 @@ pub fn namespace(layout: &Layout, alloc: AllocId) -> PathBuf {
     directory(layout, alloc).join("namespace")
 }
 
-/// Its address on the bridge, once it has one.
+/// The group's address on the bridge, once it has one.
 pub fn address(layout: &Layout, alloc: AllocId) -> Option<IpAddr> {
     let record: Value = read_record(&directory(layout, alloc).join("record")).ok()?;
     address_in(&record["result"])

@@ -1,4 +1,4 @@
-//! Paths that a job has written.
+//! Helpers for paths that come from a job.
 
 use std::path::{Component, Path, PathBuf};
 

@@ -7,7 +7,7 @@ use std::path::Path;
 use anyhow::Result;
 use taskward_sys::On;
 
-/// Trimmed. `None` if it is empty or not there.
+/// Reads a file and trims it. Returns `None` if it is empty or missing.
 pub fn read_text(path: &Path) -> Result<Option<String>> {
     match fs::read_to_string(path) {
         Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(None),
@@ -15,7 +15,7 @@ pub fn read_text(path: &Path) -> Result<Option<String>> {
     }
 }
 
-/// A file that is not there is the default.
+/// Reads a JSON file. A missing file gives the default value.
 pub fn read_record<T: serde::de::DeserializeOwned + Default>(path: &Path) -> Result<T> {
     match fs::read(path) {
         Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(T::default()),

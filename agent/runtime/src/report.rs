@@ -1,4 +1,4 @@
-//! How drivers and hooks tell the reconciler what has happened, without knowing it.
+//! The channel through which drivers and hooks report to the reconciler, without depending on its crate.
 
 use taskward_model::ids::AllocId;
 use taskward_model::lifecycle::Input;
@@ -41,7 +41,8 @@ impl Reporter {
         (Self(sender), reports)
     }
 
-    /// Returns once the report has been acted on, or the agent is ending. No report is dropped for lack of room.
+    /// Returns once the report has been acted on, or the agent is ending. No report is dropped when the channel is
+    /// full.
     pub async fn send(&self, report: Report) {
         let (done, is_done) = oneshot::channel();
         if self.0.send((report, done)).await.is_ok() {

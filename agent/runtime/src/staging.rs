@@ -26,15 +26,15 @@ use taskward_sys::{On, Result, mount};
 use crate::context::TaskContext;
 
 const RESOLVERS: &str = "/etc/resolv.conf";
-/// What systemd-resolved itself asks, where the host asks only systemd-resolved.
+/// The upstream servers of systemd-resolved, for hosts whose own `resolv.conf` names only its local stub.
 const UPSTREAM_RESOLVERS: &str = "/run/systemd/resolve/resolv.conf";
 
 /// How a task finds hosts by name.
 pub struct Names {
-    /// `None` leaves it the file that it would have had. Each is an address and its name.
+    /// Entries for `/etc/hosts`, as (address, name) pairs. With `None` the task keeps the file that it would have had.
     pub hosts: Option<Vec<(String, String)>>,
     pub dns: Option<Dns>,
-    /// The host's loopback addresses are out of its reach.
+    /// The task cannot reach the host's loopback addresses.
     pub is_isolated: bool,
     pub hostname: String,
 }
@@ -86,7 +86,7 @@ fn directory(context: &TaskContext) -> Result<PathBuf> {
     Ok(path)
 }
 
-/// Writes those that the task needs, and returns each with its place in the task's root.
+/// Writes the `hosts` and `resolv.conf` files that the task needs. Returns each with its path in the task's root.
 pub fn name_files(context: &TaskContext, names: &Names) -> Result<Vec<(PathBuf, &'static str)>> {
     let hosts = names.hosts.as_ref().map(|hosts| {
         let own: String = hosts.iter().map(|(address, name)| format!("{address} {name}\n")).collect();
@@ -112,7 +112,7 @@ pub fn name_files(context: &TaskContext, names: &Names) -> Result<Vec<(PathBuf, 
     Ok(files)
 }
 
-/// What the job leaves out comes from the first of the host's files that names a server within reach.
+/// Settings that the job omits come from the first of the host's files that names a reachable server.
 fn resolv_conf(wanted: &Dns, is_isolated: bool, files: [String; 2]) -> String {
     let parse = |text: &String| {
         let values = |keyword| {
@@ -146,7 +146,7 @@ fn resolv_conf(wanted: &Dns, is_isolated: bool, files: [String; 2]) -> String {
     text
 }
 
-/// Mounts paths of an allocation where no task can swap them for links before the Engine has used them.
+/// Mounts paths of an allocation where no task can swap them for links before Docker has used them.
 pub struct Pins {
     alloc: Dir,
     directory: PathBuf,
@@ -154,14 +154,14 @@ pub struct Pins {
 }
 
 impl Pins {
-    /// Drops those of the task's last run.
+    /// Removes the mounts of the task's previous run.
     pub fn new(context: &TaskContext) -> Result<Self> {
         empty(&directory(context)?)?;
         let alloc = Dir::trusted(&context.host.layout.allocs())?.dir(context.alloc.state.id.to_string())?;
         Ok(Self { alloc, directory: directory(context)?, count: 0 })
     }
 
-    /// A source that is missing becomes a directory, as the Engine would make it.
+    /// A missing source is created as a directory, as Docker would do.
     pub fn pin(&mut self, relative: &Path) -> Result<PathBuf> {
         self.alloc.create_all(relative)?;
         self.mount(
@@ -172,7 +172,7 @@ impl Pins {
         )
     }
 
-    /// For a path of the host's. Engines before 25 leave the mounts beneath a read-only bind writable.
+    /// Mounts a host path read-only. Docker before version 25 leaves the mounts beneath a read-only bind writable.
     pub fn pin_read_only(&mut self, path: &Path, propagation: MountPropagationFlags) -> Result<PathBuf> {
         let source =
             rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).on("open", path)?;

@@ -1,4 +1,4 @@
-//! The files that a job names among its task's own. No link is followed on the way to one.
+//! Paths that a job names within a task's directories. Symlinks are never followed when resolving them.
 
 use std::io::Read;
 use std::path::{Path, PathBuf};
@@ -16,7 +16,7 @@ use crate::{account, allocdir, staging};
 #[derive(Clone)]
 pub struct TaskPath {
     context: TaskContext,
-    /// From the directory of allocations.
+    /// Relative to the directory of allocations.
     path: PathBuf,
 }
 
@@ -45,13 +45,13 @@ impl TaskPath {
         self.path.starts_with(allocdir::task(self.context.alloc.state.id, &self.context.name).join("secrets"))
     }
 
-    /// Its path as seen from a root that is the task's directory. `None` if it is among the group's files.
+    /// The path as seen with the task's directory as root. `None` if it is in the group's shared directory.
     pub fn in_root(&self) -> Option<PathBuf> {
         let own = allocdir::task(self.context.alloc.state.id, &self.context.name);
         Some(Path::new("/").join(self.path.strip_prefix(own).ok()?))
     }
 
-    /// It blocks, as do the next two.
+    /// The uid and gid of the task's user. This blocks on the user database.
     pub fn owner(&self) -> (u32, u32) {
         account::owner(&self.context.task, self.context.driver).unwrap_or_default()
     }
@@ -60,7 +60,8 @@ impl TaskPath {
         self.descend(&self.path, Some(self.owner()))
     }
 
-    /// Its directory, which with an owner is made if need be, and its name in that.
+    /// Opens the parent directory, and returns it with the file's name. If `owner` is given, missing parents are
+    /// created.
     pub fn parent(&self, owner: Option<(u32, u32)>) -> Result<(Dir, &str)> {
         let name =
             self.path.file_name().and_then(|name| name.to_str()).filter(|_| self.path.iter().count() > 2);
@@ -74,14 +75,14 @@ impl TaskPath {
         let alloc =
             Dir::trusted(&self.context.host.layout.allocs())?.dir(steps.next().unwrap_or_default())?;
         let found = alloc.descend(steps.as_path(), owner)?;
-        // Once it is unmounted, what was written there would be on the disk.
+        // If `secrets` has been unmounted, a write there would reach the disk.
         let is_in_memory =
             || rustix::fs::statfs(found.handle_path()).is_ok_and(|fs| fs.f_type == libc::TMPFS_MAGIC);
         ensure!(!self.is_secret() || is_in_memory(), "`secrets` is not mounted");
         Ok(found)
     }
 
-    /// It blocks.
+    /// Reads the file. This blocks.
     pub fn contents(&self) -> Result<String> {
         let (parent, name) = self.parent(None)?;
         let text = std::io::read_to_string(parent.read_file(name)?.take(MAX_OUTPUT as u64 + 1))?;
@@ -89,7 +90,7 @@ impl TaskPath {
         Ok(text)
     }
 
-    /// One that has these contents is left as it is, since programs watch their files.
+    /// Writes the file, unless it already has these contents, since programs watch their files for changes.
     pub async fn write(self, text: String, mode: u32, (uid, gid): (Option<u32>, Option<u32>)) -> Result<()> {
         let write = move || {
             if self.contents().is_ok_and(|found| found == text) {

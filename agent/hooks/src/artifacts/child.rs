@@ -1,4 +1,4 @@
-//! `taskward fetch`: gets one artifact into a directory, as a user that can write nowhere else of ours.
+//! `taskward fetch`: gets one artifact into a directory, as a user that cannot write to our other directories.
 
 use std::fs::File;
 use std::io::{Seek, Write};
@@ -21,7 +21,7 @@ use super::source::{Protocol, Source};
 use super::unpack::{self, Budget};
 use crate::web;
 
-/// Within the workspace.
+/// The output directory, relative to the workspace.
 pub const OUTPUT: &str = "output";
 pub const DOWNLOAD: &str = "download";
 const MEMORY_BYTES: u64 = 1 << 30;
@@ -69,7 +69,7 @@ fn fetch(FetchRequest { artifact, limits, workspace, cached }: &FetchRequest) ->
         file.rewind()?;
         unpack::unpack(file, source.format, &source.file_name, &mut budget)?;
     }
-    // Only this is copied, so a link that stays in the whole may still lead out of the task's directory.
+    // Only this subdirectory is copied, so a link that stays within the download may still lead out of the task.
     Dir::trusted(".".as_ref())?
         .descend(&source.within, None)
         .with_context(|| format!("it has no directory {:?}", source.within))?;

@@ -1,7 +1,7 @@
 //! Gets a task's artifacts.
 //!
-//! A [`child`] without privileges downloads and unpacks each into a directory of its own. Only when
-//! it has ended do we copy what is there into the task's, following no link on either side.
+//! A [`child`] without privileges downloads and unpacks each into a directory of its own. Only when it has ended do we
+//! copy what is there into the task's directory, following no link on either side.
 
 pub mod child;
 mod source;
@@ -33,11 +33,11 @@ use self::child::FetchRequest;
 use self::source::{Protocol, Source};
 
 const CACHE_BYTES: u64 = 2 << 30;
-/// For the copy, beyond the child's own time.
+/// Extra time for the copy, added to the child's timeout.
 const SLACK: Duration = Duration::from_mins(10);
 const MAX_DEPTH: u32 = 64;
 
-/// Does nothing if the task has them. Dropping the future abandons it.
+/// Does nothing if the task already has its artifacts. Dropping the future cancels the download.
 pub async fn fetch(context: &TaskContext) -> taskward_runtime::error::Result<()> {
     if context.has_artifacts || context.task.artifacts.is_empty() {
         return Ok(());
@@ -62,7 +62,7 @@ pub async fn fetch(context: &TaskContext) -> taskward_runtime::error::Result<()>
     Ok(())
 }
 
-/// Removed on a thread of its own when dropped.
+/// A download's directory, which is removed on a separate thread when this is dropped.
 struct Workspace(std::path::PathBuf);
 
 impl Drop for Workspace {
@@ -73,7 +73,7 @@ impl Drop for Workspace {
 }
 
 fn remove(path: &Path) -> Option<()> {
-    // That of a secret is a tmpfs.
+    // The workspace of a download into `secrets` is a tmpfs.
     let _ = mount::detach(path);
     Dir::trusted(path.parent()?).ok()?.remove_tree(path.file_name()?.as_ref()).ok()
 }
@@ -81,7 +81,7 @@ fn remove(path: &Path) -> Option<()> {
 async fn one(context: &TaskContext, artifact: Artifact, source: Source, place: TaskPath) -> Result<()> {
     let (layout, limits) = (context.host.layout.clone(), context.host.config.artifacts);
     let time_limit = if source.protocol == Protocol::Git { limits.git_timeout } else { limits.http_timeout };
-    // Each has its own time.
+    // End the previous wait, since each artifact has its own timeout.
     context.report_wait(None).await;
     context
         .report_wait(Some(Wait {
@@ -136,7 +136,7 @@ async fn one(context: &TaskContext, artifact: Artifact, source: Source, place: T
     aside(install).await?
 }
 
-/// Knowing a checksum is no right to the file. So a download serves only the same request, credentials and all.
+/// The key covers the URL and headers too, since knowing a checksum must not give access to another job's file.
 fn cache_key(artifact: &Artifact, source: &Source) -> Option<String> {
     let request = json!([source.checksum.as_ref()?.to_string(), source.url.as_str(), artifact.headers]);
     Some(hex::encode(Sha256::digest(request.to_string())))
@@ -144,7 +144,7 @@ fn cache_key(artifact: &Artifact, source: &Source) -> Option<String> {
 
 struct Copier {
     owner: (u32, u32),
-    /// Gone once nobody waits for the copy, which then stops.
+    /// Becomes invalid when nobody is waiting for the copy any more, which stops the copy.
     wanted: Weak<()>,
 }
 
@@ -185,7 +185,7 @@ impl Read for WhileWanted<'_> {
     }
 }
 
-/// Adds a download if there was one, and drops the least recently used beyond the cache's size.
+/// Adds a new download to the cache, and evicts the least recently used files beyond the cache's size.
 fn keep(layout: &Layout, download: &Path, cached: &Path) -> Result<()> {
     fs::create_dir_all(layout.artifact_cache())?;
     if download.exists() {
@@ -206,7 +206,7 @@ fn keep(layout: &Layout, download: &Path, cached: &Path) -> Result<()> {
     Ok(())
 }
 
-/// What an earlier agent was fetching. It blocks.
+/// Removes the downloads that an earlier agent left unfinished. This blocks.
 pub fn clear(layout: &Layout) {
     for workspace in fs::read_dir(layout.fetches()).into_iter().flatten().flatten() {
         remove(&workspace.path());

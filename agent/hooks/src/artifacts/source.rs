@@ -21,9 +21,9 @@ pub enum Protocol {
 #[derive(Debug, PartialEq)]
 pub struct Source {
     pub protocol: Protocol,
-    /// Without what is ours to act on.
+    /// The URL without the parts that we interpret ourselves.
     pub url: Url,
-    /// The directory of it that is wanted.
+    /// The subdirectory that is wanted.
     pub within: PathBuf,
     pub checksum: Option<Checksum>,
     pub format: Option<Format>,
@@ -122,7 +122,7 @@ impl Source {
     }
 }
 
-/// What is kept stays exactly as it was written, since the URL may be signed.
+/// The remaining parameters stay exactly as written, since the URL may be signed.
 fn keep_in_query(url: &mut Url, is_kept: impl Fn(&str) -> bool) {
     let Some(query) = url.query() else { return };
     let is_kept = |pair: &&str| form_urlencoded::parse(pair.as_bytes()).all(|(name, _)| is_kept(&name));
@@ -131,7 +131,7 @@ fn keep_in_query(url: &mut Url, is_kept: impl Fn(&str) -> bool) {
     url.set_query(query.as_deref());
 }
 
-/// Without its user, password and query, any of which may be a secret.
+/// Omits the user, password and query, any of which may be a secret.
 impl fmt::Display for Source {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let port = self.url.port().map(|port| format!(":{port}")).unwrap_or_default();

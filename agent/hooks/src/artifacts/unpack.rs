@@ -25,7 +25,7 @@ pub enum Compression {
 }
 
 impl Format {
-    /// By the end of a file's name. With the rest of the name.
+    /// Detects the format from a file name's extension. Also returns the name without it.
     pub fn of(name: &str) -> Option<(Self, &str)> {
         let (stem, extension) = name.rsplit_once('.')?;
         let compression = match extension {
@@ -79,7 +79,7 @@ impl Budget {
         Ok(())
     }
 
-    /// Holds what git has made to the same limits.
+    /// Applies the same limits to the files that git has written.
     pub fn survey(&mut self, directory: &Path) -> Result<()> {
         for entry in fs::read_dir(directory)? {
             let (path, meta) = entry.and_then(|entry| Ok((entry.path(), entry.metadata()?)))?;
@@ -128,7 +128,7 @@ fn inside(path: &Path) -> Result<PathBuf> {
     Ok(steps().collect())
 }
 
-/// Only `..` at a target's start is sure to mean what it says.
+/// Allows `..` only at the start of a target, since after a symlink it could lead anywhere.
 fn check_link(path: &Path, target: &Path) -> Result<()> {
     let ups = target.components().take_while(|step| *step == Component::ParentDir).count();
     let stays =
@@ -151,7 +151,7 @@ pub fn check_links(top: &Path, directory: &Path) -> Result<()> {
 }
 
 pub fn unpack(mut file: File, format: Option<Format>, name: &str, budget: &mut Budget) -> Result<()> {
-    // Nomad's drivers make a task's command executable as they start it.
+    // Plain files are executable, because Nomad's drivers make a task's command executable when they start it.
     const PLAIN: u32 = 0o755;
     match format {
         None => budget.add(name.as_ref(), Entry::File(&mut file, PLAIN)),

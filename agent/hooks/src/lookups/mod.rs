@@ -1,7 +1,7 @@
 //! Keeps the answers to templates' queries current.
 //!
-//! There is one watch for each query and asker, however many tasks want it. It ends when the last
-//! of them lets go.
+//! There is one watch for each query and set of credentials, however many tasks want it. It ends when the last of them
+//! drops it.
 
 mod consul;
 mod nomad;
@@ -30,20 +30,20 @@ const HOLD: Duration = Duration::from_secs(60);
 /// A query that keeps changing is asked no more often than this.
 const SHORTEST_ROUND: Duration = Duration::from_millis(100);
 
-/// On whose authority a query is made.
+/// The credentials with which a query is made.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub enum Credentials {
-    /// With this token, or as an anonymous caller.
+    /// A Consul token, or `None` for an anonymous query.
     Consul(Option<String>),
-    /// In a cluster, with a task's identity.
+    /// The namespace and, in a cluster, the task's identity.
     Workload(Namespace, Option<String>),
-    /// A lease is its task's alone.
+    /// The hook state is included because a lease belongs to a single task.
     Vault(VaultToken, HookState),
 }
 
 #[derive(Clone, Default, PartialEq)]
 pub struct Answer {
-    /// The last that was had, which outlasts any trouble.
+    /// The last value fetched, which is kept when later fetches fail.
     pub value: Option<Arc<Value>>,
     pub trouble: Option<String>,
 }
@@ -52,9 +52,9 @@ pub struct Answer {
 #[derive(Clone, Copy, PartialEq)]
 enum Seen {
     Nothing,
-    /// For a blocking query of Consul or of Nomad's servers.
+    /// The index for a blocking query to Consul or Nomad's servers.
     Index(u64),
-    /// Of a standalone node's own answer.
+    /// The digest of an answer that a standalone node gave itself.
     Digest(u64),
     Secret,
     NoSecret,
@@ -66,7 +66,7 @@ impl Seen {
         if let Self::Index(index) = self { Some(index) } else { None }
     }
 
-    /// An index that has gone back is a new server's, and says nothing of what we have.
+    /// An index that has gone backwards comes from a new server, so the next query starts without one.
     fn advance(self, index: u64) -> Self {
         if self.index().is_some_and(|earlier| index < earlier) {
             Self::Nothing
@@ -80,7 +80,7 @@ pub struct Lookups {
     host: Arc<Host>,
     clients: Arc<Clients>,
     services: Arc<Services>,
-    /// Those of a standalone node.
+    /// The variables of a standalone node.
     variables: Arc<Variables>,
     watches: Mutex<HashMap<(Query, Credentials), watch::Sender<Answer>>>,
 }
@@ -107,7 +107,7 @@ pub fn watch(lookups: &Arc<Lookups>, query: Query, credentials: Credentials) -> 
 }
 
 async fn keep(lookups: Arc<Lookups>, key: (Query, Credentials), answers: watch::Sender<Answer>) {
-    // On the runtime's one thread, nobody can subscribe between the last receiver's going and the removal.
+    // The runtime has one thread, so nobody can subscribe between the last receiver's drop and the removal.
     tokio::select! {
         biased;
         () = answers.closed() => {}

@@ -75,7 +75,7 @@ pub(super) async fn fetch(
         None => {}
     }
 
-    // A write that worked must not be repeated for want of data.
+    // Only a read can find a deleted secret. A successful write must not be repeated because it returned no data.
     let is_deleted = |reply: &Response| {
         input.is_empty() && reply.data["data"].is_null() && reply.data["metadata"].is_object()
     };
@@ -96,7 +96,7 @@ pub(super) async fn fetch(
     } else if !reply.lease_id.is_empty() {
         hook_state.put(&name, &(&secret, Lease::new(reply.lease_duration, reply.renewable)))?;
     } else if !input.is_empty() {
-        // Such as a certificate, which is good until it says.
+        // Some secrets, such as certificates, have their own expiry time.
         let left = reply.data["expiration"]
             .as_i64()
             .map(|end| end.saturating_sub(jiff::Timestamp::now().as_second()));

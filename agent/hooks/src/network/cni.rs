@@ -1,4 +1,4 @@
-//! Calls the standard CNI plugins, as version 0.4.0 of the specification has it. It blocks.
+//! Calls the standard CNI plugins, following version 0.4.0 of the specification. Every call blocks.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -22,16 +22,16 @@ use taskward_sys::On;
 
 pub const TIMEOUT: Duration = Duration::from_secs(20);
 const SPECIFICATION: &str = "0.4.0";
-/// Nomad's, so that an operator's own rules in it still apply.
+/// The same chain name as Nomad's, so that an operator's own rules in it still apply.
 const ADMIN_CHAIN: &str = "NOMAD-ADMIN";
 
-/// The directories that hold them.
+/// The directories that hold the CNI plugins.
 pub struct Plugins(Vec<PathBuf>);
 
 impl Plugins {
     const NEEDED: [&str; 5] = ["loopback", "bridge", "host-local", "firewall", "portmap"];
 
-    /// Says what is missing, if anything is.
+    /// Locates the required plugins. The error names what is missing.
     pub fn find(bridge: &Bridge) -> Result<Self, String> {
         let found = Self(bridge.cni_path.clone());
         if let Some(name) = Self::NEEDED.into_iter().find(|name| locate(&found.0, name).is_none()) {
@@ -44,7 +44,7 @@ impl Plugins {
         }
     }
 
-    /// Each with its release. Debian's do not know theirs, and get that of the specification we need.
+    /// Each plugin's version. Debian's builds do not report one, and get the version of the specification that we need.
     pub fn versions(&self) -> BTreeMap<&'static str, String> {
         let version = |name| {
             let mut banner = tempfile::tempfile().ok()?;
@@ -149,12 +149,12 @@ impl Attachment {
         !self.admission.is_empty()
     }
 
-    /// The record comes first, so that no rule is ever made which could not be found again.
+    /// Runs the plugins. The record is saved first, so that every rule can be found again for cleanup.
     pub fn make(mut self, directory: &Path, lock: &File) -> Result<Option<IpAddr>> {
         for index in 0..self.chain.len() {
             self.save(directory)?;
             let result = self.call("ADD", &self.chain[index], lock)?;
-            // Loopback's address is of no use to the others.
+            // The loopback plugin's result is of no use to the later plugins.
             self.result = Some(result).filter(|_| index > 0);
         }
         self.admit(lock)?;
@@ -163,10 +163,10 @@ impl Attachment {
         Ok(self.address())
     }
 
-    /// The mappings go first. Each plugin takes in its stride what was never made.
+    /// Undoes the plugins in reverse, port mappings first. Each plugin tolerates deleting what was never created.
     pub fn undo(&self, directory: &Path, lock: &File) -> Result<()> {
         for plugin in self.chain.iter().skip(1).rev() {
-            // No new flow comes by now, and the address is not yet another's.
+            // Drop conntrack entries now: no new flow can arrive, and the address has not been reused yet.
             if let (true, Some(IpAddr::V4(address))) = (plugin["type"] == "bridge", self.address()) {
                 super::flows::forget(address)
                     .unwrap_or_else(|error| tracing::warn!("forget the flows to {address}: {error}"));
@@ -200,7 +200,7 @@ impl Attachment {
         }
     }
 
-    /// The plugins let only replies through, and Docker makes dropping the default.
+    /// Accepts forwarded traffic to the bridge. The plugins allow only replies, and Docker sets the policy to drop.
     fn admit(&self, lock: &File) -> Result<()> {
         let iptables = |verb| {
             anyhow::Ok(
@@ -220,7 +220,7 @@ impl Attachment {
     }
 }
 
-/// As its standard error the lock stays held for as long as the program runs.
+/// The lock file is the program's standard error, so the lock stays held for as long as the program runs.
 fn command(program: &Path, lock: &File) -> Result<Command> {
     let mut command = Command::new(program);
     command.env_clear().env("PATH", DEFAULT_PATH).stderr(Stdio::from(lock.try_clone()?));

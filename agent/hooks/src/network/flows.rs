@@ -9,15 +9,15 @@ use rustix::io::Result;
 use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, netlink};
 
 const HEADER: usize = 16;
-/// Connection tracking's subsystem, and its verbs.
+/// Netlink message types: the conntrack subsystem in the high byte, and the operation in the low byte.
 const GET: u16 = 0x101;
 const DELETE: u16 = 0x102;
-/// Where in a flow the source of its replies is: the reply's tuple, its addresses, the IPv4 source.
+/// The nested attributes that lead to a flow's reply source: the reply tuple, its addresses, the IPv4 source.
 const REPLY_SOURCE: [u16; 3] = [2, 1, 1];
-/// The family, a version and an id.
+/// The netfilter header: the address family, a version and an id.
 const PREAMBLE: [u8; 4] = [libc::AF_INET as u8, 0, 0, 0];
 
-/// It blocks.
+/// Deletes the conntrack entries that forward to this address. This blocks.
 pub fn forget(address: Ipv4Addr) -> Result<()> {
     let open = || {
         rustix::net::socket_with(
@@ -34,7 +34,7 @@ pub fn forget(address: Ipv4Addr) -> Result<()> {
         let mut rest = &buffer[..length];
         while let Some((&[a, b, c, d, e, f, ..], _)) = rest.split_first_chunk::<HEADER>() {
             let (length, kind) = (u32::from_ne_bytes([a, b, c, d]) as usize, u16::from_ne_bytes([e, f]));
-            // The list's end, or an error from a kernel that tracks nothing.
+            // This is the end of the list, or an error from a kernel without connection tracking.
             let Some(flow) = rest.get(HEADER..length).filter(|_| i32::from(kind) >= libc::NLMSG_MIN_TYPE)
             else {
                 return Ok(());

@@ -1,4 +1,4 @@
-//! A group's own network namespace, and its place on the bridge.
+//! A group's own network namespace, and its attachment to the bridge.
 //!
 //! ```text
 //! run/networks-v1/<alloc>/namespace   the mount that keeps it alive
@@ -38,14 +38,14 @@ pub use self::cni::Plugins;
 
 /// The plugins mostly wait for one lock in the kernel, so more at once would be no faster.
 const AT_ONCE: usize = 4;
-/// Each has places of its own, so that no start waits for a cleanup.
+/// Setup and cleanup have separate permits, so that no start waits for a cleanup.
 static BUILDING: Semaphore = Semaphore::const_new(AT_ONCE);
 static DISMANTLING: Semaphore = Semaphore::const_new(AT_ONCE);
 /// Plugins look for a chain or rule that all groups share, then make it. Two at once fail, or make it twice.
 static JOINING: Semaphore = Semaphore::const_new(1);
 /// Long enough for thousands of groups to join the bridge.
 const TIMEOUT: Duration = Duration::from_mins(15);
-/// A wait that is over sooner is not worth an event.
+/// Shorter waits are not reported as task events.
 const BRIEF: Duration = Duration::from_secs(2);
 
 pub struct Networks {
@@ -75,7 +75,7 @@ impl NetworkLocks {
 }
 
 impl NetworkLock {
-    /// Once begun the work goes on to its end, and keeps the turn, even if nobody waits for it.
+    /// Once begun, the work runs to its end and keeps the lock, even if nobody waits for it.
     async fn run<T: Send + 'static>(
         self,
         slots: &'static Semaphore,
@@ -90,7 +90,7 @@ impl NetworkLock {
     }
 }
 
-/// Makes what the allocation's mode calls for, unless it is there. Returns its address.
+/// Creates the network that the allocation's mode requires, unless it exists. Returns its address.
 pub async fn ensure(networks: &Networks, context: &TaskContext) -> Result<Option<IpAddr>> {
     let TaskContext { host, alloc, .. } = context;
     let (id, mode) = (alloc.state.id, alloc.group().map(|group| group.network.mode).unwrap_or_default());
@@ -116,13 +116,13 @@ pub async fn ensure(networks: &Networks, context: &TaskContext) -> Result<Option
         return result;
     }
     let wait = Wait { subject: Awaited::Network, text: text.into(), time_limit: TIMEOUT };
-    // It may be given a place meanwhile, which it must not sit on.
+    // Keep polling the build while reporting, or it could be given a permit and hold it unused.
     let ((), result) = tokio::join!(context.report_wait(Some(wait)), built);
     context.report_wait(None).await;
     result
 }
 
-/// A network that is there takes no place, so no hung plugin of another group's holds up a restart.
+/// An existing network needs no permit, so another group's hung plugin cannot delay a restart.
 async fn build(
     networks: &Networks,
     host: &Host,
@@ -140,7 +140,7 @@ async fn build(
     let make = move || {
         fs::create_dir_all(&directory).on("create", &directory)?;
         let lock = lock(&directory)?;
-        // It was cut short, or its dynamic ports have been chosen again. Either way no task is in it.
+        // The setup was interrupted, or the dynamic ports were chosen again. Either way no task uses the namespace.
         found.map_or(Ok(()), |found| found.undo(&directory, &lock))?;
         create_namespace(&namespace)?;
         wanted.make(&directory, &lock)
@@ -148,7 +148,7 @@ async fn build(
     lock_held.run(slots, make).await
 }
 
-/// Tries until it has worked, since the allocation's ports are not free before that.
+/// Removes the network, retrying until that works, since the allocation's ports are not free before then.
 pub async fn dismantle(networks: &Networks, host: &Host, alloc: AllocId) {
     let mut pause = Duration::from_secs(1);
     loop {
@@ -166,7 +166,7 @@ pub async fn dismantle(networks: &Networks, host: &Host, alloc: AllocId) {
     networks.locks.0.lock().unwrap_or_else(PoisonError::into_inner).remove(&alloc);
 }
 
-/// For a data directory that has no agent. It blocks.
+/// Removes every network of a data directory that has no running agent. This blocks.
 pub fn remove_all(layout: &Layout) -> Result<()> {
     let names = fs::read_dir(layout.networks()).into_iter().flatten().flatten();
     names
@@ -187,7 +187,7 @@ fn remove(layout: &Layout, alloc: AllocId) -> Result<()> {
     Ok(fs::remove_dir_all(&directory).on("remove", &directory)?)
 }
 
-/// Waits for any plugin that a killed agent left at work.
+/// Takes the lock, waiting for any plugin that a killed agent left running.
 fn lock(directory: &Path) -> Result<File> {
     let path = directory.join("lock");
     let file = File::options().create(true).append(true).open(&path).on("open", &path)?;

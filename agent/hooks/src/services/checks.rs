@@ -1,4 +1,4 @@
-//! Follows one check: we run Nomad's and scripts, and Consul runs its own.
+//! Follows one check. We run Nomad checks and script checks, and Consul runs its other checks itself.
 
 use std::time::Duration;
 
@@ -21,7 +21,7 @@ use super::{Services, Target, consul};
 use crate::{script, web};
 
 const MAX_OUTPUT: usize = 1024;
-/// Until a check first passes, so that a deployment does not wait out a long interval.
+/// The interval until a check first passes, so that a deployment does not wait out a long interval.
 const EAGER: Duration = Duration::from_secs(1);
 
 #[derive(Clone, PartialEq)]
@@ -45,13 +45,13 @@ impl CheckOutcome {
     }
 }
 
-/// A change in any of it starts the check, and its grace, anew.
+/// A change to any field restarts the check and its grace period.
 #[derive(Clone, PartialEq)]
 pub struct CheckSpec {
     pub target: Target,
     pub provider: Provider,
     pub service: String,
-    /// The runs that it speaks of.
+    /// The runs that the check's result applies to.
     pub runs: Vec<(TaskName, u32)>,
 }
 
@@ -60,7 +60,7 @@ pub struct CheckContext {
     pub alloc: AllocId,
     pub reporter: Reporter,
     pub drivers: Drivers,
-    /// That of the check's task, if it is running.
+    /// The context of the check's task, if that task is running.
     pub task: Option<TaskContext>,
     /// Where the latest outcome goes.
     pub outcome: watch::Sender<Option<CheckOutcome>>,
@@ -71,7 +71,7 @@ pub async fn follow(registry: &Services, context: CheckContext, spec: CheckSpec)
     let is_ours = spec.provider == Provider::Nomad || matches!(check.probe, Probe::Script(_));
     let (began, mut failing_since, mut has_passed) = (Instant::now(), None, false);
     loop {
-        // `None` is no news of the task, and so no reason to restart it.
+        // `None` says nothing about the task's health, so it is no reason to restart the task.
         let outcome = if is_ours {
             probe(&context, &spec.target).await
         } else {
@@ -105,7 +105,8 @@ pub async fn follow(registry: &Services, context: CheckContext, spec: CheckSpec)
         if is_ours {
             let report = async {
                 let Some(outcome) = outcome.filter(|_| spec.provider == Provider::Consul) else { return };
-                // Its registration may be on its way yet, and Consul's keeper says if Consul is in trouble.
+                // The check may not be registered yet. Errors are ignored, since `consul::run` reports trouble with
+                // Consul.
                 let _ = outcomes.wait_for(|outcomes| outcomes.contains_key(id)).await.map(drop);
                 let _ = consul::report(registry, id, &outcome).await;
             };
@@ -130,7 +131,7 @@ async fn probe(context: &CheckContext, Target { address, check, .. }: &Target) -
                 {
                     request = request.header(name, value);
                 }
-                // A kept connection would say nothing of the listener.
+                // Close the connection each time, since a reused one would not test the listener.
                 let status = request
                     .header("Connection", "close")
                     .body(body.clone())

@@ -1,6 +1,6 @@
 //! Keeps the local Consul agent's services equal to the catalog, and reads what its checks find.
 //!
-//! Ours are known by a mark in their meta, which also tells whether one is as it should be.
+//! Our services carry a marker in their meta, which also shows whether a registration is up to date.
 
 use serde::Deserialize;
 use std::collections::{BTreeMap, HashMap};
@@ -23,10 +23,10 @@ use crate::web::{Api, ApiError, Backoff};
 
 const MARK: &str = "taskward";
 const POLL: Duration = Duration::from_secs(1);
-/// How long past its interval a script check may go without a word from us. It covers our restart.
+/// How long past its interval a script check may go without a report from us. This covers an agent restart.
 const SCRIPT_SLACK: Duration = Duration::from_secs(30);
 
-/// By the check's id. It is empty while Consul cannot be asked.
+/// Outcomes by check id. The map is empty while Consul is unreachable.
 pub type CheckOutcomes = HashMap<String, CheckOutcome>;
 
 #[derive(Deserialize)]
@@ -48,7 +48,7 @@ impl RegisteredService {
     }
 }
 
-/// For as long as the agent runs. Consul is left alone until a job names it.
+/// Syncs with Consul for as long as the agent runs. Consul is not contacted until a job uses it.
 pub async fn run(registry: &Services) {
     let (mut catalog, record) = (registry.catalog.subscribe(), registry.host.layout.consul_record());
     let path = record.clone();
@@ -93,7 +93,7 @@ fn warn_once(last: &mut Option<String>, error: Option<anyhow::Error>) {
     *last = text;
 }
 
-/// With the last change that Consul refused, which holds up no other.
+/// Returns the checks' outcomes, and the last change that Consul refused. A refusal does not block other changes.
 async fn reconcile(
     consul: &Api,
     instance: &str,
@@ -184,7 +184,7 @@ pub async fn report(registry: &Services, id: &str, outcome: &CheckOutcome) -> Re
     registry.clients.consul.call(Method::PUT, format!("agent/check/update/{id}")).with(body).send().await
 }
 
-/// For a data directory that has no agent, and so no configuration. It blocks.
+/// Deregisters the services of a data directory that has no running agent. This blocks.
 pub fn remove_all(layout: &Layout, configured: Endpoint) -> Result<()> {
     let Ok(url) = std::fs::read_to_string(layout.consul_record()) else { return Ok(()) };
     let consul = Api::consul(Endpoint {

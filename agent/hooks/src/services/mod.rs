@@ -1,4 +1,4 @@
-//! Services: what should be registered now, and keeping the providers to it.
+//! Services: what should be registered now, and keeping the providers in sync with that.
 //!
 //! The [`Catalog`] follows from the allocations. For each provider, a task compares the
 //! whole of it with what the provider has, so a restart of either side heals by itself.
@@ -43,7 +43,7 @@ pub type Catalog = BTreeMap<AllocId, Vec<Registration>>;
 pub struct Registration {
     pub id: String,
     pub job: JobKey,
-    /// With its references filled in, and a canary's tags and meta in place.
+    /// The service after interpolation, with the canary tags and meta if this is a canary.
     pub service: Service,
     pub address: String,
     pub port: u16,
@@ -59,7 +59,7 @@ pub struct Target {
     pub check: Check,
 }
 
-/// A task's goes before its `shutdown_delay` begins, and a group's before the group's does.
+/// Whether the service should be registered now. It is removed before its task's or group's `shutdown_delay` begins.
 pub fn is_due(alloc: &Alloc, service: &Service) -> bool {
     let is_up =
         |task: &TaskName| alloc.state.tasks.get(task).is_some_and(|task| task.phase == Phase::Running);
@@ -73,7 +73,7 @@ pub fn is_due(alloc: &Alloc, service: &Service) -> bool {
     }
 }
 
-/// `context` is that of the service's task, or for a group's of any.
+/// `context` is that of the service's task or, for a group service, of any task in the group.
 pub fn register(context: &TaskContext, written: &Service) -> Result<Registration, String> {
     let (node, alloc) = (context.host.node(), &context.alloc);
     let environment = context.environment(&node);
@@ -102,7 +102,7 @@ pub fn register(context: &TaskContext, written: &Service) -> Result<Registration
     let (ip, port) = locate(service.address_mode, service.port.clone())?;
     let named = written.address.as_ref().map(expand);
 
-    // Nomad's form, which scripts and dashboards match on.
+    // The id has Nomad's format, which scripts and dashboards match on.
     let owner =
         service.owner.as_ref().map_or_else(|| format!("group-{}", alloc.state.group), TaskName::to_string);
     let id = format!(

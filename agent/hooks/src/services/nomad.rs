@@ -37,7 +37,7 @@ pub fn instances(registry: &Services) -> Vec<Instance> {
         .collect()
 }
 
-/// For as long as the agent runs.
+/// Syncs services with the servers for as long as the agent runs.
 pub async fn run(registry: &Services) {
     let path = registry.host.layout.nomad_services();
     let mut noted: Ids = aside(move || read_record(&path)).await.flatten().unwrap_or_else(|error| {
@@ -57,7 +57,7 @@ pub async fn run(registry: &Services) {
         backoff = Backoff::default();
         tokio::select! {
             _ = catalog.changed() => {}
-            // They drop the services of a node that they took to be down.
+            // Send everything again, since the servers drop the services of a node that they considered down.
             _ = sessions.changed() => sent.clear(),
         }
     }
@@ -74,7 +74,7 @@ async fn reconcile(registry: &Services, noted: &mut Ids, sent: &mut Vec<Instance
     }
     if *noted != ids {
         let (path, text) = (registry.host.layout.nomad_services(), serde_json::to_string(&ids)?);
-        // A full disk is no reason to keep a service from those who need it.
+        // Register the services even if the record cannot be written, as on a full disk.
         aside(move || write_record(&path, &text)).await?.unwrap_or_else(|error| tracing::warn!("{error}"));
         *noted = ids;
     }

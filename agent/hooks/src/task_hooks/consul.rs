@@ -20,7 +20,7 @@ struct Login {
 
 /// The token with which the task's templates read Consul.
 ///
-/// In a cluster the agent's own is never lent, since the servers run jobs for people who are not root here.
+/// In a cluster the agent's own token is never used, since the servers run jobs for people who are not root here.
 pub fn token(context: &TaskContext) -> Option<String> {
     match context.host.config.cluster() {
         Some(_) => context.hook_state().get(CONSUL_TOKEN),

@@ -1,4 +1,4 @@
-//! The tokens with which the servers vouch for a task.
+//! Workload identities: the tokens that the servers sign for a task.
 
 use std::time::Duration;
 
@@ -13,7 +13,7 @@ use taskward_runtime::task_path::TaskPath;
 use super::{HookContext, Runs, State};
 use crate::web::{Backoff, TIMEOUT};
 
-/// The one that came with the allocation. `None` on a standalone node.
+/// The default identity, which came with the allocation. `None` on a standalone node.
 pub(super) async fn default(hook: &HookContext, context: &TaskContext) -> Option<String> {
     context.host.config.cluster()?;
     let (key, mut all) =
@@ -87,7 +87,7 @@ async fn provide(
     Ok(token)
 }
 
-/// `None` if it never expires.
+/// The time until half of the token's lifetime has passed, or `None` if it never expires.
 fn until_half_spent(token: &str) -> Option<Duration> {
     let claims = base64::engine::general_purpose::URL_SAFE_NO_PAD.decode(token.split('.').nth(1)?).ok()?;
     let claims: Value = serde_json::from_slice(&claims).ok()?;

@@ -28,9 +28,9 @@ use crate::lookups::Lookups;
 
 pub use source::forget_sources;
 
-/// After this a start counts as failed, and the restart policy decides.
+/// How long a start waits for its hooks. After that it counts as failed, and the restart policy applies.
 const TIMEOUT: Duration = Duration::from_hours(1);
-/// A wait that is over sooner is not worth an event.
+/// Shorter waits are not reported as task events.
 const BRIEF: Duration = Duration::from_millis(500);
 
 #[derive(Clone, PartialEq)]
@@ -40,10 +40,10 @@ pub enum State {
     Ready(Runs),
 }
 
-/// The runs that a hook's output is good for.
+/// The runs for which a hook's output is valid.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
 pub enum Runs {
-    /// A later one may have other ports.
+    /// Valid up to this run, since a later run may have other ports.
     UpTo(u32),
     All,
 }
@@ -58,14 +58,14 @@ pub struct Sources {
 
 pub type States = BTreeMap<HookId, State>;
 
-/// Dropping it ends all its work.
+/// Runs one task's hooks. Dropping it stops them all.
 pub struct HookRunner {
     context: watch::Sender<TaskContext>,
     states: watch::Receiver<States>,
     _task: AbortOnDrop,
 }
 
-/// What one hook has of its runner.
+/// The parts of the runner that one hook uses.
 struct HookContext {
     sources: Arc<Sources>,
     hook_id: HookId,
@@ -91,7 +91,7 @@ impl HookRunner {
         Self { context, states: states.subscribe(), _task: AbortOnDrop::spawn(async { _ = work.await }) }
     }
 
-    /// For a run that is about to start.
+    /// Gives the hooks the context of a run that is about to start.
     pub fn serve(&self, context: TaskContext) -> watch::Receiver<States> {
         self.context.send_replace(context);
         self.states.clone()
@@ -116,17 +116,17 @@ impl HookContext {
         self.states.send_modify(|states| _ = states.insert(self.hook_id, state));
     }
 
-    /// What has been had once stays good for later runs.
+    /// Marks the hook as waiting, unless it has already delivered: its output stays valid for later runs.
     fn wait(&self, text: String) {
         if !matches!(self.states.borrow().get(&self.hook_id), Some(State::Ready(_))) {
             self.set(State::Waiting(text));
         }
     }
 
-    /// The contents are in place, for these runs.
+    /// Reports that the hook has written these contents, which are valid for `runs`.
     async fn deliver(&self, contents: &str, runs: Runs) {
         let context = self.context();
-        // Salted, since it is stored and the contents may be secret.
+        // The digest is salted, since it is stored and the contents may be secret.
         let digest = digest(&[&context.alloc.state.id.to_string(), contents]);
         context.tell(Input::Supplied(context.name.clone(), self.hook_id, digest)).await;
         self.set(State::Ready(runs));

@@ -1,7 +1,7 @@
 //! The text of a template that has a `source`.
 //!
-//! The file lies where the task can write, and a template reads with the agent's help what the task itself
-//! cannot. So the file is read once, before the task first runs, and a copy is kept out of the task's reach.
+//! The file lies where the task can write, and a template can read, through the agent, things that the task cannot. So
+//! the file is read once, before the task first runs, and a copy is kept out of the task's reach.
 
 use std::path::PathBuf;
 
@@ -33,7 +33,7 @@ pub(super) async fn read(context: &TaskContext, index: usize, path: &str) -> Res
     aside(read_once).await?
 }
 
-/// For an allocation that has ended. It blocks.
+/// Removes the copies of an allocation that has ended. This blocks.
 pub fn forget_sources(layout: &Layout, alloc: AllocId) {
     let _ = std::fs::remove_dir_all(directory(layout, alloc));
 }

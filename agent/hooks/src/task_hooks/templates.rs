@@ -24,9 +24,9 @@ const MEMORY_BYTES: u64 = 256 << 20;
 const QUICKLY: Duration = Duration::from_secs(1);
 static QUICK: Semaphore = Semaphore::const_new(4);
 static SLOW: Semaphore = Semaphore::const_new(2);
-/// Answers that come together are rendered together.
+/// A short delay, so that answers that arrive together cause one rendering.
 const GATHER: Duration = Duration::from_millis(10);
-/// A failure may be the disk's, which tells nobody when it has room again.
+/// Failed renderings are retried on a timer, since nothing signals that a full disk has space again.
 const RETRY: Duration = Duration::from_secs(30);
 
 type Watches = BTreeMap<Query, (Credentials, watch::Receiver<Answer>)>;
@@ -41,7 +41,7 @@ pub(super) async fn run(hook: &HookContext, index: usize) {
     if template.once && has_rendered {
         return hook.set(State::Ready(Runs::All));
     }
-    // It may use their tokens.
+    // Wait for the earlier hooks, since the template may use their tokens.
     let tokens = |states: &super::States| {
         states.range(..HookId::Template(0)).all(|(_, state)| matches!(state, State::Ready(_)))
     };
@@ -53,13 +53,14 @@ pub(super) async fn run(hook: &HookContext, index: usize) {
         match round(hook, &context, (index, template), &mut watches).await {
             Ok(None) => {
                 has_rendered = true;
-                // Without the mark, the next agent only renders it again before a start.
+                // A failure is harmless: without the marker, the next agent just renders the template again before a
+                // start.
                 let _ = hook_state.put(&mark, &true);
                 if template.once {
                     return hook.set(State::Ready(Runs::All));
                 }
             }
-            // A restart is better off with the last rendering than with none.
+            // It is better to restart the task with the last rendering than not to restart it.
             Ok(Some(_)) if has_rendered => hook.set(State::Ready(Runs::UpTo(context.run))),
             Ok(Some(lack)) => hook
                 .set(State::Waiting(format!("{lack}, which the template {:?} uses", template.destination))),
@@ -104,7 +105,7 @@ async fn settled_change(watches: &mut Watches, (quiet, most): (Duration, Duratio
     let _ = timeout_at(Instant::now() + most.max(GATHER), settle).await;
 }
 
-/// Renders with the answers that there are, and watches what that used. Returns what it still lacks.
+/// Renders with the answers available, and watches the queries that were used. Returns what is still missing.
 async fn round(
     hook: &HookContext,
     context: &TaskContext,
@@ -128,7 +129,7 @@ async fn round(
     watches.retain(
         |_, (credentials, _)| !matches!(credentials, Credentials::Vault(held, _) if Some(&*held) != vault_token.as_ref()),
     );
-    // The task has these until its file is replaced, so their leases are renewed whatever this rendering does.
+    // The task uses these secrets until its file is replaced, so their leases are renewed whatever this rendering does.
     let (hook_state, in_file) = (context.hook_state(), format!("secrets-{index}"));
     let held: Vec<Query> = hook_state.get(&in_file);
     let (outcome, used) = loop {
@@ -143,7 +144,7 @@ async fn round(
                 used: watches.keys().cloned().collect(),
             },
         };
-        // Until it is whole, what it has not come to yet may still be needed.
+        // An incomplete rendering may still need queries that it has not reached yet, so keep every watch until then.
         if !matches!(outcome, Outcome::Unanswered(_)) {
             watches.retain(|query, _| used.contains(query) || held.contains(query));
         }
@@ -154,7 +155,7 @@ async fn round(
             }
             let credentials = credentials(hook, context, query, vault_token.as_ref()).await?;
             let answers = lookups::watch(&hook.sources.lookups, query.clone(), credentials.clone());
-            // Another task may have had it for long.
+            // The watch may already have an answer, if another task uses the same query.
             has_news |= answers.borrow().value.is_some();
             watches.insert(query.clone(), (credentials, answers));
         }
@@ -186,7 +187,7 @@ async fn round(
     }
 }
 
-/// On whose authority a query is made.
+/// Chooses the credentials with which a query is made.
 async fn credentials(
     hook: &HookContext,
     context: &TaskContext,
@@ -219,7 +220,7 @@ async fn render(request: &Request) -> Result<Rendering> {
     call().await
 }
 
-/// The child's side.
+/// The entry point of the helper process that renders a template.
 pub fn serve() -> Result<()> {
     helper::serve(|request| helper::confine(MEMORY_BYTES).map(|()| taskward_template::render(request)))
 }

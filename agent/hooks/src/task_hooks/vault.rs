@@ -1,4 +1,5 @@
-//! A task's Vault token: got by its identity in a cluster, and made from the agent's own standalone.
+//! A task's Vault token. In a cluster it comes from a login with the task's identity, and on a standalone node it is
+//! created with the agent's token.
 
 use crate::vault::{Auth, Response};
 
@@ -15,7 +16,7 @@ use crate::revocation::{self, Token, VAULT_TOKEN};
 use crate::vault::{Lease, VaultToken};
 use crate::web::{Backoff, Call, is_denial};
 
-/// Of a token that we make. It is renewed, so this is how long it outlasts the agent or a power cut.
+/// The TTL of a token that we create. Tokens are renewed, so this is how long one outlives the agent or a power cut.
 const LIFETIME: &str = "24h";
 
 pub(super) async fn run(hook: &HookContext) {
@@ -42,7 +43,7 @@ pub(super) async fn run(hook: &HookContext) {
     }
 }
 
-/// Hands over the token that there is, and then renews or replaces it when that is due.
+/// Delivers the current token, and then renews or replaces it when that is due.
 async fn round(hook: &HookContext, context: &TaskContext, wanted: &Vault) -> Result<()> {
     let (host, hook_state) = (&context.host, context.hook_state());
     let namespace = wanted.namespace.clone().or_else(|| host.config.vault.as_ref()?.namespace.clone());
@@ -106,7 +107,7 @@ async fn log_in(
             .role
             .as_ref()
             .map_or("auth/token/create".into(), |role| format!("auth/token/create/{role}"));
-        // With no policy named, Vault would give it all those of the agent's token.
+        // With no policy named, Vault would give the new token all the policies of the agent's token.
         let is_bare = wanted.role.is_none() && wanted.policies.is_empty();
         let policies = if is_bare { json!(["default"]) } else { json!(wanted.policies) };
         let body = json!({"policies": policies, "ttl": LIFETIME, "display_name": context.alloc.name()});

@@ -32,7 +32,7 @@ use crate::state::Reconciler;
 use crate::store::{Batch, Contents, Store, Written, unstored};
 
 pub struct Executor {
-    /// We alone change it. A [`Handle`] can read it between messages.
+    /// Only the executor changes the state. A [`Handle`] can read it between messages.
     state: watch::Sender<Reconciler>,
     host: Arc<Host>,
     drivers: Drivers,
@@ -42,27 +42,27 @@ pub struct Executor {
     reports: Reports,
     node: watch::Receiver<Arc<Node>>,
     link: mpsc::Receiver<LinkEvent>,
-    /// Nothing else is taken in before the supervisor has first answered.
+    /// No other message is handled until the supervisor has connected once.
     has_connected: bool,
     supervisor: Option<Requests>,
     batches: mpsc::Sender<Batch>,
     written: mpsc::Receiver<Result<Written, String>>,
     guard: Option<Guard>,
-    /// `None` while a scan has it.
+    /// `None` while a scan is using the scanner.
     scanner: Option<Scanner>,
 
     work: JoinSet<Finished>,
     /// Dropping a sender cancels the work.
     preparations: HashMap<RunId, oneshot::Sender<()>>,
-    /// The same, with whether the run is still wanted.
+    /// Work by external drivers: a sender that cancels it when dropped, and whether the run is still wanted.
     external: HashMap<RunId, (oneshot::Sender<()>, watch::Sender<bool>)>,
 }
 
-/// What a piece of work ends with.
+/// The result of a piece of background work.
 enum Finished {
     Done(Done),
     Scan(Box<Scanner>, Done),
-    /// It was cancelled, or the reconciler does not wait for it.
+    /// The work was cancelled, or the reconciler does not wait for it.
     Nothing,
 }
 
@@ -79,7 +79,7 @@ impl Clock for SystemClock {
 }
 
 impl Executor {
-    /// With `is_shutting_down`, it stops every task and starts none.
+    /// If `is_shutting_down` is set, the executor stops every task and starts none.
     pub fn new(
         host: Arc<Host>,
         (drivers, hooks, reports): (Drivers, Arc<Hooks>, Reports),
@@ -144,7 +144,7 @@ impl Executor {
         Ok(())
     }
 
-    /// Returns once a power cut would undo nothing.
+    /// Returns once every change has been synced to disk.
     pub async fn sync_store(&mut self) -> Result<()> {
         self.handle(Message::Command(Command::SyncStore, oneshot::channel().0));
         self.run_until(Reconciler::is_stored).await
@@ -197,7 +197,7 @@ impl Executor {
             }
             Finished::Nothing => return,
         };
-        // The run may have been cancelled and asked for again since, and that work must go on.
+        // The run may have been cancelled and requested again since, so only a finished entry is removed.
         if let Done::RunPrepared(run, _) = &done
             && self.preparations.get(run).is_some_and(oneshot::Sender::is_closed)
         {

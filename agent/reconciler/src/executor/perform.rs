@@ -21,14 +21,15 @@ use crate::ports::Scope;
 use crate::store::unstored;
 
 impl Executor {
-    /// Adds to `answers` what the reconciler is to hear at once.
+    /// Results that are known immediately are added to `answers`.
     pub(super) fn perform(&mut self, action: Action, answers: &mut VecDeque<Message>) {
         match action {
             // A supervisor that is this far behind is disconnected, and the next one gets the whole state.
             Action::Supervisor(request) => {
                 _ = self.supervisor.take_if(|queue| queue.try_send(request).is_err())
             }
-            // There is room, as nothing is in flight. If the thread has ended, its other channel says so.
+            // The channel has room, as no batch is in flight. If the store's thread has ended, its reply channel shows
+            // it.
             Action::Store(batch) => _ = self.batches.try_send(batch),
             Action::NoteUnstored(changes) => unstored::write(&self.host.layout, &changes)
                 .unwrap_or_else(|error| tracing::warn!("{error:#}")),
@@ -122,7 +123,7 @@ impl Executor {
         cancel
     }
 
-    /// For work whose failure is only logged.
+    /// Spawns work that nothing waits for. A failure is only logged.
     fn spawn_unawaited(
         &mut self,
         work: impl Future<Output = anyhow::Result<taskward_sys::Result<()>>> + Send + 'static,
@@ -230,7 +231,7 @@ impl Executor {
         });
     }
 
-    /// On a thread of its own, so that one that hangs holds up nothing else.
+    /// Each collection has its own thread, so that one that hangs blocks nothing else.
     fn collect(&mut self, id: AllocId) {
         let (layout, tasks) = (self.host.layout.clone(), self.task_names(id));
         let collect = move || {

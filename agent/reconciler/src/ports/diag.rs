@@ -21,7 +21,7 @@ const ATTRIBUTE_CGROUP_ID: u16 = 21;
 const SOURCE_PORT_AT_LEAST: u8 = 2;
 const SOURCE_PORT_AT_MOST: u8 = 3;
 
-/// All but `SYN_RECV`, `TIME_WAIT` and `NEW_SYN_RECV`, which no process holds. Bit 13 asks for TCP
+/// Every TCP state except `SYN_RECV`, `TIME_WAIT` and `NEW_SYN_RECV`, which no process holds. Bit 13 asks for TCP
 /// sockets that are only bound, and kernels before 6.8 ignore it.
 const STATES: u32 = 0x3ffe & !(1 << 3 | 1 << 6 | 1 << 12);
 const STATE_CLOSE: u8 = 7;
@@ -34,7 +34,7 @@ pub struct Listed {
     pub endpoint: Endpoint,
     pub state: SocketState,
     pub inode: u32,
-    /// Where the socket was created.
+    /// The id of the cgroup in which the socket was created.
     pub cgroup: Option<u64>,
 }
 
@@ -47,7 +47,7 @@ pub fn list(ports: &RangeInclusive<u16>) -> Result<Vec<Listed>> {
     list_in(STATES, ports)
 }
 
-/// Those on any port that wait for peers.
+/// The listening and unconnected sockets on any port.
 pub fn unconnected() -> Result<Vec<Listed>> {
     list_in(UNCONNECTED, &(1..=u16::MAX))
 }
@@ -122,7 +122,7 @@ fn parse(protocol: Protocol, body: &[u8]) -> Option<Listed> {
     let [family, state] = field(body, 0)?;
     let is_v6 = i32::from(family) == libc::AF_INET6;
     let ip = if is_v6 { IpAddr::from(field::<16>(body, 8)?) } else { IpAddr::from(field::<4>(body, 8)?) };
-    // No inode: its process has closed it, or has yet to accept it from a listener that we do see.
+    // A socket with no inode has been closed, or has yet to be accepted from a listener that we do see.
     let inode = field(body, 68).map(u32::from_ne_bytes).filter(|&inode| inode != 0)?;
 
     let (mut dual_stack, mut cgroup) = (is_v6, None);

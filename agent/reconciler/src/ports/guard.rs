@@ -16,7 +16,7 @@ pub struct Guard {
     netns: u64,
     leases: Leases,
     binds: AsyncFd<Binds>,
-    /// The kernel's count, as last read.
+    /// The kernel's count of dropped bind events, as last read.
     dropped: u64,
 }
 
@@ -29,7 +29,7 @@ impl Guard {
         Ok(Self { netns: holders::own_netns()?, leases: Leases::open(bpffs)?, binds, dropped: 0 })
     }
 
-    /// An address with no allocation is refused to every task, and to no other process.
+    /// Sets who may bind a port. An address with no allocation is refused to tasks, but not to other processes.
     pub fn set(
         &mut self,
         port: u16,
@@ -57,7 +57,7 @@ impl Guard {
         }
     }
 
-    /// The binds in our network namespace, and whether any were left out.
+    /// Returns the binds in our network namespace, and whether the kernel dropped any events.
     pub fn drain(&mut self) -> (Vec<Bind>, bool) {
         let mut binds = self.binds.get_mut().drain();
         binds.retain(|bind| bind.netns == self.netns);

@@ -44,7 +44,7 @@ fn numbered<T: std::str::FromStr>(directory: &str) -> impl Iterator<Item = T> + 
         .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
 }
 
-/// In order of pid, so a forking server's first process comes before its workers.
+/// Visits sockets in pid order, so a forking server's first process comes before its workers.
 fn each_socket(mut visit: impl FnMut(SocketFd, u32) -> ControlFlow<()>) {
     let mut handles = numbered("/proc")
         .flat_map(|pid| numbered(&format!("/proc/{pid}/fd")).map(move |fd| SocketFd { pid, fd }));
@@ -66,8 +66,8 @@ pub fn find(mut inodes: HashSet<u32>) -> HashMap<u32, SocketFd> {
     found
 }
 
-/// TCP sockets that are bound, and neither listen nor connect. Before Linux 6.8 nothing lists them,
-/// so we borrow each TCP socket that is not `listed` and ask it.
+/// Finds TCP sockets that are bound but neither listening nor connected. Before Linux 6.8 nothing lists them, so we
+/// duplicate each TCP socket that is not in `listed` and query it.
 pub fn unlisted(mut listed: HashSet<u32>) -> Result<Vec<(Endpoint, u32)>> {
     let netns = own_netns()?;
     let mut found = Vec::new();
@@ -93,7 +93,7 @@ fn bound_endpoint(handle: SocketFd, netns: u64) -> Option<Endpoint> {
     (address.port() != 0 && netns_of(&socket).ok()? == netns).then_some(Endpoint { address, dual_stack })
 }
 
-/// Binds a TCP socket that the host hooks pass over.
+/// Binds a TCP socket with a mark that makes our BPF programs ignore it.
 pub fn trial_bind(address: SocketAddr) -> std::io::Result<OwnedFd> {
     let family = if address.is_ipv6() { AddressFamily::INET6 } else { AddressFamily::INET };
     let socket = rustix::net::socket_with(family, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;

@@ -1,4 +1,4 @@
-//! Lists the sockets on some ports, each with whose it is. It blocks.
+//! Lists the sockets on a set of ports, and finds the owner of each. A scan blocks.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::net::{Ipv4Addr, SocketAddr};
@@ -20,15 +20,15 @@ type Owner = Option<(AllocId, TaskName)>;
 pub struct Scope {
     /// The port numbers to look at, each with the allocations that lease it.
     pub ports: BTreeMap<u16, Vec<AllocId>>,
-    /// Also our tasks' listeners on other ports, and the process of every socket.
+    /// Also list our tasks' listeners on other ports, and find the process of every socket.
     pub everything: bool,
-    /// Ports on which even a rightful socket's process is wanted.
+    /// Ports on which to find the process even of the lease holder's own sockets.
     pub contested: BTreeSet<u16>,
     /// Ports on which to look for sockets that old kernels do not list.
     pub suspect: BTreeSet<u16>,
-    /// Addresses that become suspect if they cannot be bound. No task may be about to bind them.
+    /// Addresses to test by binding them, which become suspect if that fails. No task may be about to bind them.
     pub trials: Vec<SocketAddr>,
-    /// Forget which cgroups were strangers'.
+    /// Forget which cgroups were found not to belong to a task.
     pub afresh: bool,
 }
 
@@ -36,7 +36,7 @@ pub struct Scope {
 pub struct Scanner {
     tree: Cgroup,
     lists_bound_sockets: Option<bool>,
-    /// By cgroup id, which is never reused.
+    /// Owners by cgroup id. The kernel never reuses an id.
     owners: HashMap<u64, Owner>,
     handles: HashMap<u32, SocketFd>,
 }
@@ -74,7 +74,7 @@ impl Scanner {
             wanted.iter().copied().filter(|inode| !self.handles.contains_key(inode)).collect(),
         ));
 
-        // A socket with no process has closed since, unless that process is merely out of our sight.
+        // A socket with no process has either closed since, or belongs to a process that we cannot see.
         if wanted.len() > self.handles.len() {
             let open: HashSet<u32> = diag::list(&range)?.iter().map(|socket| socket.inode).collect();
             listed.retain(|socket| self.handles.contains_key(&socket.inode) || open.contains(&socket.inode));
@@ -104,7 +104,7 @@ impl Scanner {
         let unknown = |owners: &HashMap<u64, Owner>| -> Vec<&Listed> {
             listed.iter().filter(|socket| socket.cgroup.is_some_and(|id| !owners.contains_key(&id))).collect()
         };
-        // A socket is nearly always its lessee's, so the whole tree is walked only when it is not.
+        // A socket nearly always belongs to the lease holder, so the whole tree is walked only when it does not.
         let lessees =
             unknown(&self.owners).into_iter().filter_map(|socket| scope.ports.get(&socket.endpoint.port()));
         for alloc in lessees.flatten().collect::<BTreeSet<_>>() {
@@ -120,7 +120,7 @@ impl Scanner {
     fn walk(&mut self, from: &Cgroup) -> Result<()> {
         for (cgroup, id) in from.descendants()? {
             let owner = self.owner_of_path(&cgroup.path().to_string_lossy());
-            // The Engine may have put a container outside our tree.
+            // Docker may have put a container outside our tree.
             if let Some(external) =
                 main_cgroup(&cgroup).filter(|external| !external.path().starts_with(cgroup.path()))
             {
@@ -157,7 +157,7 @@ impl Scanner {
             *pid != std::process::id() && (scope.everything || suspect.contains(&endpoint.port()))
         });
         let describe = |(endpoint, pid)| {
-            // A process that has gone since cannot be told from a stranger, and holds nothing now.
+            // Skip a process that has exited since: its owner cannot be found, and it holds no port now.
             let owner = self.owner_of_path(&cgroup::of_process(pid)?);
             Some(Socket {
                 protocol: Protocol::Tcp,

@@ -1,4 +1,4 @@
-//! In a cluster: takes in what the servers assign, and keeps track of what they have yet to hear.
+//! Cluster mode: applies what the servers assign, and tracks what has yet to be reported to them.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -14,22 +14,22 @@ use super::Reconciler;
 use crate::message::{Assigned, ServerCommand, ServerStatus};
 use crate::store::{JobRecord, Origin};
 
-/// None of it is stored: a new agent asks the servers, and tells them everything again.
+/// What the servers have been told. It is not stored: a new agent asks the servers and reports everything again.
 #[derive(Default)]
 pub struct ServerSync {
-    /// Changed since it was last taken for a report.
+    /// Allocations that have changed since they were last put in a report.
     unreported: BTreeSet<AllocId>,
-    /// Those in the report that is on its way.
+    /// Allocations in the report that is in flight.
     in_flight: Vec<AllocId>,
-    /// Those in reports that were never answered.
+    /// Allocations in reports that were never answered.
     unanswered: BTreeSet<AllocId>,
-    /// Any report but the last would bring these back to life in the servers' eyes.
+    /// Allocations that the servers marked lost. Any report but the final one would make them count as live again.
     lost: BTreeSet<AllocId>,
-    /// The servers have its final state, or no longer have it at all.
+    /// Allocations whose final state the servers have, or that the servers have deleted.
     settled: BTreeSet<AllocId>,
-    /// Restored with nothing running, before the servers have said whether it is still wanted.
+    /// Allocations restored with nothing running, which wait until the servers say whether they are still wanted.
     pub unconfirmed: BTreeSet<AllocId>,
-    /// Those whose predecessor on another node has ended.
+    /// Allocations whose predecessor on another node has ended.
     unblocked: BTreeSet<AllocId>,
 }
 
@@ -40,7 +40,7 @@ impl ServerSync {
         }
     }
 
-    /// Whether the servers have nothing more to learn of it.
+    /// Whether the servers need no more reports about the allocation.
     pub fn is_settled(&self, alloc: &Alloc) -> bool {
         alloc.state.assignment.is_none() || self.settled.contains(&alloc.state.id)
     }
@@ -109,11 +109,11 @@ impl Reconciler {
         } = assigned;
         let (is_known, now) = (self.allocs.contains_key(&id), self.clock.now());
         if is_known {
-            // A stop may come with a newer job than the one that it runs.
+            // A stop may come with a newer job than the one that the allocation runs, so that job is ignored.
             let job = stop.is_none().then(|| self.version_of(job, source, origin));
             self.allocs.entry(id).and_modify(|entry| entry.alloc.reassign(job, assignment, now.instant));
         } else if matches!(server_status, ServerStatus::Live | ServerStatus::Unknown) {
-            // Even one that is already stopped, which stays pending until we say that it has ended.
+            // Create it even if it is already stopped, since the servers keep it pending until we report its end.
             let job = self.version_of(job, source, origin);
             let placement = Placement { job, group, index, previous, failures: Vec::new() };
             let mut alloc = Alloc::place(id, placement, *self.index.borrow(), now);
@@ -124,7 +124,7 @@ impl Reconciler {
             return;
         }
 
-        // A power cut may have made us forget an end that they were told of.
+        // After a power cut we may have forgotten an end that we had already reported.
         let has_failed = self.alloc(id).is_some_and(|alloc| alloc.client_status() == ClientStatus::Failed);
         match server_status {
             ServerStatus::Live | ServerStatus::Unknown => _ = self.server_sync.settled.remove(&id),
@@ -139,7 +139,7 @@ impl Reconciler {
         self.step(id, stop.map_or(Input::Tick, Input::Stop));
     }
 
-    /// Allocations of one group and version share a record.
+    /// Returns the stored version for a job. Allocations of the same group and version share one.
     fn version_of(&mut self, job: Job, source: Arc<Value>, origin: Origin) -> Arc<JobVersion> {
         let key: JobKey = job.key.clone();
         let known = self.jobs.get(&key);
@@ -170,8 +170,8 @@ impl Reconciler {
         current
     }
 
-    /// We know all that the servers want. They are told everything, since a report may have been
-    /// lost, and since a node that was out of touch is not ready until it has reported.
+    /// Called once we have all the servers' assignments. Every allocation is reported again, since a report may have
+    /// been lost, and a node that was disconnected is not ready until it has reported.
     fn confirm_all(&mut self) {
         self.server_sync.unanswered.extend(self.server_sync.in_flight.drain(..));
         let ids: Vec<AllocId> = self.assigned().map(|alloc| alloc.state.id).collect();
@@ -193,7 +193,7 @@ impl Reconciler {
         self.server_sync.in_flight = allocs.filter(is_due).take(most).map(|alloc| alloc.state.id).collect();
     }
 
-    /// The allocations of the report that is on its way.
+    /// The allocations in the report that is in flight.
     pub fn in_report(&self) -> impl Iterator<Item = &Alloc> {
         self.server_sync.in_flight.iter().filter_map(|&id| self.alloc(id))
     }
@@ -205,7 +205,7 @@ impl Reconciler {
         server_sync.unanswered.retain(|_| !is_last);
     }
 
-    /// The servers have accepted the report, with the final state of each of these.
+    /// Records that the servers accepted the report, which held the final state of the `ended` allocations.
     fn settle_reported(&mut self, ended: Vec<AllocId>) {
         self.server_sync.in_flight.clear();
         ended
@@ -214,12 +214,12 @@ impl Reconciler {
             .for_each(|id| self.server_sync.settle(id));
     }
 
-    /// Those that the servers may still count as holding their ports.
+    /// The allocations that the servers may still count as holding their ports.
     pub fn unsettled(&self) -> impl Iterator<Item = &Alloc> {
         self.assigned().filter(|alloc| !alloc.has_ended() || !self.server_sync.is_settled(alloc))
     }
 
-    /// Stops those that may not outlive contact with the servers by so long.
+    /// Stops the allocations whose limit on disconnection is no longer than `silence`.
     fn stop_disconnected(&mut self, silence: Duration) {
         let limit =
             |alloc: &Alloc| Some((alloc.state.id, alloc.state.assignment.as_ref()?.stop_after_disconnect?));
@@ -229,7 +229,7 @@ impl Reconciler {
         }
     }
 
-    /// A predecessor that this node does not have.
+    /// The allocation's predecessor, if that is not on this node.
     pub(super) fn elsewhere(&self, alloc: &Alloc) -> Option<AllocId> {
         let is_new = alloc.state.assignment.is_some() && !alloc.has_run();
         alloc.state.previous.filter(|previous| is_new && !self.allocs.contains_key(previous))
@@ -241,7 +241,7 @@ impl Reconciler {
         self.elsewhere(alloc).filter(|_| waits)
     }
 
-    /// Each allocation that waits for one on another node, with that one.
+    /// Pairs of an allocation and the predecessor on another node that it waits for.
     pub fn waiting_for_other_nodes(&self) -> Vec<(AllocId, AllocId)> {
         let waiting = self.deadlines.iter().filter_map(|&(_, id)| self.alloc(id));
         waiting.filter_map(|alloc| Some((alloc.state.id, self.awaited_elsewhere(alloc)?))).collect()
@@ -252,11 +252,11 @@ impl Reconciler {
         self.step(id, Input::Tick);
     }
 
-    /// What it must wait for beyond its own lineage on this node.
+    /// The allocation that this one must wait for, other than its own predecessors on this node.
     pub(super) fn assigned_predecessor(&self, alloc: &Alloc) -> Option<Predecessor> {
         let max_kill_timeout = self.settings.config.client.max_kill_timeout;
         let preempted = alloc.state.assignment.as_ref()?.preempted.iter().filter_map(|&id| self.alloc(id));
-        // Servers name no predecessor for what was lost or stopped before its replacement could be placed.
+        // The servers name no predecessor if it was lost or stopped before its replacement could be placed.
         let siblings = self
             .jobs
             .get(&alloc.state.job)?
@@ -272,7 +272,7 @@ impl Reconciler {
             .find(|other| !other.has_ended())
             .map(|other| other.as_predecessor(max_kill_timeout))
             .or_else(|| {
-                // Its own group is the best guess at how long that one takes to stop.
+                // This allocation's own group is the best guess at how long the remote predecessor takes to stop.
                 Some(Predecessor {
                     id: self.awaited_elsewhere(alloc)?,
                     ..alloc.as_predecessor(max_kill_timeout)

@@ -14,7 +14,7 @@ use taskward_model::time::{Instant, Span};
 use super::Reconciler;
 use crate::action::Action;
 
-/// Many allocations that end together cause one look.
+/// A short delay, so that many allocations that end together cause only one check.
 const GATHER: Duration = Duration::from_millis(100);
 /// Beyond this the disk itself is stuck, and more threads would not help.
 const MAX_THREADS: usize = 64;
@@ -23,12 +23,12 @@ const MAX_THREADS: usize = 64;
 pub struct Collector {
     look_at: Option<Instant>,
     measuring: bool,
-    /// With why it was taken, and its deadline until that has passed.
+    /// Collections in progress, each with its reason and, until that has passed, its deadline.
     threads: BTreeMap<AllocId, (String, Option<Instant>)>,
     retry_at: BTreeMap<AllocId, Instant>,
-    /// Asked for by the `gc` command, and not begun.
+    /// Collections that the `gc` command asked for and that have not begun.
     forced: BTreeSet<AllocId>,
-    /// To be collected once they have ended, because the servers no longer have them.
+    /// Allocations to collect as soon as they end, because the servers no longer have them.
     discarded: BTreeSet<AllocId>,
 }
 
@@ -55,11 +55,11 @@ impl Collector {
     }
 }
 
-/// What has become of some allocations' collections.
+/// The outcome of collecting a set of allocations.
 #[derive(Default)]
 pub struct Collected {
     pub done: Vec<AllocId>,
-    /// Each with the cause.
+    /// The collections that are stuck, each with its cause.
     pub stuck: BTreeMap<AllocId, String>,
 }
 
@@ -79,7 +79,7 @@ impl Reconciler {
         }
     }
 
-    /// What has become of each, or `None` while any is still under way.
+    /// The outcome for these allocations, or `None` while any is still being collected.
     pub fn collected(&self, ids: &[AllocId]) -> Option<Collected> {
         let collector = &self.collector;
         let is_pending = |id: &AllocId| {
@@ -92,13 +92,13 @@ impl Reconciler {
         let mut report = Collected::default();
         for &id in ids {
             match self.alloc(id).map(|alloc| &alloc.state.collection) {
-                // One that ended long ago is forgotten as soon as it is collected.
+                // An allocation that ended long ago is forgotten as soon as it is collected.
                 None | Some(Some(Collection::Done(_))) => report.done.push(id),
                 Some(Some(Collection::Stuck(cause))) => _ = report.stuck.insert(id, cause.clone()),
                 Some(None) if collector.threads.len() >= MAX_THREADS => {
                     report.stuck.insert(id, format!("{MAX_THREADS} earlier removals have not returned"));
                 }
-                // A successor has come to need it.
+                // It was skipped because a successor now needs its directory.
                 Some(None) => {}
             }
         }
@@ -176,7 +176,7 @@ impl Reconciler {
         }
     }
 
-    /// Those that have ended and whose directory nothing needs, the longest ended first.
+    /// The ended allocations whose directories are no longer needed, in the order in which they ended.
     pub fn collectable(&self) -> Vec<AllocId> {
         let allocs = || self.allocs.values().map(|entry| &entry.alloc);
         let unprepared = allocs()

@@ -1,4 +1,4 @@
-//! What front ends ask for.
+//! Handles commands from the front ends.
 
 use taskward_model::ids::{AllocId, TaskName};
 use taskward_model::job::Signal;

@@ -11,16 +11,16 @@ use taskward_supervisor::protocol::RunId;
 use super::Reconciler;
 use crate::action::Action;
 
-/// One pass is under way at a time, so that the last to write has the latest list.
+/// Only one update of the cpusets runs at a time, so that the last write has the latest list.
 #[derive(Default)]
 pub struct CpusetManager {
     /// The live allocations that have cores.
     owners: BTreeSet<AllocId>,
-    /// The shared processors have changed, or may have while we were down.
+    /// The set of shared CPUs has changed, or may have changed while the agent was down.
     is_moved: bool,
-    /// The common cpuset outlives runs, and may be as an allocation that is now forgotten left it.
+    /// Whether an update has run yet. One is always needed, since the common cpuset outlives forgotten allocations.
     has_passed: bool,
-    /// Runs that have started since the last pass.
+    /// Runs that have started since the last update.
     newcomers: BTreeSet<RunId>,
     pub is_busy: bool,
 }
@@ -48,7 +48,7 @@ impl Reconciler {
         self.cpusets.owners.iter().filter_map(|&id| self.alloc(id))
     }
 
-    /// For an allocation that is about to be placed.
+    /// Chooses the cores of an allocation that is about to be placed.
     pub(super) fn choose_cores(&self, alloc: &Alloc) -> Cores {
         let taken = self.core_owners().map(|owner| (&owner.state.cores, owner.is_stopping()));
         alloc

@@ -1,4 +1,4 @@
-//! Carries out what the lifecycle asks for, and takes in the results.
+//! Carries out the lifecycle's effects, and handles their results.
 
 use taskward_model::ids::{AllocId, TaskName};
 use taskward_model::lifecycle::{Effect, Event, EventKind, Input};
@@ -59,7 +59,7 @@ impl Reconciler {
         }
     }
 
-    /// The part of an effect that had to wait for the store.
+    /// Carries out the part of an effect that had to wait for the store.
     pub(super) fn carry_out_stored(&mut self, id: AllocId, effect: Effect) {
         match effect {
             Effect::Prepare => self.build_directory(id),
@@ -74,7 +74,8 @@ impl Reconciler {
                 self.supervisor.runs.remove(&name);
                 self.release_external(&name);
                 self.send(Request::Acknowledge(name));
-                // A release is refused while a run remains, so one may have come too early.
+                // The supervisor refuses to release a group that still has a run, so an earlier release may have
+                // failed.
                 if self.has_ended(id) {
                     self.send(Request::Release(naming::group(id)));
                 }

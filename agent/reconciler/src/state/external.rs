@@ -1,4 +1,4 @@
-//! Runs whose process a driver starts itself. The driver is asked for the process, and for what it knows of the end.
+//! Handles runs whose process a driver starts. The driver is asked for the process, and later for its exit status.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -16,21 +16,21 @@ use crate::action::{Action, ExternalAction};
 #[derive(Default)]
 pub struct ExternalRuns {
     stages: BTreeMap<RunId, Stage>,
-    /// Runs that may be of an earlier boot. What their drivers have of them stays until their ends are stored.
+    /// Runs that may belong to an earlier boot. Their drivers keep their records until their ends are stored.
     pub unread: BTreeSet<RunId>,
 }
 
-/// A run that is simply running has none.
+/// What the driver is doing for a run. A run that is simply running has no stage.
 enum Stage {
     Starting,
-    /// What to tell the supervisor. It is kept until that has been acted on, since the supervisor may die first.
+    /// The request for the supervisor. It is kept until it has taken effect, since the supervisor may die first.
     Started(Request),
     Concluding,
     Concluded(Finish),
 }
 
 impl ExternalRuns {
-    /// Such a run may have finished the allocation's work, so none of its tasks starts meanwhile.
+    /// An unread run may have finished the allocation's work, so none of its tasks starts while there is one.
     pub fn has_unread(&self, alloc: AllocId) -> bool {
         self.unread.iter().any(|run| run.task.group == naming::group(alloc))
     }
@@ -58,7 +58,7 @@ impl Reconciler {
         self.actions.push(Action::External(run.clone(), action));
     }
 
-    /// The supervisor waits to be told of the run's process.
+    /// Has the driver start the process of a run that the supervisor has reserved.
     pub(super) fn start_external(&mut self, id: AllocId, task: &TaskName, run: &RunId) {
         let Some(state) = self.alloc(id).and_then(|alloc| alloc.state.tasks.get(task)) else { return };
         // After a crash the supervisor may be ahead of the store.
@@ -90,7 +90,7 @@ impl Reconciler {
         self.send(request);
     }
 
-    /// What the lifecycle is to hear of the run. An end is held back until the driver has concluded it.
+    /// Returns the status to give to the lifecycle. An exit is held back until the driver has completed it.
     pub(super) fn review_external(
         &mut self,
         id: AllocId,
@@ -166,7 +166,7 @@ impl Reconciler {
         }
     }
 
-    /// Nothing relays the run's output.
+    /// Asks the driver to resume the output of a run that nothing is relaying.
     pub(super) fn recover_output(&mut self, run: &RunId, detachment: Detachment) {
         self.ask_driver(run, ExternalAction::Recover(detachment));
         if !self.supervisor.runs.contains(run) && detachment != Detachment::Reboot {

@@ -8,7 +8,7 @@ use taskward_runtime::error::{Result, StartError};
 
 /// An allocation counts with all its tasks, from its first start to its end.
 pub struct FdBudget {
-    /// How many tasks there is room for, if that is limited.
+    /// How many tasks the descriptor limit allows, if there is a limit.
     room: Option<u64>,
     holders: BTreeMap<AllocId, u64>,
     taken: u64,
@@ -30,7 +30,7 @@ impl FdBudget {
         Ok(())
     }
 
-    /// Whether or not there is room.
+    /// Counts the allocation's tasks, even if that exceeds the budget.
     pub fn take(&mut self, alloc: &Alloc) {
         let count = alloc.state.tasks.len() as u64;
         self.taken += count - self.holders.insert(alloc.state.id, count).unwrap_or(0);

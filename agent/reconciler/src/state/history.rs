@@ -19,7 +19,7 @@ impl Reconciler {
             && !self.is_alive(job)
     }
 
-    /// How long things are remembered, which is less when there are too many.
+    /// How long history is kept. The time is shortened when there are too many allocations.
     fn history(&self, now: Instant) -> Duration {
         let settings = &self.settings.config.taskward;
         let collected = self.allocs.values().map(|entry| &entry.alloc).filter(|alloc| is_collected(alloc));
@@ -28,8 +28,8 @@ impl Reconciler {
         ages.get(settings.history_limit as usize).map_or(settings.history, |&age| age.min(settings.history))
     }
 
-    /// The last allocation of a place stays as long as its job, or the planner would place it again.
-    /// Nothing is forgotten before the store has its end, or the next agent would bring it back.
+    /// The last allocation of each group and index stays as long as its job, or the planner would place it again.
+    /// Nothing is forgotten before its end is stored, or the next agent would bring it back.
     pub(super) fn forget_old(&mut self) {
         let now = self.clock.now().instant;
         let history = self.history(now);

@@ -16,13 +16,13 @@ use crate::store::{JobRecord, Origin};
 pub struct JobEntry {
     pub record: JobRecord,
     pub current: Arc<JobVersion>,
-    /// Those that allocations still run, and the last stable one.
+    /// The earlier versions that allocations still run, and the last stable version.
     pub earlier: BTreeMap<u64, JobRecord>,
-    /// Oldest first.
+    /// The job's allocations, oldest first.
     pub allocs: Vec<AllocId>,
-    /// What the last plan could not do.
+    /// How many allocations the last plan held back, by group and reason.
     pub holds: BTreeMap<(GroupName, Hold), u32>,
-    /// When it was last submitted or stopped, or else as early as its allocations show.
+    /// When the job was last submitted or stopped. After a restart this is estimated from its allocations.
     pub changed: Instant,
 }
 
@@ -48,7 +48,7 @@ impl JobEntry {
 }
 
 impl Reconciler {
-    /// The answer comes once the change is safe from a power cut.
+    /// Queues a change to a job. The reply is sent once the change has been synced to disk.
     pub(super) fn change(&mut self, change: Change, reply: Reply) {
         match self.settings.config.cluster() {
             Some(_) => _ = reply.send(Err(CommandError::InCluster)),
@@ -56,7 +56,7 @@ impl Reconciler {
         }
     }
 
-    /// The submission that dispatching a parameterized job comes to.
+    /// Turns a dispatch of a parameterized job into the submission of a child job.
     pub fn dispatch(
         &self,
         key: JobKey,
@@ -127,7 +127,7 @@ impl Reconciler {
     pub(super) fn adopt_job(&mut self, record: JobRecord, current: Arc<JobVersion>) {
         let (key, stopped) = (record.key.clone(), record.stopped);
         match self.jobs.get_mut(&key) {
-            // What we hold may have moved on since the proposal was copied from it.
+            // Our record may have changed since the proposal was copied from it.
             Some(job) if job.record.version == record.version => {
                 job.record.stopped |= stopped;
                 job.changed = self.clock.now().instant;
@@ -162,7 +162,7 @@ impl Reconciler {
         self.jobs.insert(job.record.key.clone(), job);
     }
 
-    /// The jobs that a periodic or parameterized job has given rise to.
+    /// The child jobs of a periodic or parameterized job.
     pub(super) fn children<'a>(&'a self, parent: &'a JobKey) -> impl Iterator<Item = &'a JobEntry> {
         // A child's id starts with its parent's, so they follow it in the map.
         let related = self

@@ -73,11 +73,11 @@ struct Entry {
     deadline: Option<Instant>,
     /// No task starts before this batch is stored, because it has the ports that the task will use.
     ports_batch: u64,
-    /// Its directory is being made.
+    /// The allocation's directory is being built.
     preparing: bool,
     /// The run of each task that its hooks and its driver are preparing.
     starts: BTreeMap<TaskName, u32>,
-    /// When each task's latest run was decided on, until its start has been timed.
+    /// When each task's latest run was requested. The entry is removed once the start has been timed.
     untimed: BTreeMap<TaskName, (u32, Wall)>,
 }
 
@@ -94,7 +94,7 @@ pub struct Reconciler {
     /// Boxed, since a B-tree's nodes are often half empty.
     allocs: BTreeMap<AllocId, Box<Entry>>,
     deadlines: BTreeSet<(Instant, AllocId)>,
-    /// Who to wake when an allocation ends. Each also looks for itself, so this only saves time.
+    /// The allocations to wake when an allocation ends. They also check by themselves, so this only saves time.
     successors: BTreeMap<AllocId, BTreeSet<AllocId>>,
 
     plans: Plans,
@@ -106,19 +106,19 @@ pub struct Reconciler {
     fd_budget: FdBudget,
     collector: Collector,
     server_sync: ServerSync,
-    /// When the supervisor or the store last came back.
+    /// When the supervisor last reconnected or the store last recovered.
     recovered: Instant,
 
-    /// Effects not yet carried out. This and the next two are empty between messages.
+    /// Effects not yet carried out. This and the next two fields are empty between messages.
     effects: VecDeque<(AllocId, Effect)>,
-    /// The allocations that have had an input.
+    /// The allocations that have received an input during this message.
     stepped: BTreeSet<AllocId>,
     actions: Vec<Action>,
     #[cfg(test)]
     pub(crate) steps: Vec<Step>,
 }
 
-/// One call of the lifecycle, for the simulation to judge.
+/// One call of the lifecycle, for the simulation to check.
 #[cfg(test)]
 pub(crate) struct Step {
     pub before: taskward_model::lifecycle::AllocState,
@@ -129,7 +129,7 @@ pub(crate) struct Step {
 }
 
 impl Reconciler {
-    /// The only way in which anything changes.
+    /// Handles one message and returns the actions to carry out. Nothing else changes the reconciler's state.
     pub(crate) fn handle(&mut self, message: Message) -> Vec<Action> {
         match message {
             Message::Command(command, reply) => self.on_command(command, reply),
@@ -176,7 +176,7 @@ impl Reconciler {
         match report {
             Report::Input(id, input) => self.step(id, input),
             Report::Checked(id) => _ = self.stepped.insert(id),
-            // A driver that starts a process late makes its cgroups anew.
+            // A driver that starts a process late recreates the group's cgroups, so release them again.
             Report::Cleaned(id) if self.has_ended(id) => self.defer(id, Effect::Release, false),
             Report::Cleaned(_) => {}
             Report::Found { run, is_of_this_boot, answer } => {
@@ -229,7 +229,7 @@ impl Reconciler {
         self.allocs.insert(id, Box::new(entry));
     }
 
-    /// The only way in which an allocation's lifecycle moves.
+    /// Feeds one input to an allocation's lifecycle. Nothing else advances a lifecycle.
     fn step(&mut self, id: AllocId, input: Input) {
         let Some(world) = self.allocs.get(&id).map(|entry| self.world(&entry.alloc)) else { return };
         let Some(entry) = self.allocs.get_mut(&id) else { return };
@@ -288,7 +288,7 @@ impl Reconciler {
 
     pub(crate) fn world(&self, alloc: &Alloc) -> World {
         let max_kill_timeout = self.settings.config.client.max_kill_timeout;
-        // One that was stopped before it ran may have ended while the one before it has not.
+        // A predecessor that was stopped before it ran may have ended while its own predecessor has not.
         let waiting = alloc.state.stage == Stage::AwaitingPredecessor;
         let predecessor = || {
             let earlier = self.lineage(alloc).find(|earlier| !earlier.has_ended());
@@ -313,7 +313,7 @@ impl Reconciler {
         self.problem().map_or(self.recovered, |_| self.clock.now().instant)
     }
 
-    /// The allocations that came before it in its place, latest first, back to the last that ran.
+    /// The allocation's predecessors, latest first, back to the last one that ran.
     fn lineage<'a>(&'a self, alloc: &'a Alloc) -> impl Iterator<Item = &'a Alloc> {
         let before = |alloc: &Alloc| self.alloc(alloc.state.previous?);
         std::iter::successors(before(alloc), move |alloc| before(alloc).filter(|_| !alloc.has_run()))

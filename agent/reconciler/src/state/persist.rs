@@ -20,7 +20,8 @@ use crate::message::{Change, CommandError, Reply};
 use crate::store::{Batch, Contents, JobRecord, RecordId, Written};
 
 const RETRY: Duration = Duration::from_secs(1);
-/// For changes that no start or stop waits for. Written at once, they would compete with the restart that caused them.
+/// The delay before writing changes that no start or stop waits for. An immediate write would compete with the restart
+/// that caused them.
 const GATHER: Duration = Duration::from_millis(10);
 /// How long a stop waits for the store. A stalled disk must not keep a task alive.
 const STOP_TIMEOUT: Duration = Duration::from_millis(500);
@@ -30,18 +31,18 @@ const MAX_WAITING_CHANGES: usize = 256;
 
 #[derive(Default)]
 pub struct StoreQueue {
-    /// Changed, or gone.
+    /// Records that have changed or been removed.
     pub dirty: BTreeSet<RecordId>,
     changes: VecDeque<(Change, Reply)>,
     deferred: Deferred,
     in_flight: Option<InFlight>,
     last_sent: u64,
     last_written: u64,
-    /// The last batch to have come back, written or not.
+    /// The number of the last batch that the store answered, whether or not it was written.
     last_tried: watch::Sender<u64>,
     /// Set while the store is failing.
     pub retry_at: Option<Instant>,
-    /// Set while the disk is full, and the store lives on its reserved room. A write then shows whether that is over.
+    /// Set while the disk is full and the store uses its reserved space. A write at this time checks for free space.
     pub recheck_at: Option<Instant>,
     /// Set while changes are being gathered.
     write_at: Option<Instant>,
@@ -51,9 +52,9 @@ pub struct StoreQueue {
 struct Deferred {
     effects: Vec<(AllocId, Effect)>,
     durable: bool,
-    /// A task cannot start or stop until they are carried out.
+    /// A task cannot start or stop until these effects are carried out.
     urgent: bool,
-    /// When the stops among them go ahead, stored or not.
+    /// When the deferred stops go ahead, even if they are not stored yet.
     stops_due: Option<Instant>,
 }
 
@@ -140,7 +141,7 @@ impl Reconciler {
         self.store.deferred.durable |= durable;
     }
 
-    /// Ends once all that has changed so far would outlive us, or the store has failed or stalled.
+    /// Completes once every change so far would survive an agent restart, or the store has failed or stalled.
     pub(crate) fn stored(&self) -> impl Future<Output = ()> + use<> {
         let store = &self.store;
         let batch = if store.dirty.is_empty() { store.last_sent } else { store.next_batch() };
@@ -185,7 +186,7 @@ impl Reconciler {
         store.in_flight = Some(batch);
     }
 
-    /// The records as they are now, and those of them that are gone.
+    /// Returns the current contents of these records, and the ids of those that no longer exist.
     fn contents_of<'a>(&self, records: impl IntoIterator<Item = &'a RecordId>) -> (Contents, Vec<RecordId>) {
         let mut contents = Contents {
             boot_id: self.settings.boot_id.clone(),
@@ -208,9 +209,9 @@ impl Reconciler {
         (contents, removed)
     }
 
-    /// Leaves for the next agent what the store does not have, before something happens that depends on it.
+    /// Saves the unstored changes for the next agent, before something happens that depends on them.
     pub(super) fn note_unstored(&mut self) {
-        // So the note is newer than any batch that has been sent.
+        // Raise the index so that the saved changes are newer than any batch that has been sent.
         self.raise_index();
         let in_flight = self.store.in_flight.iter().flat_map(|batch| &batch.records);
         let (changes, _) =
@@ -218,14 +219,14 @@ impl Reconciler {
         self.actions.push(Action::NoteUnstored(changes));
     }
 
-    /// For a command that may be answered before the store has taken it.
+    /// Called for a command that may be answered before the store has written its change.
     pub(super) fn note_unstored_if_behind(&mut self) {
         if self.store.retry_at.is_some() || self.store.in_flight.is_some() {
             self.note_unstored();
         }
     }
 
-    /// At most one change to each job, since the next must build on it.
+    /// Takes at most one change for each job, since the next change must build on it.
     fn take_proposals(&mut self) -> Vec<(JobRecord, Arc<JobVersion>, Reply)> {
         let mut proposals: Vec<(JobRecord, _, _)> = Vec::new();
         for (change, reply) in std::mem::take(&mut self.store.changes) {
@@ -282,7 +283,7 @@ impl Reconciler {
         for (record, current, reply) in batch.proposals {
             let refusal = if record.stopped { CommandError::StopNotStored } else { CommandError::NotStored };
             answers.push((reply, refusal(error.to_owned())));
-            // Stopping may be the very way to free the disk.
+            // A stop takes effect even though it was not stored, since stopping may be how the disk gets freed.
             if record.stopped {
                 self.store.dirty.insert(record.id());
                 self.adopt_job(record, current);

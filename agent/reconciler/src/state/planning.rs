@@ -16,9 +16,9 @@ use super::jobs::JobEntry;
 use crate::message::Change;
 use crate::store::Origin;
 
-/// Many allocations that end together cause one plan.
+/// A short delay, so that many allocations that end together cause only one plan.
 const GATHER: Duration = Duration::from_millis(10);
-/// How soon we look whether a change that we proposed has been stored.
+/// How soon we check whether a change that we proposed has been stored.
 const RECHECK: Duration = Duration::from_millis(250);
 /// A schedule is in wall time, and that clock can jump while we sleep.
 const SCHEDULE_POLL: Duration = Duration::from_secs(5);
@@ -27,9 +27,9 @@ const SCHEDULE_POLL: Duration = Duration::from_secs(5);
 pub struct Plans {
     /// When each job is to be planned again.
     pub due: BTreeMap<JobKey, Instant>,
-    /// Jobs that wait for room.
+    /// Jobs that are waiting for resources.
     crowded_out: BTreeSet<JobKey>,
-    /// What live allocations have of the machine, if none has changed since it was counted.
+    /// The cached total of the resources that live allocations use. A change to any allocation clears it.
     pub used: Option<Share>,
 }
 
@@ -50,12 +50,12 @@ impl Reconciler {
         due.iter().for_each(|key| self.plan(key));
     }
 
-    /// Room may have come free.
+    /// Plans the jobs that wait for resources, since some may have been freed.
     pub(super) fn plan_crowded_out(&mut self) {
         self.plans.crowded_out.clone().iter().for_each(|key| self.plan_soon(key));
     }
 
-    /// The node's facts have changed.
+    /// Plans the jobs that a constraint holds back, after the node's attributes or metadata have changed.
     pub(super) fn plan_constrained(&mut self) {
         let is_held = |job: &JobEntry| job.holds.keys().any(|(_, hold)| matches!(hold, Hold::Constraint(_)));
         let held = self.jobs.iter().filter(|(_, job)| is_held(job)).map(|(key, _)| key.clone());
@@ -138,7 +138,7 @@ impl Reconciler {
         self.launch_if_due(key);
     }
 
-    /// Counted once for all the jobs that are planned together, and find no room.
+    /// The resources in use. The total is cached, since many jobs that do not fit may be planned together.
     fn used(&mut self) -> Share {
         let count = || {
             self.allocs.values().fold(Share::default(), |sum, entry| sum + planner::share_of(&entry.alloc))
@@ -146,7 +146,7 @@ impl Reconciler {
         *self.plans.used.get_or_insert_with(count)
     }
 
-    /// Nobody waits for the answer: the next plan sees whether it took effect.
+    /// Submits a change on the planner's behalf. The reply is ignored: the next plan sees whether it took effect.
     fn propose_own(&mut self, planner: &JobKey, change: Change) {
         if !self.store.has_change_for(change.key()) {
             self.change(change, oneshot::channel().0);
@@ -154,7 +154,7 @@ impl Reconciler {
         self.plan_at(planner, self.clock.now().instant + RECHECK);
     }
 
-    /// Launches that were missed while we were down come to one.
+    /// Launches a periodic job if it is due. All launches missed while the agent was down result in one.
     fn launch_if_due(&mut self, key: &JobKey) {
         let now = self.clock.now();
         // If the clock has gone back, we do not wait for it to catch up.
@@ -191,7 +191,7 @@ impl Reconciler {
         self.plan_soon(key);
     }
 
-    /// Whether anything of the job runs, or will without anyone's help.
+    /// Whether any allocation of the job is live, or will start without a user's action.
     pub(super) fn is_alive(&self, job: &JobEntry) -> bool {
         let waits = job.holds.keys().any(|(_, hold)| !matches!(hold, Hold::NotRescheduled(_)));
         job.allocs.iter().any(|&id| !self.has_ended(id))
@@ -201,12 +201,12 @@ impl Reconciler {
 }
 
 impl JobEntry {
-    /// The servers' jobs, and those whose record was lost, are only ever stopped here.
+    /// Jobs from the servers, and jobs whose record was lost, are planned here only to stop them.
     fn is_planned_here(&self) -> bool {
         self.record.stopped || !matches!(self.record.origin, Origin::StandIn | Origin::Servers { .. })
     }
 
-    /// A job that is parameterized too leaves its schedule to its children.
+    /// The next periodic launch. If the job is also parameterized, its dispatched children follow the schedule instead.
     pub fn next_launch(&self) -> Option<i64> {
         let job = &self.current.job;
         let periodic = job

@@ -1,7 +1,7 @@
 //! Leases ports, and decides when to look at who holds them.
 //!
-//! A lease is written to the kernel first and the sockets are scanned afterwards, so a stranger is
-//! seen by one or the other. One scan is in flight at a time, and answers all that asked before it.
+//! A lease is written to the kernel first and the sockets are scanned afterwards, so another process on the port is
+//! seen by one or the other. One scan is in flight at a time, and answers every request made before it began.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
@@ -24,14 +24,14 @@ use crate::ports::Scope;
 
 /// Binds are collected for this long, which bounds what a flood can cost us.
 const GATHER: Duration = Duration::from_millis(50);
-/// For what the hooks cannot see: implicit binds, and processes outside the observed cgroup.
+/// Periodic scans find what BPF cannot see: implicit binds, and processes outside the observed cgroup.
 const SWEEP_WITH_BPF: Duration = Duration::from_secs(10);
 const SWEEP_WITHOUT_BPF: Duration = Duration::from_secs(1);
 
 pub struct PortManager {
     pub leases: Leases,
     has_guard: bool,
-    /// When each leased number's holders last changed, on the clock that binds are stamped with.
+    /// When each leased port's holders last changed, on the clock that binds are stamped with.
     changed: BTreeMap<u16, Duration>,
     /// Leases on which a driver listens for its task.
     published: BTreeSet<SocketAddr>,
@@ -45,14 +45,14 @@ pub struct PortManager {
 /// What the next scan must answer.
 #[derive(Default)]
 struct Questions {
-    /// With whether their dynamic ports may be chosen again.
+    /// Allocations whose ports must be checked, each with whether its dynamic ports may be chosen again.
     claims: BTreeMap<AllocId, bool>,
     inspections: BTreeSet<AllocId>,
-    /// On leased ports.
+    /// Binds that were seen on leased ports.
     binds: Vec<(Duration, Bind)>,
-    /// Look at every lease.
+    /// Whether to scan every leased port.
     sweep: bool,
-    /// A cgroup that was a stranger's may be a task's by now.
+    /// Whether to forget cached owners, since an unknown cgroup may now belong to a task.
     afresh: bool,
 }
 
@@ -81,12 +81,12 @@ impl PortManager {
         }
     }
 
-    /// The end of a scan wakes us by itself.
+    /// There is no deadline during a scan, since its completion wakes the reconciler.
     pub fn deadline(&self) -> Option<Instant> {
         [self.drain_at, self.sweep_at].into_iter().flatten().min().filter(|_| matches!(self.scan, Scan::Idle))
     }
 
-    /// Whether [`Message::BindsWaiting`](crate::message::Message::BindsWaiting) would be news.
+    /// Whether the reconciler needs to be sent [`Message::BindsWaiting`](crate::message::Message::BindsWaiting).
     pub fn awaits_binds(&self) -> bool {
         self.drain_at.is_none()
     }
@@ -96,14 +96,14 @@ impl PortManager {
     }
 
     fn guard(&self, number: u16) -> Option<Action> {
-        // A driver's daemon is a process of the host's, so for it the port must be the host's.
+        // A driver's daemon is a host process, so a port that it publishes must be left open to the host.
         let owner = |&(ip, alloc)| {
             (ip, Some(alloc).filter(|_| !self.published.contains(&SocketAddr::new(ip, number))))
         };
         self.has_guard.then(|| Action::GuardPort(number, self.leases.on(number).iter().map(owner).collect()))
     }
 
-    /// The leased numbers among `numbers`, with their lessees.
+    /// A scan scope for these ports, with the allocations that lease each.
     pub fn scope(&self, numbers: impl Iterator<Item = u16>) -> Scope {
         let lessees = |number| self.leases.on(number).iter().map(|&(_, alloc)| alloc).collect();
         Scope { ports: numbers.map(|number| (number, lessees(number))).collect(), ..Scope::default() }
@@ -227,7 +227,7 @@ impl Reconciler {
         }
     }
 
-    /// An allocation that leases a port and has no socket on it is named by a main process.
+    /// If an allocation leases a port but has no socket on it, names it by one of its tasks' main processes.
     fn name_process(&self, party: Party) -> Party {
         let tasks =
             party.alloc.and_then(|id| self.alloc(id)).into_iter().flat_map(|alloc| &alloc.state.tasks);
@@ -243,7 +243,7 @@ impl Reconciler {
         }
     }
 
-    /// An external process binds before it is known as a task's. What was seen of that is dropped, and we look again.
+    /// An external process binds before it is known to belong to a task, so discard what was seen and scan again.
     pub(super) fn rescan_ports(&mut self, id: AllocId) {
         let manager = &mut self.ports;
         let numbers: Vec<u16> = manager.leased(id).map(|port| port.address.port()).collect();
@@ -312,7 +312,7 @@ impl Reconciler {
     pub(super) fn on_binds(&mut self, binds: Vec<taskward_ebpf::Bind>, has_overflowed: bool) {
         self.ports.drain_at = None;
         self.ports.waiting.sweep |= has_overflowed;
-        // Once more, since the kernel wakes us only for an event in a ring that we had emptied.
+        // Read again, since the kernel wakes us only for an event in a ring buffer that we had emptied.
         if !binds.is_empty() {
             self.ports.read_binds_soon(self.clock.now().instant);
         }

@@ -1,4 +1,4 @@
-//! What front ends can read. Each answer is counted afresh from the allocations.
+//! What front ends can read. Each answer is computed anew from the allocations.
 
 use std::time::Duration;
 
@@ -15,9 +15,9 @@ use crate::ports::Scope;
 pub struct JobState<'a> {
     pub entry: &'a JobEntry,
     pub status: JobStatus,
-    /// Oldest first.
+    /// The job's allocations, oldest first.
     pub allocs: Vec<&'a Alloc>,
-    /// The status of each job that it has given rise to.
+    /// The status of each child job.
     pub children: Vec<JobStatus>,
 }
 
@@ -31,7 +31,7 @@ pub enum JobStatus {
 /// An allocation with what the reconciler keeps beside it.
 pub struct StoredAlloc<'a> {
     pub alloc: &'a Alloc,
-    /// Its job's version, as users know it.
+    /// The job's version, as shown to users.
     pub job_version: u64,
     pub modify_index: u64,
     pub modified: Wall,
@@ -79,7 +79,7 @@ impl Reconciler {
         }
     }
 
-    /// In no useful order.
+    /// Every allocation, in no particular order.
     pub fn allocs(&self) -> impl Iterator<Item = &Alloc> {
         self.allocs.values().map(|entry| &entry.alloc)
     }
@@ -94,7 +94,7 @@ impl Reconciler {
         Some(StoredAlloc { alloc, job_version, modify_index: *modify_index, modified: *modified })
     }
 
-    /// Of one job with its children, or of all, oldest first within each.
+    /// The allocations of one job and its children, or of all jobs. Within a job the oldest comes first.
     pub fn stored_allocs(&self, job: Option<&JobKey>) -> Result<Vec<StoredAlloc<'_>>, CommandError> {
         let jobs = match job {
             Some(key) => [self.job(key)?].into_iter().chain(self.children(key)).collect::<Vec<_>>(),

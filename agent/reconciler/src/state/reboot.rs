@@ -11,7 +11,7 @@ use taskward_supervisor::protocol::{RunId, RunState};
 use super::{Reconciler, runs};
 
 impl Reconciler {
-    /// `journaled` are the supervisor's runs, which it can only have from its journal.
+    /// Applies a reboot to the stored allocations. `journaled` are the runs that the supervisor read from its journal.
     pub(super) fn take_in_reboot(&mut self, ids: &[AllocId], journaled: &[(RunId, RunState)]) {
         let mut ends: BTreeMap<AllocId, Vec<(TaskName, u32, RunStatus)>> = BTreeMap::new();
         for (run, state) in journaled {
@@ -56,7 +56,7 @@ impl Reconciler {
         self.allocs.keys().any(is_waiting)
     }
 
-    /// What is known so far of an end that may still be amended.
+    /// What is known so far of an exit that the driver may still amend.
     pub(super) fn unconcluded(&self, id: AllocId, task: &TaskName) -> Option<Finish> {
         match &self.alloc(id)?.state.tasks.get(task)?.phase {
             Phase::Ending(ending) if !ending.emptied => Some(ending.finish.clone()),

@@ -1,4 +1,4 @@
-//! What is held for an allocation until its end: its secrets, and what its hooks and drivers made.
+//! Releases what an ended allocation held: its secrets, and what its hooks and drivers made.
 
 use taskward_model::ids::AllocId;
 use taskward_model::job::{DriverName, NetworkMode};
@@ -51,7 +51,7 @@ impl Reconciler {
             match self.alloc(id) {
                 Some(alloc) if !alloc.has_ended() => continue,
                 Some(alloc) if may_forward_ports(alloc) => self.lease(id, alloc.state.ports.clone()),
-                // What the store has lost is left alone while it runs.
+                // An allocation that the store has lost is left alone while it has runs.
                 None if has_runs() => continue,
                 _ => {}
             }

@@ -1,4 +1,4 @@
-//! Takes in what the supervisor reports.
+//! Handles what the supervisor reports.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -15,7 +15,7 @@ use crate::message::SupervisorEvent;
 #[derive(Default)]
 pub struct SupervisorView {
     pub is_connected: bool,
-    /// The runs that it has, or has been asked to start.
+    /// The runs that the supervisor has, or has been asked to start.
     pub runs: BTreeSet<RunId>,
 }
 
@@ -42,7 +42,7 @@ impl Reconciler {
         }
     }
 
-    /// What the lifecycle is to hear of a run.
+    /// Converts the supervisor's state of a run into the status to give to the lifecycle.
     fn review(&mut self, id: AllocId, task: &TaskName, run: &RunId, state: RunState) -> RunStatus {
         match state {
             RunState::Reserved => self.start_external(id, task, run),
@@ -54,7 +54,7 @@ impl Reconciler {
         if self.is_external(id, task) { self.review_external(id, task, run, status) } else { status }
     }
 
-    /// `runs` is all that exist, so any other that we expect is absent.
+    /// Applies the supervisor's full state. Any run that we expect and that is not in `runs` is absent.
     pub(super) fn resynchronise(&mut self, runs: Vec<(RunId, RunState)>, groups: &[Name]) {
         (self.supervisor.is_connected, self.recovered) = (true, self.clock.now().instant);
         self.supervisor.runs = runs.iter().map(|(run, _)| run.clone()).collect();
@@ -71,7 +71,7 @@ impl Reconciler {
         }
         for (id, mut runs) in found {
             self.add_unconcluded_runs(id, &mut runs);
-            // What is still running has not been cut off, and goes on as if we had never been down.
+            // An allocation that is still running continues without waiting for the servers to confirm it.
             if runs.iter().any(|(.., status)| matches!(status, RunStatus::Running(_))) {
                 self.server_sync.unconfirmed.remove(&id);
             }

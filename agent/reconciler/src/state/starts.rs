@@ -31,7 +31,7 @@ impl Reconciler {
         self.actions.push(Action::PrepareRun(run));
     }
 
-    /// The run is being stopped, so what has not begun need not.
+    /// Cancels the preparation of a run that is being stopped.
     pub(super) fn cancel_start(&mut self, id: AllocId, task: &TaskName, number: u32) {
         let run = naming::run(id, task, number);
         self.hurry(&run);
@@ -40,7 +40,7 @@ impl Reconciler {
         }
     }
 
-    /// Returns whether it was being prepared.
+    /// Returns whether the run was being prepared.
     fn forget_start(&mut self, id: AllocId, task: &TaskName, number: u32) -> bool {
         let Some(entry) = self.allocs.get_mut(&id).filter(|entry| entry.starts.get(task) == Some(&number))
         else {
@@ -48,13 +48,14 @@ impl Reconciler {
         };
         entry.starts.remove(task);
         if entry.starts.is_empty() {
-            // Frees the tree's last node, which would otherwise stay with every running task.
+            // Clearing frees the B-tree's last node, which every running task would otherwise keep.
             entry.starts.clear();
         }
         true
     }
 
-    /// With no supervisor we cannot know that the run does not exist, so even a failure waits.
+    /// Without a supervisor we cannot know that the run does not exist, so even a failure is ignored until one
+    /// connects.
     pub(super) fn on_run_prepared(&mut self, run: RunId, prepared: Result<Prepared, StartError>) {
         let Some((id, task)) = naming::parse_task(&run.task) else { return };
         let number = run.number;

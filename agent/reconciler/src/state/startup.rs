@@ -19,9 +19,10 @@ use super::ports::PortManager;
 use crate::settings::{Clock, Leftovers, Settings};
 use crate::store::{Contents, RecordId};
 
-/// The last agent may have shown indexes that it had not stored, and no client may see one twice.
+/// Added to the index at startup. The last agent may have shown indexes that it had not stored, and none may repeat.
 const UNSTORED_INDEXES: u64 = 100_000;
-/// How long a new agent waits for drivers to conclude runs that ended meanwhile. A frozen one must not keep it.
+/// How long a new agent waits for drivers to conclude runs that ended meanwhile. A frozen driver must not block
+/// startup.
 const CONCLUSION_TIMEOUT: Duration = Duration::from_millis(500);
 
 pub enum Startup {
@@ -29,7 +30,7 @@ pub enum Startup {
         rebooted: bool,
         leftovers: Leftovers,
     },
-    /// Exits that were found wait for one look at the ports. That is short, and has a deadline of its own.
+    /// Exits that were found are waiting for one port scan. That wait is short, and has its own deadline.
     Inspecting,
     Concluding {
         until: Instant,
@@ -47,8 +48,8 @@ impl Startup {
 }
 
 impl Reconciler {
-    /// `unstored` are those of the records that the store has yet to get. The first message must be the
-    /// supervisor's connection.
+    /// Restores the stored state. `unstored` names the records that the store does not have yet. The first message must
+    /// be the supervisor's connection.
     pub(crate) fn restore(
         settings: Settings,
         clock: Arc<dyn Clock>,
@@ -112,7 +113,7 @@ impl Reconciler {
             {
                 this.server_sync.unconfirmed.insert(state.id);
             }
-            // Or a job would never grow old on a node whose agent is often restarted.
+            // Take the job's age from its allocations, or it would never expire on a node whose agent restarts often.
             if let Some(job) = this.jobs.get_mut(&state.job) {
                 job.changed = job.changed.min(state.since.instant);
             }

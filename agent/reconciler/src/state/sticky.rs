@@ -1,4 +1,4 @@
-//! Whose sticky disk an allocation takes over.
+//! Decides whose sticky disk an allocation takes over.
 
 use taskward_model::ids::AllocId;
 use taskward_model::lifecycle::Alloc;
@@ -7,14 +7,13 @@ use super::Reconciler;
 use super::collect::is_collected;
 
 impl Reconciler {
-    /// The allocations that may have the data which this one takes over. One that never ran may
-    /// have been given it all the same.
+    /// The predecessors that may hold this allocation's sticky data. Even one that never ran may have received it.
     pub(super) fn sticky_sources<'a>(&'a self, alloc: &'a Alloc) -> impl Iterator<Item = &'a Alloc> {
         let inherits = !alloc.has_run() && alloc.group().is_some_and(|group| group.sticky);
         self.lineage(alloc).take_while(move |_| inherits)
     }
 
-    /// Where to look for its sticky data, oldest first, or why that is out of reach.
+    /// The allocations in which to look for sticky data, oldest first, or the reason that it is unavailable.
     pub(super) fn inheritance(&self, alloc: &Alloc) -> Result<Vec<AllocId>, String> {
         if let Some(earlier) =
             self.elsewhere(alloc).filter(|_| alloc.group().is_some_and(|group| group.sticky))

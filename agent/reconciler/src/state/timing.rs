@@ -7,7 +7,7 @@ use taskward_runtime::metrics::METRICS;
 use super::Reconciler;
 
 impl Reconciler {
-    /// A start may be asked for again, and counts from the first time.
+    /// A start may be requested again. It is timed from the first request.
     pub(super) fn begin_timing(&mut self, id: AllocId, task: &TaskName, run: u32) {
         let Some(entry) = self.allocs.get_mut(&id) else { return };
         if entry.untimed.get(task).is_none_or(|(begun, _)| *begun != run) {
@@ -30,7 +30,7 @@ impl Reconciler {
         if let Some(&(_, decided)) = entry.untimed.get(task).filter(|(begun, _)| *begun == run) {
             entry.untimed.remove(task);
             if entry.untimed.is_empty() {
-                // Frees the tree's last node, which would otherwise stay with every running task.
+                // Clearing frees the B-tree's last node, which every running task would otherwise keep.
                 entry.untimed.clear();
             }
             METRICS.task_start.observe(started.saturating_sub(decided).max(0) as f64 / 1e9);

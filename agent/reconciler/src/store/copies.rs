@@ -18,21 +18,21 @@ use taskward_sys::{On, Result};
 
 use super::{Contents, JobRecord, RecordId};
 
-/// It carries the format's version.
+/// The suffix carries the format's version.
 const SUFFIX: &str = ".v1.json";
 
 pub struct Copies {
     root: PathBuf,
-    /// A digest of what matters in each file.
+    /// A digest of the significant fields of each file.
     written: HashMap<PathBuf, u64>,
-    /// Newer contents of files, for which the disk had no room.
+    /// New file contents that could not be written because the disk was full.
     owed: HashMap<PathBuf, (u64, Vec<u8>)>,
 }
 
 /// A file's contents.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Copied<T> {
-    /// The number of the write that made it, which shows when the database has gone back in time.
+    /// The number of the write that made this copy. It reveals a database that has lost later writes.
     pub write: u64,
     pub record: T,
 }
@@ -96,7 +96,7 @@ impl Copies {
         }
     }
 
-    /// Only jobs are synced: nothing else could rebuild one.
+    /// Writes the copies under temporary names. Only jobs are synced, since nothing else could rebuild one.
     pub fn stage(&self, write: u64, changes: &Contents, durable: bool) -> Result<Staged> {
         let mut staged = Staged::default();
         for job in &changes.jobs {
@@ -137,7 +137,7 @@ impl Copies {
         staged.files.retain(|(earlier, _)| *earlier != path);
         match write_partial(&path, &bytes, sync) {
             Ok(()) => staged.files.push((path, digest)),
-            // The database has room reserved for changes to what exists. Only new work is refused.
+            // The database has space reserved for changes to existing records, so only new records are refused.
             Err(error) if error.kind() == io::ErrorKind::StorageFull && self.written.contains_key(&path) => {
                 staged.owed.insert(path, (digest, bytes));
             }
@@ -205,7 +205,7 @@ fn digest(value: &impl Serialize) -> u64 {
     hasher.finish()
 }
 
-/// The rest of a version never changes.
+/// Covers only the fields that can change within a version.
 fn job_digest(job: &JobRecord) -> u64 {
     digest(&(job.submitted, job.stopped, &job.deployment, job.launched_until))
 }

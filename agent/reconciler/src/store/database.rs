@@ -9,7 +9,7 @@ use serde::de::DeserializeOwned;
 use super::reserve::{LOG_PAGES, Reserve};
 use super::{Contents, Error, RecordId};
 
-/// Kept as SQLite's `user_version`.
+/// The format's version, stored as SQLite's `user_version`.
 const FORMAT: u32 = 1;
 
 const SCHEMA: &str = "
@@ -38,7 +38,7 @@ impl Fault {
         match self {
             Self::Row(_) | Self::Contents(_) => true,
             Self::File(_) | Self::Newer(_) => false,
-            // `Unknown` is what a missing table gives, and no code at all a value of the wrong type.
+            // A missing table gives `Unknown`, and a value of the wrong type gives no code at all.
             Self::Sqlite(error) => matches!(
                 error.sqlite_error_code(),
                 None | Some(ErrorCode::NotADatabase | ErrorCode::DatabaseCorrupt | ErrorCode::Unknown)
@@ -49,13 +49,14 @@ impl Fault {
 
 pub struct Database {
     connection: Connection,
-    /// After the connection, so that it is dropped later.
+    /// Declared after the connection, so that it is dropped later.
     reserve: Reserve,
     path: PathBuf,
 }
 
 impl Database {
-    /// With the number of its last write. If it is `expected` to have contents, an empty one is damaged.
+    /// Also returns the contents and the number of the last write. If contents are `expected`, an empty database counts
+    /// as damaged.
     pub fn open(path: &Path, expected: bool) -> Result<(Self, Contents, u64), Error> {
         let path = path.to_owned();
         match load(&path, expected).and_then(|loaded| Ok((loaded, Reserve::open(&path)?))) {
@@ -76,14 +77,14 @@ impl Database {
         durable: bool,
     ) -> Result<(), Error> {
         let written = write(&mut self.connection, number, changes, removed, durable);
-        // At once, since a checkpoint truncates the database, which frees its reserve.
+        // Top up immediately, since a checkpoint truncates the database, which frees its reserved space.
         self.reserve.top_up();
         written.map_err(|fault| Error::Failed("write", self.path.clone(), fault.to_string()))
     }
 }
 
 impl Drop for Database {
-    /// Leaves `state.db` whole by itself, for whoever copies it.
+    /// Checkpoints the WAL, so that `state.db` is complete for anyone who copies it.
     fn drop(&mut self) {
         let _ = self.connection.execute_batch("PRAGMA wal_checkpoint(PASSIVE);");
         self.reserve.top_up();
@@ -96,7 +97,7 @@ fn load(path: &Path, expected: bool) -> Result<(Connection, Contents, u64), Faul
     let connection = Connection::open(path)?;
     // Closing would otherwise change a file that we may have to leave as it is, and delete the log with its reserve.
     connection.set_db_config(rusqlite::config::DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true)?;
-    // The log's index is then in memory. As a file it is made anew at each start, which a full disk would prevent.
+    // This keeps the WAL index in memory. As a file it is recreated at each start, which a full disk would prevent.
     connection.pragma_update(None, "locking_mode", "EXCLUSIVE")?;
     let format: u32 = connection.pragma_query_value(None, "user_version", |row| row.get(0))?;
     match format {
@@ -112,7 +113,7 @@ fn load(path: &Path, expected: bool) -> Result<(Connection, Contents, u64), Faul
     // Rows are read once, so a large cache would only take memory.
     connection.execute_batch("PRAGMA cache_size = -256;")?;
     if format == 0 {
-        // Before the log exists, so that the format is in the file itself from the start.
+        // Do this before the WAL exists, so that the format is in the database file itself from the start.
         connection.execute_batch(&format!("BEGIN; {SCHEMA} PRAGMA user_version = {FORMAT}; COMMIT;"))?;
     }
     connection.execute_batch("PRAGMA journal_mode = WAL;")?;

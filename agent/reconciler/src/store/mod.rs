@@ -34,7 +34,7 @@ pub struct JobRecord {
     pub source: Arc<serde_json::Value>,
     pub origin: Origin,
     pub deployment: Option<Deployment>,
-    /// A periodic job's launches up to this time are done with.
+    /// A periodic job's launches up to this time have been handled.
     pub launched_until: Wall,
 }
 
@@ -47,9 +47,9 @@ pub enum Origin {
         parent: JobId,
         payload: Vec<u8>,
     },
-    /// The record was lost. This stands in for it, so that its tasks can be watched and stopped.
+    /// A placeholder for a record that was lost, so that its tasks can be watched and stopped.
     StandIn,
-    /// A cluster's, cut down to one group. Its record's `version` is only our count of such records.
+    /// A job from the servers, reduced to one group. The record's own `version` is only a local counter.
     Servers {
         version: u64,
         parent: Option<JobId>,
@@ -72,19 +72,19 @@ pub enum RecordId {
     Alloc(AllocId),
 }
 
-/// What is written as one.
+/// Changes that are written in one transaction.
 #[derive(Debug)]
 pub struct Batch {
     pub changes: Contents,
     pub removed: Vec<RecordId>,
-    /// It must survive a power cut.
+    /// Whether the batch must survive a power cut.
     pub durable: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Written {
     Whole,
-    /// The database took it into its reserved room. There is none for new work.
+    /// The batch was written into the database's reserved space. There is no space for new work.
     DiskFull,
 }
 
@@ -102,10 +102,10 @@ pub enum Error {
 
 pub struct Store {
     path: PathBuf,
-    /// `None` if there has been no room to replace a damaged one.
+    /// `None` if a damaged database could not be replaced for lack of space.
     database: Option<Database>,
     copies: Copies,
-    /// What was rebuilt, until the database has it.
+    /// The rebuilt contents, until they have been written to the database.
     backlog: Option<Contents>,
     writes: u64,
 }
@@ -115,7 +115,7 @@ impl JobRecord {
         RecordId::Job(self.key.clone(), self.version)
     }
 
-    /// The version as users know it.
+    /// The version as shown to users.
     pub fn shown_version(&self) -> u64 {
         match self.origin {
             Origin::Servers { version, .. } => version,
@@ -123,7 +123,7 @@ impl JobRecord {
         }
     }
 
-    /// It was valid when it was accepted, and a later release's rules must not unseat it.
+    /// Ignores validation errors: the job was valid when accepted, and a later release's rules must not reject it.
     pub fn read(&self) -> Arc<JobVersion> {
         self.with_job(Job::read(&self.source).0)
     }
@@ -178,7 +178,7 @@ impl Store {
         Ok((store, contents))
     }
 
-    /// Removes, then writes, as one. It survives our death, and a power cut too if `durable`.
+    /// Removes and writes records in one transaction. The result survives a crash, and a power cut too if `durable`.
     pub fn write(
         &mut self,
         changes: &Contents,

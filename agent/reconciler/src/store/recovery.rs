@@ -1,4 +1,4 @@
-//! Makes up for a database that is damaged, or older than the copies.
+//! Recovers from a database that is damaged, or older than the copies.
 
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
@@ -46,7 +46,7 @@ pub fn set_aside(path: &Path) -> Result<PathBuf, Error> {
     let with = |path: &Path, suffix: &str| PathBuf::from(format!("{}{suffix}", path.display()));
     let aside =
         (1..).map(|n| with(path, &format!(".damaged-{n}"))).find(|aside| !aside.exists()).unwrap_or_default();
-    // The database last, so that a new one never meets the old one's log.
+    // Move the database last, so that a new database never finds the old one's WAL.
     for suffix in ["-shm", "-wal", ""] {
         match std::fs::rename(with(path, suffix), with(&aside, suffix)) {
             Err(error) if error.kind() == std::io::ErrorKind::NotFound => {}
@@ -56,8 +56,8 @@ pub fn set_aside(path: &Path) -> Result<PathBuf, Error> {
     Ok(aside)
 }
 
-/// A record for each job version that has allocations and is lost. It names their tasks, restarts
-/// none of them, and cannot start one.
+/// Makes a placeholder for each lost job version that still has allocations. It names their tasks, but cannot start or
+/// restart them.
 fn stand_ins(contents: &Contents) -> Vec<JobRecord> {
     let mut known: HashSet<RecordId> = contents.jobs.iter().map(JobRecord::id).collect();
     let orphans =
@@ -74,7 +74,7 @@ fn stand_ins(contents: &Contents) -> Vec<JobRecord> {
             .iter()
             .filter(|alloc| (&alloc.job, alloc.version) == (&orphan.job, orphan.version))
         {
-            // One that has yet to run could only fail, so it waits for the others to end.
+            // A task that has not run yet could only fail, so it is made to wait until the others end.
             let task = |(name, task): (_, &TaskState)| json!({"Name": name, "Lifecycle": (!task.has_run()).then(|| json!({"Hook": "poststop"}))});
             let tasks: Vec<_> = alloc.tasks.iter().map(task).collect();
             groups.insert(

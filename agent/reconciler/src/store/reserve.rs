@@ -9,14 +9,14 @@ use rustix::fs::{FallocateFlags, fallocate};
 
 /// SQLite reuses its log from the start once it has this many pages, which come to 1 MiB.
 pub const LOG_PAGES: u32 = 256;
-/// The same, with room for one large batch.
+/// The WAL's size in bytes, plus room for one large batch.
 const LOG_BYTES: u64 = 2 << 20;
 const DATABASE_GROWTH_BYTES: u64 = 2 << 20;
 
-/// It must outlive the connection, because closing any descriptor of a file drops SQLite's locks on it.
+/// This must outlive the connection, because closing any descriptor of a file drops SQLite's locks on it.
 pub struct Reserve {
     database: File,
-    /// Taken once it has its room.
+    /// `None` once the WAL's space has been reserved.
     log: Option<File>,
 }
 

@@ -15,7 +15,7 @@ pub fn write(layout: &Layout, changes: &Contents) -> Result<()> {
     Ok(write_record(&layout.unstored(), &serde_json::to_string(changes)?)?)
 }
 
-/// Returns the records that it has replaced or added, which the store has yet to get.
+/// Applies the saved changes to `contents`. Returns the records that were replaced or added, which the store lacks.
 pub fn merge(layout: &Layout, contents: &mut Contents) -> BTreeSet<RecordId> {
     let found = read_record::<Contents>(&layout.unstored()).inspect_err(|error| tracing::warn!("{error:#}"));
     found.map(|changes| apply(changes, contents)).unwrap_or_default()

@@ -14,7 +14,7 @@ use self::wire::Size;
 use crate::blocking::register;
 use crate::error::StartError;
 
-/// An upgraded connection no longer counts as an API client, so these have a limit of their own.
+/// An upgraded connection no longer counts as an API client, so commands have a limit of their own.
 const MAX_COMMANDS: usize = 64;
 static SLOTS: Semaphore = Semaphore::const_new(MAX_COMMANDS);
 pub(crate) const START_TIMEOUT: Duration = Duration::from_secs(30);
@@ -43,7 +43,7 @@ pub enum Error {
     Watch(#[from] std::io::Error),
 }
 
-/// One of the commands that may run at a time.
+/// A permit for one of the commands that may run at the same time.
 pub struct Slot {
     _permit: SemaphorePermit<'static>,
 }
@@ -56,12 +56,12 @@ impl Slot {
 
 /// A command that a driver's daemon has started. Dropping it closes the connection to the daemon.
 pub struct Remote {
-    /// Comes once all its output is in the pipes.
+    /// The exit code, which is sent once all the command's output is in the pipes.
     pub exit: oneshot::Receiver<u8>,
     pub size: watch::Sender<Size>,
 }
 
-/// Kills the command's session when dropped, which covers every way for a client to go.
+/// Kills the command's session when dropped, which covers every way in which a client can disconnect.
 pub struct Command {
     session: Option<(Session, Slot)>,
     remote: Option<Remote>,

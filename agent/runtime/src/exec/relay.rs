@@ -15,8 +15,8 @@ use super::Command;
 use super::wire::{BadFrame, Frame, MAX_PAYLOAD, Size};
 use crate::blocking::register;
 
-/// The most that a pipe holds by default limits. What comes beyond it after the exit is from a
-/// process that has left the session, and might never stop.
+/// The most that a pipe can hold under default limits. Any more output after the exit comes from a process that has
+/// left the session, and might never stop.
 const MAX_LEFT_OVER: usize = 1 << 20;
 
 #[derive(Debug, thiserror::Error)]
@@ -53,7 +53,7 @@ pub async fn run(connection: impl AsyncRead + AsyncWrite, command: Command, ends
     tokio::join!(produce, deliver);
 }
 
-/// The command's exit code.
+/// Relays the streams until the command exits, and returns its exit code.
 async fn relay(
     reader: impl AsyncRead + Unpin,
     mut command: Command,
@@ -66,7 +66,7 @@ async fn relay(
     let remote_size = command.remote.as_ref().map(|remote| remote.size.clone());
     let resize = |size| {
         match (&terminal, &remote_size) {
-            // It fails only if the command has hung its terminal up.
+            // Resizing fails only if the command has hung up its terminal.
             (Some(terminal), _) => _ = exec::resize(terminal, size),
             (None, Some(remote)) => _ = remote.send_replace(size),
             (None, None) => return Err(Error::OutOfTurn),
@@ -94,7 +94,7 @@ async fn relay(
     }
 }
 
-/// Waits for nothing but the client, so that it always sees the client go.
+/// Reads the client's frames. It waits for nothing else, so that it always notices a disconnect.
 async fn listen(
     mut reader: impl AsyncRead + Unpin,
     input: mpsc::Sender<Vec<u8>>,
@@ -115,7 +115,7 @@ async fn listen(
     }
 }
 
-/// Ends with the input, or when the command has closed it. The client is then asked for no more.
+/// Feeds the command's stdin until the input ends or the command closes it. The client is then asked for no more.
 async fn feed(
     stdin: OwnedFd,
     mut inbox: mpsc::Receiver<Vec<u8>>,

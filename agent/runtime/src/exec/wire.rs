@@ -27,7 +27,7 @@ pub const MAX_PAYLOAD: usize = 64 * 1024;
 #[serde(deny_unknown_fields, rename_all = "PascalCase")]
 pub struct Request {
     pub task: String,
-    /// From `argv[0]` on.
+    /// The command line, starting with `argv[0]`.
     pub command: Vec<String>,
     pub terminal: Option<Terminal>,
 }

@@ -29,7 +29,7 @@ impl LogQueue {
         Ok(queue)
     }
 
-    /// Gives the last lines a moment to get out.
+    /// Waits briefly for the last lines to be written.
     pub fn finish(&self) {
         drop(
             self.0.1.wait_timeout_while(self.backlog(), Duration::from_secs(1), |backlog| backlog.bytes > 0),

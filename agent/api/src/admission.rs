@@ -53,7 +53,7 @@ pub fn check(node: &Operations, job: &Job, source: &Value) -> Vec<Finding> {
             };
             let place = format!("{place}/Tasks/{number}");
             match node.drivers.of(task).and_then(|driver| driver.admit(task)) {
-                // Reading the job has refused a driver that the node does not have.
+                // An unknown driver was already refused when the job was read.
                 Ok(()) | Err(StartError::UnknownDriver(_) | StartError::LostJob) => {}
                 Err(error @ StartError::Disabled(_)) => refuse(
                     format!("{place}/Driver"),

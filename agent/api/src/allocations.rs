@@ -21,7 +21,7 @@ use crate::query::{Scope, Selection};
 use crate::rollouts;
 use taskward_operations::Operations;
 
-/// Nomad's default. As there, nothing enforces it.
+/// Nomad's default. As in Nomad, nothing enforces it.
 const DEFAULT_DISK_MB: u64 = 300;
 
 pub async fn list(
@@ -45,7 +45,7 @@ pub async fn read(State(api): State<Operations>, Path(id): Path<AllocId>) -> Res
     large(whole(&api, id).ok_or_else(|| Error::no_alloc(id))?).await
 }
 
-/// What a list has of it, with its job and its resources.
+/// The full allocation: its list entry, plus its job and its resources.
 fn whole(api: &Operations, id: AllocId) -> Option<Value> {
     let reconciler = api.reconciler.read();
     let stored = reconciler.stored_alloc(id)?;

@@ -1,4 +1,4 @@
-//! What one client may cost: a place, a bounded body, and a bounded time to send and to read.
+//! Limits what one client can use: a connection slot, a bounded body, and a bounded time to send and to read.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -19,20 +19,21 @@ use tokio::time::{sleep, timeout};
 
 use crate::error::{Error, Result};
 
-/// For a request's headers, and again for its body.
+/// The time that a client gets to send a request's headers, and again its body.
 const TO_SEND: Duration = Duration::from_secs(5);
-/// For an answer that is not a stream. It is longer, so an idle connection has closed by then.
+/// The time that a client gets to read a response that is not a stream. It is longer than `TO_SEND`, so an idle
+/// connection has closed by then.
 const TO_READ: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy)]
 pub struct Bounds {
-    /// Others wait in the listen queue, so that they cannot use up our descriptors.
+    /// The most clients at once. Others wait in the listen queue, so that they cannot use up our descriptors.
     pub clients: usize,
     pub body_bytes: usize,
 }
 
-/// A place for a stream or a blocking query. There are fewer than connections, so that those who
-/// stay cannot keep out a `stop`.
+/// Takes a permit for a stream or a blocking query. There are fewer permits than connections, so that long-lived
+/// requests cannot lock out a `stop`.
 pub fn take_stream_permit() -> Result<SemaphorePermit<'static>> {
     static STREAMS: Semaphore = Semaphore::const_new(160);
     let message = "too many streams and blocking queries are open; close some";
@@ -84,7 +85,7 @@ async fn serve_connection(
     };
     let mut http = hyper::server::conn::http1::Builder::new();
     let http = http.timer(TokioTimer::new()).header_read_timeout(TO_SEND);
-    // A client that goes away is its own concern.
+    // Errors from a client that disconnects are ignored.
     tokio::select! {
         _ = http.serve_connection(TokioIo::new(stream), service).with_upgrades() => {}
         () = too_slow => {}
@@ -109,7 +110,7 @@ async fn answer(router: Router, request: Request<Incoming>, bounds: Bounds) -> R
     if !response.status().is_client_error() || is_json {
         return Ok(response);
     }
-    // The router's own refusals are plain text, or empty.
+    // The router's own errors are plain text or empty, so convert them to JSON.
     let status = response.status();
     let text = response.into_body().collect().await.map_err(Error::internal)?.to_bytes();
     let text = if text.is_empty() { status.to_string() } else { String::from_utf8_lossy(&text).into() };

@@ -30,7 +30,7 @@ pub struct Parameters {
     #[serde(default)]
     follow: bool,
     namespace: Option<String>,
-    /// With its children.
+    /// Only events of this job and its children.
     job: Option<JobId>,
     alloc: Option<AllocId>,
 }
@@ -113,7 +113,7 @@ impl Parameters {
     }
 }
 
-/// Stands for events that the reader has missed.
+/// An event that tells the reader that it has missed some events.
 fn gap(task: &lifecycle::TaskState) -> Event {
     let kind = EventKind::Notice("Earlier events of this task are no longer kept".into());
     let time = task.events.front().map_or(0, |oldest| oldest.time);

@@ -1,4 +1,4 @@
-//! Turns a connection into the streams of a command beside a task.
+//! Upgrades a connection to carry the streams of a command that runs in a task.
 
 use axum::body::Bytes;
 use axum::extract::{Extension, Path, State};

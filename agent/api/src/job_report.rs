@@ -1,4 +1,4 @@
-//! What there is to say of a job as a whole: its deployment, and what the planner is holding back.
+//! The report on a job as a whole: its deployment, and what the planner is holding back.
 
 use taskward_model::ids::GroupName;
 use taskward_model::ids::JobKey;

@@ -75,7 +75,7 @@ pub fn summary(state: &JobState<'_>) -> JobSummary {
     }
 }
 
-/// As it was submitted, with its state and the defaults that Nomad's CLI counts on.
+/// The job as it was submitted, plus its state and the defaults that Nomad's CLI relies on.
 pub fn whole(state: &JobState<'_>, record: &JobRecord, version: &JobVersion) -> Value {
     let (job, mut json) = (&version.job, Value::clone(&record.source));
     set(

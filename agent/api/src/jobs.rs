@@ -32,7 +32,7 @@ pub async fn list(
     let mut jobs: Vec<JobStub> =
         api.reconciler.read().job_states().map(|job| job_views::stub(&job)).collect();
     jobs.retain(|job| scope.covers(&job.namespace) && job.id.0.starts_with(&selection.prefix));
-    // An id has no space. Of namesakes, the one in the default namespace comes first.
+    // A space separates the parts, as an id has none. Among jobs with one id, the default namespace sorts first.
     let key = |job: &JobStub| match &*job.namespace.0 {
         "default" => format!("{} ", job.id),
         other => format!("{} {other}", job.id),
@@ -74,7 +74,7 @@ pub async fn report(
     large(job_report::report(&api, &key)?).await
 }
 
-/// What may stand beside the job in a submission, and would change its meaning.
+/// Fields that may accompany the job in a submission, and would change its meaning.
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "PascalCase")]
 struct Conditions {
@@ -149,7 +149,7 @@ pub async fn submit(
 pub struct Stop {
     purge: Option<bool>,
     no_shutdown_delay: Option<bool>,
-    // One machine has one region, and no queue of evaluations.
+    // These are accepted and ignored: a single machine has one region and no evaluation queue.
     #[serde(rename = "global")]
     _global: Option<bool>,
     #[serde(rename = "eval_priority")]

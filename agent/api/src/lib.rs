@@ -84,7 +84,7 @@ impl Listeners {
     }
 }
 
-/// Made where only root can reach it, and moved into place once its mode is set.
+/// The socket is created where only root can reach it, and moved into place once its mode is set.
 fn bind_api(host: &Host) -> Result<std::os::unix::net::UnixListener> {
     let group = host.config.taskward.api_group.as_deref().map(|name| {
         let group = nix::unistd::Group::from_name(name)?;

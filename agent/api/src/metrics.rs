@@ -1,4 +1,4 @@
-//! What a scrape learns from the allocations. A task's series are not kept between scrapes, so they go when it does.
+//! Metrics derived from the allocations. A task's series are rebuilt at each scrape, so they vanish with the task.
 
 use std::collections::BTreeMap;
 use std::fmt::Write;
@@ -17,7 +17,7 @@ use taskward_sys::cgroup::Cgroup;
 pub struct MeteredTask {
     labels: String,
     cgroup: Cgroup,
-    /// `None` unless its status is `running`.
+    /// When the task started. `None` unless its status is `running`.
     started: Option<Wall>,
     memory_limit: Option<u64>,
 }
@@ -89,7 +89,7 @@ pub fn set_gauges(host: &Host, reconciler: &Reconciler) -> Vec<MeteredTask> {
     allocs().filter(|alloc| !alloc.has_ended()).flat_map(|alloc| MeteredTask::all(host, alloc)).collect()
 }
 
-/// It blocks, on the tasks' cgroups.
+/// This blocks while reading the tasks' cgroups.
 pub fn render(host: &Host, tasks: &[MeteredTask]) -> prometheus::Result<String> {
     let mut text = METRICS.render(host.config.cluster().is_some())?;
     render_tasks(host, tasks, &mut text);

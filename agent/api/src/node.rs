@@ -17,7 +17,7 @@ use taskward_operations::Operations;
 
 pub const OPENAPI: &str = include_str!("openapi.json");
 
-/// Anyone may ask for a scrape or a page, so together they get one thread.
+/// Scrapes and the status page need no credentials, so together they are limited to one thread.
 pub async fn lock_public_work() -> MutexGuard<'static, ()> {
     static TURN: Mutex<()> = Mutex::const_new(());
     TURN.lock().await
@@ -28,7 +28,7 @@ pub async fn ports(State(api): State<Operations>) -> Result<Json<Ports>> {
     Ok(Json(spawn_blocking(scan).await.map_err(Error::internal)??))
 }
 
-/// What it returns blocks.
+/// Returns a function that does the scan, which blocks.
 pub async fn port_scan(api: &Operations) -> Result<impl FnOnce() -> Result<Ports> + use<>> {
     api.reconciler.send(Command::ReadBinds).await?;
     let (reconciler, tree) = (api.reconciler.read(), api.host.tree.clone());
@@ -49,7 +49,7 @@ pub async fn metrics(State(api): State<Operations>) -> Result<Response> {
     let turn = lock_public_work().await;
     api.reconciler.send(Command::CheckSupervisor).await?;
     let tasks = metrics::set_gauges(&api.host, &api.reconciler.read());
-    // Not on the runtime's threads: a scrape matters most when they all wait for a disk.
+    // Use a separate thread: a scrape matters most when all of the runtime's threads are stuck on a disk.
     let text = taskward_runtime::blocking::aside(move || (metrics::render(&api.host, &tasks), turn).0).await;
     let text = text.map_err(Error::internal)?.map_err(Error::internal)?;
     Ok(([(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], text).into_response())

@@ -65,7 +65,7 @@ fn lease(alloc: &Alloc, port: &Port, observation: &Observation) -> Lease {
     }
 }
 
-/// A listener stands for the connections that it accepted. `sockets` has listeners first.
+/// Accepted connections are omitted in favour of their listener. `sockets` must have listeners first.
 fn holders<'a>(sockets: impl Iterator<Item = &'a Socket>) -> Vec<Holder> {
     let mut holders: Vec<Holder> = Vec::new();
     for Socket { protocol, endpoint, state, holder } in sockets {
@@ -87,7 +87,7 @@ fn holders<'a>(sockets: impl Iterator<Item = &'a Socket>) -> Vec<Holder> {
     holders
 }
 
-/// What the hooks reported, and open sockets that they could not see, each with whether it is open.
+/// The binds that BPF reported, plus open sockets that it could not see, each with whether it is open now.
 fn binds(
     alloc: &Alloc,
     name: &TaskName,

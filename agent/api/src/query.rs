@@ -19,7 +19,7 @@ use crate::error::{Error, Result};
 use taskward_operations::Operations;
 
 const MAX_WAIT: Duration = Duration::from_secs(300);
-/// A query that waits no longer needs no place among those that stay.
+/// The longest that a blocking query waits when it cannot get a stream permit.
 const BRIEF_WAIT: Duration = Duration::from_millis(250);
 
 /// The namespace that a request names, if it does.
@@ -49,7 +49,7 @@ struct Common {
     wait: Option<String>,
 }
 
-/// With `stale`, which allows what one machine never needs.
+/// `stale` is accepted and ignored, since a single machine's answers are never stale.
 const COMMON: [&str; 5] = ["namespace", "region", "index", "wait", "stale"];
 
 /// Acts on the common parameters and takes them out, so that a handler can refuse all that it does not know.
@@ -94,7 +94,7 @@ async fn block(api: &Operations, seen: u64, wait: Option<&str>) -> Result<()> {
     let wait = wait.map_err(|error| Error::invalid(format!("wait: {error}")))?;
     let wait =
         wait.map_or(MAX_WAIT, |nanos| Duration::from_nanos(nanos.max(0).cast_unsigned()).min(MAX_WAIT));
-    // To return early is always allowed, and kinder than a failure.
+    // Without a permit, wait only briefly: a blocking query may always return early, which is better than failing.
     let permit = take_stream_permit();
     let wait = if permit.is_ok() { wait } else { wait.min(BRIEF_WAIT) };
     let _ = tokio::time::timeout(wait, api.reconciler.index.clone().wait_for(|&index| index > seen)).await;
@@ -111,7 +111,7 @@ pub struct Selection {
     per_page: usize,
     #[serde(default)]
     next_token: String,
-    // These ask for more, or allow less, and every list is whole.
+    // These are accepted and ignored, since every list already has all its details.
     #[serde(rename = "all")]
     _all: Option<String>,
     #[serde(rename = "resources")]
@@ -121,7 +121,7 @@ pub struct Selection {
 }
 
 impl Selection {
-    /// A search or a page is in the order of `key`, so an exact match comes first.
+    /// Searches and pages are sorted by `key`, so an exact match comes first.
     pub fn page<T>(&self, items: &mut Vec<T>, key: impl Fn(&T) -> String) -> HeaderMap {
         let token = |item: &T| utf8_percent_encode(&key(item), NON_ALPHANUMERIC).to_string();
         let mut headers = HeaderMap::new();
@@ -139,7 +139,7 @@ impl Selection {
 
 const NEXT_TOKEN: axum::http::HeaderName = axum::http::HeaderName::from_static("x-nomad-nexttoken");
 
-/// JSON whatever the `Content-Type` says, since Nomad's clients send none.
+/// A body that is parsed as JSON whatever its `Content-Type`, since Nomad's clients send none.
 pub struct Body<T>(pub T);
 
 impl<S: Sync + Send, T: DeserializeOwned> FromRequest<S> for Body<T> {

@@ -35,7 +35,7 @@ pub fn eval_id(key: &JobKey, version: u64) -> String {
     derived_id("evaluation", key, version)
 }
 
-/// Empty if that version has none.
+/// The id of this version's deployment, or an empty string if it has none.
 pub fn deployment_id(record: &JobRecord) -> String {
     record
         .deployment
@@ -83,7 +83,7 @@ impl<'a> Rollout<'a> {
             "TriggeredBy": if record.stopped { "job-deregister" } else { "job-register" },
             "Status": "complete", "FailedTGAllocs": failed, "CreateTime": record.submitted,
             "DeploymentID": if record.stopped { String::new() } else { deployment_id(record) },
-            // The CLI calls an allocation older than this modified, and any other created.
+            // Nomad's CLI reports an allocation older than this index as modified, and any other as created.
             "CreateIndex": placed.map(|alloc| alloc.state.sequence).min().unwrap_or(u64::from(u32::MAX)),
         })
     }
@@ -123,7 +123,7 @@ impl<'a> Rollout<'a> {
     }
 }
 
-/// Of the latest version, for each group that is updated in turns.
+/// The latest version's progress, for each group that has rolling updates.
 pub fn progress(job: &JobState<'_>) -> BTreeMap<GroupName, GroupProgress> {
     Rollout::latest(job).progress(&job.entry.current.job.groups)
 }
@@ -163,7 +163,7 @@ pub async fn evaluations(
 ) -> Result<Json<[Value; 1]>> {
     let key = scope.key(id);
     let mut evaluation = Rollout::latest(&api.reconciler.read().job_state(&key)?).evaluation();
-    // Only beside a blocked one does `nomad job status` show why something is not placed.
+    // `nomad job status` shows placement failures only if there is a blocked evaluation.
     if evaluation["FailedTGAllocs"] != json!({}) {
         evaluation["Status"] = "blocked".into();
     }

@@ -19,7 +19,7 @@ pub fn public(api: Operations) -> Router {
     monitoring().route("/", get(page::show)).route("/style.css", get(page::style)).with_state(api)
 }
 
-/// For other machines where ACLs are on. A token would cross the network in the clear, so none is taken.
+/// The routes for other machines when ACLs are on. No token is accepted, since it would cross the network in the clear.
 pub fn without_page(api: Operations) -> Router {
     const REFUSAL: &str =
         "ACLs are on, so the status page is served only to this machine's loopback addresses";
@@ -59,9 +59,9 @@ pub fn full(api: Operations) -> Router {
         .route("/v1/taskward/agent", get(node::agent))
         .route("/v1/taskward/openapi.json", get(node::openapi))
         .route_layer(from_fn_with_state(api.clone(), query::common))
-        // Its `index` is where to resume, and no reason to wait.
+        // On this route `index` says where to resume, and does not make a blocking query.
         .route("/v1/taskward/events", get(events::stream))
-        // The connection has bounded it already.
+        // The connection has already limited the body's size.
         .layer(DefaultBodyLimit::disable())
         .with_state(api.clone())
         .merge(public(api))

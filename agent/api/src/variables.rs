@@ -12,7 +12,7 @@ use crate::error::{Error, Result};
 use crate::query::{Body, Scope};
 use taskward_operations::Operations;
 
-/// Others, such as `cas`, are refused.
+/// Other parameters, such as `cas`, are refused.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Parameters {

@@ -10,7 +10,7 @@ use taskward_nomad::messages::acl::{Identify, Identity, ReadClaimPolicies, ReadP
 
 use crate::session::{Session, TIMEOUT};
 
-/// Servers and their clients know a refusal by these words.
+/// Servers and their clients recognise a refusal by this exact text.
 pub const DENIED: &str = "Permission denied";
 
 pub enum Rights {

@@ -15,7 +15,7 @@ use crate::session::{Session, TIMEOUT};
 use crate::{Member, follow};
 
 const POLL: Duration = Duration::from_millis(250);
-/// At the deadline the servers only begin to stop what is left.
+/// Extra time after the drain's deadline, at which the servers only begin to stop the remaining allocations.
 const AFTERMATH: Duration = Duration::from_secs(30);
 
 impl Member {
@@ -49,7 +49,7 @@ impl Member {
     }
 }
 
-/// Returns whether it is over.
+/// Returns whether the drain is complete.
 async fn advance(session: &Session, drain: &Drain, is_requested: &mut bool) -> Result<bool> {
     let (member, ignore_system_jobs) = (&session.member, drain.ignore_system_jobs);
     let node_id = &member.identity.node_id;

@@ -1,4 +1,4 @@
-//! What the servers are told of the node. What is left out keeps away the jobs that need it.
+//! What the servers are told about the node. They do not place jobs that need something that is left out.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
@@ -30,7 +30,7 @@ const MEGABITS: u32 = 1000;
 pub struct Fingerprint<'a> {
     member: &'a Member,
     facts: watch::Receiver<Arc<environment::Node>>,
-    /// What is wrong with each driver if anything is, and since when.
+    /// Each driver's problem, if it has one, and the time of the last change.
     health: BTreeMap<String, (Option<String>, Time)>,
 }
 
@@ -39,15 +39,15 @@ impl<'a> Fingerprint<'a> {
         Self { member, facts: member.host.node.subscribe(), health: BTreeMap::new() }
     }
 
-    /// Waits until it may have changed.
+    /// Waits until the fingerprint may have changed, and returns it.
     pub async fn next(&mut self) -> Result<Node> {
         let _ = timeout(POLL, self.facts.changed()).await;
         self.take().await
     }
 
     pub async fn take(&mut self) -> Result<Node> {
-        // Reserving a port that servers count as an allocation's closes the node to all placements.
-        // One may end or arrive during the scan, so we ask on both sides of it.
+        // Reserving a port that servers count as an allocation's closes the node to all placements. An allocation may
+        // end or arrive during the scan, so we list their ports both before and after.
         let mut assigned = self.assigned_ports();
         let (sockets, ephemeral) = aside(|| (ports::unconnected(), ports::ephemeral_ports())).await?;
         assigned.append(&mut self.assigned_ports());
@@ -205,7 +205,7 @@ fn resources(host: &Host, has_bridge: bool, held: &[Endpoint], assigned: &BTreeS
     }
 }
 
-/// Such as `22,8000-8002`.
+/// Formats ports as ranges, such as `22,8000-8002`.
 fn ranges(ports: BTreeSet<u16>) -> String {
     let ports: Vec<u16> = ports.into_iter().collect();
     let runs = ports.chunk_by(|low, high| high - low == 1).filter_map(|run| match run {

@@ -20,18 +20,18 @@ use crate::session::{Session, TIMEOUT};
 use crate::{report, translate};
 
 const LONG_POLL: Duration = Duration::from_secs(240);
-/// How long a follower gets to catch up with the index that we ask for.
+/// How long a follower server may take to catch up with the index that we ask for.
 const LAG: Duration = Duration::from_secs(2);
-/// Each comes with its whole job.
+/// The batch is small because each allocation comes with its whole job.
 const FETCHED_AT_ONCE: usize = 16;
 const MAX_WATCHES: usize = 128;
 const WATCH: Duration = Duration::from_secs(10);
-/// Before a list that was out of date is asked for again.
+/// The pause before asking again for a list that was out of date.
 const PAUSE: Duration = Duration::from_millis(20);
-/// How long a poll has been waiting when we look for what it cannot show.
+/// After a poll has waited this long, we check for deletions that it cannot show.
 const QUIET: Duration = Duration::from_secs(1);
 
-/// It outlives sessions, so that a new one fetches only what has changed.
+/// The state of following the servers. It outlives sessions, so that a new session fetches only what has changed.
 #[derive(Default)]
 pub struct Follower {
     /// The index of each allocation as the reconciler has it.
@@ -45,7 +45,7 @@ fn blocking(min_query_index: u64, wait: Duration) -> Blocking {
 
 pub async fn list(session: &Session, blocking: Blocking) -> Result<Listed> {
     let identity = &session.member.identity;
-    // Servers add up to a sixteenth.
+    // Servers add jitter of up to a sixteenth of the wait.
     let time_limit = Duration::from_nanos(blocking.max_query_time).mul_f64(1.1) + TIMEOUT;
     session
         .rpc
@@ -110,13 +110,13 @@ impl Follower {
                 return Ok(false);
             }
         }
-        // A purge can lower it, and a lagging follower's list must still be known for one.
+        // Never lower the index: a purge can lower the list's, and a lagging follower's list must still be recognised.
         self.index = self.index.max(listed.index);
         session.member.followed.send_replace(self.index);
         Ok(true)
     }
 
-    /// An allocation that cannot be read is given up alone, or it would hold up the whole node.
+    /// Gives up on an unreadable allocation individually, so that it cannot block the node's other allocations.
     async fn fetch_readable(&mut self, session: &Session, wanted: &[(AllocId, u64)]) -> Result<bool> {
         let is_unreadable =
             |error: &anyhow::Error| error.downcast_ref().is_some_and(taskward_nomad::Error::is_unreadable);
@@ -200,12 +200,12 @@ pub async fn watch_other_nodes(session: &Session) -> Result<Infallible> {
     }
 }
 
-/// Returns `false` after a while, or at the allocation's next change.
+/// Returns `false` if the wait times out, or if the allocation changes without ending.
 async fn has_ended(session: &Session, id: AllocId) -> bool {
     let (id, mut index) = (id.to_string(), 0);
     for _ in 0..2 {
         match session.rpc.call(&Watch { id: &id, blocking: blocking(index, WATCH) }, WATCH + TIMEOUT).await {
-            // One whose node is out of touch may never say, and the servers have chosen to replace it.
+            // An allocation on a disconnected node may never report its end, and the servers have chosen to replace it.
             Ok(found)
                 if found
                     .alloc

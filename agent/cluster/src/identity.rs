@@ -14,9 +14,9 @@ use tokio::sync::watch;
 pub struct Identity {
     pub node_id: String,
     pub secret: String,
-    /// Lets an unknown node join servers that demand it.
+    /// The introduction token, with which an unknown node joins servers that require one.
     introduction: Option<String>,
-    /// Signed by the servers, from Nomad 1.11. It outlives their record of the node.
+    /// The node's identity token, which servers sign from Nomad 1.11 on. It outlives their record of the node.
     signed: watch::Sender<Option<String>>,
     signed_path: PathBuf,
 }
@@ -41,12 +41,12 @@ impl Identity {
         })
     }
 
-    /// For every call once the node is registered.
+    /// The token for every call once the node is registered.
     pub fn token(&self) -> String {
         self.signed.borrow().clone().unwrap_or_else(|| self.secret.clone())
     }
 
-    /// What to register with, in turn. Which one works depends on whether the servers know the node.
+    /// The credentials to try in turn when registering. Which one works depends on whether the servers know the node.
     pub fn credentials(&self) -> Vec<String> {
         let signed = self.signed.borrow().clone();
         [signed, Some(self.secret.clone()), self.introduction.clone(), Some(String::new())]
@@ -55,11 +55,11 @@ impl Identity {
             .collect()
     }
 
-    /// `None` falls back to the secret.
+    /// Stores the signed token. With `None`, calls fall back to the node's secret.
     pub fn set_signed(&self, token: Option<String>) {
         let (path, text) = (self.signed_path.clone(), token.clone().unwrap_or_default());
         if self.signed.send_replace(token).unwrap_or_default() != text {
-            // Not awaited, since no disk may hold up a heartbeat. Losing it only costs a fallback.
+            // The write is not awaited, since a slow disk must not delay a heartbeat. If it is lost we use the secret.
             tokio::task::spawn_blocking(move || {
                 write_record(&path, &text).unwrap_or_else(|error| tracing::warn!("{error}"))
             });
@@ -67,11 +67,11 @@ impl Identity {
     }
 }
 
-/// `None` if it is absent or empty.
+/// Reads the UUID in a file, first creating one if the file is missing or empty.
 fn lasting_uuid(path: &Path) -> Result<String> {
     let Some(text) = read_text(path)? else {
         let fresh = uuid::Uuid::new_v4().to_string();
-        // With no line end, which Nomad would take as part of it.
+        // Write no newline, since Nomad would treat it as part of the id.
         write_record(path, &fresh)?;
         return Ok(fresh);
     };

@@ -9,9 +9,9 @@
 //! | `servers`, `session` | which server to dial, and one connection's life |
 //! | `fingerprint`, `versions`, `meta` | what the servers know of the node |
 //! | `follow`, `translate` | from the servers' allocations to ours |
-//! | `report` | and back |
+//! | `report` | from ours back to the servers' |
 //! | `calls`, `acl` | what servers ask for a user |
-//! | `drain` | leaving |
+//! | `drain` | draining the node at shutdown |
 
 mod acl;
 mod calls;
@@ -50,7 +50,7 @@ use self::servers::Servers;
 
 use self::session::Session;
 
-/// The release whose client we stand in for. Servers decide by it what a node can do.
+/// The Nomad client version that we claim to be. Servers use it to decide what a node can do.
 pub const NOMAD_VERSION: &str = "1.11.3";
 
 /// What is read from the disk before the agent starts, so that a fault in it stops the start.
@@ -70,7 +70,7 @@ pub struct Member {
     meta: Meta,
     config_paths: Vec<PathBuf>,
     tls: watch::Sender<Option<Tls>>,
-    /// When a server last took a heartbeat, or else when we started.
+    /// When a server last accepted a heartbeat or, before the first, when the agent started.
     contact: watch::Sender<Instant>,
     /// The servers' index up to which the reconciler has their allocations.
     followed: watch::Sender<u64>,
@@ -160,7 +160,7 @@ impl Member {
         }
     }
 
-    /// For `disconnect.stop_on_client_after`.
+    /// Enforces `disconnect.stop_on_client_after` while the servers are unreachable.
     async fn stop_when_cut_off(&self) {
         loop {
             let _ = self.session.subscribe().wait_for(Option::is_none).await;

@@ -12,10 +12,10 @@ use taskward_supervisor::layout::Layout;
 
 const MAX_BYTES: usize = 1 << 20;
 
-/// `None` hides a key of the configuration's.
+/// A value of `None` hides a key that the configuration sets.
 type Changes = BTreeMap<String, Option<String>>;
 
-/// All of it may block on the disk.
+/// The dynamic metadata and its file. Every method may block on the disk.
 pub struct Meta {
     path: PathBuf,
     dynamic: Mutex<Changes>,
@@ -60,9 +60,9 @@ impl Meta {
         merge(host, &self.dynamic())
     }
 
-    /// Makes the node's facts agree with it, and returns it.
+    /// Updates the node's facts with the merged metadata, and returns that metadata.
     pub fn publish(&self, host: &Host) -> NodeMeta {
-        // Held to the end, so that the later of two changes is also published later.
+        // The lock is held to the end, so that the later of two changes is also published later.
         let dynamic = self.dynamic();
         let merged = merge(host, &dynamic);
         host.node.send_modify(|node| {

@@ -1,4 +1,4 @@
-//! Tells the servers how allocations stand.
+//! Reports the state of allocations to the servers.
 //!
 //! One report is in flight at a time, and has each allocation whole and as it is now. So a slow
 //! server makes reports fewer but no queue longer, and only one that an earlier session left
@@ -22,7 +22,7 @@ use crate::session::{Session, TIMEOUT};
 /// Each report is a write to the whole cluster, so changes that come together share one.
 const GATHER: Duration = Duration::from_millis(5);
 const MAX_ALLOCS: usize = 128;
-/// As many as Nomad's client keeps.
+/// The number of task events that Nomad's client keeps.
 const MAX_EVENTS: usize = 10;
 
 pub async fn run(session: &Session) -> Result<Infallible> {
@@ -35,7 +35,7 @@ pub async fn run(session: &Session) -> Result<Infallible> {
     }
 }
 
-/// An unanswered report may yet be applied over a later one, so what it spoke of is told again.
+/// An unanswered report may still be applied after a later one, so its allocations are reported again.
 pub async fn repeat_unanswered(session: &Session) -> Result<Infallible> {
     for (pause, is_last_time) in
         [(Duration::from_secs(10), false), (Duration::from_mins(1), false), (Duration::from_mins(10), true)]

@@ -8,16 +8,16 @@ use taskward_hooks::web::Api;
 use anyhow::{Result, ensure};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(200);
-/// Below the grace that servers give a heartbeat by default.
+/// This is below the servers' default heartbeat grace period.
 const LONGEST_PAUSE: Duration = Duration::from_secs(8);
-/// A session that lasted this long was no failure to connect.
+/// A session that lasted this long does not count as a failure to connect.
 const STEADY: Duration = Duration::from_secs(15);
 const MAX_LEARNED: usize = 64;
 
 pub struct Servers {
-    /// Never forgotten, since names outlive addresses.
+    /// The configured servers. They are never dropped, since their names outlive the addresses that we learn.
     configured: Vec<String>,
-    /// In the order in which they will be tried.
+    /// The servers, in the order in which they will be tried.
     queue: VecDeque<String>,
     failures: u32,
 }
@@ -25,7 +25,7 @@ pub struct Servers {
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
 struct CatalogEntry {
-    /// That of its Consul node, which stands in for an empty `service_address`.
+    /// The address of the server's Consul node, which is used if `service_address` is empty.
     address: String,
     service_address: String,
     service_port: u16,
@@ -83,7 +83,8 @@ impl Servers {
         Some(address)
     }
 
-    /// It doubles each time that every server has failed, and is anywhere from half of that to all of it.
+    /// The pause before the next attempt. It doubles each time every server has failed, and is randomly cut by up to
+    /// half.
     pub fn pause_after(&mut self, session: Duration) -> Duration {
         self.failures = if session >= STEADY { 0 } else { self.failures.saturating_add(1) };
         let rounds = self.failures / self.queue.len().max(1) as u32;

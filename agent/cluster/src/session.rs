@@ -25,9 +25,9 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// A server holds a call for 5 s while it has no leader.
 pub const TIMEOUT: Duration = Duration::from_secs(10);
 const SHORTEST_BEAT: Duration = Duration::from_millis(250);
-/// For a heartbeat's answer. By default it leaves time to reach another server.
+/// The shortest timeout for a heartbeat's answer. With default settings it leaves time to reach another server.
 const SHORTEST_TIMEOUT: Duration = Duration::from_secs(5);
-/// Well within the streams that a connection may have.
+/// The most calls from a server at once, which is well below a connection's limit on streams.
 const MAX_CALLS: usize = 256;
 
 #[derive(Clone)]
@@ -89,11 +89,11 @@ impl Session {
         self.register(&node).await?;
         let ((beaten, first_beat), beat_now) = (oneshot::channel(), Notify::new());
         let work = async {
-            // First, so that no report speaks of an allocation that the servers have given up on.
+            // Catch up first, so that no report mentions an allocation that the servers have given up on.
             follower.forget_index();
             follower.catch_up(self).await?;
             self.member.tell(ServerCommand::ConfirmAll).await;
-            // They take no report from a node that is down, and no heartbeat as final before a report.
+            // Servers refuse reports from a node that is down, and a heartbeat makes it ready only after a report.
             first_beat.await?;
             report::flush(self).await?;
             beat_now.notify_one();

@@ -1,4 +1,4 @@
-//! Refuses a data directory that Nomad's own client has not let go of.
+//! Refuses a data directory that Nomad's own client is still using.
 
 use std::path::Path;
 
@@ -15,7 +15,7 @@ use crate::identity::state_dir;
 const HOW: &str = "To move over, drain the node with `nomad node drain -enable -self` while Nomad's client runs, \
                    then stop that client and start Taskward again";
 
-/// It changes nothing.
+/// Fails if Nomad's client or its tasks still use the data directory. The check changes nothing.
 pub fn check(config: &Config, data_dir: &Path) -> Result<()> {
     let Ok(database) = std::fs::File::open(state_dir(config, data_dir).join("state.db")) else {
         return Ok(());
@@ -45,8 +45,8 @@ pub fn check(config: &Config, data_dir: &Path) -> Result<()> {
     Ok(())
 }
 
-/// Where a process of Nomad's names its allocation. A program can overwrite its own environment, but
-/// not its cgroup, nor the arguments of the executor that Nomad keeps beside it.
+/// The text in which a Nomad task's allocation id would appear. A program can overwrite its own environment, but not
+/// its cgroup or the arguments of Nomad's executor.
 fn traces(process: &Process) -> String {
     let variable = process.environ().unwrap_or_default().remove(std::ffi::OsStr::new("NOMAD_ALLOC_ID"));
     let cgroups = process.cgroups().into_iter().flatten().map(|cgroup| cgroup.pathname);

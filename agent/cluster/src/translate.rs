@@ -1,7 +1,7 @@
-//! From an allocation as the servers send it to one that the reconciler runs.
+//! Converts an allocation as the servers send it to one that the reconciler runs.
 //!
-//! The job is cut down to the allocation's group, less what the servers have already acted on. The
-//! rest is read as any job is, so what we lack is refused by name here too.
+//! The job is cut down to the allocation's group, less what the servers have already acted on. The rest is read as any
+//! job is, so unsupported features are refused by name here too.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -17,7 +17,7 @@ use taskward_nomad::messages::allocs::Allocation;
 use taskward_reconciler::store::Origin;
 use taskward_reconciler::{Assigned, ServerStatus};
 
-/// The scheduler's, or read here from the original. An action is refused when someone calls it.
+/// Fields that are for the scheduler, or that we read from the original job. An action is refused when it is called.
 #[rustfmt::skip]
 const NOT_FOR_THE_TASKS: &[&str] = &[
     "Actions", "Affinities", "Constraints", "Count", "Disconnect", "MaxClientDisconnect", "Migrate",
@@ -25,7 +25,7 @@ const NOT_FOR_THE_TASKS: &[&str] = &[
     "StopAfterClientDisconnect", "Update",
 ];
 
-/// Nomad's, for a group with no `migrate` block.
+/// Nomad's defaults for a group with no `migrate` block.
 const DEFAULT_HEALTH: HealthRule = HealthRule {
     min_healthy_time: Duration::from_secs(10),
     healthy_deadline: Duration::from_mins(5),
@@ -42,7 +42,7 @@ pub fn server_status(alloc: &Allocation) -> ServerStatus {
     }
 }
 
-/// `None` if its id is not a UUID.
+/// Returns `None` if the allocation's id is not a UUID.
 pub fn assigned(alloc: Allocation) -> Option<Assigned> {
     let original = &alloc.job.json;
     let mut groups = original["TaskGroups"].as_array().into_iter().flatten();
@@ -172,7 +172,7 @@ fn ports(alloc: &Allocation, job: &Job) -> Result<Vec<Port>, String> {
         .collect()
 }
 
-/// Outside a deployment it is a drain that waits for health.
+/// Outside a deployment the `migrate` block applies, since only a drain waits for health then.
 fn health(kind: Kind, group: &Value, is_deployed: bool) -> Option<HealthRule> {
     let block = &group[if is_deployed { "Update" } else { "Migrate" }];
     let is_off =

@@ -1,7 +1,7 @@
 //! Gets a container into the group's network namespace.
 //!
-//! The Engine can put a container only in another container's. So for a moment we run one, whose
-//! program enters ours. Once the task's container has started, the anchor is removed.
+//! Docker can only put a container in another container's namespace. So we briefly run an "anchor" container, whose
+//! program enters the group's namespace. It is removed once the task's container has started.
 
 use std::os::unix::fs::MetadataExt;
 use std::sync::LazyLock;
@@ -18,7 +18,7 @@ use tokio::sync::Mutex;
 
 use crate::{DockerTask, Error};
 
-/// Named by its contents, so that no release runs another's.
+/// The tag is a digest of the program, so that one release never runs another release's image.
 static IMAGE: LazyLock<String> =
     LazyLock::new(|| format!("taskward-anchor:{}", hex::encode(&Sha256::digest(ANCHOR)[..6])));
 
@@ -52,7 +52,7 @@ fn archive() -> std::io::Result<Vec<u8>> {
     archive.into_inner()
 }
 
-/// Returns its id, once it is in the namespace. A container that joins it takes its host name too.
+/// Starts the anchor, and returns its id once it is in the namespace. A container that joins it gets its hostname too.
 pub async fn start(context: &DockerTask, hostname: &str) -> Result<String, Error> {
     let (engine, namespace) =
         (&context.docker.engine, netns::namespace(&context.host.layout, context.alloc.state.id));
@@ -64,7 +64,7 @@ pub async fn start(context: &DockerTask, hostname: &str) -> Result<String, Error
             "Mounts": [{"Type": "bind", "Source": namespace, "Target": "/netns", "ReadOnly": true}],
         },
     });
-    // A name of its own each time, since one that an earlier agent began may be in any state.
+    // Use a new name each time, since an anchor that an earlier agent began may be in any state.
     let id = loop {
         if let Some(created) =
             engine.create(&format!("taskward-anchor-{}", uuid::Uuid::new_v4()), &body).await
@@ -77,7 +77,7 @@ pub async fn start(context: &DockerTask, hostname: &str) -> Result<String, Error
     let state = engine.inspect(&id).await?.and_then(|anchor| anchor.state).unwrap_or_default();
     let identity = |path: &std::path::Path| path.metadata().ok().map(|meta| (meta.dev(), meta.ino()));
     let process = crate::engine::pid(state.pid).and_then(|pid| Some((pid, Pidfd::open(pid).ok()??)));
-    // Entering the namespace is the program's first act, and the kernel gives no notice of it.
+    // Poll, since the kernel gives no notice when the program enters the namespace. That is the first thing it does.
     while let Some((pid, _)) = process.as_ref().filter(|(_, process)| !process.wait_for_exit(Duration::ZERO))
     {
         if identity(format!("/proc/{pid}/ns/net").as_ref())

@@ -29,10 +29,10 @@ const MAX_HEAD_BYTES: usize = 8 * 1024;
 const RETRY_INTERVAL: Duration = Duration::from_millis(250);
 /// An Engine may restart again while its log is being read.
 const MAX_ATTEMPTS: u32 = 8;
-/// A running container waits for this, once the Engine's buffer is full.
+/// The limit on reading missed output. A running container blocks meanwhile, once the Engine's buffer is full.
 const BACKFILL_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// What to give the holder for a container whose output nothing has carried for a while.
+/// What to give the holder for a container whose output has not been relayed for a while.
 pub struct Resumed {
     pub attachment: Attachment,
     pub sockets: Vec<OwnedFd>,
@@ -52,7 +52,7 @@ pub fn log_spec(host: &Host, alloc: AllocId, task: &Task) -> Option<LogSpec> {
     resources::log_spec(alloc, task).filter(|_| host.config.docker.collects_logs)
 }
 
-/// Attaches to a container that has not been started. Returns `false` if it is to be looked at again first.
+/// Attaches to a container that has not been started. Returns `false` if the caller should inspect it and try again.
 pub async fn before_start(context: &DockerTask, id: &str, has_terminal: bool) -> Result<bool, Error> {
     let Some(logs) = log_spec(&context.host, context.alloc.state.id, &context.task) else { return Ok(true) };
     let Some(Connection { socket, engine_pid }) = connect(&context.docker.engine, id).await? else {
@@ -65,7 +65,7 @@ pub async fn before_start(context: &DockerTask, id: &str, has_terminal: bool) ->
     Ok(true)
 }
 
-/// Attaches again, and puts before that what the Engine logged meanwhile. `None` if the container is gone.
+/// Attaches again, preceded by the output that the Engine logged in the meantime. `None` if the container is gone.
 pub async fn resume(
     docker: &Docker,
     run: &RunId,
@@ -112,7 +112,7 @@ async fn try_resume(
     let (missed, is_exact) = match timeout(BACKFILL_TIMEOUT, read).await.context("it took too long").flatten()
     {
         Ok(read) => read,
-        // Output from now on matters more.
+        // Carry on without the missed output, since new output matters more.
         Err(error) => {
             tracing::warn!(run = run.cgroup(), "read the Docker Engine's log: {error:#}");
             was_interrupted = error.downcast().is_ok_and(|error| refusal("read the log", error).is_none());
@@ -129,7 +129,7 @@ async fn try_resume(
     }))
 }
 
-/// `None`, after a pause, if the Engine did not answer, or the container is gone or paused.
+/// Returns `None`, after a pause, if the Engine did not answer or the container is gone or paused.
 async fn connect(engine: &Engine, id: &str) -> Result<Option<Connection>, Error> {
     match request(engine, id).await {
         Ok((101 | 200, connection)) => Ok(Some(connection)),
@@ -145,7 +145,7 @@ async fn connect(engine: &Engine, id: &str) -> Result<Option<Connection>, Error>
     }
 }
 
-/// An HTTP library would read ahead, and so take output out of the socket.
+/// Sends the attach request by hand, since an HTTP library would read ahead and take output out of the socket.
 async fn request(engine: &Engine, id: &str) -> io::Result<(u16, Connection)> {
     let mut stream = UnixStream::connect(&engine.socket).await?;
     let request = format!(

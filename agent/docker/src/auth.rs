@@ -1,6 +1,6 @@
-//! Credentials for a pull: the job's, else those of the operator's file, else the operator's helper's.
+//! Finds credentials for a pull: from the job, else the operator's auth file, else the operator's credential helper.
 //!
-//! It blocks, on the file and on the helpers. No error holds a secret.
+//! This blocks on the file and on the helpers. No error message holds a secret.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -43,7 +43,7 @@ pub fn find(config: &taskward_config::Docker, settings: &Settings) -> Result<Opt
     }
 }
 
-/// An entry may be written as a URL.
+/// The registry host of a credentials entry, which may be written as a URL.
 fn host_of(name: &str) -> &str {
     let name = name.split_once("://").map_or(name, |(_, rest)| rest);
     match name.split('/').next().unwrap_or(name) {

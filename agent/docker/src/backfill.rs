@@ -23,15 +23,15 @@ use taskward_supervisor::logs::{Stream, frames};
 use crate::Docker;
 use crate::engine::{Container, unix_nanos};
 
-/// How much is compared at each end.
+/// How many bytes are compared at each end of the gap.
 const MATCH_BYTES: usize = 1024;
 /// How far our files can be ahead of the log of an Engine that was killed: the size of its buffer.
 const AHEAD_BYTES: usize = 1 << 20;
-/// Of each stream. It waits in the kernel's memory until the supervisor has read it.
+/// The most missed output that is recovered for each stream. It sits in kernel memory until the supervisor reads it.
 const MAX_BYTES: usize = 16 << 20;
 /// More than a socket holds by default.
 const PEEK_BYTES: usize = 256 * 1024;
-/// A file's time is that of the last timer tick, so an entry that is in it can seem later.
+/// A file's mtime is that of the last timer tick, so an entry that is in the file can seem newer than it.
 const CLOCK_SLACK_NANOS: i64 = 20_000_000;
 /// How far before the last write to our file the log is read from.
 const LOOK_BACK_SECONDS: i64 = 60;
@@ -41,7 +41,7 @@ const LOG_DELAY: Duration = Duration::from_millis(100);
 /// The new connection, which nobody has read from.
 pub struct Live<'a> {
     pub socket: &'a OwnedFd,
-    /// It has nothing that was logged before this time.
+    /// The connection carries nothing that was logged before this time.
     pub since: i64,
 }
 
@@ -69,7 +69,7 @@ impl Log {
         self.entries.push((time, self.bytes.len()));
         self.bytes.extend(text);
         if self.bytes.len() > MAX_BYTES {
-            // The older half goes. If our files end within it, that is reported as a gap.
+            // Drop the older half. If our files end within that half, a gap is reported.
             let kept = self.entries.split_off(self.entries.len() / 2);
             let first = kept.first().map_or(0, |&(_, offset)| offset);
             self.bytes.drain(..first);
@@ -82,7 +82,7 @@ impl Log {
         self.entries.iter().find(|(logged, _)| *logged > time).map_or(self.bytes.len(), |&(_, offset)| offset)
     }
 
-    /// The offset just past what is saved, if the log has that.
+    /// The offset just past the saved output, if the log contains it.
     fn end_of(&self, saved: &Saved) -> Option<usize> {
         let end = last(&saved.bytes, MATCH_BYTES);
         if end.is_empty() {
@@ -102,10 +102,10 @@ impl Log {
             })
     }
 
-    /// For a log that lacks the end of what is saved: the first entry that is not in our files.
+    /// Finds the first entry that is not in our files, for a log that lacks the end of the saved output.
     ///
-    /// The Engine logs a line some time after it has passed it on, so entries that are later than our file
-    /// may be in it all the same. They are skipped for as long as the two agree.
+    /// The Engine logs a line some time after passing it on, so entries newer than our file may still be in it. Those
+    /// are skipped for as long as the log and the file agree.
     fn first_unsaved(&self, saved: &Saved) -> usize {
         let at = self.after(saved.modified);
         let before = last(&self.bytes[..at], MATCH_BYTES);
@@ -151,7 +151,7 @@ pub async fn read(
                 .map(|bytes| Saved { bytes, modified: reader.modified().unwrap_or(0) })
         };
         let saved = READING.run(saved).await??;
-        // What was saved before the container started is an earlier one's.
+        // Output that was saved before this container started belongs to an earlier container.
         let is_stale = saved.modified.saturating_add(CLOCK_SLACK_NANOS) < started;
         streams.push((stream, if is_stale { Saved::default() } else { saved }));
     }
@@ -163,7 +163,7 @@ pub async fn read(
         let found = log.end_of(&saved);
         is_exact &= found.is_some() || log.bytes.is_empty();
         let from = found.unwrap_or_else(|| log.first_unsaved(&saved));
-        // Or the halves of two lines would be read as one that was never printed.
+        // Detect a cut line, or the halves of two lines would be joined into one that was never printed.
         let is_torn = found.is_none() && from < log.bytes.len() && !saved.bytes.ends_with(b"\n");
         let to = match &live {
             Some(live) => match peek(live.socket, stream, is_framed) {
@@ -182,7 +182,7 @@ pub async fn read(
     Ok(((!missed.is_empty()).then(|| filled_socket(&missed)).transpose()?, is_exact))
 }
 
-/// The standard output and error. The Engine reads its whole log for each request, so there is one.
+/// Fetches stdout and stderr in a single request, since the Engine reads its whole log for each request.
 async fn fetch(docker: &Docker, container: &Container, saved_at: i64) -> Result<[Log; 2]> {
     let options = LogsOptions {
         stdout: true,
@@ -202,7 +202,7 @@ async fn fetch(docker: &Docker, container: &Container, saved_at: i64) -> Result<
     Ok(logs)
 }
 
-/// The first output of a stream that waits in the socket. `None` if it may lie behind a flood of the other.
+/// Peeks at a stream's first output in the socket. `None` if it may be hidden behind much output of the other stream.
 fn peek(socket: &OwnedFd, stream: Stream, is_framed: bool) -> Option<Vec<u8>> {
     let mut waiting = vec![0; PEEK_BYTES];
     let length = rustix::net::recv(socket, &mut waiting, RecvFlags::PEEK | RecvFlags::DONTWAIT)
@@ -216,7 +216,7 @@ fn peek(socket: &OwnedFd, stream: Stream, is_framed: bool) -> Option<Vec<u8>> {
 fn filled_socket(bytes: &[u8]) -> Result<OwnedFd> {
     let (mut writer, reader) = UnixStream::pair()?;
     writer.set_nonblocking(true)?;
-    // Without the right to do this, only what fits the usual size can be written.
+    // Without the privilege for this, only what fits in the default buffer can be written.
     let _ = rustix::net::sockopt::set_socket_send_buffer_size_force(&writer, bytes.len() + PEEK_BYTES);
     ensure!(writer.write_all(bytes).is_ok(), "{} bytes do not fit in a socket", bytes.len());
     Ok(reader.into())
@@ -228,7 +228,7 @@ mod tests {
 
     const SECOND: i64 = 1_000_000_000;
 
-    /// One line a second, from the first.
+    /// Builds a log with one line each second, starting at second 1.
     fn log(lines: impl Iterator<Item = String>) -> Log {
         let mut log = Log::default();
         lines.zip(1..).for_each(|(line, second)| log.push(second * SECOND, line.as_bytes()));

@@ -1,4 +1,4 @@
-//! A task as the Engine takes it. It blocks, on the allocation's directory.
+//! Builds the request that creates a task's container. This blocks on the allocation's directory.
 
 use crate::DockerTask;
 use std::collections::BTreeMap;
@@ -15,12 +15,12 @@ use crate::{Error, mounts, policy};
 
 pub struct Body {
     pub json: Value,
-    /// The host name of the anchor whose network it must be given, if it needs one.
+    /// If the container must join an anchor's network, the hostname to give that anchor.
     pub anchor: Option<String>,
 }
 
-/// With `nests`, the container's cgroup goes beneath the run's. An Engine that leaves cgroups to
-/// systemd allows only a slice as the parent, and chooses its own.
+/// If `nests` is set, the container's cgroup goes beneath the run's. An Engine that leaves cgroups to systemd allows
+/// only a slice as the parent, and chooses its own.
 pub fn make(context: &DockerTask, settings: &Settings, address: Option<IpAddr>, nests: bool) -> Result<Body> {
     let (host, joins) = (&context.host, settings.joins(context.network_mode()));
     let names = names(context, settings, address);
@@ -76,7 +76,7 @@ fn merge(into: &mut Value, from: Value) {
     }
 }
 
-/// The Engine writes these files only for a container that has a network of its own.
+/// The task's hosts and DNS settings. The Engine writes those files only for a container with its own network.
 fn names(context: &DockerTask, settings: &Settings, address: Option<IpAddr>) -> Names {
     let mut names = Names::of_group(context, address);
     if !settings.joins(context.network_mode()) {
@@ -128,7 +128,7 @@ fn network(context: &DockerTask, settings: &Settings, names: &Names, json: &mut 
             "NetworkingConfig": has_endpoint.then(|| json!({"EndpointsConfig": {mode: endpoint}})),
         }),
     );
-    // The group's `dns` comes first, as in Nomad.
+    // The group's `dns` takes precedence, as in Nomad.
     let dns = if names.dns.is_some() { &Dns::default() } else { &settings.dns };
     merge(
         &mut json["HostConfig"],
@@ -151,7 +151,7 @@ fn resources(context: &DockerTask, settings: &Settings) -> Result<Value> {
             (None, Some(hard)) => (Some(hard.max(asked)), Some(asked)),
             (most, None) => (most, limits.memory_reserved),
         };
-    // The kernel takes no less than a millisecond.
+    // The kernel's minimum CPU quota is one millisecond.
     let quota = |period: u32| {
         (limits.cpu_shares * u64::from(period) / context.host.node().mhz_a_core().max(1)).max(1000)
     };
@@ -166,7 +166,7 @@ fn resources(context: &DockerTask, settings: &Settings) -> Result<Value> {
     }))
 }
 
-/// Ours come last, so that no job can pass for another.
+/// Our labels are added last, so that a job cannot override them to pose as another job.
 fn labels(context: &DockerTask, settings: &Settings) -> Pairs {
     let (state, job, node) = (&context.alloc.state, &context.alloc.job, context.host.node());
     let extra = [
@@ -217,7 +217,7 @@ fn security_option(option: &str) -> Result<String> {
     }
 }
 
-/// Opening a pipe would wait for ever, and opening a device may do anything.
+/// Opens only a regular file: opening a FIFO would block for ever, and opening a device may have side effects.
 fn regular_file(path: &str) -> std::io::Result<std::fs::File> {
     use std::os::fd::AsRawFd;
     use std::os::unix::fs::OpenOptionsExt;

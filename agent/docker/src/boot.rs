@@ -1,6 +1,6 @@
-//! Starts the container of a reserved run, or finds that an earlier agent has.
+//! Starts the container of a reserved run, or finds the one that an earlier agent started.
 //!
-//! Every step first looks at what there is, so the whole may be repeated after a failure anywhere.
+//! Every step first checks what exists, so the whole sequence can be repeated after a failure at any point.
 
 use crate::engine;
 use std::time::Duration;
@@ -23,10 +23,10 @@ const NOTICE_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long a start waits for the last run's container to be removed, before it renames that instead.
 const REMOVAL_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// Nomad's, by which jobs and scripts refer to it.
+/// The container's name, in Nomad's format, since jobs and scripts refer to it.
 fn name(context: &DockerTask) -> String {
     let task = context.name.0.replace(|c: char| !c.is_ascii_alphanumeric() && !"_.-".contains(c), "_");
-    // Two tasks of a group must not come to the same.
+    // Replacing characters must not give two tasks of a group the same name.
     let tag = if task == context.name.0 {
         String::new()
     } else {
@@ -42,7 +42,7 @@ pub async fn start_or_find(
     wanted: watch::Receiver<bool>,
 ) -> taskward_runtime::error::Result<Option<ExternalProcess>> {
     let (engine, name) = (&context.docker.engine, name(context));
-    // So the output of the last container comes first, and that container is not removed unread.
+    // Wait for the previous container's output, so that it comes first and that container is not removed unread.
     monitor::await_reattached(&context.docker, &context.id().task).await;
     let wait_until = Instant::now() + REMOVAL_TIMEOUT;
     loop {
@@ -97,7 +97,7 @@ async fn create(context: &DockerTask, name: &str) -> taskward_runtime::error::Re
     }
     while engine.inspect(name).await?.is_none() {
         match engine.create(name, &body.json).await {
-            // The name is taken by one that is still being made or removed, and cannot be seen.
+            // The name belongs to a container that is still being created or removed, and cannot be inspected.
             Some(Err(error)) if error.is(409) => sleep(Duration::from_millis(50)).await,
             Some(created) => return Ok(created.map(drop)?),
             None => {}
@@ -106,7 +106,7 @@ async fn create(context: &DockerTask, name: &str) -> taskward_runtime::error::Re
     Ok(())
 }
 
-/// Takes the name from an earlier run's container, and makes sure that it runs no more.
+/// Frees the name that an earlier run's container holds, and makes sure that container is stopped.
 async fn displace(
     engine: &Engine,
     earlier: &Container,
@@ -131,7 +131,7 @@ async fn displace(
         engine.kill(id).await;
         engine.await_stop(id).await.map(drop)
     } else {
-        // Its end may not be stored yet.
+        // Rename it instead of removing it, since its exit may not be stored yet.
         let options = &RenameContainerOptions { name: format!("{name}-{}", earlier.run.number) };
         absent_is_none(
             engine
@@ -142,7 +142,7 @@ async fn displace(
         )
         .map(drop)
     };
-    // If it does stay, the start runs out of time.
+    // The caller retries. If the old container never goes away, the start times out.
     if let Err(error) = displaced {
         tracing::debug!("{error}");
         sleep(Duration::from_millis(50)).await;
@@ -160,7 +160,7 @@ async fn describe(
     let address =
         networks.filter_map(|(_, network)| network.ip_address?.parse::<std::net::IpAddr>().ok()).min();
     if context.alloc.group().is_some_and(|group| !group.services.is_empty()) {
-        // Without it, a service that needs it says so.
+        // If this fails, a service that needs the address reports that it is missing.
         let _ = context.hook_state().put(TASK_ADDRESS, &address);
     }
     let pid = found.state.and_then(|state| engine::pid(state.pid));
@@ -191,7 +191,7 @@ async fn describe(
     })
 }
 
-/// Such as `SIGRTMIN+3`, with which systemd is stopped.
+/// Parses a real-time signal such as `SIGRTMIN+3`, which is used to stop systemd.
 fn real_time(name: &str) -> Option<i32> {
     const SIGRTMIN: i32 = 34;
     Some(SIGRTMIN + i32::from(name.trim_start_matches("SIG").strip_prefix("RTMIN+")?.parse::<u8>().ok()?))

@@ -99,7 +99,7 @@ pub async fn start(context: &DockerTask, request: Request) -> Result<(Option<Ses
     Ok((session, Remote { exit, size }, Ends { stdin, stdout, stderr: Some(stderr), terminal: None }))
 }
 
-/// The Engine gives no notice of either a command's start or its exit.
+/// Polls, since the Engine gives no notice of a command's start or exit.
 async fn await_state<T>(
     docker: &bollard::Docker,
     id: &str,

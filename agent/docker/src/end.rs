@@ -1,4 +1,4 @@
-//! The Engine's word on how a container ended.
+//! Asks the Engine how a container ended.
 
 use std::time::Duration;
 
@@ -11,14 +11,14 @@ use tokio::time::{sleep, timeout};
 use crate::engine::{Engine, unix_nanos};
 use crate::{Docker, Error, monitor};
 
-/// How long an exit that is known waits for the Engine's word on it, and for the last output.
+/// How long a known exit waits for the Engine's report of it, and for the last output.
 const TIMEOUT: Duration = Duration::from_millis(1500);
-/// The same for one that only the Engine can tell, unless the task is being stopped.
+/// The timeout for an exit status that only the Engine knows, unless the task is being stopped.
 const UNKNOWN_TIMEOUT: Duration = Duration::from_secs(60);
-/// The same during a stop: nearly all of the 5 s by which a stop may outlast its `kill_timeout`.
+/// The timeout during a stop: nearly all of the 5 s by which a stop may outlast its `kill_timeout`.
 const STOP_TIMEOUT: Duration = Duration::from_secs(4);
 
-/// Completes the kernel's word on an end with the Engine's, if that comes in time.
+/// Adds the Engine's report of an exit to what the kernel saw, if the report comes in time.
 pub async fn conclude(
     docker: &Docker,
     run: &RunId,
@@ -30,7 +30,7 @@ pub async fn conclude(
     let is_stopped = !*wanted.borrow();
     let engine = &docker.engine;
     let ask = async {
-        // The Engine started it after the supervisor had given up on it. `amend` waits for its end.
+        // The Engine may have started the container after the supervisor gave up on it. `amend` waits for its end.
         if is_unknown
             && finish.process.is_none()
             && let Some(id) = still_running(engine, run).await
@@ -74,7 +74,7 @@ async fn amend(
     let Some(container) =
         engine.container_of(run, boots).await?.filter(|_| matches!(finish.outcome, Outcome::Exited(_)))
     else {
-        // The stop came before its container was made.
+        // The run was stopped before its container was created.
         if is_stopped
             && finish.process.is_none()
             && matches!(finish.outcome, Outcome::Exited(Exit::Unknown(_)))
@@ -83,7 +83,7 @@ async fn amend(
         }
         return Ok(());
     };
-    // By then the Engine has also let go of the container's ports.
+    // Once the container has stopped, the Engine has also released its ports.
     let Some(state) = engine.await_stop(&container.id).await? else { return Ok(()) };
     finish.oom_killed |= state.oom_killed == Some(true);
     let code = state.exit_code.and_then(|code| u8::try_from(code).ok());
@@ -92,7 +92,7 @@ async fn amend(
             finish.outcome = Outcome::NeverRan;
             return Ok(());
         }
-        // The Engine's own code for a container that it lost.
+        // The Engine reports 255 for a container that it lost track of.
         (Outcome::Exited(Exit::Unknown(_)), Some((time, code)))
             if code != 255 || finish.process.is_some_and(|process| process.pid.is_none()) =>
         {

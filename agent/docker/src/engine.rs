@@ -28,11 +28,11 @@ use crate::Error;
 
 const RETRY: Duration = Duration::from_millis(250);
 const PROBE_TIMEOUT: Duration = Duration::from_secs(3);
-/// How often the Engine is probed while anything depends on it, and while nothing does.
+/// How often the Engine is probed while something depends on it. The next constant applies at other times.
 const BUSY_INTERVAL: Duration = Duration::from_secs(2);
 const IDLE_INTERVAL: Duration = Duration::from_mins(1);
 
-/// Labels by which a container is known as ours. They are a stored format.
+/// The labels that identify our containers. They persist in the Engine, so they must not change.
 const INSTANCE: &str = "taskward.v1.instance";
 const BOOT: &str = "taskward.v1.boot";
 const ALLOC: &str = "taskward.v1.alloc";
@@ -43,7 +43,7 @@ const ANCHOR: &str = "taskward.v1.anchor";
 #[derive(Clone, Debug, PartialEq)]
 pub enum Health {
     Unknown,
-    /// With its version.
+    /// Holds the Engine's version.
     Up(String),
     Down(String),
 }
@@ -53,20 +53,20 @@ pub struct Engine {
     instance: String,
     boot_id: String,
     health: watch::Sender<Health>,
-    /// Each clone is someone who depends on the Engine now.
+    /// Each clone of this is held by something that currently depends on the Engine.
     interested: Arc<()>,
     interest_began: Notify,
     turns: Mutex<HashMap<String, Weak<tokio::sync::Mutex<()>>>>,
 }
 
-/// One of ours.
+/// A container that this Taskward instance created.
 #[derive(Clone, Debug)]
 pub struct Container {
     pub id: String,
     pub run: RunId,
     pub is_anchor: bool,
     pub is_running: bool,
-    /// Run numbers may be used again after a power cut.
+    /// Needed because run numbers may be reused after a power cut.
     pub is_of_this_boot: bool,
 }
 
@@ -75,14 +75,14 @@ pub fn socket(config: &taskward_config::Docker) -> PathBuf {
     config.socket.clone().or_else(from_environment).unwrap_or_else(|| "/var/run/docker.sock".into())
 }
 
-/// The innermost cause, which is the only one that says anything.
+/// The innermost cause, which is the only informative one.
 pub fn cause(error: &CallError) -> String {
     std::iter::successors(error.source(), |&cause| cause.source())
         .last()
         .map_or_else(|| error.to_string(), ToString::to_string)
 }
 
-/// `None` if the Engine did not answer.
+/// Converts an error that the Engine answered with. Returns `None` if the Engine did not answer.
 pub fn refusal(operation: impl ToString, error: CallError) -> Option<Error> {
     let (status, message) = match error {
         CallError::DockerResponseServerError { status_code, message } => (status_code, message),
@@ -116,7 +116,7 @@ impl Engine {
         self.health.subscribe()
     }
 
-    /// While it is held, the health is kept fresh.
+    /// While the returned value is held, the Engine's health is probed frequently.
     pub fn interest(&self) -> Arc<()> {
         if Arc::strong_count(&self.interested) == 1 {
             self.interest_began.notify_one();
@@ -165,7 +165,7 @@ impl Engine {
         }
     }
 
-    /// `None`, after a pause, if the Engine did not answer. The call may have taken effect all the same.
+    /// Returns `None`, after a pause, if the Engine did not answer. The call may still have taken effect.
     pub async fn try_once<T, F>(
         &self,
         operation: &str,
@@ -206,7 +206,7 @@ impl Engine {
         let label = |name| labels?.get(name).cloned();
         let task = TaskId { group: label(ALLOC)?.try_into().ok()?, name: label(TASK)?.try_into().ok()? };
         let container = Container {
-            // It becomes part of a request.
+            // The id is validated because it becomes part of a request.
             id: id.filter(|id| id.chars().all(|digit| digit.is_ascii_hexdigit()))?,
             run: RunId { task, number: label(RUN)?.parse().ok()? },
             is_anchor: label(ANCHOR)? == "true",
@@ -216,7 +216,7 @@ impl Engine {
         (label(INSTANCE)? == self.instance).then_some(container)
     }
 
-    /// Those of one task or of all, in the order of their runs.
+    /// Lists the containers of one task or of all tasks, in the order of their runs.
     pub async fn containers(&self, task: Option<&TaskId>) -> Result<Vec<Container>, Error> {
         let of_task = task
             .into_iter()
@@ -250,7 +250,7 @@ impl Engine {
         Ok(containers.into_iter().max_by_key(|container| container.is_of_this_boot))
     }
 
-    /// By name or id. `None` if there is none.
+    /// Inspects a container by name or id. Returns `None` if there is none.
     pub async fn inspect(&self, container: &str) -> Result<Option<ContainerInspectResponse>, Error> {
         absent_is_none(
             self.call("inspect the container", async |docker| {
@@ -260,14 +260,15 @@ impl Engine {
         )
     }
 
-    /// Waits until it is not running. `None` if it is gone.
+    /// Waits until the container is not running. Returns `None` if it is gone.
     pub async fn await_stop(&self, id: &str) -> Result<Option<ContainerState>, Error> {
         loop {
             match self.inspect(id).await?.and_then(|container| container.state) {
                 Some(state) if state.running == Some(true) => {}
                 other => return Ok(other),
             }
-            // Its answer is an error for any code but 0, and the next look says more.
+            // The client reports any nonzero exit code as an error. Ignore that, since the next inspection has the
+            // details.
             let wait = async |docker: bollard::Docker| match docker.wait_container(id, None).next().await {
                 Some(Err(CallError::DockerContainerWaitError { .. })) | None => Ok(()),
                 Some(answer) => answer.map(drop),
@@ -288,7 +289,7 @@ impl Engine {
         self.try_once("create the container", create).await
     }
 
-    /// Held to remove or rename a container. If the two overlap, Engine 20.10 fails the removal, or
+    /// A lock to hold while removing or renaming a container. If the two overlap, Engine 20.10 fails the removal, or
     /// lists a nameless container that cannot be removed until it restarts.
     pub fn turn(&self, id: &str) -> Arc<tokio::sync::Mutex<()>> {
         let mut turns = self.turns.lock().unwrap_or_else(PoisonError::into_inner);
@@ -298,7 +299,7 @@ impl Engine {
         turn
     }
 
-    /// With its anonymous volumes, and running or not.
+    /// Removes the container and its anonymous volumes, even if it is running.
     pub async fn remove(&self, id: &str) -> Result<(), Error> {
         let _turn = self.turn(id).lock_owned().await;
         let options = &RemoveContainerOptions { force: true, v: true, link: false };
@@ -311,7 +312,7 @@ impl Engine {
         .map(drop)
     }
 
-    /// Returns whether it is gone. A failure is logged, and left to a later sweep.
+    /// Returns whether the container is gone. A failure is logged, and left to a later sweep.
     pub async fn try_remove(&self, container: &Container) -> bool {
         match self.remove(&container.id).await {
             Ok(()) => return true,
@@ -327,7 +328,7 @@ impl Engine {
         self.try_once("start the container", async |docker| docker.start_container(id, None).await).await
     }
 
-    /// One that has stopped meanwhile is no error.
+    /// Kills a container. It is not an error if it has already stopped.
     pub async fn kill(&self, id: &str) {
         let _ = self.call("kill the container", async |docker| docker.kill_container(id, None).await).await;
     }
@@ -340,7 +341,7 @@ pub fn absent_is_none<T>(answer: Result<T, Error>) -> Result<Option<T>, Error> {
     }
 }
 
-/// `None` if it never ran.
+/// When the container started, or `None` if it never ran.
 pub fn started_at(container: &ContainerInspectResponse) -> Option<i64> {
     let state =
         container.state.as_ref().filter(|state| state.status != Some(ContainerStateStatusEnum::CREATED))?;

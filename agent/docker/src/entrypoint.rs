@@ -1,8 +1,8 @@
 //! Gives a container its command and environment, and keeps the secrets among them off the Engine's disk.
 //!
-//! The Engine stores both in the container's `config.v2.json`. So a task that has variables from a
-//! template, Vault, Consul or an identity starts with a small program of ours instead, which reads them
-//! from memory and executes the real command in its own place.
+//! The Engine stores both in the container's `config.v2.json`. So a task that has variables from a template, Vault,
+//! Consul or an identity starts with a small program of ours instead, which reads them from memory and executes the
+//! real command in its place.
 
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
@@ -22,9 +22,9 @@ use taskward_sys::On;
 
 use crate::{DockerTask, Error};
 
-/// Where the container has the program, and the file that it reads.
+/// The directory in the container that holds our program and the file that it reads.
 const DIRECTORY: &str = "/.taskward";
-/// The name on the task's shelf of the variables that the Engine was not told.
+/// The name, in the task's hook state, of the variables that were kept from the Engine.
 const SECRET_VARIABLES: &str = "container-variables";
 
 /// Completes the request that creates the container.
@@ -35,7 +35,7 @@ pub async fn set_command(
     body: &mut Value,
 ) -> taskward_runtime::error::Result<()> {
     let supplied = context.hook_state().variables(context.task.hooks());
-    // The job's `env` block may have built a variable from a supplied one.
+    // The job's `env` block may have built a variable from one that a hook provided.
     let is_secret = |(name, value): &(String, String)| {
         supplied.contains_key(name)
             || supplied.values().any(|secret| !secret.is_empty() && value.contains(secret))
@@ -90,14 +90,14 @@ pub fn secret_variables(context: &TaskContext) -> Vec<String> {
     context.hook_state().get(SECRET_VARIABLES)
 }
 
-/// As the Engine would choose it: a task's entrypoint also sets the image's command aside.
+/// Chooses the command as the Engine would: a task's own entrypoint also discards the image's command.
 fn command(settings: &Settings, image: &ImageConfig) -> Vec<String> {
     let own_or = |own: &Vec<String>, of_image: &Option<Vec<String>>| match own.is_empty() {
         true if settings.entrypoint.is_empty() => of_image.clone().unwrap_or_default(),
         _ => own.clone(),
     };
     let entrypoint = own_or(&settings.entrypoint, &image.entrypoint);
-    // One empty word stands for no entrypoint at all.
+    // A single empty string means no entrypoint at all.
     let entrypoint = if entrypoint == [""] { Vec::new() } else { entrypoint };
     [entrypoint, own_or(&settings.command, &image.cmd)].concat()
 }
@@ -113,7 +113,7 @@ fn encode(lists: [&[String]; 3]) -> taskward_runtime::error::Result<Vec<u8>> {
     if file.len() + 4 > MAX_ARGUMENT_BYTES { Err(StartError::TooLarge) } else { Ok(file) }
 }
 
-/// It has a filesystem of its own, because nothing in the staging directory may be executed.
+/// Writes the program to its own tmpfs, because nothing in the staging directory may be executed.
 fn stage(directory: PathBuf, command: &[u8]) -> taskward_sys::Result<PathBuf> {
     std::fs::create_dir_all(&directory).on("create", &directory)?;
     rustix::mount::mount(
@@ -124,7 +124,7 @@ fn stage(directory: PathBuf, command: &[u8]) -> taskward_sys::Result<PathBuf> {
         c"mode=755,size=4m",
     )
     .on("mount", &directory)?;
-    // The container's user may be any, and the host's users cannot reach the directory.
+    // The files are world-readable since the container may run as any user. Host users cannot reach the directory.
     for (name, contents, mode) in [("entrypoint", ENTRYPOINT, 0o555), ("command", command, 0o444)] {
         let path = directory.join(name);
         std::fs::write(&path, contents)

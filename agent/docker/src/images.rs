@@ -25,7 +25,7 @@ use tokio::time::{Instant, sleep, timeout};
 use crate::engine::{Engine, absent_is_none};
 use crate::{DockerTask, Error, auth, report_while};
 
-/// The first report of a pull's progress. Each further one waits twice as long, to spare the task's events.
+/// The delay before a pull's first progress report. It doubles each time, so as not to flood the task's events.
 const FIRST_REPORT: Duration = Duration::from_secs(1);
 
 pub struct Images {
@@ -38,10 +38,10 @@ pub struct Images {
 
 #[derive(Default)]
 struct State {
-    /// Each image that we brought, by id, with its name. Only this is stored.
+    /// The name of each image that we pulled, by id. This is the only field that is stored.
     ours: BTreeMap<String, String>,
     users: HashMap<String, HashSet<AllocId>>,
-    /// By id.
+    /// When each image, by id, was first seen to be unused.
     idle_since: HashMap<String, Instant>,
     removing: Option<String>,
 }
@@ -63,7 +63,7 @@ impl Images {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Keeps the name's image until the allocation ends, and returns its id if it is there.
+    /// Protects the named image from removal until the allocation ends. Returns its id if it is present.
     pub async fn hold(&self, engine: &Engine, alloc: AllocId, name: &str) -> Result<Option<String>, Error> {
         self.state().users.entry(name.into()).or_default().insert(alloc);
         while self.state().removing.as_deref() == Some(name) {
@@ -77,7 +77,7 @@ impl Images {
         self.released.notify_one();
     }
 
-    /// Notes that we brought the name's image, unless the name was someone else's `before`.
+    /// Records that we pulled the named image, unless the image that had the name `before` was not ours.
     pub async fn adopt(&self, engine: &Engine, name: &str, before: Option<String>) -> Result<(), Error> {
         let id = inspect(engine, name).await?.and_then(|image| image.id);
         let was_ours = before.is_none_or(|before| self.state().ours.contains_key(&before));
@@ -95,7 +95,7 @@ impl Images {
         }
     }
 
-    /// Removes what is due, and returns when the next will be.
+    /// Removes the images that are due for removal, and returns when the next one will be due.
     pub async fn collect(&self, engine: &Engine, delay: Duration) -> Option<Instant> {
         let ours = self.state().ours.clone();
         for (id, name) in ours {
@@ -110,7 +110,7 @@ impl Images {
                     self.state().idle_since.remove(&id);
                     self.save().await;
                 }
-                // Some container still has it, or one of an earlier agent's does.
+                // A container still uses the image, possibly one that an earlier agent started.
                 Err(_) => _ = self.state().idle_since.insert(id, Instant::now() + Duration::from_secs(1)),
             }
         }
@@ -132,7 +132,7 @@ async fn inspect(engine: &Engine, name: &str) -> Result<Option<bollard::models::
     absent_is_none(engine.call("inspect the image", async |docker| docker.inspect_image(name).await).await)
 }
 
-/// Takes only our own name from it, and never forces. The Engine deletes it once it has no other.
+/// Removes only our own tag, and never forces. The Engine deletes the image once it has no other tag.
 async fn remove(engine: &Engine, id: &str, name: &str) -> Result<(), Error> {
     let Some(image) = inspect(engine, id).await? else { return Ok(()) };
     let target = match inspect(engine, name).await?.and_then(|named| named.id) {
@@ -196,7 +196,7 @@ struct Progress<'a> {
     image: &'a Image,
     /// The lifecycle keeps this deadline, and drops the pull when it has passed.
     time_limit: Duration,
-    /// Each one's bytes so far, and whether it is complete.
+    /// For each layer, the bytes so far and whether it is complete.
     layers: HashMap<String, (i64, bool)>,
 }
 

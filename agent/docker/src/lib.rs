@@ -1,18 +1,18 @@
 //! The `docker` driver.
 //!
-//! The Engine starts a container and passes on its output. All else is the kernel's: once started, a
-//! container is a run like any other, whose state, signals and end need no Engine.
+//! The Engine starts a container and passes on its output. The kernel does the rest: once started, a container is a run
+//! like any other, whose state, signals and end need no Engine.
 //!
 //! | Module | Concern |
 //! |---|---|
 //! | `engine` | calls to the Engine, and its health |
 //! | `policy` | what the operator allows |
 //! | `images`, `auth` | pulls, their credentials, and the removal of what we pulled |
-//! | `body`, `mounts` | a task as the Engine takes it |
+//! | `body`, `mounts` | the request that creates a task's container |
 //! | `boot`, `anchor` | the start of a container, in the group's network namespace if it has one |
 //! | `entrypoint` | how secrets reach it without lying on the Engine's disk |
 //! | `attach`, `backfill` | the connection to its output, and what was printed while there was none |
-//! | `monitor`, `end` | the rest of its life, and the Engine's word on its end |
+//! | `monitor`, `end` | the rest of its life, and the Engine's report of its exit |
 //! | `sweep` | containers that an earlier agent left |
 //! | `command` | `exec` |
 
@@ -62,7 +62,7 @@ pub use self::sweep::remove_all;
 
 /// How long a start waits for an Engine that does not answer, or is slow.
 const ENGINE_TIMEOUT: Duration = Duration::from_mins(2);
-/// When a start that is only slow is said to be waiting.
+/// After this long, a slow start is reported as waiting.
 const SLOW: Duration = Duration::from_secs(10);
 
 #[derive(Debug, thiserror::Error)]
@@ -84,7 +84,7 @@ pub enum Error {
 impl Error {
     pub fn is_retryable(&self) -> bool {
         match self {
-            // Below that, the Engine blames the request.
+            // Most statuses below 500 mean that the request itself is wrong.
             Self::Refused { status, .. } => *status >= 500 || matches!(status, 404 | 409),
             Self::Pull(..) | Self::Credentials(..) | Self::Retryable(_) => true,
             Self::Config(_) | Self::Fatal(_) => false,
@@ -104,7 +104,7 @@ impl From<Error> for StartError {
 
 pub struct DockerDriver(Arc<Docker>);
 
-/// All of it can be learned again from the Engine and the supervisor.
+/// The driver's shared state. All of it can be rebuilt from the Engine and the supervisor.
 struct Docker {
     host: Arc<Host>,
     reporter: Reporter,
@@ -236,7 +236,7 @@ impl Driver for DockerDriver {
         slot: Slot,
     ) -> Result<(Command, Ends), exec::Error> {
         let task = self.task(&context);
-        // The Engine starts it even if our client has gone meanwhile, and it must then be killed.
+        // Spawned because the Engine starts the command even if our client has gone, and it must then be killed.
         let started = tokio::spawn(async move {
             let (session, remote, ends) = command::start(&task, request).await?;
             anyhow::Ok((Command::new(session, Some(remote), slot), ends))
@@ -255,7 +255,7 @@ fn config(task: &Task) -> Result<&docker::Docker> {
     }
 }
 
-/// Where the Engine is, by the configuration or else the environment.
+/// The Engine's socket, from the configuration or else the environment.
 pub fn socket(config: &Config) -> std::path::PathBuf {
     engine::socket(&config.docker)
 }
@@ -285,7 +285,7 @@ async fn pull_images(context: &DockerTask) -> Result<()> {
     Ok(())
 }
 
-/// Does work that needs the Engine, and says meanwhile if that is what the start waits for.
+/// Runs work that needs the Engine, and reports a wait if the Engine is down or slow.
 async fn report_while<T>(context: &DockerTask, action: &str, work: impl Future<Output = T>) -> T {
     let (began, mut noted) = (Instant::now(), None);
     let note = async {

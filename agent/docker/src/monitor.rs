@@ -1,5 +1,5 @@
-//! One monitor for each task that has containers: it attaches to those whose output nothing carries,
-//! and removes those that are done with.
+//! One monitor for each task that has containers: it attaches to those whose output is not relayed, and removes those
+//! that are no longer needed.
 //!
 //! It is told only how far the task's runs have come, and asks the Engine what exists. So it may be
 //! told anything twice, and a new agent's monitor carries on where the last one stopped.
@@ -31,7 +31,7 @@ struct Progress {
     detached: BTreeMap<u32, (LogSpec, Detachment)>,
     /// A run has left `detached`, and its sockets are on their way to the holder.
     is_handing_over: bool,
-    /// Rises when there is reason to look again.
+    /// Incremented to make the monitor check again.
     nudges: u32,
 }
 
@@ -47,7 +47,7 @@ impl Monitors {
     }
 }
 
-/// The run's container has been started, or never will be.
+/// Tells the task's monitor that the run's container has been started, or never will be.
 pub fn track(docker: &Arc<Docker>, run: &RunId) {
     let mut monitors = docker.monitors.all();
     let progress = monitors.entry(run.task.clone()).or_insert_with(|| {
@@ -58,7 +58,7 @@ pub fn track(docker: &Arc<Docker>, run: &RunId) {
     progress.send_modify(|progress| progress.begun = progress.begun.max(run.number));
 }
 
-/// Has the run's output relayed again, unless that is under way already.
+/// Asks the monitor to reattach to the run's output, unless that is already in progress.
 pub fn reattach(docker: &Arc<Docker>, run: &RunId, logs: LogSpec, why: Detachment) {
     track(docker, run);
     let is_new = docker.monitors.all().get(&run.task).is_some_and(|progress| {
@@ -90,7 +90,7 @@ pub(super) async fn await_reattached(docker: &Docker, task: &TaskId) {
     }
 }
 
-/// The run is over, and its container may go.
+/// Tells the monitor that the run is over, so its container can be removed.
 pub fn release(docker: &Docker, run: &RunId) {
     if let Some(progress) = docker.monitors.all().get(&run.task) {
         progress.send_modify(|progress| {
@@ -116,7 +116,7 @@ impl ContainerMonitor {
     }
 
     async fn once(&self, holds: impl Fn(&Progress) -> bool) -> Progress {
-        // It cannot fail while we hold the sender.
+        // The wait cannot fail while we hold the sender.
         self.progress.subscribe().wait_for(holds).await.map(|progress| progress.clone()).unwrap_or_default()
     }
 
@@ -152,11 +152,11 @@ impl ContainerMonitor {
         }
     }
 
-    /// Returns whether the output is known to go on just where it had stopped.
+    /// Returns whether the output is known to resume exactly where it stopped.
     async fn reattach(&self, run: RunId, logs: LogSpec, why: Detachment) -> anyhow::Result<bool> {
         let boots = if why == Detachment::Reboot { Boots::Any } else { Boots::This };
         let resumed = attach::resume(&self.docker, &run, boots, logs).await;
-        // A notice that comes from here on may be about the new sockets, so it counts again.
+        // From here on a notice of detachment may be about the new sockets, so it must not be ignored as a duplicate.
         self.progress.send_modify(|progress| {
             progress.detached.remove(&run.number);
             progress.is_handing_over = true;
@@ -168,7 +168,7 @@ impl ContainerMonitor {
         Ok(resumed.is_exact)
     }
 
-    /// Returns when nothing is left to keep. What it fails to remove, it leaves to a sweep.
+    /// Removes containers as their runs end, and returns when none is left. Failures are left to a sweep.
     async fn remove(&self) {
         let mut seen = Progress::default();
         loop {

@@ -1,4 +1,4 @@
-//! What a container has mounted. It blocks, on the allocation's directory.
+//! Builds a container's mounts. This blocks on the allocation's directory.
 
 use std::path::{Path, PathBuf};
 
@@ -14,7 +14,7 @@ use taskward_sys::mount;
 
 use crate::policy::within_alloc;
 
-/// In the Engine's two forms. Only the first can relabel for SELinux.
+/// Mounts in the Engine's two formats. Only `binds` can relabel for SELinux.
 pub struct Mounts {
     pub binds: Vec<String>,
     pub mounts: Vec<Value>,
@@ -44,7 +44,7 @@ pub fn make(context: &TaskContext, settings: &Settings, names: &Names) -> Result
         binds.push(bind(&source(from)?, target, options, label));
     }
     for volume in &settings.volumes {
-        // With a driver, a source that is no path names one of its volumes.
+        // With a volume driver, a source that is not an absolute path is the name of a volume.
         let is_name = settings.volume_driver.is_some() && !volume.source.starts_with('/');
         let from = if is_name { volume.source.clone().into() } else { source(&volume.source)? };
         binds.push(bind(
@@ -101,7 +101,7 @@ pub fn make(context: &TaskContext, settings: &Settings, names: &Names) -> Result
         ));
     }
 
-    // A job's own file in the same place comes first.
+    // A job's own mount at the same path takes precedence.
     let targets = || {
         settings
             .volumes

@@ -20,7 +20,7 @@ const CONFINING: [&str; 5] = [
     "apparmor:docker-default",
 ];
 
-/// Without a site the settings are as written, and what holds a reference is left for the start to judge.
+/// Without a task context the settings are not interpolated, so values that hold `${` are checked at the start instead.
 pub fn admit(host: &Host, settings: &Settings, context: Option<&TaskContext>) -> Result<()> {
     let config = &host.config.docker;
     let is_judged = |text: &str| context.is_some() || !text.contains("${");
@@ -89,7 +89,7 @@ pub fn admit(host: &Host, settings: &Settings, context: Option<&TaskContext>) ->
     }
 }
 
-/// All that the container has, unless it is privileged.
+/// The container's full set of capabilities, unless it is privileged.
 pub fn capabilities(host: &Host, settings: &Settings) -> Result<Capabilities> {
     let allowed = host.config.docker.allow_caps;
     settings
@@ -98,7 +98,7 @@ pub fn capabilities(host: &Host, settings: &Settings) -> Result<Capabilities> {
         .map_err(|denied| StartError::capabilities(DriverName::Docker, denied))
 }
 
-/// A source's path from the allocation's directory, if it lies there.
+/// A mount source's path relative to the allocation's directory, if it is inside that.
 pub fn within_alloc(task_dir: &Path, source: &str) -> Option<PathBuf> {
     Some(clean(task_dir, source).strip_prefix(task_dir.parent()?).ok()?.to_owned())
 }

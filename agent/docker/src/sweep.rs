@@ -20,10 +20,10 @@ const INTERVAL: Duration = Duration::from_mins(1);
 const SOON: Duration = Duration::from_secs(2);
 const TEARDOWN_TIMEOUT: Duration = Duration::from_secs(20);
 
-/// For as long as the agent runs.
+/// Monitors and sweeps the Engine for as long as the agent runs.
 pub async fn run(docker: &Arc<Docker>) {
     if docker.host.config.docker.enabled {
-        // The servers place work by the driver's health, so there it is always wanted.
+        // The servers place work by the driver's health, so in a cluster it is always kept current.
         let _interest = docker.host.config.cluster().map(|_| docker.engine.interest());
         tokio::join!(docker.engine.monitor(), publish(docker), sweep(docker));
     }
@@ -60,7 +60,7 @@ async fn publish(docker: &Docker) {
     }
 }
 
-/// Whenever the Engine comes back, and now and then.
+/// Sweeps periodically, and whenever the Engine comes back.
 async fn sweep(docker: &Arc<Docker>) {
     let mut changes = docker.engine.changes();
     let (mut sweep_at, mut pause) = (Instant::now(), SOON);
@@ -99,14 +99,14 @@ async fn leftovers(docker: &Arc<Docker>) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// So that `teardown`, which has no configuration, finds the Engine that we are about to use.
+/// Records the Engine's socket, so that `teardown`, which has no configuration, can find it.
 pub(super) async fn note_engine(docker: &Docker) -> taskward_runtime::error::Result<()> {
     let (path, socket) =
         (docker.host.layout.engine_record(), docker.engine.socket.to_string_lossy().into_owned());
     static ONE_AT_A_TIME: tokio::sync::Mutex<bool> = tokio::sync::Mutex::const_new(false);
     let mut is_noted = ONE_AT_A_TIME.lock().await;
     if !*is_noted {
-        // A full disk must not stop a restart for the sake of what is there already.
+        // Skip the write if the record is current, so that a full disk does not prevent a restart.
         let note = move || match std::fs::read_to_string(&path) {
             Ok(noted) if noted == socket => Ok(()),
             _ => write_record(&path, &socket),
@@ -117,7 +117,7 @@ pub(super) async fn note_engine(docker: &Docker) -> taskward_runtime::error::Res
     Ok(())
 }
 
-/// For a data directory that has no agent. It blocks.
+/// Removes the containers of a data directory that has no running agent. This blocks.
 pub fn remove_all(layout: &Layout) -> anyhow::Result<()> {
     let Ok(socket) = std::fs::read_to_string(layout.engine_record()) else { return Ok(()) };
     let engine = Engine::new(socket.into(), layout.instance(), String::new());

@@ -15,7 +15,7 @@ use tokio::task::spawn_blocking;
 
 use crate::process;
 
-/// `launch` says how the task's own process starts. The command gets the same, but for its arguments.
+/// `launch` says how the task's own process starts. The command gets the same, except for its arguments.
 pub async fn start(
     context: TaskContext,
     launch: fn(&TaskContext) -> Result<Launch, StartError>,
@@ -24,15 +24,15 @@ pub async fn start(
 ) -> Result<(Command, Ends), Error> {
     let forked = spawn_blocking(move || fork(&context, launch(&context)?, request));
     let (session, gate, ends) = forked.await.map_err(std::io::Error::from)??;
-    // Until here, dropping the gate has been enough to send the child away.
+    // Until this point, dropping the gate was enough to make the child exit.
     let command = Command::new(Some(session), None, slot);
     open_gate(gate).await.map(|()| (command, ends))
 }
 
-/// It blocks, on the filesystems of the path.
+/// Forks the command. This blocks on the filesystems in the task's `PATH`.
 fn fork(context: &TaskContext, mut launch: Launch, request: Request) -> Result<(Session, Gate, Ends), Error> {
     let (id, command) = (context.alloc.state.id, request.command.first().ok_or(Error::NoCommand)?);
-    // In a sandbox only the child can see what there is.
+    // In a sandbox only the child can see the files, so the child searches for the program.
     match launch.sandbox {
         Some(_) if command.contains('/') => {
             (launch.program, launch.search) = (command.into(), vec![launch.directory.clone()])
@@ -56,7 +56,7 @@ fn fork(context: &TaskContext, mut launch: Launch, request: Request) -> Result<(
     forked.ok_or(Error::NotRunning(id, request.task))
 }
 
-/// As a shell in the task's working directory would.
+/// Finds the command as a shell in the task's working directory would.
 fn find(command: &str, launch: &Launch) -> Result<PathBuf, Error> {
     let found = if command.contains('/') {
         Some(launch.directory.join(command)).filter(|file| file.exists())
@@ -68,7 +68,7 @@ fn find(command: &str, launch: &Launch) -> Result<PathBuf, Error> {
     found.ok_or_else(|| Error::NotFound(command.to_owned()))
 }
 
-/// Lets the child go, and waits until it has reached its program.
+/// Lets the child proceed, and waits until it has executed its program.
 async fn open_gate(gate: Gate) -> Result<(), Error> {
     let watched = register(gate.as_fd().try_clone_to_owned()?, Interest::READABLE)?;
     gate.open();

@@ -83,7 +83,7 @@ fn config(task: &Task) -> Result<(&Command, CapabilityChange)> {
     }
 }
 
-/// Nomad's defaults would make any user as good as root, so only root gets them.
+/// Nomad's default capabilities would make any user as powerful as root, so only root gets them.
 fn capabilities(host: &Host, change: CapabilityChange, is_root: bool) -> Result<Capabilities> {
     let defaults = if is_root { Capabilities::DEFAULT } else { Capabilities::NET_BIND_SERVICE };
     change
@@ -91,7 +91,8 @@ fn capabilities(host: &Host, change: CapabilityChange, is_root: bool) -> Result<
         .map_err(|denied| StartError::capabilities(DriverName::Exec, denied))
 }
 
-/// Its sandbox has no mounts yet. A new run gets them from [`mounts`], and a command in a running task shares the run's.
+/// The returned sandbox has no mounts yet. A new run gets them from [`mounts`], and a command in a running task shares
+/// the run's.
 fn launch(context: &TaskContext) -> Result<Launch> {
     let ((config, change), address) = (config(&context.task)?, context.address());
     let (host, node) = (&context.host, context.host.node());
@@ -107,14 +108,14 @@ fn launch(context: &TaskContext) -> Result<Launch> {
     let sandbox = Sandbox { root: context.task_dir(), binds: Vec::new(), capabilities };
 
     let mut launch = process::launch(context, config, environment, user, "/".into(), &[])?;
-    // As in Nomad, the task's own directories come before the path.
+    // As in Nomad, the task's own directories are searched before `PATH`.
     let on_path =
         process::path(&launch).filter(|dir| dir.is_absolute() && !launch.arguments[0].contains('/'));
     launch.search = ["/local".into(), "/".into()].into_iter().chain(on_path).collect();
     Ok(Launch { sandbox: Some(sandbox), ..launch })
 }
 
-/// Makes ready all that is mounted in the task's root, and lists it in the order in which to mount it.
+/// Prepares everything that is mounted in the task's root, and lists it in mount order.
 fn mounts(context: &TaskContext, address: Option<IpAddr>) -> Result<Vec<Bind>> {
     let node = context.host.node();
     let environment = context.environment(&node);
@@ -126,7 +127,7 @@ fn mounts(context: &TaskContext, address: Option<IpAddr>) -> Result<Vec<Bind>> {
         let follows_host = mount.propagation == Propagation::HostToTask;
         binds.push(Bind { source, target, read_only, follows_host });
     }
-    // Outer ones first, so that none covers another.
+    // Mount outer paths first, so that no mount covers another.
     binds.sort_by_key(|bind| bind.target.components().count());
 
     let templates = context.task.templates.iter().map(|template| &template.destination);
@@ -148,10 +149,10 @@ fn mounts(context: &TaskContext, address: Option<IpAddr>) -> Result<Vec<Bind>> {
     Ok([overlay::system(context, &binds, &written)?, binds].concat())
 }
 
-/// Writes the task's `hosts` and `resolv.conf`, where it has its own.
+/// Writes the task's `hosts` and `resolv.conf`, if it needs its own.
 fn name_files(context: &TaskContext, address: Option<IpAddr>) -> Result<Vec<Bind>> {
     let mut names = staging::Names::of_group(context, address);
-    // It shares the host's name, and many programs look their own name up.
+    // The task shares the host's hostname, and many programs resolve their own hostname.
     if let Some(hosts) = &mut names.hosts {
         let own = address.map_or("127.0.0.1".into(), |address| address.to_string());
         hosts.push((own, rustix::system::uname().nodename().to_string_lossy().into_owned()));

@@ -1,7 +1,7 @@
 //! Keeps the host's `resolv.conf` and `hosts` current for `exec` tasks on the host's network.
 //!
-//! Neither an overlay nor a bind notices when the host renames a new file into place. So tasks are given one
-//! shared copy of each, which is rewritten where it is.
+//! Neither an overlay nor a bind notices when the host renames a new file into place. So tasks are given one shared
+//! copy of each, which is rewritten in place.
 
 use std::fs;
 use std::os::unix::fs::FileExt;
@@ -23,7 +23,7 @@ fn copy_path(host: &Host, name: &str) -> PathBuf {
     host.layout.runtime().join(format!("host-{name}"))
 }
 
-/// Each copy, with its place in a task's root. It blocks.
+/// Updates the copies, and returns each with its path in a task's root. This blocks.
 pub fn copies(host: &Host) -> Result<Vec<(PathBuf, PathBuf)>> {
     static ONE_WRITER: Mutex<()> = Mutex::new(());
     let (_lock, etc) = (ONE_WRITER.lock(), Path::new("/etc"));
@@ -49,7 +49,7 @@ pub fn copies(host: &Host) -> Result<Vec<(PathBuf, PathBuf)>> {
     Ok(copies)
 }
 
-/// For as long as the agent runs. It sleeps until a task has needed the copies.
+/// Keeps the copies current for as long as the agent runs. It sleeps until a task first needs them.
 pub async fn follow(host: &Arc<Host>) {
     if !NAMES.iter().any(|name| copy_path(host, name).exists()) {
         COPIED.notified().await;

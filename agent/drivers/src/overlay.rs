@@ -1,6 +1,6 @@
 //! The host's system directories, as an `exec` task sees them. All of it blocks.
 //!
-//! One that the task may see as it is, such as `/usr`, is only bound. One that needs changes, such as
+//! A directory that the task may see unchanged, such as `/usr`, is just bind-mounted. One that needs changes, such as
 //! `/etc`, is an overlay of these layers, from the top:
 //!
 //! | Layer | Holds |
@@ -32,7 +32,7 @@ use taskward_supervisor::protocol::{Bind, Name};
 use taskward_sys::confined::Dir;
 use taskward_sys::{On, Result, mount};
 
-/// Their modes keep them from a task unless it is root, or has been given `dac_override`.
+/// Host secrets to hide. Their file modes would not stop a task that is root or has `dac_override`.
 const SECRETS: [&str; 7] = [
     "/etc/shadow",
     "/etc/shadow-",
@@ -47,7 +47,7 @@ const SECRETS: [&str; 7] = [
 #[derive(Default)]
 struct Changes {
     hidden: BTreeSet<PathBuf>,
-    /// With whether each is a directory.
+    /// The mount points to create, each with whether it is a directory.
     points: Vec<(PathBuf, bool)>,
     has_templates: bool,
 }
@@ -59,7 +59,7 @@ pub fn system(context: &TaskContext, mounts: &[Bind], written: &[PathBuf]) -> Re
     let task_dir = Dir::trusted(&context.host.layout.allocs())?
         .dir(allocdir::task(context.alloc.state.id, &context.name))?;
     let mut binds = host_binds(&context.host, &hidden)?;
-    // The task's own file takes the place of one that is bound by itself.
+    // The task's own file replaces a file that would be bind-mounted individually.
     binds.retain(|bind| bind.source.is_dir() || !written.contains(&bind.target));
 
     let mut changes: Vec<Changes> = binds.iter().map(|_| Changes::default()).collect();
@@ -96,7 +96,7 @@ fn beneath(path: &Path, directory: &Path) -> Option<PathBuf> {
     path.strip_prefix(directory).ok().filter(|rest| !rest.as_os_str().is_empty()).map(Path::to_owned)
 }
 
-/// Our own files and the host's secrets, including those that do not exist yet.
+/// The paths to hide: our own files and the host's secrets, including those that do not exist yet.
 fn hidden(host: &Host) -> Vec<PathBuf> {
     let keys = fs::read_dir("/etc/ssh").into_iter().flatten().flatten().map(|entry| entry.path());
     let keys = keys.filter(|path| path.to_string_lossy().ends_with("_key"));
@@ -107,7 +107,7 @@ fn hidden(host: &Host) -> Vec<PathBuf> {
     paths.filter_map(resolve).collect()
 }
 
-/// What the host lacks is left out, as in Nomad.
+/// The binds for `chroot_env`. Paths that the host lacks are skipped, as in Nomad.
 fn host_binds(host: &Host, hidden: &[PathBuf]) -> Result<Vec<Bind>> {
     let (table, mut binds) = (mount::table()?, Vec::new());
     let bind = |source, target| Bind { source, target, read_only: true, follows_host: false };
@@ -145,7 +145,8 @@ fn merge(
     if !bind.source.is_dir() || (own.is_none() && changes.hidden.is_empty() && changes.points.is_empty()) {
         return Ok(None);
     }
-    // A template may be written through it at any moment. Others are made anew, to show the host as it is now.
+    // Keep an overlay with templates, which may be written at any moment. Others are remounted to show the current
+    // host.
     if changes.has_templates && mount::is_mount_point(&merged).is_ok_and(|is_mounted| is_mounted) {
         return Ok(Some(merged));
     }
@@ -158,7 +159,7 @@ fn merge(
 
     for (path, is_directory) in &changes.points {
         let is_hidden = changes.hidden.iter().any(|hidden| path.starts_with(hidden));
-        // A directory that the host reaches through a link is left to be reached that way.
+        // No mount point is made for a directory that the host has, perhaps through a symlink, unless it is hidden.
         if is_hidden || !*is_directory || !bind.source.join(path).is_dir() {
             make_point(&points.join(path), *is_directory)?;
         }
@@ -181,8 +182,8 @@ fn make_point(path: &Path, is_directory: bool) -> Result<()> {
     if is_directory { Ok(()) } else { fs::write(path, "").on("create", path) }
 }
 
-/// A merged directory has the mode of its top layer. So a directory of the task's would open one that
-/// the host keeps closed, or makes later. Such a directory replaces the host's, and is not merged with it.
+/// Finds the task's directories that must replace the host's instead of merging with them. A merged directory has the
+/// mode of its top layer, so it would expose a directory that the host keeps closed or creates later.
 fn find_replaced(layer: &Dir, host: &Path, within: &Path, replaced: &mut BTreeSet<PathBuf>) -> Result<()> {
     for name in layer.names()? {
         let (Ok(inner), path) = (layer.dir(&name), within.join(&name)) else { continue };
@@ -227,7 +228,7 @@ fn work_directory(context: &TaskContext, target: &Path) -> Result<Dir> {
 }
 
 fn mount_overlay(at: &Path, lower: &[Dir], upper: Option<&(Dir, Dir)>) -> std::io::Result<()> {
-    // A handle cannot be swapped for a link, and its path holds no comma or colon to be escaped.
+    // Use descriptor paths: they cannot be swapped for a symlink, and hold no comma or colon that needs escaping.
     let path = |directory: &Dir| directory.handle_path().display().to_string();
     let mut options = format!("lowerdir={}", lower.iter().map(path).collect::<Vec<_>>().join(":"));
     if let Some((own, work)) = upper {

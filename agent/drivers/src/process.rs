@@ -73,7 +73,7 @@ pub fn launch(
     })
 }
 
-/// The directories of its `PATH`.
+/// The directories in the task's `PATH`.
 pub fn path(launch: &Launch) -> impl Iterator<Item = PathBuf> {
     let path = launch.environment.iter().find(|(name, _)| name == "PATH");
     std::env::split_paths(path.map_or(DEFAULT_PATH, |(_, path)| path))

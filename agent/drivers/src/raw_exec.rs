@@ -1,6 +1,6 @@
-//! The `raw_exec` driver: a command among the host's own files.
+//! The `raw_exec` driver: a command that runs on the host's filesystem.
 //!
-//! Its functions block, on the user database and on whatever filesystems the path names.
+//! Its functions block, on the user database and on whatever filesystems `PATH` names.
 
 use std::sync::Arc;
 
@@ -78,7 +78,7 @@ fn launch(context: &TaskContext) -> Result<Launch> {
     process::launch(context, config, environment, user, task_dir, &host.config.raw_exec.denied_envvars)
 }
 
-/// As in Nomad, the task's own directories come before the path.
+/// As in Nomad, the task's own directories are searched before `PATH`.
 fn find_program(context: &TaskContext, launch: &mut Launch) -> Result<()> {
     let (command, task_dir) = (&launch.arguments[0], context.task_dir());
     let mut own = [task_dir.join("local").join(command), task_dir.join(command)].into_iter();

@@ -15,7 +15,8 @@ use crate::{Error, Operations, Result, named_task};
 const COLLECTION_POLL: Duration = Duration::from_millis(20);
 
 impl Operations {
-    /// Restarts one task, or with an empty name all that are running. Returns once that would outlive the agent.
+    /// Restarts one task, or all running tasks if the name is empty. Returns once the request would survive an agent
+    /// restart.
     pub async fn restart(&self, id: AllocId, task: &str, all_tasks: bool) -> Result<()> {
         let alloc = self.alloc(id)?;
         let is_finished = |(name, task): (_, &TaskState)| {

@@ -15,7 +15,7 @@ use crate::{Error, Operations, Result, read_disk};
 /// A path that lies in the allocation, and outside its tasks' secrets. Its methods block.
 pub(crate) struct AllocPath {
     allocs: PathBuf,
-    /// From the allocation's own directory on.
+    /// The path's components, starting with the allocation's own directory.
     names: Vec<String>,
 }
 
@@ -88,7 +88,7 @@ fn explain(error: taskward_sys::Error) -> Error {
 
 fn describe(name: String, status: &Stat) -> FileInfo {
     let kind = FileType::from_raw_mode(status.st_mode);
-    // Go's letters, which are what the CLI prints.
+    // These are Go's file type letters, which Nomad's CLI prints.
     let letter = match kind {
         FileType::RegularFile => '-',
         FileType::Directory => 'd',

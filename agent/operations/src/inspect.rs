@@ -11,7 +11,7 @@ use crate::types::{Allocation, Why};
 use crate::{Operations, Result, named_task, usage, views};
 
 impl Operations {
-    /// Of one job with its children, or of all jobs.
+    /// Lists the allocations of one job and its children, or of all jobs.
     pub async fn allocations(&self, job: Option<&JobKey>) -> Result<Vec<Allocation>> {
         self.reconciler.send(Command::CheckSupervisor).await?;
         let reconciler = self.reconciler.read();
@@ -38,7 +38,7 @@ impl Operations {
         Ok(reconciler.explain(alloc).map(why).collect())
     }
 
-    /// Of one task, or with an empty name of all that are running.
+    /// The resource usage of one task, or of all running tasks if the name is empty.
     pub async fn usage(&self, id: AllocId, task: &str) -> Result<AllocUsage> {
         let alloc = self.alloc(id)?;
         Ok(usage::of(&self.host, &alloc, named_task(&alloc, task)?).await?)

@@ -61,7 +61,7 @@ pub enum Error {
 pub type Result<T> = std::result::Result<T, Error>;
 
 impl Error {
-    /// Servers pass this on too, so both front ends give a user the same one.
+    /// The servers pass this status on too, so a user gets the same one through either front end.
     pub fn http_status(&self) -> u16 {
         use CommandError::*;
         match self {
@@ -96,7 +96,7 @@ pub fn named_task(alloc: &Alloc, name: &str) -> Result<Option<TaskName>> {
     }
 }
 
-/// The same, for a request that needs exactly one.
+/// Like `named_task`, for a request that needs exactly one task.
 pub fn one_task(alloc: &Alloc, name: &str) -> Result<TaskName> {
     named_task(alloc, name)?.ok_or_else(|| Error::Invalid("no task is named".into()))
 }

@@ -16,17 +16,17 @@ use taskward_sys::On;
 use crate::{Error, Operations, Result, one_task, read_disk};
 
 const CHUNK: u64 = 64 * 1024;
-/// For output that a driver has handed over to reach the files.
+/// How long to allow for output that a driver has recovered to reach the log files.
 const RELAY_DELAY: Duration = Duration::from_secs(1);
 const POLL: Duration = Duration::from_millis(100);
 
-/// Where a stream starts and how it is sent, in the words of Nomad's API.
+/// Where a stream starts and how it is sent, in the terms of Nomad's API.
 pub struct Options<'a> {
     /// `start` or `end`. An empty one is `start`.
     pub origin: &'a str,
     pub offset: u64,
     pub follow: bool,
-    /// The bytes as they are, and not in Nomad's frames.
+    /// Send the raw bytes instead of Nomad's frames.
     pub plain: bool,
 }
 
@@ -38,7 +38,7 @@ pub struct Tail {
     follow: bool,
     plain: bool,
     has_ended: bool,
-    /// When its driver was last seen to be recovering output.
+    /// When the task's driver was last seen to be recovering output.
     recovering: Option<Instant>,
 }
 
@@ -51,7 +51,7 @@ enum Source {
 struct Piece {
     data: Vec<u8>,
     file: String,
-    /// Just past the data.
+    /// The file offset just past the data.
     offset: u64,
     event: Option<&'static str>,
     is_last: bool,
@@ -115,7 +115,7 @@ impl Tail {
         if self.has_ended {
             return Ok(None);
         }
-        // Asked before the read, so that a dead task's last output is not missed.
+        // Check this before the read, so that a dead task's last output is not missed.
         let is_last_read = !self.follow || self.is_log_complete();
         let piece;
         (piece, self) = read_disk(move || Ok((self.source.read()?, self))).await?;
@@ -133,7 +133,8 @@ impl Tail {
         Ok(Some((data, self)))
     }
 
-    /// Frames go on for as long as the files last, as in Nomad, whose CLI spins on a stream that has ended.
+    /// Whether the log has ended. As in Nomad, a framed stream lasts as long as the files, because Nomad's CLI spins on
+    /// a stream that has ended.
     fn is_log_complete(&mut self) -> bool {
         let Some((id, name)) = &self.task else { return false };
         let reconciler = self.operations.reconciler.read();

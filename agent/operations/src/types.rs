@@ -72,7 +72,7 @@ json_objects! {
         pub started_at: Option<String>,
         pub finished_at: Option<String>,
         pub events: Vec<Event>,
-        /// A poststop task, which is pending for as long as the others run.
+        /// True for a poststop task, which is pending for as long as the others run.
         pub waits_for_the_end: bool,
     }
 
@@ -111,7 +111,7 @@ json_objects! {
         pub running: u32,
         pub complete: u32,
         pub failed: u32,
-        /// Always 0, like the next: a node never loses touch with itself.
+        /// Always 0, like the next field, since a standalone node cannot be disconnected from itself.
         pub lost: u32,
         pub unknown: u32,
     }
@@ -122,7 +122,7 @@ json_objects! {
         pub dead: usize,
     }
 
-    /// Of a deployment.
+    /// A task group's progress in a deployment.
     pub struct GroupProgress {
         pub auto_revert: bool,
         pub desired_total: u32,
@@ -225,13 +225,13 @@ json_objects! {
     pub struct JobReport {
         pub version: u64,
         pub stop: bool,
-        /// It only gives rise to other jobs.
+        /// The job is periodic or parameterized, so it only launches other jobs.
         pub template: bool,
         pub submit_time: i64,
         pub deployment: Option<DeploymentStatus>,
         pub groups: BTreeMap<GroupName, GroupProgress>,
         pub notes: Vec<Note>,
-        /// With those of its children.
+        /// The allocations of the job and of its children.
         pub allocations: Vec<Allocation>,
         pub index: u64,
     }
@@ -284,7 +284,7 @@ pub enum NoteKind {
     Info,
 }
 
-/// Of a task or a job.
+/// The state of a task or a job.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum State {
@@ -297,7 +297,7 @@ pub enum State {
 #[serde(rename_all = "kebab-case")]
 pub enum LeaseState {
     Bound,
-    /// To the group's own network namespace, with no socket on the host.
+    /// The port is forwarded to the group's network namespace, and has no socket on the host.
     Forwarded,
     NeverBound,
     Closed,
@@ -310,7 +310,7 @@ impl Allocation {
     }
 }
 
-/// The word that JSON has for a simple enum.
+/// The string that a simple enum serializes to in JSON.
 pub fn word(value: impl Serialize) -> String {
     serde_json::to_value(value).ok().and_then(|value| Some(value.as_str()?.to_owned())).unwrap_or_default()
 }

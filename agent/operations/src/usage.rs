@@ -1,4 +1,4 @@
-//! What tasks use, from their cgroups. It is read on demand, so a rate is that of a short moment.
+//! Reads tasks' resource usage from their cgroups. It is read on demand, so rates cover only a short interval.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -15,7 +15,7 @@ use taskward_sys::controllers::{self, Memory};
 
 pub const MOMENT: Duration = Duration::from_millis(200);
 
-/// A percentage is of one core.
+/// Converts a percentage of one core to MHz.
 pub fn ticks(host: &Host, percent: f64) -> f64 {
     percent / 100.0 * host.resources.total.cpu_mhz as f64 / host.resources.total.cores.max(1) as f64
 }
@@ -27,7 +27,7 @@ struct Reading {
     memory: Memory,
 }
 
-/// Of the allocation's running tasks, or of one.
+/// The usage of the allocation's running tasks, or of only one.
 pub(crate) async fn of(
     host: &Arc<Host>,
     alloc: &Alloc,
@@ -52,7 +52,7 @@ pub(crate) async fn of(
     })
 }
 
-/// Zeroes for a run that has just ended.
+/// A run that has just ended reads as zero.
 fn measure(host: &Host, runs: Vec<Cgroup>) -> Vec<Reading> {
     let cgroups: Vec<Cgroup> = runs.into_iter().map(|run| main_cgroup(&run).unwrap_or(run)).collect();
     let (before, began): (Vec<_>, _) =
@@ -73,7 +73,7 @@ fn measure(host: &Host, runs: Vec<Cgroup>) -> Vec<Reading> {
     cgroups.iter().zip(before).map(read).collect()
 }
 
-/// Summed over its processes, where there is no memory controller.
+/// The resident memory of the cgroup's processes, for hosts without a memory controller.
 pub fn resident(cgroup: &Cgroup) -> Memory {
     let pages =
         |pid: u32| Some(procfs::process::Process::new(pid.cast_signed()).ok()?.statm().ok()?.resident);

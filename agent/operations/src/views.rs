@@ -1,4 +1,4 @@
-//! From the model to the API's JSON. Only here is an exit flattened to a number.
+//! Converts from the model to the API's JSON. Only here is an exit flattened to a number.
 
 use std::collections::BTreeMap;
 use taskward_reconciler::{JobStatus, StoredAlloc};

@@ -17,7 +17,7 @@ pub struct Client {
     data_dir: PathBuf,
 }
 
-/// The agent understood, and said no.
+/// The agent understood the request and refused it.
 #[derive(Debug, thiserror::Error)]
 #[error("{}", .0.error)]
 pub struct Refused(pub Failure);
@@ -73,7 +73,7 @@ impl Client {
         self.stream(&path, take).await
     }
 
-    /// The same, for any body.
+    /// Like `logs`, for the response body of any path.
     pub async fn stream(&self, path: &str, mut take: impl FnMut(&[u8]) -> bool) -> Result<()> {
         let mut response = self.request(Method::GET, path, Vec::new()).await?;
         while let Some(data) =

@@ -74,7 +74,7 @@ pub async fn dispatch(
     let mut bytes = Vec::new();
     if let Some(path) = payload {
         let file = std::fs::File::open(if path == "-" { Path::new("/dev/stdin") } else { path });
-        // One byte more than fits, so that the agent can say that it does not.
+        // Read one byte more than the limit, so that the agent can report that the payload is too large.
         let read = file.and_then(|file| file.take(MAX_PAYLOAD as u64 + 1).read_to_end(&mut bytes));
         read.with_context(|| format!("read {}", path.display()))?;
     }

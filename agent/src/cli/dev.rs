@@ -29,13 +29,13 @@ pub fn run(args: &job_file::Args, config: &[PathBuf], data_dir: Option<PathBuf>)
     require_root("running a job makes cgroups and loads BPF programs")?;
 
     block_on(async {
-        // Caught before there is anything to clean up, and until it has been.
+        // Catch signals from before there is anything to clean up until the cleanup is done.
         let mut interrupts = Interrupts::catch()?;
         let scratch = Scratch::new(data_dir)?;
         let mut command = Command::new("/proc/self/exe");
         command.arg0("taskward").args(["agent", "--throwaway", "--data-dir"]).arg(&scratch.path);
         command.args(config.iter().flat_map(|path| ["--config".as_ref(), path.as_os_str()]));
-        // In a group of its own, so that Ctrl-C reaches only us.
+        // The agent gets its own process group, so that Ctrl-C reaches only us.
         let spawned = command.stdin(Stdio::null()).stdout(Stdio::null()).process_group(0).spawn();
 
         let result = match spawned.context("start the agent") {
@@ -53,7 +53,7 @@ pub fn run(args: &job_file::Args, config: &[PathBuf], data_dir: Option<PathBuf>)
 /// A data directory that is ours alone to destroy.
 struct Scratch {
     path: PathBuf,
-    /// It was there, empty, so it stays.
+    /// The directory already existed and was empty, so it is not removed.
     existed: bool,
 }
 

@@ -43,7 +43,7 @@ enum Status {
 struct Report(Vec<Check>);
 
 impl Report {
-    /// Taskward cannot run without it.
+    /// Adds a check that Taskward cannot run without.
     fn need(&mut self, name: &'static str, result: Result<String>, fix: &str) {
         self.add(Status::Fail, name, result, fix);
     }

@@ -37,7 +37,7 @@ pub async fn run(client: &Client, mut args: Args) -> Result<()> {
             Target::Alloc(alloc) => format!("&alloc={}", alloc.id),
         },
     };
-    // What is there already. That no agent answers is an error only now.
+    // Print the existing events. Only in this first request is an unreachable agent an error.
     print(client, &mut args, &filter, false).await?;
     if !args.follow {
         return Ok(());

@@ -1,7 +1,7 @@
-//! `taskward exec`: a command beside a task, joined to our standard streams.
+//! `taskward exec`: a command in a task, joined to our standard streams.
 //!
-//! Those are shared with other processes and may be files, so they stay blocking, and have threads.
-//! The threads are not the runtime's, which would wait for them before we could exit.
+//! The streams are shared with other processes and may be files, so they stay blocking, and have threads. The threads
+//! are not the runtime's, which would wait for them before we could exit.
 
 use std::convert::Infallible;
 use std::io::{self, IsTerminal};
@@ -19,7 +19,7 @@ use tokio::sync::{Notify, mpsc, oneshot};
 use super::client::Client;
 use super::target;
 
-/// What would otherwise end us with the terminal still raw.
+/// The signals that would otherwise kill us while the terminal is still in raw mode.
 const FATAL: [i32; 7] =
     [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGTERM, libc::SIGALRM, libc::SIGUSR1, libc::SIGUSR2];
 
@@ -41,12 +41,12 @@ pub struct Args {
     command: Vec<String>,
 }
 
-/// Gives the code to exit with.
+/// Returns the code to exit with.
 pub async fn run(client: &Client, args: Args) -> Result<i32> {
     let tty = args.tty || (!args.no_tty && io::stdin().is_terminal() && io::stdout().is_terminal());
     let allocs = target::resolve_to_change(client, &args.target).await?;
     let (alloc, task) = target::task(&allocs, &args.target, args.task)?;
-    // Before the size is read, so that no change is missed.
+    // Subscribe before reading the size, so that no resize is missed.
     let resizes = signal(SignalKind::window_change())?;
     let terminal = tty.then(|| Terminal { name: std::env::var("TERM").ok(), size: size() });
     let body = serde_json::to_vec(&Request { task: task.0, command: args.command, terminal })?;
@@ -82,7 +82,7 @@ async fn first_of(mut signals: Vec<(i32, Signal)>) -> i32 {
     .await
 }
 
-/// Ends with the connection.
+/// Receives frames until the connection closes.
 async fn receive(
     mut reader: impl AsyncRead + Unpin,
     output: mpsc::Sender<Frame>,
@@ -125,7 +125,7 @@ async fn send(
     }
 }
 
-/// The last piece is empty, or an error.
+/// Sends stdin in pieces. The last piece is empty, or an error.
 fn read_stdin(input: &mpsc::Sender<io::Result<Vec<u8>>>) {
     let mut buffer = vec![0; MAX_PAYLOAD];
     loop {

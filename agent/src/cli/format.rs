@@ -1,4 +1,4 @@
-//! Text for people.
+//! Formats text for people to read.
 
 use std::ffi::OsStr;
 use std::time::Duration;
@@ -40,7 +40,7 @@ pub fn table(heading: &str, rows: impl IntoIterator<Item = Vec<String>>) {
     output::write(text.as_bytes());
 }
 
-/// A status or a type of event, in the colour that it deserves.
+/// Colours a status or an event type.
 pub fn state(word: &str) -> String {
     let colour = match word {
         "running" | "bound" | "forwarded" | "success" | "ok" | "Started" => AnsiColor::Green,
@@ -67,7 +67,7 @@ pub fn json(value: &impl serde::Serialize) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// Names come from jobs and from any process on the host, and must not steer the terminal.
+/// Replaces control characters, since names come from jobs and host processes and must not control the terminal.
 pub fn printable(text: &str) -> String {
     text.replace(char::is_control, "\u{fffd}")
 }
@@ -76,7 +76,7 @@ pub fn clock_time(time: Wall) -> String {
     local(time, "%H:%M:%S%.3f")
 }
 
-/// Such as `2026-01-02 15:04:05 (3m0s ago)`.
+/// Formats a time, such as `2026-01-02 15:04:05 (3m0s ago)`.
 pub fn moment(time: Wall) -> String {
     let seconds = (taskward_sys::clock::unix_nanos() - time).max(0) / 1_000_000_000;
     format!(
@@ -91,7 +91,7 @@ fn local(time: Wall, format: &str) -> String {
     time.to_zoned_datetime(jiff::tz::TimeZone::system()).strftime(format).to_string()
 }
 
-/// As a shell would need it.
+/// Quotes a word for a shell, if it needs that.
 pub fn quoted(word: &OsStr) -> String {
     let word = word.to_string_lossy();
     let is_plain =

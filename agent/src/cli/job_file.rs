@@ -45,7 +45,7 @@ impl JobFile {
         Ok(Self { job, parsed, findings })
     }
 
-    /// What we lack is only a warning here, since the job may be meant for another node.
+    /// An unsupported feature is only a warning here, since the job may be meant for another node.
     pub fn validate(&self, json: bool) -> Result<()> {
         if json {
             say!("{:#}", serde_json::json!({ "Job": self.parsed.job }));

@@ -308,10 +308,10 @@ fn require_root(reason: &str) -> Result<()> {
     Ok(())
 }
 
-/// This very command, under sudo.
+/// The current command line, prefixed with sudo.
 fn as_root() -> String {
     let program = std::env::current_exe().map_or_else(|_| "taskward".into(), PathBuf::into_os_string);
-    // sudo drops the environment, and with it this way of naming the directory.
+    // sudo drops the environment, so pass this variable explicitly.
     let data_dir = std::env::var_os("TASKWARD_DATA_DIR")
         .map(|dir| format!("TASKWARD_DATA_DIR={}", format::quoted(&dir)));
     let words = [program].into_iter().chain(std::env::args_os().skip(1)).map(|word| format::quoted(&word));

@@ -29,7 +29,7 @@ pub async fn closed() {
     }
 }
 
-/// A reader that has gone away is no failure.
+/// Returns any error from writing. A broken pipe does not count as one.
 pub fn outcome() -> Result<()> {
     match FAILURE.get().filter(|error| error.kind() != io::ErrorKind::BrokenPipe) {
         Some(error) => bail!("write to standard output: {error}"),
@@ -37,7 +37,7 @@ pub fn outcome() -> Result<()> {
     }
 }
 
-/// Whether it is a terminal that understands escape sequences.
+/// Whether standard output is a terminal that understands escape sequences.
 pub fn is_screen() -> bool {
     static IS_SCREEN: LazyLock<bool> = LazyLock::new(|| {
         io::stdout().is_terminal() && std::env::var_os("TERM").is_none_or(|term| term != "dumb")
@@ -49,15 +49,14 @@ pub fn has_colour() -> bool {
     is_screen() && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty())
 }
 
-/// A line that says how something stands. On a screen it stays at the bottom and is rewritten; elsewhere
-/// each new text is one more line.
+/// A status line. On a terminal it stays at the bottom and is rewritten. Elsewhere each new text is a new line.
 #[derive(Default)]
 pub struct Ticker(String);
 
 impl Ticker {
     pub fn show(&mut self, text: String) {
         if is_screen() {
-            // One that wrapped could not be taken back.
+            // Cut the text to the terminal's width, since a wrapped line could not be erased.
             let columns = rustix::termios::tcgetwinsize(io::stdout()).map_or(0, |size| size.ws_col);
             let room = if columns == 0 { usize::MAX } else { usize::from(columns) - 1 };
             write(format!("\r\x1b[K{}", text.chars().take(room).collect::<String>()).as_bytes());
@@ -67,7 +66,7 @@ impl Ticker {
         self.0 = text;
     }
 
-    /// Before anything else is printed.
+    /// Erases the line. Call this before printing anything else.
     pub fn clear(&mut self) {
         if is_screen() && !std::mem::take(&mut self.0).is_empty() {
             write(b"\r\x1b[K");

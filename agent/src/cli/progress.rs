@@ -19,7 +19,7 @@ use super::target;
 
 /// A service that is still up after this long did not crash on starting.
 const STEADY: Duration = Duration::from_secs(1);
-/// A service that has not come up is followed for no more restarts of each task, and no longer delay.
+/// We stop following a service that has not come up after this many restarts per task, or at a longer restart delay.
 const MAX_RESTARTS: u32 = 10;
 const MAX_DELAY: Duration = Duration::from_secs(60);
 
@@ -41,16 +41,16 @@ impl<'a> Watch<'a> {
     /// Events from before now are not printed.
     pub async fn from_now(client: &'a Client, job: &JobKey) -> Self {
         let mut watch = Self::from_start(client, job);
-        // A job that does not exist yet has no past. Any other failure will show again.
+        // A job that does not exist yet has no events. Any other failure will recur on the next request.
         if let Ok(report) = client.report(job, 0).await {
             watch.take_news(&report.allocations);
         }
         watch
     }
 
-    /// Waits briefly for a change, and returns how the job stands.
+    /// Waits briefly for a change, and returns the job's state.
     pub async fn next(&mut self) -> Result<JobReport> {
-        // Each answer has every allocation, so a large job is not asked for them flat out.
+        // Each answer holds every allocation, so pause longer between requests for a large job.
         tokio::time::sleep(Duration::from_micros(100) * self.seen.len() as u32).await;
         let report = self.client.report(&self.job, self.index).await?;
         self.index = report.index;
@@ -182,14 +182,14 @@ fn is_long_delayed(task: &TaskState) -> bool {
     delay.is_some_and(|nanos| Duration::from_nanos(nanos) > MAX_DELAY)
 }
 
-/// Those that no other has replaced.
+/// The allocations that no other has replaced.
 fn current(allocs: &[Allocation]) -> impl Iterator<Item = &Allocation> {
     let replaced: std::collections::HashSet<&str> =
         allocs.iter().map(|alloc| &*alloc.previous_allocation).collect();
     allocs.iter().filter(move |alloc| !replaced.contains(&*alloc.id.to_string()))
 }
 
-/// Whether nothing more will happen by itself. Work that waits for room may follow its own siblings.
+/// Whether nothing more will happen by itself: every allocation has ended, and none will be rescheduled.
 fn has_settled(allocs: &[Allocation], report: &JobReport) -> bool {
     allocs.iter().all(Allocation::has_ended)
         && !report.notes.iter().any(|note| note.kind == NoteKind::Reschedule)

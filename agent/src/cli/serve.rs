@@ -53,7 +53,7 @@ fn start_agent(
     drivers: MakeDrivers,
 ) -> Result<()> {
     let Role { systemd, throwaway } = role;
-    // First, since all before it is done twice.
+    // This comes first because it re-executes the program, so anything before it runs twice.
     let shielded = daemon::shield_program();
     taskward_sys::memory::use_one_arena();
     let Loaded { mut config, warnings } = taskward_config::load(paths)?;
@@ -62,7 +62,7 @@ fn start_agent(
         config.http = None;
     }
     if throwaway {
-        // Output must stay until it has been shown, and all goes at the end.
+        // Turn garbage collection off: output must stay until it has been shown, and everything is removed at the end.
         config.client.gc_max_allocs = u32::MAX;
         (config.client.gc_disk_usage_threshold, config.client.gc_inode_usage_threshold) = (100.0, 100.0);
     }
@@ -92,7 +92,7 @@ fn start_agent(
         purpose,
         drivers,
     );
-    // Whatever reads the log must be able to read its most important line.
+    // With JSON logging the fatal error is logged as JSON too, so that whatever parses the log can read it.
     let result = result.map_err(|error| match is_json {
         true => {
             tracing::error!("{error:#}");
@@ -131,6 +131,6 @@ fn detach() -> Result<()> {
     let _ = rustix::process::setsid();
     // SAFETY: nothing of ours has a descriptor open, so no value owns one of these.
     unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, 0) };
-    // It would otherwise be `exe`, from the path by which the agent starts it.
+    // The process name would otherwise be `exe`, from the path by which the agent starts it.
     Ok(rustix::thread::set_name(c"taskward")?)
 }

@@ -14,7 +14,7 @@ use super::target;
 /// Each reading takes a moment, so several are taken together.
 const AT_ONCE: usize = 16;
 
-/// Each live allocation with its reading. As JSON they are printed, and none is returned.
+/// Returns each live allocation with its reading. If `json` is set, it prints them and returns `None` instead.
 async fn read(
     client: &Client,
     target: &str,

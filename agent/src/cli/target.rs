@@ -1,4 +1,4 @@
-//! From what the user typed to allocations and tasks.
+//! Resolves what the user typed to allocations and tasks.
 
 use std::collections::HashSet;
 
@@ -9,7 +9,7 @@ use taskward_operations::types::{Allocation, DesiredStatus, JobStub};
 use super::client::{Client, encoded};
 use super::format::printable;
 
-/// The latest in each place, and any others that have not ended. Of children, the latest few.
+/// The allocations that have not been replaced, and any others that are live. Only the latest few child jobs count.
 pub fn current(mut allocs: Vec<Allocation>) -> Vec<Allocation> {
     const CHILDREN: usize = 5;
     let replaced: HashSet<String> = allocs.iter().map(|alloc| alloc.previous_allocation.clone()).collect();
@@ -44,13 +44,13 @@ fn named(jobs: &[JobStub], name: &str) -> Result<Option<JobKey>> {
     }
 }
 
-/// A parent stands for its children, whose ids start with its own.
+/// The jobs whose id has this prefix. If a parent matches, its children are left out.
 fn starting_with<'a>(jobs: &'a [JobStub], prefix: &str) -> Vec<&'a JobStub> {
     let starts = |id: &str| !prefix.is_empty() && id.starts_with(prefix);
     jobs.iter().filter(|job| starts(&job.id.0) && !starts(&job.parent_id)).collect()
 }
 
-/// For a change, where a guess could cost too much.
+/// Finds a job by its full name. Changes accept no prefix, since a wrong guess could do harm.
 pub async fn whole_job(client: &Client, name: &str) -> Result<JobKey> {
     let jobs: Vec<JobStub> = client.get("/v1/jobs?namespace=*").await?;
     named(&jobs, name)?.with_context(|| no_job(&jobs, name, "job"))
@@ -102,12 +102,12 @@ pub async fn resolve(client: &Client, name: &str) -> Result<Vec<Allocation>> {
     find(client, name).await?.allocs(client).await
 }
 
-/// The same, but a job must be named in full.
+/// Like `resolve`, but a job must be named in full.
 pub async fn resolve_to_change(client: &Client, name: &str) -> Result<Vec<Allocation>> {
     find_among(client, name, false).await?.allocs(client).await
 }
 
-/// One task. Of a job's allocations it takes the first that is wanted and has not ended, and says so.
+/// Picks one task. Among a job's allocations it takes the first that is wanted and live, and tells the user which.
 pub fn task(allocs: &[Allocation], target: &str, task: Option<String>) -> Result<(AllocId, TaskName)> {
     let task = task.map(TaskName);
     let names = || allocs.iter().flat_map(|alloc| alloc.task_states.keys()).map(|name| printable(&name.0));

@@ -32,7 +32,7 @@ pub fn prepare_cgroups(layout: &Layout, settings: &Taskward) -> Result<Cgroup> {
             // A supervisor learns the tree only when it starts.
             lock::kill_holder(&layout.supervisor_lock(), Duration::from_secs(10))?;
             earlier.as_ref().map_or(Ok(()), remove_tree)?;
-            // Recorded first, so that nothing is ever made that `teardown` could not find.
+            // Record the path first, so that `teardown` can find everything that is created.
             write_record(&layout.cgroup_parent_record(), &format!("{wanted}\n"))?;
         }
     }
@@ -61,10 +61,10 @@ fn create_marked(root: &Cgroup, cgroup: &Cgroup) -> taskward_sys::Result<()> {
     Ok(())
 }
 
-/// A controller that cannot be had costs only its limits.
+/// If a controller is unavailable, only its limits are lost.
 pub fn prepare_controllers(tree: &Cgroup) -> Result<Controllers> {
     let mut controllers = Controllers::of(tree)?;
-    // In every v1 hierarchy, since a container's runtime would make them there unmarked.
+    // Create the tree in every v1 hierarchy, or a container runtime would create it there without our mark.
     for (root, twin) in controllers.twins(tree) {
         create_marked(root, &twin).unwrap_or_else(|error| tracing::warn!("{error}"));
     }
@@ -92,7 +92,7 @@ pub fn prepare_bpf(layout: &Layout, tree: &Cgroup, settings: &Taskward) -> Resul
             Err(error) if matches!(error.downcast_ref(), Some(taskward_ebpf::Error::NewerFormat(_))) => {
                 return Err(error);
             }
-            // Going on would drop a protection that was asked for, or exits that are on record.
+            // Continuing without BPF would drop a protection that was asked for, or lose exits that BPF has recorded.
             Err(error)
                 if settings.bpf == BpfMode::Required || settings.enforce_host_ports || has_records(&pins) =>
             {
@@ -127,7 +127,7 @@ pub fn install_bpf(pins: &Path, runs: &Cgroup, host: &Cgroup, enforce_host: bool
         pins,
         &Attachment { runs: runs.as_fd(), host: host.as_fd(), enforce_host, pid_namespace },
     );
-    // Parsing BTF leaves tens of MiB.
+    // Parsing BTF leaves tens of MiB of freed memory in the allocator.
     taskward_sys::memory::return_unused();
     Ok(installed?)
 }
@@ -142,7 +142,7 @@ pub fn shield_program() -> Result<()> {
     use rustix::mount::{MountAttrFlags, MountPropagationFlags};
     let program = std::fs::File::open("/proc/self/exe")?;
     if rustix::fs::fstatvfs(&program)?.f_flag.contains(rustix::fs::StatVfsMountFlags::RDONLY) {
-        // It may be named after a descriptor by now.
+        // After the re-exec the process may be named after a descriptor number.
         return Ok(rustix::thread::set_name(c"taskward")?);
     }
     let shielded = taskward_sys::mount::copy_tree(

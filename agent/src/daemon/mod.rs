@@ -129,7 +129,7 @@ pub fn run(
     result
 }
 
-/// Our data, configuration and keys, which no sandbox may show.
+/// Our data, configuration and keys, which must be hidden from every sandbox.
 fn private_paths(config: &Config, config_paths: &[PathBuf], layout: &Layout) -> Vec<PathBuf> {
     let cluster = config.cluster();
     let endpoints =
@@ -143,7 +143,7 @@ fn private_paths(config: &Config, config_paths: &[PathBuf], layout: &Layout) -> 
     paths
 }
 
-/// Work from the other mode would run on with nobody to answer for it.
+/// Refuses to switch between standalone and cluster mode while jobs run, since nothing would manage them afterwards.
 fn check_mode(config: &Config, contents: &Contents) -> Result<()> {
     let latest: BTreeMap<_, _> = contents.jobs.iter().map(|job| (&job.key, job)).collect();
     for job in latest.values().filter(|job| !job.stopped && job.origin != Origin::StandIn) {
@@ -202,7 +202,7 @@ fn claim(data_dir: &Path) -> Result<(Layout, Lock)> {
     Ok((layout, lock))
 }
 
-/// Those are our supervisors and holders, the commands of `exec`, and every orphan if we are a namespace's pid 1.
+/// Reaps our children: supervisors, holders, `exec` commands, and every orphan if we are a namespace's pid 1.
 fn reap_children() -> Result<()> {
     let mut children = signal(SignalKind::child())?;
     tokio::spawn(async move {

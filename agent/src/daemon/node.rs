@@ -58,7 +58,7 @@ pub fn describe(id: String, config: &Config, pool: &Pool, total: Share, plugins:
         ("attr.nomad.bridge.hairpin_mode", plugins.map(|_| config.client.bridge.hairpin.to_string())),
     ];
     let facts = facts.into_iter().filter_map(|(name, value)| Some((name.to_owned(), value?)));
-    // Only the servers' scheduler asks, and finding out starts five programs.
+    // Only the servers' scheduler needs the plugins' versions, and finding them runs five programs.
     let versions = plugins.filter(|_| config.cluster().is_some()).into_iter().flat_map(Plugins::versions);
     let facts =
         facts.chain(versions.map(|(name, version)| (format!("attr.plugins.cni.version.{name}"), version)));
@@ -88,7 +88,7 @@ pub fn total(client: &Client, cpus: &[u16]) -> Share {
             .find_map(|line| line.strip_prefix("cpu MHz")?.split(':').nth(1)?.trim().parse::<f64>().ok());
         value.map(|mhz| mhz as u64)
     };
-    // Many Arm machines do not say, and `cpu_total_compute` is there for them.
+    // Many Arm machines do not report a frequency. Operators can set `cpu_total_compute` for them.
     let mhz = top_khz.map(|khz| khz / 1000).or_else(current_mhz).unwrap_or(1000);
     let memory = rustix::system::sysinfo();
     let memory_mb = ((u128::from(memory.totalram) * u128::from(memory.mem_unit)) >> 20) as u64;

@@ -29,7 +29,7 @@ pub async fn run(
         for driver in operations.drivers.all().iter().map(Arc::clone) {
             tokio::spawn(async move { driver.monitor().await });
         }
-        // Nobody is answered from the store alone: only the kernel knows what is alive.
+        // Serve no request until we have caught up: the store may be stale, and only the kernel knows what is alive.
         executor.run_until(Reconciler::has_caught_up).await?;
         listeners.serve(operations.clone());
         tokio::spawn(systemd::keep_watchdog(operations.reconciler.clone()));

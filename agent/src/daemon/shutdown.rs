@@ -16,7 +16,7 @@ use taskward_supervisor::layout::Layout;
 use taskward_sys::notify::Notifier;
 use tokio::time::timeout;
 
-/// For each of the steps before and after the tasks' own stops.
+/// The timeout for each step before and after stopping the tasks.
 const STEP_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// How the latest agent of this boot was started.

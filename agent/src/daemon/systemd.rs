@@ -12,12 +12,12 @@ use taskward_sys::{On, cgroup, lock, mount};
 
 /// The delegated unit, in whose cgroup tasks live.
 pub const TASKS_CGROUP: &str = "system.slice/taskward-tasks.service";
-/// Leads to the data directory that the agent's unit has prepared during this boot. So the supervisor
-/// and the command line need no configuration.
+/// A symlink to the data directory that the agent's unit has prepared during this boot. With it, the supervisor and the
+/// command line need no configuration.
 pub const DATA_LINK: &str = "/run/taskward/data";
 
-/// The unit's own process only keeps the cgroup in being. While it is directly in it, the kernel lets
-/// no controller be passed down.
+/// Moves the unit's own process, which only keeps the cgroup alive, into a child cgroup. The kernel enables no
+/// controller for children while a process is directly in the parent.
 pub fn clear_tasks_cgroup() -> Result<()> {
     let unit = cgroup::root()?.child(TASKS_CGROUP);
     ensure!(
@@ -50,7 +50,8 @@ pub fn publish(layout: &Layout) -> Result<()> {
     Ok(())
 }
 
-/// For the supervisor and the holder, whose units start before the agent's, and so must count as ready meanwhile.
+/// Waits for the agent's unit to prepare the data directory. The supervisor's and the holder's units start before it,
+/// so they must report ready meanwhile.
 pub fn await_prepared() -> Layout {
     let prepared = || -> Result<Layout> {
         let layout = Layout::open(DATA_LINK.as_ref())?;
@@ -69,7 +70,7 @@ pub fn await_prepared() -> Layout {
     }
 }
 
-/// Before a teardown, which systemd would otherwise undo by starting them again.
+/// Stops the units before a teardown, since systemd would otherwise restart what we kill.
 pub fn stop_units(layout: &Layout) -> Result<()> {
     if std::fs::read_link(DATA_LINK).is_ok_and(|path| path == layout.root()) {
         let mut stop = std::process::Command::new("systemctl");
@@ -81,7 +82,7 @@ pub fn stop_units(layout: &Layout) -> Result<()> {
     Ok(())
 }
 
-/// Says that we are alive for as long as the reconciler answers.
+/// Notifies systemd's watchdog for as long as the reconciler answers.
 pub async fn keep_watchdog(reconciler: Handle) {
     let Some(notifier) = Notifier::from_environment() else { return };
     while reconciler.send(Command::Ping).await.is_ok() {

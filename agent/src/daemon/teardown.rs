@@ -27,7 +27,7 @@ pub fn run(layout: &Layout) -> Result<bool> {
     if let Err(error) = systemd::stop_units(layout) {
         eprintln!("warning: {error:#}");
     }
-    // The agent first, since it replaces supervisors. Holding the locks keeps both from returning.
+    // Kill the agent first, since it replaces supervisors. Holding the locks keeps both from returning.
     let mut locks = Vec::new();
     for path in [layout.agent_lock(), layout.supervisor_lock()] {
         locks.push(loop {
@@ -59,7 +59,7 @@ pub fn run(layout: &Layout) -> Result<bool> {
     mount::detach_beneath(&layout.runtime())?;
     mount::detach_beneath(&layout.allocs())?;
     if mount::is_mount_point(&layout.pins()).unwrap_or(false) {
-        // Unpinned first, because a copy of the mount in another namespace would keep them alive.
+        // Unpin first, because a copy of the mount in another namespace would keep the BPF objects alive.
         taskward_ebpf::uninstall(&layout.pins())?;
     }
     for path in [layout.pins(), layout.runtime()] {
@@ -73,7 +73,7 @@ pub fn run(layout: &Layout) -> Result<bool> {
     Ok(true)
 }
 
-/// Removes what tasks that have all ended still have in Consul and Vault. It blocks.
+/// Removes what is left in Consul and Vault once all tasks have ended. This blocks.
 pub fn withdraw(layout: &Layout, config: Option<&Config>, warn: impl Fn(String)) {
     let consul = config.map(|config| config.consul.endpoint.clone());
     if let Err(error) = services::consul::remove_all(layout, consul.unwrap_or_default()) {
@@ -86,7 +86,7 @@ pub fn withdraw(layout: &Layout, config: Option<&Config>, warn: impl Fn(String))
     }
 }
 
-/// So that an agent started here later brings nothing back.
+/// Marks every job as stopped, so that an agent started here later does not run it again.
 fn stop_jobs(layout: &Layout) -> Result<()> {
     if layout.store().exists() {
         let (mut store, mut contents) = Store::open(layout)?;

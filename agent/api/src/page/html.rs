@@ -33,7 +33,7 @@ impl Axis {
         Span(Duration::from_secs(self.age(time).as_secs()))
     }
 
-    /// In percent from the left.
+    /// The position of a time on the axis, in percent from the left.
     fn place(self, time: Wall) -> f64 {
         100.0 * (1.0 - self.age(time).div_duration_f64(self.window)).max(0.0)
     }

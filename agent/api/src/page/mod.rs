@@ -76,7 +76,7 @@ pub async fn style() -> impl IntoResponse {
     ([(header::CONTENT_TYPE, "text/css")], include_str!("style.css"))
 }
 
-/// Another site can point a name of its own at our address, and its scripts could then read the page.
+/// Checks the `Host` header against DNS rebinding, by which another website's scripts could read the page.
 fn is_ours(host: &Host, header: &str) -> bool {
     let Ok(authority) = header.parse::<Authority>() else { return false };
     let name = authority.host().trim_end_matches('.');

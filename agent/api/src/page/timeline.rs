@@ -1,11 +1,11 @@
-//! A task's runs, as its events tell them.
+//! A task's runs, reconstructed from its events.
 
 use taskward_model::job::Signal;
 use taskward_model::lifecycle::{EventKind, Exit, TaskState};
 use taskward_model::time::Wall;
 
 pub struct Run {
-    /// `None` if that event is no longer kept.
+    /// When the run started, or `None` if that event is no longer kept.
     pub started: Option<Wall>,
     pub end: Option<End>,
 }
@@ -13,11 +13,11 @@ pub struct Run {
 pub struct End {
     pub time: Wall,
     pub text: String,
-    /// Neither a success nor something that we asked for.
+    /// The run neither succeeded nor was stopped at our request.
     pub is_failure: bool,
 }
 
-/// Oldest first.
+/// The task's runs, oldest first.
 pub fn runs(task: &TaskState) -> Vec<Run> {
     let (mut runs, mut started, mut was_asked) = (Vec::new(), None, false);
     for event in &task.events {

@@ -15,7 +15,7 @@ use tokio::time::timeout;
 
 use super::{Call, Error, Result};
 
-/// While a command ignores its input we cannot read that its user has left, but a write fails.
+/// While a command ignores its input, a read cannot show that the user has left, so we write periodically instead.
 const KEEP_ALIVE: Duration = Duration::from_secs(10);
 
 impl Call {
@@ -59,7 +59,7 @@ impl Call {
     }
 }
 
-/// Returns when the user has left.
+/// Forwards the user's input, and returns when the user disconnects.
 async fn feed(input: &mut Receiver, mut writer: impl AsyncWrite + Unpin, tty: bool, taken: &Notify) {
     let (mut is_open, mut is_owed) = (true, false);
     while let Ok(ExecInput { stdin, tty_size }) = input.receive().await {

@@ -24,7 +24,7 @@ use crate::session::{Session, TIMEOUT};
 enum Error {
     #[error("{DENIED}")]
     Denied,
-    /// Servers know it by its first two words.
+    /// Servers recognise this error by the first two words of its message.
     #[error("Unknown allocation {0:?}")]
     UnknownAlloc(String),
     #[error("the collection of allocation {0} is stuck: {1}")]
@@ -60,7 +60,7 @@ struct Call {
     arguments: Arguments,
 }
 
-/// A stream that breaks ends only itself.
+/// Serves one stream. An error ends only that stream, not the session.
 pub async fn serve(session: Session, opened: Opened) {
     match timeout(TIMEOUT, opened.accept()).await {
         Ok(Ok(Incoming::Call { method, arguments, reply })) => {
@@ -144,7 +144,7 @@ impl Call {
             "Allocations.Exec" => {
                 let alloc = self.alloc(&[AllocExec])?;
                 let name = one_task(&alloc, &it.task)?;
-                // A command beside a task that has no isolation is a command on the node.
+                // A command in a task without isolation runs on the node itself, so it needs `alloc-node-exec`.
                 if alloc
                     .task(&name)
                     .is_none_or(|task| operations.drivers.capabilities(task).isolation == Isolation::None)
@@ -165,7 +165,8 @@ impl Call {
         self.rights.allow_node(access).then_some(()).ok_or(Error::Denied)
     }
 
-    /// The only way to the allocation. The namespace is its own, whatever the caller says.
+    /// Every call gets its allocation here. Rights are checked in the allocation's namespace, whatever the caller
+    /// claims.
     fn alloc(&self, any_of: &[Capability]) -> Result<Alloc> {
         let unknown = || Error::UnknownAlloc(self.arguments.alloc_id.clone());
         let id: AllocId = self.arguments.alloc_id.parse().map_err(|_| unknown())?;

@@ -1,4 +1,4 @@
-//! What the host uses. It is read on demand, so a rate is that of a short moment.
+//! The host's resource usage. It is read on demand, so rates cover only a short interval.
 
 use std::sync::Arc;
 use taskward_operations::{Result, read_disk};
@@ -23,7 +23,7 @@ pub async fn host(host: &Arc<Host>) -> Result<HostStats> {
 
         let memory = Meminfo::current().context("read the memory's use")?;
         let available = memory.mem_available.unwrap_or(memory.mem_free);
-        // Only block devices, since a network's filesystem may never answer.
+        // List only block devices, since a network filesystem may never answer.
         let mounts = procfs::mounts()
             .unwrap_or_default()
             .into_iter()

@@ -28,10 +28,10 @@ pub enum Access {
     Deny,
 }
 
-/// The sum of some policies. It starts as nothing.
+/// The combined grants of some policies. The default grants nothing.
 #[derive(Debug, Default)]
 pub struct Grants {
-    /// By name or pattern.
+    /// The rules, by namespace name or pattern.
     namespaces: BTreeMap<String, Rule>,
     node: Option<Access>,
 }
@@ -54,7 +54,7 @@ impl Capability {
         (Self::AllocLifecycle, "alloc-lifecycle"),
     ];
 
-    /// Those that a `policy` stands for. None includes `alloc-node-exec`.
+    /// The capabilities that a `policy` stands for. No policy includes `alloc-node-exec`.
     fn of_policy(policy: &str) -> &'static [Self] {
         match policy {
             "read" | "scale" => &[Self::ReadJob],
@@ -72,7 +72,7 @@ impl Capability {
 }
 
 impl Grants {
-    /// After an error the sum may lack a denial, so it must not be used.
+    /// Adds a policy. After an error the grants may lack a denial, so they must not be used.
     pub fn add(&mut self, name: &str, rules: &str) -> Result<(), Error> {
         let start = Location { order: 0, file: Path::new(name).into(), line: 1 };
         let mut root = Block::root(syntax::parse(rules, start)?);

@@ -12,7 +12,7 @@ use crate::error::Warnings;
 use crate::syntax::{Entry, Value};
 use crate::{Error, Location};
 
-/// A value with the full name and the place of the setting that gave it.
+/// A value with the full name and the location of the setting that gave it.
 pub struct Setting<T> {
     pub name: String,
     pub place: Location,
@@ -305,7 +305,7 @@ pub const LACKING: &str = "is not supported and has no effect";
 
 fn suggest(key: &str, known: &[&'static str]) -> Option<&'static str> {
     let key = key.to_ascii_lowercase();
-    // One slip in every three characters, and three at most.
+    // Allow one typo in every three characters, and three at most.
     let allowed = (key.len() / 3).clamp(1, 3);
     known
         .iter()

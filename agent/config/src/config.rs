@@ -54,7 +54,7 @@ pub struct Config {
     pub exec: Exec,
     pub docker: Docker,
     pub consul: Consul,
-    /// Only if it is enabled.
+    /// `None` unless Vault is enabled.
     pub vault: Option<Vault>,
     pub artifacts: ArtifactLimits,
     pub taskward: Taskward,
@@ -68,11 +68,11 @@ pub enum Mode {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Cluster {
-    /// Each with its port. With none, they are found through Consul.
+    /// The servers' addresses, each with its port. If there are none, the servers are found through Consul.
     pub servers: Vec<String>,
     /// Where Nomad's client keeps the node's id and secret, if not in `<data_dir>/client`.
     pub state_dir: Option<PathBuf>,
-    /// Where Nomad's client had its allocations, if not in `<data_dir>/alloc`. Ours are always there.
+    /// Where Nomad's client had its allocations, if not in `<data_dir>/alloc`. Ours are always in `<data_dir>/alloc`.
     pub nomad_alloc_dir: Option<PathBuf>,
     pub tls: Option<Tls>,
     pub acl: bool,
@@ -94,7 +94,7 @@ pub struct Tls {
 pub struct Drain {
     pub on_interrupt: bool,
     pub on_terminate: bool,
-    /// Zero is none.
+    /// Zero means no deadline.
     pub deadline: Duration,
     pub force: bool,
     pub ignore_system_jobs: bool,
@@ -123,7 +123,7 @@ pub struct Client {
     pub reserved_cpu: u32,
     pub reserved_memory_mb: u32,
     pub reserved_disk_mb: u32,
-    /// Ended allocations are collected while the node has more than this many in all.
+    /// Ended allocations are collected while the node has more than this many of them. Live ones do not count.
     pub gc_max_allocs: u32,
     /// In percent.
     pub gc_disk_usage_threshold: f64,
@@ -167,7 +167,7 @@ pub struct Bridge {
 pub struct Taskward {
     /// As written: relative to the cgroup v2 root, perhaps with a leading `/`. Never the root.
     pub cgroup_parent: String,
-    /// The cgroup whose binds are observed. The same form, and `/` is the root.
+    /// The cgroup whose binds are observed. It has the same form as `cgroup_parent`, and `/` is the root.
     pub host_cgroup: String,
     /// Refuse leased ports to processes under `host_cgroup` too.
     pub enforce_host_ports: bool,
@@ -188,7 +188,7 @@ pub struct Taskward {
     pub pids_limit: Option<u32>,
     /// How often a Vault secret that has no lease is read again. Never zero.
     pub secret_poll: Duration,
-    /// What the servers are told in place of Consul's own version.
+    /// The Consul version to report to the servers, in place of the real one.
     pub consul_version: Option<String>,
     /// Names by which the status page may be reached, beyond addresses and the machine's own.
     pub http_hosts: Vec<String>,
@@ -283,7 +283,7 @@ impl Default for Client {
 impl Default for Bridge {
     fn default() -> Self {
         Self {
-            // Nomad's place, and those of distributions' packages.
+            // Nomad's default path, followed by those of distributions' packages.
             cni_path: ["/opt/cni/bin", "/usr/lib/cni", "/usr/libexec/cni"].map(PathBuf::from).into(),
             name: "nomad".into(),
             subnet: ipnet::Ipv4Net::new_assert(Ipv4Addr::new(172, 26, 64, 0), 20),

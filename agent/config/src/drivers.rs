@@ -35,7 +35,7 @@ pub struct Exec {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Docker {
     pub enabled: bool,
-    /// `None` is that of `DOCKER_HOST`, or else the usual one.
+    /// With `None`, the socket comes from `DOCKER_HOST`, or else is the default one.
     pub socket: Option<PathBuf>,
     pub allow_privileged: bool,
     pub allow_caps: Capabilities,
@@ -44,7 +44,7 @@ pub struct Docker {
     pub allow_devices: Vec<String>,
     /// Patterns of the `security_opt` values that may weaken a container's confinement.
     pub allow_security_opts: Vec<String>,
-    /// Patterns for `pid_mode` and its like, by their first words.
+    /// The allowed patterns for `pid_mode` and similar options, keyed by the name without `_mode`.
     pub allowed_modes: BTreeMap<&'static str, Vec<String>>,
     /// Whether jobs may mount the host's paths and Docker's volumes.
     pub volumes_enabled: bool,

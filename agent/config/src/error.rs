@@ -1,10 +1,10 @@
-//! Errors and warnings, and the place that each points to.
+//! Errors and warnings, and the location that each points to.
 
 use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-/// A line of a configuration file. Places sort in the order in which they were read.
+/// A line of a configuration file. Locations sort in the order in which they were read.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Location {
     pub(crate) order: usize,

@@ -27,7 +27,7 @@ pub fn list(path: &Path) -> Result<Vec<PathBuf>, Error> {
         if kind.is_file() {
             files.push(file);
         } else if !kind.is_dir() {
-            // Opening a pipe that nobody named on purpose would wait for ever.
+            // Refuse special files, since opening a FIFO would block for ever.
             return Err(failed(&file)(io::Error::other("not a regular file")));
         }
     }

@@ -27,7 +27,7 @@ pub use services::{ArtifactLimits, Consul, Endpoint, Vault};
 #[derive(Clone, Debug)]
 pub struct Loaded {
     pub config: Config,
-    /// One line each, in the order of the files.
+    /// The warnings, one line each, in the order of the files.
     pub warnings: Vec<String>,
 }
 

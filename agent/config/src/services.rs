@@ -18,7 +18,7 @@ pub struct Endpoint {
     pub skips_tls_check: bool,
 }
 
-/// Without the token.
+/// Omits the token.
 impl fmt::Debug for Endpoint {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.url)
@@ -28,7 +28,7 @@ impl fmt::Debug for Endpoint {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Consul {
     pub endpoint: Endpoint,
-    /// Find the servers through it if none is named.
+    /// Whether to find the servers through Consul if none is configured.
     pub auto_join: bool,
     pub server_service: String,
     /// The auth method with which a task's identity is exchanged for a token.
@@ -65,7 +65,7 @@ impl Default for Consul {
     }
 }
 
-/// Nomad's.
+/// Nomad's defaults.
 impl Default for ArtifactLimits {
     fn default() -> Self {
         let (timeout, bytes) = (Duration::from_mins(30), 100_000_000_000);

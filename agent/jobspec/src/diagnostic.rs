@@ -54,7 +54,7 @@ impl Span {
     }
 }
 
-/// A finding that has not yet met its source. Boxed to keep the frames of recursive code small.
+/// A finding that is not yet tied to its source text. Boxed to keep the stack frames of recursive code small.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Fault(Box<Finding>);
 
@@ -86,7 +86,7 @@ impl Fault {
         self
     }
 
-    /// Places the fault, unless something more precise already has.
+    /// Sets the fault's location, unless a more precise one is already set.
     pub fn at(mut self, span: Span) -> Fault {
         self.0.span.get_or_insert(span);
         self
@@ -156,7 +156,7 @@ impl<T> At for Result<T> {
     }
 }
 
-/// Warnings, each once, and no more than anyone would read.
+/// A list of warnings, without duplicates and limited in length.
 #[derive(Default)]
 pub(crate) struct Warnings(Vec<Fault>);
 

@@ -158,7 +158,7 @@ impl Checker<'_> {
             return Ok(());
         }
         let mut fault = Fault::new(format!("unknown field `{key}`"));
-        // Placing it takes a pass over the text for each level.
+        // Locating the key takes a pass over the text for each level, so that is limited.
         if self.unknown * self.text.len() <= MAX_BYTES {
             fault = fault.at(self.place_of(key));
         }
@@ -231,7 +231,7 @@ pub(crate) fn locate(text: &str, path: &[String]) -> Span {
     span_of(text, here)
 }
 
-/// The place of a slice of `text`.
+/// The span of a slice of `text`.
 pub(crate) fn span_of(text: &str, part: &str) -> Span {
     let start = part.as_ptr().addr().saturating_sub(text.as_ptr().addr());
     Span { start, end: start + part.len() }

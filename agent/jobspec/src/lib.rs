@@ -41,7 +41,7 @@ pub struct Parsed {
     /// is left out. What it prints as `""`, `0` or `false` is there, whether or not the file set it.
     pub job: serde_json::Value,
     source: Source,
-    /// `None` for the JSON of Nomad's API, where the text itself answers.
+    /// `None` for the JSON of Nomad's API, where locations are found in the text itself.
     places: Option<hcl::Node>,
     warnings: Vec<String>,
 }

@@ -10,8 +10,8 @@ pub fn go_regex(pattern: &str) -> Result<Regex, String> {
     built.map_err(|error| error.to_string().rsplit("error: ").next().unwrap_or_default().to_owned())
 }
 
-/// Respells a Go pattern. There, `\w` and its kin are ASCII, a `{` that counts nothing is itself,
-/// `\Q...\E` quotes, and classes neither nest nor have operators.
+/// Translates a Go pattern. In Go, `\w` and similar classes are ASCII, a `{` that starts no count is literal, `\Q...\E`
+/// quotes, and classes neither nest nor have operators.
 fn from_go(pattern: &str) -> String {
     static TOKEN: LazyLock<Regex> = LazyLock::new(|| {
         Regex::new(

@@ -44,7 +44,7 @@ impl Source {
             [0xef, 0xbb, 0xbf, rest @ ..] | rest => utf8(rest),
         };
         let source = |text: String| {
-            // Among other line ends, a lone CR is a character of the text.
+            // A lone CR ends a line only in a file that has no LF.
             let line_end = if text.contains('\n') { "\r\n" } else { "\r" };
             Source { name: name.to_owned(), text: text.replace(line_end, "\n") }
         };
@@ -57,7 +57,7 @@ impl Source {
     }
 
     pub fn is_json(&self) -> bool {
-        // No HCL starts so, and JSON's reader knows what to say of a comment.
+        // No HCL file starts with `{` or `[`. Leading comments are skipped, so that the JSON reader can report them.
         let mut lines = self.text.lines().map(str::trim_start);
         let first = lines.find(|line| !line.is_empty() && !line.starts_with('#') && !line.starts_with("//"));
         first.is_some_and(|line| line.starts_with(['{', '[']))

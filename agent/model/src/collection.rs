@@ -16,7 +16,7 @@ pub struct Usage {
 }
 
 impl Limits {
-    /// Why the oldest ended allocation should go, if it should. `directories` counts only ended ones.
+    /// Why the oldest ended allocation should be collected, if it should. `directories` counts only ended ones.
     pub fn pressure(&self, directories: usize, usage: Usage) -> Option<String> {
         let over = |what, used: f64, setting, limit: f64| {
             (used > limit)

@@ -7,8 +7,8 @@ use crate::job::{Group, Hook, Task};
 
 pub type Cores = BTreeMap<TaskName, Vec<u16>>;
 
-/// `taken` is what the live allocations have, each with whether it is stopping. The planner has left
-/// enough that are free or about to be. Tasks that never run together may get the same.
+/// Chooses cores for a group's tasks. `taken` holds the cores of live allocations, each with whether it is stopping.
+/// The planner has ensured that enough are free or about to be. Tasks that never run together may share cores.
 pub fn choose<'a>(group: &Group, all: &[u16], taken: impl Iterator<Item = (&'a Cores, bool)>) -> Cores {
     let mut cost: BTreeMap<u16, u8> = all.iter().map(|&core| (core, 0)).collect();
     for (cores, is_stopping) in taken {
@@ -22,7 +22,7 @@ pub fn choose<'a>(group: &Group, all: &[u16], taken: impl Iterator<Item = (&'a C
 
     let tasks = group.tasks.iter().filter(|(_, task)| task.resources.cores > 0 && !best.is_empty());
     let mut tasks: Vec<_> = tasks.collect();
-    // Sidecars take from the end as they start, and so meet none of the tasks that come and go beside them.
+    // Sidecars take cores from the end of the list, so they never overlap the short-lived tasks that run beside them.
     tasks.sort_by_key(|(_, task)| task.hook != Hook::Prestart);
     let mut sidecars = best.iter().rev().copied();
     let mut phases = [best.iter().copied(), best.iter().copied(), best.iter().copied()];
@@ -38,14 +38,14 @@ pub fn choose<'a>(group: &Group, all: &[u16], taken: impl Iterator<Item = (&'a C
     tasks.into_iter().map(pick).collect()
 }
 
-/// What is left for tasks without cores of their own. They must run somewhere, so it is never none.
+/// The CPUs left for tasks without reserved cores. If none is left they get all CPUs, since they must run somewhere.
 pub fn shared<'a>(all: &[u16], taken: impl Iterator<Item = &'a Cores>) -> Vec<u16> {
     let taken: BTreeSet<&u16> = taken.flat_map(|cores| cores.values().flatten()).collect();
     let left: Vec<u16> = all.iter().filter(|core| !taken.contains(core)).copied().collect();
     if left.is_empty() { all.to_vec() } else { left }
 }
 
-/// As a cpuset takes it.
+/// Formats cores as a list for `cpuset.cpus`.
 pub fn list(cores: &[u16]) -> String {
     cores.iter().map(u16::to_string).collect::<Vec<_>>().join(",")
 }

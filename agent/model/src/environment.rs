@@ -30,21 +30,21 @@ impl Node {
     }
 }
 
-/// What follows from where the task runs.
+/// The parts of a task's environment that depend on where it runs.
 pub struct Surroundings {
-    /// Its directories, as it sees them.
+    /// The task's directories, as it sees them.
     pub shared: String,
     pub local: String,
     pub secrets: String,
-    /// What it starts with, such as the agent's variables and its user's `HOME`. The job can override it.
+    /// The initial variables, such as the agent's and the user's `HOME`. The job can override them.
     pub base: Variables,
-    /// Its group's on the bridge.
+    /// The group's address on the bridge.
     pub address: Option<IpAddr>,
-    /// Its tokens and what its templates set, which override all else.
+    /// The variables from hooks, such as tokens and templates. They override all others.
     pub supplied: Variables,
 }
 
-/// In a group's own network namespace.
+/// The interface's name inside a group's network namespace.
 pub const BRIDGE_INTERFACE: &str = "eth0";
 
 /// The most that Linux takes as one argument or variable.
@@ -99,7 +99,7 @@ impl<'a> Environment<'a> {
             this.set_own(&format!("META_{key}"), value);
         }
 
-        // All at once, so that the result does not depend on their order.
+        // Expand every value before adding any, so that the result does not depend on their order.
         let job_variables: Vec<_> =
             task.env.iter().map(|(name, value)| (name.clone(), this.expand(value))).collect();
         this.variables.extend(job_variables);
@@ -147,13 +147,13 @@ impl<'a> Environment<'a> {
         self.variables.retain(|name, _| !patterns.iter().any(|pattern| matches_pattern(pattern, name)));
     }
 
-    /// For `env` and `meta`, where a reference to nothing stays as it is.
+    /// Interpolates text from `env` and `meta`, where an unknown reference is left as it is.
     pub fn expand(&self, text: &str) -> String {
         self.substitute(text, false, &mut None)
     }
 
-    /// For a driver's config. `$${` is a literal `${`. A reference to nothing is left for the
-    /// task's shell, unless it is in one of Nomad's own families of names.
+    /// Interpolates a driver's config. `$${` is a literal `${`. An unknown reference is left for the task's shell,
+    /// unless it has one of Nomad's own prefixes.
     pub fn expand_config(&self, text: &str) -> Result<String, Error> {
         let mut error = None;
         let expanded = self.substitute(text, true, &mut error);
@@ -165,7 +165,7 @@ impl<'a> Environment<'a> {
         while let Some((before, after)) = rest.split_once("${") {
             output.push_str(before);
             if output.len() > MAX_TEXT {
-                // Left too long, so that the start fails even where the error is not read.
+                // The output is left oversized, so that the start fails even if the caller ignores the error.
                 *error = Some(Error::TooLong);
                 return output;
             }
@@ -194,7 +194,7 @@ impl<'a> Environment<'a> {
     }
 }
 
-/// Not so for the shell's own forms, such as `${NOMAD_X:-default}`.
+/// Whether a reference is to one of Nomad's names. Shell expansions such as `${NOMAD_X:-default}` are not.
 fn is_nomads(name: &str) -> bool {
     ["NOMAD_", "node.", "attr.", "meta."].iter().any(|family| name.starts_with(family))
         && !name.contains([':', '%', '#', '/', '+', '?', '='])

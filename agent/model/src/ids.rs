@@ -51,7 +51,7 @@ pub struct JobKey {
     pub id: JobId,
 }
 
-/// The stored form of a pid that may be unknown, which has 0 for that.
+/// Stores an optional pid as a number, with 0 for unknown.
 pub(crate) mod pid_or_zero {
     use serde::{Deserialize, Deserializer, Serializer};
 

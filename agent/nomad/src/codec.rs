@@ -15,7 +15,7 @@ const MAX_BYTES: usize = 32 << 20;
 const MAX_VALUES: usize = 2 << 20;
 const MAX_DEPTH: usize = 64;
 
-/// Keeps its place between calls, so a message is scanned once however it arrives.
+/// The decoder keeps its position between calls, so a message is scanned once however it arrives.
 #[derive(Default)]
 pub struct Decoder {
     pub buffer: Vec<u8>,

@@ -16,7 +16,7 @@ use crate::{Error, Tls, codec};
 const TLS: u8 = 0x04;
 const MULTIPLEX: u8 = 0x06;
 
-/// Going past it ends the connection, so callers must keep well below.
+/// Exceeding this limit ends the connection, so callers must stay well below it.
 const MAX_STREAMS: usize = 1024;
 
 trait Socket: AsyncRead + AsyncWrite + Unpin + Send {}
@@ -47,7 +47,7 @@ impl Connection {
     pub async fn open(addresses: &[SocketAddr], tls: Option<&Tls>) -> Result<(Self, Driver), Error> {
         let mut tcp = TcpStream::connect(addresses).await?;
         tcp.set_nodelay(true)?;
-        // What is unsent when we give up on a connection must not arrive after its successor's.
+        // Discard unsent data on close, so that it cannot arrive after data on the next connection.
         tcp.set_zero_linger()?;
         let mut socket: Box<dyn Socket> = match tls {
             None => Box::new(tcp),
@@ -58,7 +58,7 @@ impl Connection {
         };
         socket.write_u8(MULTIPLEX).await?;
 
-        // No window grows, or a server would send frames larger than the library takes.
+        // Keep windows from growing, or a server would send frames larger than the library accepts.
         let mut config = yamux::Config::default();
         config.set_max_num_streams(MAX_STREAMS);
         config.set_max_connection_receive_window(Some(MAX_STREAMS * yamux::DEFAULT_CREDIT as usize));

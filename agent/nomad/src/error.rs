@@ -10,7 +10,7 @@ pub enum Error {
     TooLarge(usize, &'static str),
     #[error("a message is malformed: {0}")]
     Malformed(String),
-    /// The server understood, and said no.
+    /// The server understood the request and refused it.
     #[error("{0}")]
     Refused(String),
 }

@@ -49,14 +49,14 @@ impl Serialize for Time {
 #[derive(Clone, Debug, Default)]
 pub struct Document {
     pub json: serde_json::Value,
-    /// Compressed, and not text.
+    /// The dispatch payload, compressed with Snappy.
     payload: Vec<u8>,
 }
 
 impl Document {
     /// What a dispatched job was given.
     pub fn payload(&self) -> Result<Vec<u8>, Error> {
-        // Far more than servers take.
+        // This is far more than the servers accept.
         const MAX_BYTES: usize = 1 << 20;
         match snap::raw::decompress_len(&self.payload).map_err(Error::malformed)? {
             0 => Ok(Vec::new()),

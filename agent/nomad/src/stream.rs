@@ -65,17 +65,17 @@ impl Sender {
         self.write(&bytes).await
     }
 
-    /// A piece of a streaming call's output.
+    /// Sends a piece of a streaming call's output.
     pub async fn payload(&mut self, bytes: Vec<u8>) -> Result<(), Error> {
         self.send(&std::collections::BTreeMap::from([("Payload", Bytes(bytes))])).await
     }
 
-    /// The code is one of HTTP's.
+    /// Sends an error. The code is an HTTP status.
     pub async fn fail(&mut self, code: u16, message: &str) -> Result<(), Error> {
         self.send(&serde_json::json!({"Error": {"Message": message, "Code": code}})).await
     }
 
-    /// Only dropping it would reset the stream, and lose what the server has not read.
+    /// Closes the stream cleanly. Just dropping it would reset it, and lose what the server has not read.
     pub async fn close(mut self) {
         let _ = self.0.shutdown().await;
     }

@@ -17,7 +17,7 @@ pub struct TlsFiles<'a> {
     pub authority: &'a Path,
     pub certificate: &'a Path,
     pub key: &'a Path,
-    /// Otherwise any certificate from the authority passes for a server's, a client's too.
+    /// Without this check, any certificate from the authority is accepted as a server's, even a client's.
     pub verify_server_name: bool,
     pub only_tls13: bool,
 }
@@ -35,7 +35,7 @@ pub enum TlsError {
 #[derive(Clone)]
 pub struct Tls {
     connector: TlsConnector,
-    /// The same for every server, whatever address is dialled.
+    /// The expected name, which is the same for every server, whatever address is dialled.
     server: ServerName<'static>,
 }
 

@@ -44,7 +44,7 @@ pub struct Rendering {
 pub enum Outcome {
     Text(String),
     Unanswered(Query),
-    /// The template needs it, and it does not exist.
+    /// The template needs the answer to this query, and it does not exist.
     Absent(Query),
     Failed(String),
 }
@@ -59,7 +59,7 @@ pub fn render(request: Request) -> Rendering {
             let outcome = Outcome::Failed(format!("it looks up more than {MAX_QUERIES} things"));
             return Rendering { outcome, used: Vec::new() };
         }
-        // An error may be no more than the result of what is lacking.
+        // A missing answer takes precedence, since it may be what caused the error.
         (Some(lacking), _) => lacking,
         (None, Ok(text)) => Outcome::Text(text),
         (None, Err(error)) => Outcome::Failed(describe(&error, is_secret)),
@@ -69,7 +69,7 @@ pub fn render(request: Request) -> Rendering {
 
 fn execute(request: &Request, lookups: &Arc<Lookups>) -> gotmpl::Result<String> {
     let mut functions = functions::all(lookups, &request.environment);
-    // It calls the template that has it as a function.
+    // `executeTemplate` needs a handle on the template that it is a function of.
     let itself = Arc::new(OnceLock::<Template>::new());
     let handle = Arc::downgrade(&itself);
     let execute_template =

@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-/// Each says what its answer holds, under the names that templates use.
+/// A query. Each variant's comment says what its answer holds, under the names that templates use.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Query {
     /// Text.
@@ -40,7 +40,7 @@ pub enum Query {
         prefix: String,
         namespace: Option<String>,
     },
-    /// With `Data`. It is written to if there is `input`, and otherwise read.
+    /// The secret, with its `Data`. It is written to if there is `input`, and otherwise read.
     Secret {
         path: String,
         input: Vec<(String, String)>,

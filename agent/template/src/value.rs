@@ -1,4 +1,4 @@
-//! Between JSON and the values of a template.
+//! Converts between JSON and the values of a template.
 
 use gotmpl::Value;
 use serde_json::Value as Json;

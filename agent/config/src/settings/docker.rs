@@ -9,7 +9,7 @@ use crate::block::{Block, LACKING, Setting};
 use crate::error::Warnings;
 use crate::{Docker, Error};
 
-/// There is no pause container, and no start that collides with an earlier one.
+/// Options that we lack. We need no pause container, and a start never collides with an earlier container.
 const LACKS: &[&str] = &[
     "tls",
     "nvidia_runtime",

@@ -71,7 +71,7 @@ pub const OPTIONS: &[&str] = &[
     "fingerprint.whitelist",
 ];
 
-/// A cluster with `tls.rpc` takes some of these first.
+/// In a cluster with `tls.rpc`, some of these are read first and so cause no warning.
 pub const TLS: &[&str] = &[
     "ca_file",
     "cert_file",

@@ -18,7 +18,7 @@ pub fn read(
     let mut raw_exec = RawExec::default();
     let mut enabled = options.boolean("driver.raw_exec.enable")?;
     for mut config in raw_execs {
-        // Nomad takes a block that says nothing as "off". Our default must not undo an earlier "off".
+        // Nomad treats a block without `enabled` as "off". Our default must not undo an earlier "off".
         enabled = config.boolean("enabled")?.or(enabled.filter(|on| !on));
         raw_exec.accounts = accounts(&mut config)?;
         raw_exec.denied_envvars =

@@ -5,7 +5,7 @@ use crate::block::{Block, LACKING, Setting};
 use crate::error::Warnings;
 use crate::{Error, Mode, Tls};
 
-/// Turns `serve_http` off where it would break a promise, and completes a cluster's settings.
+/// Turns `serve_http` off where serving would bypass a security setting, and completes a cluster's settings.
 pub fn read(
     root: &mut Block,
     serve_http: &mut bool,

@@ -40,7 +40,7 @@ fn chunklist(arguments: &Arguments) -> Result<Value> {
     Ok(Value::list(Type::List(Rc::new(of)), chunks))
 }
 
-/// Unlike Terraform's, takes an empty string for a value.
+/// Unlike Terraform's `coalesce`, this counts an empty string as a value.
 fn coalesce(arguments: &Arguments) -> Result<Value> {
     let (_, values) = Value::convert_all(arguments.values, &Type::Any)?;
     values.into_iter().find(|value| !value.is_null()).ok_or_else(|| Fault::new("every argument is null"))

@@ -28,7 +28,7 @@ fn hash<D: Digest>(arguments: &Arguments) -> Result<Value> {
 fn bcrypt(arguments: &Arguments) -> Result<Value> {
     const MAX_COST: i64 = 14;
     let given = if arguments.values.len() == 2 { arguments.int(1)? } else { 0 };
-    // Go takes any cost below its least, 4, for its default.
+    // Go replaces any cost below its minimum, 4, with its default.
     let cost = if given < 4 { 10 } else { given };
     if cost > MAX_COST {
         return Err(exceeded(format!("the cost is above the limit of {MAX_COST}")));

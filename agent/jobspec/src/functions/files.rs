@@ -27,7 +27,7 @@ pub(super) const FUNCTIONS: &[Function] = &[
     function("pathexpand", 1..=1, |a| Ok((*expand(a)?.to_string_lossy()).into())),
 ];
 
-/// The work of a system call.
+/// The work charged for a system call.
 const LOOKUP: usize = 16 * STEP;
 
 fn unreadable(path: &Path, error: &io::Error) -> Fault {

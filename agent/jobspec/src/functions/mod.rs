@@ -77,7 +77,7 @@ impl Function {
             };
             fail!("`{}` takes {wanted}, not {}", self.name, values.len());
         }
-        // These only pick from their argument, and are often called in a loop over it.
+        // These functions only pick from their argument, and are often called in a loop, so they are charged one step.
         let picks = matches!(self.name, "element" | "index" | "length" | "lookup");
         let handled = |value: &Value| if picks { STEP } else { value.weight() };
         host.charge(values.iter().map(handled).fold(0, usize::saturating_add))?;

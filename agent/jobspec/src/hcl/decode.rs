@@ -75,7 +75,7 @@ fn field(shape: &Shape, name: &Name, as_block: bool, parent: &Instance) -> Resul
     Err(fault.at(name.span))
 }
 
-/// The blocks that have a field of this name.
+/// Finds the blocks that have a field of this name.
 fn find_homes(shape: &Shape, place: &'static str, name: &str, homes: &mut Vec<&'static str>) {
     for field in shape.hcl_fields() {
         if field.hcl == name {
@@ -167,7 +167,7 @@ fn add_block(
             parent.set(field.json, by_label);
         }
         _ if parent.get(field.json).is_none() => parent.set(field.json, node),
-        // Alone among single blocks, a group's `vault` may repeat in Nomad.
+        // A group's `vault` is the only single block that Nomad allows to repeat.
         _ if shape.rule == Rule::Group && field.shorthand => {
             replaces();
             parent.set(field.json, node);

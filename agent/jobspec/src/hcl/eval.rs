@@ -86,7 +86,7 @@ impl Evaluator {
         if value.depth() > MAX_DEPTH { Err(too_deep(MAX_DEPTH).at(expr.span)) } else { Ok(value) }
     }
 
-    /// Evaluates, pays for handling the whole value, and converts it.
+    /// Evaluates an expression, charges for handling the whole value, and converts it.
     pub fn eval_as<T>(
         &self,
         expr: &Expr,
@@ -297,7 +297,7 @@ impl Evaluator {
         Ok(left)
     }
 
-    /// The branch not taken may fail, but if it does not, it has a say in the result's type.
+    /// The branch not taken may fail, but if it does not, it affects the result's type.
     fn conditional(&self, [condition, yes, no]: &[Expr; 3], scope: Scope) -> Result<Value> {
         let (taken, other) =
             if self.eval_as(condition, scope, Value::to_bool)? { (yes, no) } else { (no, yes) };

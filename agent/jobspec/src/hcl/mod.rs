@@ -1,4 +1,4 @@
-//! From a parsed HCL file to a job: variables, locals, then the `job` block.
+//! Turns a parsed HCL file into a job: first the variables, then the locals, then the `job` block.
 
 mod decode;
 mod dynamic;

@@ -126,7 +126,7 @@ impl Node {
         }
     }
 
-    /// The place of the part at a path, or else of its nearest ancestor.
+    /// The location of the part at a path, or else of its nearest ancestor.
     pub fn locate(&self, path: &[String]) -> Span {
         match path.split_first().and_then(|(step, rest)| Some((self.get(step)?, rest))) {
             Some((child, rest)) => child.locate(rest),

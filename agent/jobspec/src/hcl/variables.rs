@@ -14,7 +14,7 @@ use crate::value::{Entries, Type, Value};
 
 struct Variable<'a> {
     name: &'a Name,
-    /// Declared, or else taken from the default.
+    /// The declared type, or else the type of the default.
     of: Option<Type>,
     value: Option<Value>,
     validations: &'a [Block],

@@ -6,7 +6,7 @@ use crate::diagnostic::{At, Result};
 use crate::limits::STEP;
 use crate::value::{Number, Value};
 
-/// With how tightly each binds. A token comes before any that it starts with.
+/// The operators, each with its precedence. A token is listed before any token that is a prefix of it.
 const OPERATORS: &[(&str, Operator, u8)] = &[
     ("||", Operator::Or, 1),
     ("&&", Operator::And, 2),
@@ -209,7 +209,7 @@ impl Parser<'_> {
             return Err(fault.help(format!("put it in quotes: \"{written}\"")));
         }
         let number = Value::from(Number::parse(&self.text[start..self.at]).at(self.span_from(start))?);
-        // A fraction takes long division to read.
+        // Charge extra for a fraction, since reading one takes long division.
         self.count_values(number.weight() / STEP - 1)?;
         Ok(ExprKind::Literal(number))
     }

@@ -46,7 +46,7 @@ enum Context {
     /// Attributes whose strings are only text.
     Constants,
     Shape(&'static Shape),
-    /// The blocks that this makes have the shape, or else are maps.
+    /// The body of a `dynamic` block. The blocks that it makes have this shape, or else are maps.
     Dynamic(Option<&'static Shape>),
 }
 

@@ -108,7 +108,7 @@ impl Value {
         Value::dict(None, entries)
     }
 
-    /// Roughly the bytes that it takes, and so the work of handling all of it.
+    /// Roughly the bytes that the value takes, and so the work of handling all of it.
     pub fn weight(&self) -> usize {
         match self {
             Value::Null(of) => STEP + of.weight(),
@@ -120,7 +120,7 @@ impl Value {
         }
     }
 
-    /// How deep it nests. An empty list or a null nests as deep as its type.
+    /// How deep the value nests. An empty list or a null nests as deep as its type.
     pub fn depth(&self) -> usize {
         match self {
             Value::Null(of) => of.depth(),
@@ -273,7 +273,7 @@ impl Value {
         })
     }
 
-    /// As a driver's `config` takes it. There Nomad keeps only the values of a typed map of maps.
+    /// Converts the value for a driver's `config`. There Nomad keeps only the values of a typed map of maps.
     pub fn to_json(&self) -> Result<serde_json::Value> {
         Ok(match self {
             Value::Null(_) => serde_json::Value::Null,

@@ -130,7 +130,7 @@ impl Number {
         Number::ratio(&self.mantissa, &other.mantissa, self.exponent - other.exponent, precision).bounded()
     }
 
-    /// Has the sign of `self`. Modulo zero is `self`, as in Nomad.
+    /// The remainder has the sign of `self`. Modulo zero gives `self`, as in Nomad.
     pub fn remainder(&self, other: &Number) -> Result<Number> {
         if other.mantissa.is_zero() {
             return Ok(self.clone());

@@ -19,7 +19,7 @@ pub struct Artifact {
 }
 
 pub(super) fn read(block: &Cursor<'_>) -> Artifact {
-    // What is fetched always belongs to the task's user, as `chown` asks.
+    // `Chown` needs no handling, since downloads always belong to the task's user.
     #[rustfmt::skip]
     check_rest(block, &[
         "GetterSource", "GetterOptions", "GetterHeaders", "GetterMode", "GetterInsecure", "RelativeDest", "Chown",

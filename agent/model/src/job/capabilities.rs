@@ -80,7 +80,7 @@ impl CapabilityChange {
         Self { add: set(config.at("cap_add")), drop: set(config.at("cap_drop")) }
     }
 
-    /// What the task gets, or those that it asks for and may not have.
+    /// Returns the task's capabilities or, as the error, those that it asks for and is not allowed.
     pub fn apply(self, defaults: Capabilities, allowed: Capabilities) -> Result<Capabilities, Capabilities> {
         match self.add.without(allowed) {
             Capabilities(0) => Ok(Capabilities(defaults.0 & allowed.0 & !self.drop.0 | self.add.0)),

@@ -1,4 +1,4 @@
-//! The jobs that a periodic or parameterized job gives rise to.
+//! The child jobs that a periodic or parameterized job launches.
 
 use std::collections::BTreeMap;
 
@@ -31,7 +31,7 @@ pub fn periodic(parent: &JobId, source: &Value, launch: Wall) -> Value {
 }
 
 impl Parameters {
-    /// `unique` ends the child's id.
+    /// `unique` is the suffix of the child's id.
     pub fn dispatch(
         &self,
         parent: &JobId,

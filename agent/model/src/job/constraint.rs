@@ -13,7 +13,7 @@ const NODE_FACTS: &[&str] =
 #[derive(Clone, Debug, PartialEq)]
 pub struct Constraint {
     left: String,
-    /// As written, for messages.
+    /// The operator as written, for messages.
     operand: String,
     right: String,
     test: Test,
@@ -23,7 +23,7 @@ pub struct Constraint {
 enum Test {
     Equal,
     Unequal,
-    /// The outcomes that pass.
+    /// The orderings that satisfy the constraint.
     Order(&'static [Ordering]),
     IsSet,
     IsNotSet,
@@ -98,7 +98,7 @@ impl Constraint {
         }
     }
 
-    /// The demand, and what this node has instead.
+    /// Describes the constraint, and the value that this node has instead.
     pub fn explain(&self, facts: &BTreeMap<String, String>) -> String {
         let Self { left, operand, right, test } = self;
         let demand = match test {
@@ -151,7 +151,7 @@ impl Test {
                 Err(ConstraintError::NoValue(operand.into()))
             }
             Self::IsSet | Self::IsNotSet if !right.is_empty() => Err(ConstraintError::Value(operand.into())),
-            // An attribute's pattern is known only on the node.
+            // A pattern that comes from an attribute is known only on the node, so it cannot be checked here.
             Self::Regexp if !right.starts_with("${") => {
                 go_regex(right).map(drop).map_err(|error| ConstraintError::Regexp(right.into(), error))
             }
@@ -189,7 +189,7 @@ fn resolve<'a>(side: &'a str, facts: &'a BTreeMap<String, String>) -> Option<&'a
     facts.get(key).map(String::as_str).or(NODE_FACTS.contains(&key).then_some(""))
 }
 
-/// As integers if both are, else as floats, else as text.
+/// Compares as integers if both values are integers, else as floats, else as text.
 fn order(left: &str, right: &str) -> Option<Ordering> {
     if let (Ok(left), Ok(right)) = (left.parse::<i64>(), right.parse::<i64>()) {
         Some(left.cmp(&right))

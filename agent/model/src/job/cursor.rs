@@ -1,4 +1,4 @@
-//! A place in a job's JSON, which collects findings about it.
+//! A cursor into a job's JSON, which collects findings about the values that it reads.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -40,7 +40,7 @@ impl<'a> Cursor<'a> {
         Self { value, pointer: format!("{}/{step}", self.pointer), findings: self.findings }
     }
 
-    /// Whether it asks for anything. Exported jobs spell out zeroes and empty lists.
+    /// Whether the value asks for anything. Zeroes and empty lists do not, since exported jobs spell them out.
     pub fn is_set(&self) -> bool {
         match self.value {
             Value::Null => false,
@@ -92,7 +92,7 @@ impl<'a> Cursor<'a> {
         blocks.into_iter().filter(is_block).collect()
     }
 
-    /// The entries of all its blocks.
+    /// The entries of all of this value's blocks, merged.
     pub fn entries(&self) -> BTreeMap<String, Self> {
         self.blocks()
             .iter()
@@ -100,7 +100,7 @@ impl<'a> Cursor<'a> {
             .collect()
     }
 
-    /// Whether it is text with a reference, which has no value before the task starts.
+    /// Whether the value is text with a reference, which has no value before the task starts.
     pub fn is_deferred(&self) -> bool {
         self.value.as_str().is_some_and(|text| text.contains("${"))
     }
@@ -160,7 +160,7 @@ impl<'a> Cursor<'a> {
         let (pointer, message, help) = (self.pointer.clone(), message.into(), help.map(str::to_owned));
         let finding = Finding { severity, pointer, message, help };
         let mut findings = self.findings.borrow_mut();
-        // Enough to act on, and a huge job cannot make the list slow. The worst always gets in.
+        // Cap the findings so that a huge job cannot make this slow. The first of each severity is always kept.
         let is_new_kind = || !findings.iter().any(|earlier| earlier.severity == severity);
         if (findings.len() < 200 && !findings.contains(&finding)) || is_new_kind() {
             findings.push(finding);

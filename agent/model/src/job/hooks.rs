@@ -1,4 +1,4 @@
-//! What a task is given and that can change while it runs: templates, tokens and identities.
+//! The parts of a task that hooks provide, and that can change while it runs: templates, tokens and identities.
 
 use std::time::Duration;
 
@@ -11,7 +11,7 @@ use super::{Signal, Task};
 /// The identity with which a task logs in to Consul. The servers add it to a task with a `consul` block.
 pub const CONSUL_IDENTITY: &str = "consul_default";
 
-/// One such thing, by its place in the task.
+/// Identifies one of a task's hooks. The numbers are positions in the task's lists.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum HookId {
     Identity(usize),
@@ -30,7 +30,7 @@ pub enum OnChange {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Script {
-    /// From `argv[0]` on.
+    /// The command line, starting with `argv[0]`.
     pub command: Vec<String>,
     pub timeout: Duration,
     pub fail_on_error: bool,
@@ -49,7 +49,8 @@ pub struct Template {
     pub delimiters: (String, String),
     pub is_env: bool,
     pub error_on_missing_key: bool,
-    /// How long its inputs must be quiet before it is rendered again, and the longest that this is waited for.
+    /// The minimum and maximum of `wait`: how long the inputs must be quiet before a new rendering, and the limit on
+    /// that.
     pub wait: (Duration, Duration),
 }
 
@@ -70,13 +71,13 @@ pub struct Vault {
     pub on_change: OnChange,
 }
 
-/// Only those that the task is to see.
+/// A workload identity. Only those that the task is given access to are listed.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Identity {
-    /// `None` is the default one.
+    /// `None` is the default identity.
     pub name: Option<String>,
     pub in_env: bool,
-    /// From the task's directory.
+    /// Relative to the task's directory.
     pub file: Option<String>,
     pub on_change: OnChange,
 }
@@ -89,7 +90,7 @@ impl Task {
         identities.chain(token).chain(consul).chain((0..self.templates.len()).map(HookId::Template))
     }
 
-    /// What a change of it calls for, and within how long.
+    /// The change mode for a hook's output, and its splay.
     pub fn on_change(&self, hook_id: HookId) -> Option<(&OnChange, Duration)> {
         match hook_id {
             HookId::Identity(index) => Some((&self.identities.get(index)?.on_change, Duration::ZERO)),
@@ -159,7 +160,7 @@ fn template(block: &Cursor<'_>) -> Template {
     check_rest(block, &[
         "SourcePath", "DestPath", "EmbeddedTmpl", "ChangeMode", "ChangeSignal", "ChangeScript", "Once", "Splay",
         "Perms", "Uid", "Gid", "LeftDelim", "RightDelim", "Envvars", "Wait", "ErrMissingKey",
-        // Nomad stopped reading it.
+        // Nomad no longer reads this field.
         "VaultGrace",
     ]);
     let source = (block.at("EmbeddedTmpl").text().map(Source::Text))
@@ -173,7 +174,7 @@ fn template(block: &Cursor<'_>) -> Template {
         }
         Err(_) => block.at("Perms").invalid(format!("`perms` must be octal, like \"644\", not {text:?}")),
     });
-    // -1 leaves it as it is.
+    // An id of -1 leaves the owner unchanged.
     let id = |key, name| u32::try_from(block.at(key).number(name, -1..=i64::from(i32::MAX))?).ok();
     let delimiter = |key, default: &str| block.at(key).text().unwrap_or_else(|| default.into());
     let quiet = block.at("Wait").at("Min").duration("min").unwrap_or_default();
@@ -224,7 +225,7 @@ pub(super) fn has_consul_identity(task: &Cursor<'_>) -> bool {
         .any(|block| block.at("Name").text().as_deref() == Some(CONSUL_IDENTITY))
 }
 
-/// Their audiences and lifetimes are for the servers, which sign them.
+/// Reads a task's identities. Their audiences and TTLs matter only to the servers, which sign them.
 pub(super) fn identities(task: &Cursor<'_>) -> Vec<Identity> {
     let read = |block: Cursor<'_>| {
         let name = block.at("Name").text().filter(|name| name != "default");

@@ -60,7 +60,7 @@ pub enum Kind {
 pub struct Group {
     pub name: GroupName,
     pub count: u32,
-    /// The job's, the group's and its tasks'.
+    /// The constraints of the job, the group and its tasks.
     pub constraints: Vec<Constraint>,
     pub update: Option<Update>,
     pub reschedule: Option<Reschedule>,
@@ -70,10 +70,10 @@ pub struct Group {
     /// The job's record was lost, so how its tasks depend on each other is unknown.
     pub is_stand_in: bool,
     pub network: Network,
-    /// Its own, and then its tasks'.
+    /// The group's own ports, followed by those of its tasks.
     pub ports: Vec<PortRequest>,
     pub volumes: BTreeMap<String, Volume>,
-    /// Its own, and then its tasks'.
+    /// The group's own services, followed by those of its tasks.
     pub services: Vec<service::Service>,
     pub tasks: BTreeMap<TaskName, Task>,
 }
@@ -96,12 +96,12 @@ pub struct Task {
     pub payload_file: Option<String>,
     pub user: Option<String>,
     pub env: BTreeMap<String, String>,
-    /// The job's, the group's and the task's, merged.
+    /// The `meta` of the job, the group and the task, merged.
     pub meta: BTreeMap<String, String>,
     pub resources: Resources,
     pub restart: RestartPolicy,
     pub kill_signal: Signal,
-    /// The job names that signal, so an image's own does not count.
+    /// The job sets `kill_signal`, so an image's own stop signal is not used.
     pub names_kill_signal: bool,
     pub kill_timeout: Duration,
     /// `None` discards the output.
@@ -116,7 +116,7 @@ pub enum Hook {
     Poststop,
 }
 
-/// An amount of the machine.
+/// An amount of CPU and memory.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Share {
     pub cpu_mhz: u64,
@@ -154,10 +154,10 @@ pub struct Resources {
     pub memory_mb: u32,
     /// -1 is no limit.
     pub memory_max_mb: Option<i64>,
-    /// Processors that it has to itself, in place of `cpu_mhz`.
+    /// The number of cores reserved for the task, in place of `cpu_mhz`.
     pub cores: u16,
     pub secrets_mb: u32,
-    /// What the job itself asks for. The defaults limit a task, but take no room.
+    /// The resources that the job explicitly asks for. Defaults limit a task, but do not count towards placement.
     pub declared: Share,
 }
 
@@ -220,7 +220,7 @@ impl Kind {
 }
 
 impl Resources {
-    /// The limit, and what is set aside within it, in bytes.
+    /// The hard memory limit and the reserved amount within it, in bytes.
     pub fn memory(&self) -> (Option<u64>, Option<u64>) {
         let asked = u64::from(self.memory_mb) << 20;
         match self.memory_max_mb.map(u64::try_from) {
@@ -243,7 +243,7 @@ impl Group {
         docker.settings.publishes(self.network.mode, port, task)
     }
 
-    /// The most that its tasks take at one time.
+    /// The most resources that the group's tasks use at one time.
     pub fn share(&self) -> Share {
         let sum = |runs: fn(&Task) -> bool| {
             let tasks = self.tasks.values().filter(|task| runs(task));
@@ -259,12 +259,12 @@ impl Group {
 }
 
 impl Task {
-    /// Whether an exit with 0 ends it, in a job of this kind.
+    /// Whether the task is finished when it exits with 0, in a job of this kind.
     pub fn runs_to_completion(&self, kind: Kind) -> bool {
         !self.sidecar && (self.hook != Hook::Main || kind.runs_to_completion())
     }
 
-    /// Whether a running process of one could stand for the other.
+    /// Whether the two tasks would run the same process, so that an update needs no restart.
     pub fn runs_the_same_as(&self, other: &Self) -> bool {
         let Self { restart, kill_signal, kill_timeout, shutdown_delay, leader, .. } = *self;
         // A container's stop signal is settled when it starts.
@@ -284,7 +284,7 @@ impl Task {
 }
 
 impl Job {
-    /// Whether it only gives rise to other jobs, and has no allocations of its own.
+    /// Whether the job only launches child jobs, and has no allocations of its own.
     pub fn is_template(&self) -> bool {
         self.periodic.is_some() || self.parameters.is_some()
     }
@@ -294,7 +294,7 @@ impl Job {
         read::job(json)
     }
 
-    /// The same, for a node that also has these drivers.
+    /// Like `read`, for a node that also has these drivers.
     pub fn read_with_drivers(json: &serde_json::Value, drivers: &[&str]) -> (Self, Vec<Finding>) {
         let (job, mut findings) = Self::read(json);
         let names_one =

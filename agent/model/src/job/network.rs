@@ -33,11 +33,11 @@ pub struct Dns {
 #[derive(Clone, Debug, PartialEq)]
 pub struct PortRequest {
     pub label: String,
-    /// The task whose own `network` block asks for it. Labels are unique only with this.
+    /// The task whose own `network` block asks for the port. A label is unique only together with this.
     pub task: Option<TaskName>,
     /// `None` is dynamic.
     pub number: Option<u16>,
-    /// Its number in the task's network namespace, if not the same.
+    /// The port number inside the task's network namespace, if it differs.
     pub to: Option<u16>,
     pub host_network: String,
     /// `ignore_collision`: the port is neither leased nor checked.

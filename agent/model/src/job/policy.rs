@@ -16,14 +16,14 @@ pub struct Update {
     /// Zero fails the deployment at its first unhealthy allocation.
     pub progress_deadline: Duration,
     pub auto_revert: bool,
-    /// Tasks that run are healthy, whatever their checks say.
+    /// Running tasks count as healthy, whatever their checks say.
     pub ignores_checks: bool,
 }
 
 /// How a failed allocation is replaced.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Reschedule {
-    /// So many attempts in each interval, or `None` for no limit.
+    /// The number of attempts and their interval, or `None` for no limit.
     pub limit: Option<(u32, Duration)>,
     pub delay: Duration,
     pub growth: Growth,
@@ -39,7 +39,7 @@ pub enum Growth {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Periodic {
-    /// A job that is not enabled is still no ordinary job: it never runs.
+    /// A periodic job that is disabled never runs. It does not become an ordinary job.
     pub enabled: bool,
     pub schedule: Schedule,
     pub prohibit_overlap: bool,
@@ -47,7 +47,7 @@ pub struct Periodic {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Parameters {
-    /// `None` leaves it to the dispatcher.
+    /// `None` makes the payload optional.
     pub payload_required: Option<bool>,
     pub meta_required: Vec<String>,
     pub meta_optional: Vec<String>,

@@ -1,4 +1,4 @@
-//! From Nomad's JSON to a [`Job`], with Nomad's defaults and its rules of validity.
+//! Reads Nomad's JSON into a [`Job`], applying Nomad's defaults and validation rules.
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
@@ -14,9 +14,9 @@ use super::{artifact, hooks, network, policy, service, volume};
 use crate::ids::{GroupName, JobId, JobKey, Namespace, TaskName};
 use crate::time::Span;
 
-/// Within what the kernel's exit slots can hold.
+/// This is within the capacity of the BPF map of exit slots.
 const MAX_TASKS: u64 = 10_000;
-/// Escaped, and with a suffix, it must still fit a file name.
+/// A task's name must still fit in a file name after it is escaped and given a suffix.
 const MAX_TASK_NAME: usize = 200;
 /// Ids go into URLs, and a child's is longer than its parent's.
 const MAX_ID: usize = 1024;
@@ -274,7 +274,7 @@ fn lifecycle(block: &Cursor<'_>) -> (Hook, bool) {
         _ if !block.is_set() => (Hook::Main, false),
         Some("prestart") => (Hook::Prestart, sidecar),
         Some("poststart") => (Hook::Poststart, sidecar),
-        // Nothing is left for it to run beside.
+        // A poststop task cannot be a sidecar, since no task is left for it to run beside.
         Some("poststop") => (Hook::Poststop, false),
         _ => block
             .invalid("`hook` must be \"prestart\", \"poststart\" or \"poststop\"")

@@ -57,7 +57,7 @@ impl Schedule {
             let next =
                 self.crons.iter().filter_map(|cron| cron.find_next_occurrence(&clock, true).ok()).min();
             let next = next.and_then(|next| offset.to_timestamp(next).ok());
-            // With no match ahead, only clocks set back soon can show one again.
+            // With no later match at this offset, only clocks being set back soon can produce one.
             let horizon = next.or(from.checked_add(SignedDuration::from_hours(24)).ok())?;
             match self.zone.following(from).next().map(|change| change.timestamp()) {
                 Some(change) if change <= horizon => from = change,

@@ -12,7 +12,7 @@ use crate::ids::TaskName;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Service {
-    /// The task whose block it is in. `None` is the group's own.
+    /// The task that declares the service, or `None` for a group service.
     pub owner: Option<TaskName>,
     pub name: String,
     pub provider: Provider,
@@ -25,7 +25,7 @@ pub struct Service {
     pub canary_meta: BTreeMap<String, String>,
     pub tagged_addresses: BTreeMap<String, String>,
     pub enable_tag_override: bool,
-    /// While passing, and while warning.
+    /// The service's weights while passing and while warning.
     pub weights: Option<(u16, u16)>,
     pub checks: Vec<Check>,
 }
@@ -39,7 +39,7 @@ pub enum Provider {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum AddressMode {
     Host,
-    /// The group's on the bridge, or else the container's own.
+    /// The group's address on the bridge, or else the container's own.
     Inside,
 }
 
@@ -54,7 +54,7 @@ pub struct Check {
     /// Where a script runs, and what is restarted. `None` restarts every task.
     pub task: Option<TaskName>,
     pub restart: Option<CheckRestart>,
-    /// The worst that a deployment takes as healthy.
+    /// The worst status that a deployment accepts as healthy.
     pub tolerates: Status,
     pub skips_tls_check: bool,
     pub for_consul: ConsulOptions,
@@ -74,11 +74,11 @@ pub enum Probe {
         is_tls: bool,
         service: String,
     },
-    /// From `argv[0]` on.
+    /// The command line, starting with `argv[0]`.
     Script(Vec<String>),
 }
 
-/// Under Consul's own names. Its older releases refuse those that they do not know.
+/// Check options under Consul's own names. Older Consul releases refuse fields that they do not know.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 #[serde(rename_all = "PascalCase")]
 pub struct ConsulOptions {
@@ -107,14 +107,14 @@ pub struct CheckRestart {
 }
 
 impl Group {
-    /// The services that are there once the group is up, which a hook's that ends are not.
+    /// The services that remain once the group is up. Those of lifecycle tasks that are not sidecars do not.
     pub fn lasting_services(&self) -> impl Iterator<Item = &Service> {
         let lasts = |name| self.tasks.get(name).is_some_and(|task| task.hook == Hook::Main || task.sidecar);
         self.services.iter().filter(move |service| service.owner.as_ref().is_none_or(lasts))
     }
 }
 
-/// The group's own, and then its tasks'.
+/// Reads the group's own services, followed by those of its tasks.
 pub(super) fn read(group: &Cursor<'_>, job: &str, ports: &[PortRequest]) -> Vec<Service> {
     let tasks = group.at("Tasks").items();
     let names: Vec<_> =
@@ -166,7 +166,7 @@ impl Setting<'_> {
         }
     }
 
-    /// Fills in the words that only a service's name has.
+    /// Fills in the variables that exist only in a service's name, such as `${JOB}`.
     fn name(&self, written: Option<String>) -> String {
         let (job, group, task) = (self.job, self.group, self.owner.map_or("group", |task| &task.0));
         let base = format!("{job}-{group}-{task}");
@@ -320,7 +320,7 @@ fn probe(block: &Cursor<'_>, provider: Provider) -> Option<Probe> {
     }
 }
 
-/// The check's fields, or else its service's.
+/// Reads `check_restart`. Each field comes from the check, or else from its service.
 fn check_restart(blocks: [Cursor<'_>; 2]) -> Option<CheckRestart> {
     let fields = |key| blocks.each_ref().map(|block| block.at(key)).into_iter();
     Some(CheckRestart {

@@ -4,7 +4,7 @@
 use super::Severity;
 use super::cursor::Cursor;
 
-/// Set by Nomad's servers or for their display, or meaningful only beside something that we refuse.
+/// Fields to ignore: Nomad's servers set or display them, or they matter only with a feature that we refuse.
 const INERT: &[&str] = &[
     "AllAtOnce",
     "ConsulNamespace",
@@ -26,7 +26,7 @@ const INERT: &[&str] = &[
 
 const ONE_MACHINE: &str = "has no effect on a single machine";
 
-/// The job runs, with a warning: field, name in a job file, and what to say.
+/// Fields that only cause a warning, as (field, name in a job file, warning).
 const TOLERATED: &[(&str, &str, &str)] = &[
     ("Affinities", "affinity", ONE_MACHINE),
     ("Disconnect", "disconnect", ONE_MACHINE),
@@ -74,7 +74,7 @@ pub fn only_default(field: &Cursor<'_>, feature: &str) {
     }
 }
 
-/// A group's or a task's `consul` block.
+/// Checks a group's or a task's `consul` block.
 pub fn check_consul(owner: &Cursor<'_>) {
     for (key, feature) in [
         ("Cluster", "a second Consul cluster"),

@@ -77,7 +77,7 @@ impl<'a> Version<'a> {
         })
     }
 
-    /// By the first `count` numbers. Missing ones are zero.
+    /// Compares the first `count` numbers. Missing ones count as zero.
     fn order_numbers(&self, other: &Self, count: usize) -> Ordering {
         let count = count.min(self.numbers.len().max(other.numbers.len()));
         let number = |version: &Self, index| version.numbers.get(index).copied().unwrap_or(0);
@@ -101,7 +101,7 @@ fn identifiers(text: &str) -> Option<Vec<Identifier<'_>>> {
         .collect()
 }
 
-/// The outcomes that pass.
+/// The orderings that satisfy an operator.
 pub fn inequality(operator: &str) -> Option<&'static [Ordering]> {
     match operator {
         "<" => Some(&[Less]),

@@ -22,7 +22,7 @@ impl Volume {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct VolumeMount {
-    /// One of the group's.
+    /// The name of one of the group's volumes.
     pub volume: String,
     pub destination: String,
     pub read_only: bool,

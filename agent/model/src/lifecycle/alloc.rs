@@ -60,7 +60,7 @@ impl ClientStatus {
 /// What has become of an ended allocation's directory.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Collection {
-    /// With why it was taken.
+    /// Holds the reason for the collection.
     Done(String),
     Stuck(String),
 }
@@ -72,11 +72,11 @@ pub struct Placement {
     pub group: GroupName,
     pub index: u32,
     pub previous: Option<AllocId>,
-    /// When each of the failures that led to it happened, oldest first.
+    /// The times of the failures that led to this placement, oldest first.
     pub failures: Vec<Instant>,
 }
 
-/// All of an allocation that is stored.
+/// The part of an allocation that is stored.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct AllocState {
     pub id: AllocId,
@@ -88,12 +88,12 @@ pub struct AllocState {
     /// Orders allocations by age, whatever the wall clock does.
     pub sequence: u64,
     pub created: Wall,
-    /// Why it is no longer wanted.
+    /// The reason to stop the allocation, if it is no longer wanted.
     pub stop: Option<String>,
     /// When its tasks were first told to end. The group's `shutdown_delay` runs from here.
     pub halted: Option<Instant>,
     pub health: Health,
-    /// Since when all its checks have passed. A new agent sees for itself.
+    /// Since when all of the checks have passed. A new agent determines this again.
     #[serde(skip)]
     pub passing: Option<Instant>,
     pub failures: Vec<Instant>,
@@ -107,7 +107,7 @@ pub struct AllocState {
     /// The processors that its tasks have to themselves.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub cores: Cores,
-    /// Only in a cluster.
+    /// What the servers decided. Set only in a cluster.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub assignment: Option<Box<Assignment>>,
 }
@@ -116,7 +116,7 @@ pub struct AllocState {
 pub struct Alloc {
     pub job: Arc<JobVersion>,
     pub state: AllocState,
-    /// Questions in flight are not stored, so after a restart they are simply asked again.
+    /// Requests in flight are not stored, so after a restart they are simply made again.
     pub(super) asked_to_prepare: bool,
     pub(super) next_port_check: Option<Instant>,
 }
@@ -164,7 +164,7 @@ impl Alloc {
         Self { job, state, asked_to_prepare: false, next_port_check: None }
     }
 
-    /// What its tasks have in common, which is cheap to copy however many they are.
+    /// A copy of the allocation without its tasks' states, which is cheap however many tasks there are.
     pub fn without_tasks(&self) -> Self {
         let AllocState { job, group, stop, failures, collection, ports, obstacle, .. } = &self.state;
         let (job, group, stop, failures) = (job.clone(), group.clone(), stop.clone(), failures.clone());
@@ -197,7 +197,7 @@ impl Alloc {
         self.group()?.tasks.get(name)
     }
 
-    /// The ports that it has, each with what asked for it.
+    /// The allocation's ports, each with the request for it.
     pub fn ports(&self) -> impl Iterator<Item = (&PortRequest, &Port)> {
         self.group().into_iter().flat_map(|group| &group.ports).zip(&self.state.ports)
     }
@@ -220,7 +220,7 @@ impl Alloc {
         }
     }
 
-    /// `None` for a task that has no processors to itself.
+    /// The task's reserved cores as a cpuset list, or `None` if it has none.
     pub fn cpu_list(&self, task: &TaskName) -> Option<String> {
         self.state.cores.get(task).map(|cores| cores::list(cores))
     }
@@ -234,7 +234,7 @@ impl Alloc {
         self.state.halted.is_some()
     }
 
-    /// What its successor needs to know of it.
+    /// What a successor needs to know about this allocation.
     pub fn as_predecessor(&self, max_kill_timeout: Duration) -> Predecessor {
         let own = self.group().map(|group| time_to_stop(group, max_kill_timeout)).unwrap_or_default();
         let time_limit = own.max(max_kill_timeout).saturating_add(PREDECESSOR_TIMEOUT);
@@ -278,7 +278,8 @@ impl Alloc {
         self.job = job;
     }
 
-    /// Takes what the servers now say of it. A `job` with other tasks cannot describe it, and is passed over.
+    /// Applies the servers' latest assignment. A `job` with different tasks does not fit the allocation, and is
+    /// ignored.
     pub fn reassign(&mut self, job: Option<Arc<JobVersion>>, assignment: Assignment, now: Instant) {
         if self.state.assignment.as_ref().is_none_or(|before| before.deployment != assignment.deployment) {
             self.state.health = Health::Undecided(now);

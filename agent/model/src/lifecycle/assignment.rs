@@ -13,13 +13,13 @@ pub struct Assignment {
     pub deployment: Option<DeploymentId>,
     pub health: Option<HealthRule>,
     pub ports: Vec<Port>,
-    /// Those that were stopped to make room for it.
+    /// The allocations that were preempted to make room for this one.
     pub preempted: Vec<AllocId>,
     pub no_shutdown_delay: bool,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_canary: bool,
-    /// How long it may outlive our last contact with the servers.
+    /// How long the allocation may keep running after our last contact with the servers.
     pub stop_after_disconnect: Option<Duration>,
-    /// Why this node cannot run it.
+    /// The reason that this node cannot run the allocation, if there is one.
     pub refusal: Option<String>,
 }

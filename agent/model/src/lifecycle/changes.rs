@@ -1,7 +1,7 @@
-//! What a running task does about a change in its supplies, and about failing checks.
+//! What a running task does when a template, token or identity changes, or when its checks fail.
 //!
-//! What it was last given is stored with the task, as digests. So a change is acted on once,
-//! whichever agent sees it, and what has not changed never is.
+//! Digests of what the hooks last provided are stored with the task. So each change is acted on once, whichever agent
+//! sees it, and unchanged contents cause no action.
 
 use std::collections::BTreeSet;
 
@@ -15,7 +15,7 @@ use crate::time::Instant;
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Supplied {
     digests: Vec<(HookId, u64)>,
-    /// What has changed under the current run, and when to act on it.
+    /// When to act, and the hooks whose output has changed during the current run.
     pub(super) changed: Option<(Instant, BTreeSet<HookId>)>,
     pub has_artifacts: bool,
 }
@@ -23,9 +23,9 @@ pub struct Supplied {
 /// Why we are stopping a run that would have gone on.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum StopCause {
-    /// It costs an attempt.
+    /// A check failed. This uses up a restart attempt.
     FailingCheck,
-    /// It fails the task.
+    /// A change script failed. This fails the task.
     FailedScript,
     /// The machine is going down. That is no fault of a service, so it costs a service no attempt.
     Shutdown,
@@ -51,7 +51,7 @@ impl Stepper<'_> {
             return;
         }
         self.save();
-        // A run that has yet to begin will get what is there by then.
+        // A run that has not begun needs no action, since it will start with the latest contents.
         let is_under_run = before.is_some() && matches!(self.state.phase, Phase::Starting | Phase::Running);
         if let Some((_, splay)) =
             self.spec.on_change(hook_id).filter(|(mode, _)| is_under_run && **mode != OnChange::Nothing)
@@ -62,7 +62,7 @@ impl Stepper<'_> {
         }
     }
 
-    /// The run has not been launched, and will have all that has been supplied so far.
+    /// Forgets pending changes, since the run has not been launched and will see the hooks' latest output.
     pub fn up_to_date(&mut self, run: u32) {
         if (self.state.run, &self.state.phase) == (run, &Phase::Starting)
             && self.state.supplied.changed.take().is_some()
@@ -71,7 +71,7 @@ impl Stepper<'_> {
         }
     }
 
-    /// A restart stands for all else, and each signal is sent once.
+    /// A restart makes all other actions unnecessary. Otherwise each signal is sent once.
     pub fn act_on_changes(&mut self) {
         let Some((_, changed)) = self.state.supplied.changed.take() else { return };
         let (spec, mut signals) = (self.spec, Vec::new());
@@ -103,7 +103,7 @@ impl Stepper<'_> {
         }
     }
 
-    /// A repeat would only push other events out.
+    /// Records a notice, unless it repeats the last event, since repeats would only push other events out.
     pub fn notice(&mut self, text: &str) {
         let event = EventKind::Notice(text.to_owned());
         if !self.state.is_dead() && self.state.events.back().is_none_or(|last| last.kind != event) {

@@ -67,7 +67,7 @@ impl fmt::Display for Exit {
 pub struct Event {
     pub time: Wall,
     pub kind: EventKind,
-    /// Its place among all of the node's events. 0 until [`super::Alloc::number_events`].
+    /// The event's position among all of the node's events. It is 0 until [`super::Alloc::number_events`] sets it.
     #[serde(default, skip_serializing_if = "is_zero")]
     pub index: u64,
 }
@@ -99,7 +99,7 @@ pub enum EventKind {
         delay: Duration,
     },
     NotRestarting(String),
-    /// No timeout if no process was there to signal.
+    /// The timeout is `None` if there was no process to signal.
     Killing {
         reason: String,
         timeout: Option<Duration>,

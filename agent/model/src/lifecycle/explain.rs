@@ -9,7 +9,7 @@ use crate::time::{Moment, Span};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Explanation {
-    /// `None` if it is running or has ended.
+    /// What the task is waiting for. `None` if it is running or has ended.
     pub wait: Option<Reason>,
     pub since: Moment,
     pub text: String,
@@ -102,7 +102,7 @@ impl Alloc {
                     (_, Some((prestart, _))) => format!("waiting for the prestart task {:?}", prestart.0),
                     (_, None) => "waiting for the main tasks to start".into(),
                 };
-                // It is what a poststop task is for, and nothing to raise an alarm about.
+                // Waiting is normal for a poststop task, so it gets no wait reason.
                 ((hook != Some(Hook::Poststop)).then_some(Reason::Sibling), text, None)
             }
             (Phase::Delaying { .. }, ..) => {

@@ -10,9 +10,9 @@ use crate::time::Instant;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Health {
-    /// Since this instant.
+    /// Holds the instant at which the wait for health began.
     Undecided(Instant),
-    /// At this instant.
+    /// Holds the instant at which the allocation became healthy.
     Healthy(Instant),
     Unhealthy,
 }
@@ -46,7 +46,7 @@ impl Health {
         }
     }
 
-    /// The verdict now, and when to look again.
+    /// The allocation's current health, and when to review it again.
     pub(super) fn review(state: &AllocState, group: &Group, world: &World) -> (Self, Option<Instant>) {
         let (Self::Undecided(since), Some(rule), None) =
             (state.health, HealthRule::of(state, group), &state.stop)

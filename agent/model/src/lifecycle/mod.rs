@@ -50,9 +50,9 @@ pub struct World {
     pub predecessor: Option<Predecessor>,
     /// The store cannot be written, or there is no supervisor. Work waits for them, and does not time out.
     pub hindered: bool,
-    /// When we were last down or hindered. Time before that counts against neither a start nor health.
+    /// When the agent last started or stopped being hindered. Earlier time counts against no start or health deadline.
     pub able_since: Instant,
-    /// It may have been replaced while we were down, so nothing starts until the servers have said.
+    /// The allocation may have been replaced while we were down, so nothing starts until the servers confirm it.
     pub unconfirmed: bool,
     /// The machine is going down. Every run is stopped, and none starts.
     pub shutting_down: bool,
@@ -63,7 +63,7 @@ pub struct World {
 #[derive(Clone, Copy, Debug)]
 pub struct Predecessor {
     pub id: AllocId,
-    /// How long it is waited for.
+    /// How long to wait for the predecessor to end.
     pub time_limit: Duration,
 }
 
@@ -72,20 +72,20 @@ pub enum Input {
     /// Only time has passed, or the world has changed.
     Tick,
     Stop(String),
-    /// Of one task, or of all that run.
+    /// Restarts one task, or all running tasks.
     Restart(Option<TaskName>),
     Signal(Option<TaskName>, Signal),
     /// What has become of an ended allocation's directory.
     Collected(Collection),
-    /// The state was saved during another boot. With what is known of how its runs ended, where
+    /// The state was saved during another boot. Holds what is known of how its runs ended, where
     /// [`RunStatus::Emptying`] means that a better answer may follow.
     Rebooted(Vec<(TaskName, u32, RunStatus)>),
-    /// The supervisor is new to us, and may not have heard what we asked. With all the runs that it
-    /// has, in order: one taken in alone could end a sibling whose own run is not known yet.
+    /// We have reconnected to a supervisor, which may have missed our requests. Holds all its runs, in order, since
+    /// handling one alone could end a sibling whose own run is not known yet.
     Reconnected(Vec<(TaskName, u32, RunStatus)>),
-    /// Why it does not get the sticky disk that it asks for.
+    /// The reason that the allocation does not get the sticky disk that it asks for.
     DiskLeftBehind(String),
-    /// The servers had lost touch with it.
+    /// The servers had marked the allocation as disconnected, and we are back in contact.
     Rejoined,
     Prepared(Result<(), String>),
     Leased(Vec<Port>),
@@ -95,7 +95,7 @@ pub enum Input {
     Inspected,
     Collision(Option<TaskName>, Collision),
     Bound(TaskName, Bound),
-    /// What keeps this run from starting, or that nothing does any more.
+    /// What this run is waiting for before it can start, or `None` when the wait is over.
     Waiting(TaskName, u32, Option<Wait>),
     Run(TaskName, u32, RunStatus),
     /// Output has been lost, or may have been, for this reason.
@@ -104,9 +104,9 @@ pub enum Input {
     LogGap(TaskName, String),
     /// The task's artifacts are in place.
     Fetched(TaskName),
-    /// With a digest of what it now is.
+    /// A hook has written its output, which has this digest.
     Supplied(TaskName, HookId, u64),
-    /// This run is about to be launched, with all that has been supplied.
+    /// This run is about to be launched with the latest output of every hook.
     UpToDate(TaskName, u32),
     /// Whether all the group's checks pass.
     Checked(bool),
@@ -128,7 +128,7 @@ pub enum RunStatus {
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Process {
-    /// `None` if it had ended before its driver could name it.
+    /// `None` if the process had ended before its driver could report its pid.
     #[serde(with = "crate::ids::pid_or_zero")]
     pub pid: Option<u32>,
     pub started: Wall,
@@ -158,17 +158,17 @@ impl Finish {
 pub enum Outcome {
     Exited(Exit),
     Failed(String),
-    /// It could not be started, for a reason that may pass.
+    /// The run could not be started, for a reason that may be temporary.
     Hindered(String),
     /// The program certainly did not run, through no fault of its own.
     NeverRan,
 }
 
-/// Why ports cannot be had yet.
+/// The reason that an allocation cannot have its ports yet.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Obstacle {
     Taken(Collision),
-    /// No collision: the lease is about to end.
+    /// This is not a collision: the holder is stopping, so its lease is about to end.
     Stopping {
         port: u16,
         holder: AllocId,
@@ -186,13 +186,13 @@ pub enum Effect {
     },
     /// Look for a collision that explains an exit.
     Inspect,
-    /// If `durable`, only once the state that asks for it is safe from a power cut.
+    /// Start a run. If `durable`, do so only once this state has been synced to disk.
     Start {
         task: TaskName,
         run: u32,
         durable: bool,
     },
-    /// Once this state is stored, or the next agent would take the exit for a failure.
+    /// Stop a run, but only once this state is stored, or the next agent would take the exit for a failure.
     Stop {
         task: TaskName,
         run: u32,
@@ -204,7 +204,7 @@ pub enum Effect {
         run: u32,
         signal: Signal,
     },
-    /// Run it beside the task.
+    /// Run a change script in the task.
     Script {
         task: TaskName,
         script: Script,
@@ -222,9 +222,9 @@ pub enum Effect {
     },
     /// The allocation has ended: give up its ports, pipes and secrets.
     Release,
-    /// The state has changed.
+    /// Store the state, which has changed.
     Save,
-    /// For the log and the metrics.
+    /// Report an event to the log and the metrics.
     Announce(TaskName, Event),
 }
 

@@ -25,7 +25,7 @@ pub(super) struct Order {
     prestarts_ready: bool,
     mains_started: bool,
     only_poststops_left: bool,
-    /// Of the tasks that still have a run.
+    /// The lowest stop rank among the tasks that still have a run.
     first_to_stop: u8,
     prepared: bool,
 }

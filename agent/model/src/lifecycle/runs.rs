@@ -1,4 +1,4 @@
-//! What a task makes of its runs: their starts, their ends, and what follows an end.
+//! Handles a task's runs: their starts, their ends, and what follows an end.
 
 use std::time::Duration;
 
@@ -10,7 +10,7 @@ use crate::job::{Hook, Signal};
 use crate::time::Wall;
 
 impl Stepper<'_> {
-    /// Takes in what the supervisor says of a run.
+    /// Applies the supervisor's report about a run.
     pub fn observe(&mut self, run: u32, status: RunStatus) {
         // A service's restart does not wait for the store, so the kernel may be ahead of it.
         if run > self.state.run && status != RunStatus::Absent && !self.state.is_dead() {
@@ -54,9 +54,9 @@ impl Stepper<'_> {
         }
     }
 
-    /// `runs` is all that exist, so any other that we expect is absent.
+    /// Applies the supervisor's full state. Any run that we expect and that is not in `runs` is absent.
     pub fn reconnected(&mut self, runs: &[(TaskName, u32, RunStatus)]) {
-        // First, so that a stop that is overdue by our clock is asked for before it is forced.
+        // Do this first, so that an overdue stop is requested before it is forced.
         if let Phase::Stopping { failure, .. } = &self.state.phase {
             self.ask_to_stop(failure.clone());
         }
@@ -229,7 +229,7 @@ impl Stepper<'_> {
         self.save();
         self.state.attempts = Attempts::new(self.world.now.instant);
         self.state.collisions.clear();
-        // They may not have reached the disk.
+        // The artifacts may not have reached the disk, so fetch them again.
         self.state.supplied.has_artifacts = false;
         let name = self.name;
         let own = || ends.iter().filter(|(task, ..)| task == name);
@@ -246,7 +246,7 @@ impl Stepper<'_> {
         match self.state.phase {
             Phase::Dead { .. } => {}
             Phase::Queued | Phase::AwaitingPorts | Phase::Backoff { .. } => self.enter(Phase::Queued),
-            // No fault of the task, so it costs no attempt.
+            // A reboot is not the task's fault, so it uses up no restart attempt.
             Phase::Starting | Phase::Running if simply_returns => {
                 if let Finish { outcome: Outcome::Exited(exit), time, oom_killed, .. } = finish {
                     self.record_at(time, EventKind::Terminated { exit, likely_cause: None, oom_killed });
@@ -275,7 +275,7 @@ impl Stepper<'_> {
             self.enter(Phase::Queued);
         }
         if !self.state.is_dead() {
-            // So that those after it wait until it has started in this boot.
+            // Clear the process, so that later tasks wait until this one has started in this boot.
             self.state.process = None;
         }
     }

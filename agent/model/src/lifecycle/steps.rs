@@ -13,9 +13,9 @@ use crate::job::Hook;
 use crate::time::{Instant, Span};
 
 const PREPARE_TIMEOUT: Duration = Duration::from_secs(120);
-/// How often a wait on something outside the allocation looks again.
+/// How often to recheck a wait for something outside the allocation.
 const POLL: Duration = Duration::from_millis(500);
-/// When a question about ports is asked again for want of an answer.
+/// How long to wait for the result of a port check before asking again.
 const PORT_ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
 
 impl Alloc {
@@ -27,7 +27,7 @@ impl Alloc {
             Stage::Active => self.next_port_check,
             Stage::Ended => None,
         };
-        // The deadline for ports is met only with an obstacle to name, which each check looks for.
+        // The port deadline is handled by the port checks, since failing it needs an obstacle to report.
         let tasks = self.state.tasks.values().filter(|task| task.phase != Phase::AwaitingPorts);
         let health = self.group().and_then(|group| Health::review(&self.state, group, world).1);
         tasks.filter_map(|task| task.deadline(world)).chain(own).chain(health).min()
@@ -36,7 +36,7 @@ impl Alloc {
     pub fn step(&mut self, input: Input, world: &World) -> Vec<Effect> {
         let mut effects = Vec::new();
         self.take_in(input, world, &mut effects);
-        // One task's end can halt or start another. Each round moves some task forward, so it ends.
+        // One task's end can halt or start another. Each round moves some task forward, so the loop terminates.
         loop {
             let before = effects.len();
             self.advance(world, &mut effects);
@@ -211,7 +211,7 @@ impl Alloc {
                 self.enter(Stage::Preparing, world, effects);
                 effects.push(Effect::Prepare);
             }
-            // In a cluster it is better off failing, and being placed on another node.
+            // Only a standalone allocation keeps waiting. In a cluster it is better to fail and be placed elsewhere.
             (Stage::Preparing, _)
                 if waited >= PREPARE_TIMEOUT && world.hindered && self.state.assignment.is_none() =>
             {
@@ -232,7 +232,7 @@ impl Alloc {
     fn enter(&mut self, stage: Stage, world: &World, effects: &mut Vec<Effect>) {
         effects.push(Effect::Save);
         if stage != self.state.stage {
-            // The stage is what a queued task waits for, so this is another wait.
+            // A queued task waits for the stage, so a new stage restarts its waiting time.
             self.each_in(Phase::Queued, world, effects, |task| task.state.since = world.now);
         }
         self.state.stage = stage;
@@ -242,7 +242,7 @@ impl Alloc {
     fn prepare(&mut self, text: &str, world: &World, effects: &mut Vec<Effect>) {
         self.each_in(Phase::Queued, world, effects, |task| task.record(EventKind::Setup(text.to_owned())));
         self.enter(Stage::Preparing, world, effects);
-        // The wait for a predecessor says nothing of its own health.
+        // Time spent waiting for a predecessor does not count against the health deadline.
         if let Health::Undecided(since) = &mut self.state.health {
             *since = world.now.instant;
         }
@@ -276,7 +276,7 @@ impl Alloc {
         }
     }
 
-    /// A task that is running, or has finished, may have passed the numbers on.
+    /// Whether dynamic ports may be chosen again. A running or finished task may have passed their numbers on.
     pub fn ports_are_movable(&self) -> bool {
         !self.state.tasks.values().any(|task| task.has_open_run() || task.is_dead())
     }

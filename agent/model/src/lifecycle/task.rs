@@ -22,12 +22,12 @@ const INSPECTION_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Phase {
-    /// Until the allocation is ready, and it is the task's turn.
+    /// The task waits until the allocation is ready and it is the task's turn.
     Queued,
     AwaitingPorts,
     Starting,
     Running,
-    /// Still running, for its `shutdown_delay`.
+    /// The task is still running, during its `shutdown_delay`.
     Delaying {
         until: Instant,
     },
@@ -56,12 +56,12 @@ pub struct Ending {
     pub likely_cause: Option<Collision>,
 }
 
-/// Something outside that a start needs.
+/// Something external that a start is waiting for.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Wait {
     pub subject: Awaited,
     pub text: String,
-    /// From when the wait for this subject began.
+    /// Counted from when the wait for this subject began.
     #[serde(rename = "patience")]
     pub time_limit: Duration,
 }
@@ -104,7 +104,7 @@ pub struct TaskState {
     #[serde(default, skip_serializing_if = "super::event::is_zero")]
     pub dropped_event: u64,
     pub binds: Vec<Bound>,
-    /// Only while it is starting.
+    /// What the start is waiting for. Set only while the task is starting.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub wait: Option<Box<Wait>>,
     #[serde(default, skip_serializing_if = "Supplied::is_empty")]
@@ -114,7 +114,7 @@ pub struct TaskState {
     /// It is being stopped only to be started again.
     pub(super) restart_requested: bool,
     pub(super) attempts: Attempts,
-    /// Those reported since the last run ended.
+    /// The collisions reported since the last run ended.
     pub(super) collisions: Vec<(Instant, Collision)>,
 }
 
@@ -124,7 +124,7 @@ pub(super) struct Stepper<'a> {
     pub spec: &'a Task,
     pub state: &'a mut TaskState,
     pub kind: Kind,
-    /// Its own, and what is left of the group's.
+    /// The task's own `shutdown_delay`, plus what is left of the group's.
     pub shutdown_delay: Duration,
     pub halt: Option<&'a Halt>,
     /// No task that must stop before it still has a run.
@@ -198,7 +198,7 @@ impl TaskState {
     pub(super) fn deadline(&self, world: &World) -> Option<Instant> {
         match &self.phase {
             Phase::AwaitingPorts => Some(self.since.instant + world.port_wait),
-            // A new agent does the start's work again, and may not have heard that it is done.
+            // Time the start from `able_since` at the earliest, since a new agent has to repeat the start's work.
             Phase::Starting => {
                 let time_limit = self.wait.as_ref().map_or(START_TIMEOUT, |wait| wait.time_limit);
                 Some(self.since.instant.max(world.able_since) + time_limit)
@@ -283,7 +283,7 @@ impl Stepper<'_> {
         });
     }
 
-    /// News of the same subject does not put the deadline off.
+    /// Records what a start waits for. An update about the same subject does not extend the deadline.
     pub fn waiting(&mut self, run: u32, wait: Option<&Wait>) {
         let before = self.state.wait.as_deref();
         if self.state.phase != Phase::Starting || self.state.run != run || before == wait {
@@ -303,7 +303,7 @@ impl Stepper<'_> {
         self.spec.kill_timeout.min(self.world.max_kill_timeout)
     }
 
-    /// Asks, or asks again. The supervisor signals once, and keeps its first deadline.
+    /// Requests a stop, or repeats the request. The supervisor signals only once, and keeps its first deadline.
     pub fn ask_to_stop(&mut self, failure: Option<String>) {
         let timeout = if failure.is_some() { Duration::ZERO } else { self.kill_timeout() };
         self.state.phase =
@@ -393,7 +393,7 @@ impl Stepper<'_> {
         self.ask_to_stop(failure);
     }
 
-    /// Costs no attempt. A task that is waiting out its delay starts now.
+    /// Restarts the task without using up an attempt. A task that is waiting out its restart delay starts now.
     pub fn request_restart(&mut self) {
         match self.state.phase {
             Phase::Running => {

@@ -116,7 +116,7 @@ fn a_restart_that_was_never_stored_is_adopted_and_not_repeated() {
 
 #[test]
 fn a_start_is_not_given_up_for_the_time_that_the_agent_was_down() {
-    // The second is back with a second of the patience left.
+    // In the second case the agent returns one second before the timeout.
     for down in [3600, 59] {
         let mut rig = Rig::starting("service");
         rig.pass(down);

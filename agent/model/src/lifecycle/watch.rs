@@ -1,4 +1,4 @@
-//! What is seen of a task from the side: its ports and its logs. None of it moves the task.
+//! Records what is observed of a task's ports and logs. None of it changes the task's phase.
 
 use std::time::Duration;
 
@@ -6,7 +6,7 @@ use super::task::Stepper;
 use super::{Bound, EventKind, Phase};
 use crate::ports::{Collision, CollisionKind};
 
-/// In any `RECENT` period, so that collisions cannot push every other event out at once.
+/// The most collisions reported in any `RECENT` period, so that they cannot push every other event out.
 const MAX_COLLISIONS: usize = 16;
 const MAX_BINDS: usize = 128;
 /// A collision that is over by the exit is its likely cause only if it was this recent.
@@ -20,7 +20,7 @@ impl Stepper<'_> {
     }
 
     pub fn collided(&mut self, collision: &Collision) {
-        // A refusal is told however late, since nothing else will ever show it.
+        // A refused bind is reported even for a dead task, since nothing else would ever show it.
         if self.state.is_dead() && collision.kind != CollisionKind::Refused {
             return;
         }
@@ -45,7 +45,7 @@ impl Stepper<'_> {
         }
     }
 
-    /// The ports were found free, so what was in their way explains no later exit.
+    /// Called when the ports were found free, since earlier collisions then explain no later exit.
     pub fn forget_collisions(&mut self) {
         self.state.collisions.clear();
     }
@@ -61,7 +61,7 @@ impl Stepper<'_> {
         }
     }
 
-    /// Told once for each cause in a run.
+    /// Reports lost output, once for each cause in a run.
     pub fn lost_output(&mut self, cause: &str) {
         let kind = EventKind::LogGap(format!("Output is incomplete: {cause}"));
         if !self.state.latest_events().any(|event| event.kind == kind) {

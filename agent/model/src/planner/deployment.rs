@@ -21,13 +21,13 @@ pub enum Deployment {
 }
 
 impl Deployment {
-    /// A version has one if any of its groups is updated in turns.
+    /// A version has a deployment if any of its groups has rolling updates.
     pub fn begin(job: &Job, now: Instant) -> Option<Self> {
         job.groups.iter().any(|group| group.update.is_some()).then_some(Self::Running { since: now })
     }
 }
 
-/// How a running deployment has ended, or else when it would fail for want of progress.
+/// Returns the deployment's outcome if it has ended, and otherwise its progress deadline.
 pub(super) fn review(
     since: Instant,
     situation: &Situation<'_>,

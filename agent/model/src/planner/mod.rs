@@ -1,7 +1,7 @@
 //! The local planner: compares a job with its allocations, and says what would make them agree.
 //!
-//! It looks only at how things stand, so it may be asked at any time and any number of times. Each
-//! index of each group is a place, which at most one wanted allocation fills.
+//! It looks only at the current state, so it may be asked at any time and any number of times. Each index of each group
+//! has at most one wanted allocation.
 
 mod deployment;
 mod reschedule;
@@ -22,7 +22,7 @@ pub struct Situation<'a> {
     pub job: &'a Arc<JobVersion>,
     pub stopped: bool,
     pub deployment: Option<&'a Deployment>,
-    /// All of the job's, oldest first.
+    /// All of the job's allocations, oldest first.
     pub allocs: Vec<&'a Alloc>,
     pub facts: &'a Variables,
     /// What the node's wanted allocations, this job's among them, leave free.
@@ -35,7 +35,7 @@ pub struct Situation<'a> {
 #[derive(Debug, Default, PartialEq)]
 pub struct Plan {
     pub actions: Vec<Action>,
-    /// What is wanted and not done, by group, with how many places each reason holds for.
+    /// How many wanted allocations are held back, by group and reason.
     pub holds: BTreeMap<(GroupName, Hold), u32>,
     /// The deployment's new state, if it has ended.
     pub deployment: Option<Deployment>,
@@ -46,7 +46,7 @@ pub struct Plan {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Action {
     Place(Placement),
-    /// Nothing that it runs has changed, so it only moves to the new version.
+    /// Nothing that the allocation runs has changed, so it is updated in place.
     Keep(AllocId),
     Stop(AllocId, &'static str),
 }
@@ -55,10 +55,10 @@ pub enum Action {
 pub enum Hold {
     Constraint(String),
     Capacity(String),
-    /// Until this instant.
+    /// The replacement is delayed until this instant.
     Reschedule(Instant),
     NotRescheduled(String),
-    /// Its turn in the deployment has not come.
+    /// The allocation's turn in the deployment has not come.
     Rollout,
 }
 
@@ -106,7 +106,7 @@ fn is_wanted_and_live(alloc: &Alloc) -> bool {
     alloc.state.stop.is_none() && !alloc.has_ended()
 }
 
-/// The room that an allocation takes. One that is told to stop gives it up at once.
+/// The resources that an allocation takes. One that is told to stop releases them immediately.
 pub fn share_of(alloc: &Alloc) -> Share {
     alloc.group().filter(|_| is_wanted_and_live(alloc)).map(Group::share).unwrap_or_default()
 }
@@ -129,7 +129,7 @@ impl Planner<'_> {
         let halted = matches!(deployment, Some(Deployment::Failed { .. }));
         let is_current = |alloc: &Alloc| alloc.state.version == current.version;
 
-        // Those that are not healthy yet use up `max_parallel`, and so do places about to be filled.
+        // Allocations that are not healthy yet count against `max_parallel`, as do those about to be placed.
         let is_serving = |alloc: &Alloc| {
             is_wanted_and_live(alloc) && !alloc.is_stopping() && alloc.state.health != Health::Unhealthy
         };
@@ -162,7 +162,7 @@ impl Planner<'_> {
         }
     }
 
-    /// Within its own version, so that a failed deployment does not spread through crashes.
+    /// Replaces an allocation with one of its own version, so that a failed deployment does not spread through crashes.
     fn reschedule(&mut self, alloc: &Alloc, group: &Group, in_failed_deployment: bool) {
         // A service can also end without a failure, as when its leader is a poststart task.
         let is_missed =

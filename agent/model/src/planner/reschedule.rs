@@ -10,7 +10,7 @@ const HISTORY: usize = 64;
 
 #[derive(Debug, PartialEq)]
 pub enum Verdict {
-    /// With the failures that the replacement carries.
+    /// Reschedule at this instant. The list holds the failures that the replacement inherits.
     At(Instant, Vec<Instant>),
     Never(String),
 }
@@ -30,7 +30,7 @@ pub fn decide(policy: Option<&Reschedule>, earlier: &[Instant], failed: Instant)
             }
         }
         None => {
-            // One that ran for longer than the ceiling starts again from the first delay.
+            // After an allocation has run for longer than the maximum delay, the delays start again from the first.
             if failures.last().is_some_and(|&last| {
                 failed.since(last) > delay(policy, failures.len() - 1) + policy.max_delay
             }) {

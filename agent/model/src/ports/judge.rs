@@ -14,11 +14,11 @@ pub struct Observation {
     binds: BTreeMap<u16, Vec<Bind>>,
 }
 
-/// A collision, and who is told.
+/// A collision, and the allocation and task to report it to.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Verdict {
     pub alloc: AllocId,
-    /// `None` if it concerns the whole allocation.
+    /// `None` if the collision concerns the whole allocation.
     pub task: Option<TaskName>,
     pub collision: Collision,
 }
@@ -67,8 +67,8 @@ impl Observation {
         })
     }
 
-    /// What keeps a task from starting. A port that a sibling is using does not: it is not this task's.
-    /// `causes` ended earlier runs: they show what a task binds beyond its leased address.
+    /// Finds a collision that keeps a task from starting. Ports that a sibling task is using are skipped. `causes` are
+    /// the collisions that ended earlier runs, which show what the task binds beyond its leased address.
     pub fn obstacle(&self, alloc: AllocId, ports: &[Port], causes: &[&Collision]) -> Option<Collision> {
         let is_cause = |socket: &&Socket| {
             causes.iter().any(|cause| {
@@ -86,7 +86,8 @@ impl Observation {
         socket.map(|socket| held(CollisionKind::Held, socket))
     }
 
-    /// A task given one address often binds the wildcard, which then is at stake too.
+    /// Whether an endpoint conflicts with the lease. A task that leases one address often binds the wildcard, which
+    /// counts too.
     fn intrudes(&self, alloc: AllocId, port: &Port, protocol: Protocol, endpoint: &Endpoint) -> bool {
         endpoint.overlaps(&port.endpoint()) || self.user(alloc, protocol, endpoint).is_some()
     }
@@ -127,7 +128,7 @@ impl Observation {
         for socket in self.strangers(alloc, port) {
             let both = self.holder(alloc, socket.protocol, &socket.endpoint).is_some();
             let collision = held(if both { CollisionKind::Shared } else { CollisionKind::Held }, socket);
-            // A server's workers each hold connections, and all are one stranger.
+            // A server's workers each hold connections, so report them only once.
             let told = socket.state == SocketState::Connected && verdicts.len() > first;
             if !told {
                 let task =
@@ -171,7 +172,7 @@ impl Observation {
                 BindOutcome::Attempted if holder.is_some() && !succeeded() && !still_open() => {
                     tell(alloc, &owner.task, CollisionKind::Attempted, &owner, Some(by));
                 }
-                // One that is still open has been judged as a socket.
+                // A bind whose socket is still open has already been handled as a socket.
                 BindOutcome::Succeeded
                     if self.intrudes(alloc, port, *protocol, endpoint) && !still_open() =>
                 {

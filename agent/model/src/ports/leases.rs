@@ -8,11 +8,11 @@ use super::{Port, PortKind};
 use crate::ids::AllocId;
 use crate::job::PortRequest;
 
-/// What the node has to give.
+/// The ports and networks that the node can give out.
 #[derive(Clone, Debug)]
 pub struct Pool {
     pub dynamic: RangeInclusive<u16>,
-    /// By name, `default` among them.
+    /// The host networks by name, including `default`.
     pub networks: BTreeMap<String, HostNetwork>,
 }
 
@@ -39,7 +39,7 @@ pub enum LeaseError {
 }
 
 impl Pool {
-    /// The network of a request that this node could ever grant.
+    /// Returns the request's network, or fails if this node could never grant the request.
     pub fn admit(&self, request: &PortRequest) -> Result<&HostNetwork, LeaseError> {
         let name = &request.host_network;
         let network = self.networks.get(name).ok_or_else(|| LeaseError::UnknownNetwork(name.clone()))?;
@@ -100,8 +100,8 @@ impl Leases {
         touched
     }
 
-    /// Chooses all of an allocation's ports or none, so two allocations cannot each hold half of
-    /// what the other needs. It keeps the ports that it has, but for dynamic ones that are `busy`.
+    /// Chooses all of an allocation's ports or none, so two allocations cannot each hold half of what the other needs.
+    /// The allocation keeps the ports that it has, except for dynamic ones that are `busy`.
     pub fn choose(
         &self,
         alloc: AllocId,
@@ -123,7 +123,7 @@ impl Leases {
             let (number, kind) = match request.number {
                 Some(number) if request.shared => (number, PortKind::Shared),
                 Some(number) => (number, PortKind::Static),
-                // Free on every address, since most programs bind the wildcard.
+                // A dynamic port must be free on every address, since most programs bind the wildcard.
                 None => {
                     let free = |number: &u16| {
                         self.on(*number).is_empty()

@@ -84,9 +84,9 @@ impl Endpoint {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Party {
     pub pid: Option<u32>,
-    /// Its name, never its arguments.
+    /// The process's name, never its arguments.
     pub command: Option<String>,
-    /// Set if it is ours.
+    /// Set if the process belongs to one of our allocations.
     pub alloc: Option<AllocId>,
     pub task: Option<TaskName>,
 }
@@ -147,11 +147,11 @@ pub struct Collision {
     pub protocol: Protocol,
     pub address: SocketAddr,
     pub holder: Party,
-    /// Who was turned away, where that was not the allocation's own start.
+    /// The process whose bind failed, unless it was the allocation's own start that was held up.
     pub contender: Option<Party>,
 }
 
-/// From the side of the allocation that is told.
+/// The kind of collision, as seen by the allocation that it is reported to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum CollisionKind {
     /// Someone else has, or had, our port.
@@ -181,12 +181,12 @@ impl CollisionKind {
 }
 
 impl Collision {
-    /// Whether it could make the allocation that is told of it fail.
+    /// Whether the collision could make the allocation fail.
     pub fn is_harmful(&self) -> bool {
         self.kind != CollisionKind::Attempted
     }
 
-    /// Whether this is the other seen again. A contender that retries has a new pid each time.
+    /// Whether this is the same collision as `other`. A contender's pid is ignored, since it changes at each retry.
     pub fn repeats(&self, other: &Self) -> bool {
         let culprit = |collision: &Self| match &collision.contender {
             Some(contender) => (None, contender.command.clone(), contender.alloc),

@@ -23,7 +23,7 @@ outgoing! {
         pub names: Vec<String>,
     }
 
-    /// For a workload's token.
+    /// Reads the policies of a workload identity.
     pub struct ReadClaimPolicies {}
 }
 
@@ -65,7 +65,7 @@ incoming! {
     }
 
     pub struct Policy {
-        /// Its source text.
+        /// The policy's source text.
         pub rules: String,
     }
 }

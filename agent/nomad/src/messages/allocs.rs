@@ -22,7 +22,7 @@ outgoing! {
         pub blocking: Blocking,
     }
 
-    /// One id that the server lacks makes the whole answer empty.
+    /// Fetches allocations. If the server lacks any one of the ids, the whole answer is empty.
     pub struct Fetch<'a> {
         #[serde(rename = "AllocIDs")]
         pub ids: Vec<&'a str>,
@@ -42,7 +42,7 @@ outgoing! {
         pub updates: Vec<Update>,
     }
 
-    /// It replaces what the servers have, whatever that is: they check no transition.
+    /// An update replaces whatever state the servers have, since they do not check transitions.
     pub struct Update {
         #[serde(rename = "ID")]
         pub id: String,
@@ -85,7 +85,7 @@ outgoing! {
 
 incoming! {
     pub struct Listed {
-        /// Each with the index of the last change that the node must act on.
+        /// Allocation ids, each with the index of the last change that the node must act on.
         pub allocs: BTreeMap<String, u64>,
         pub index: u64,
     }
@@ -119,7 +119,7 @@ incoming! {
         pub client_status: String,
         pub allocated_resources: Resources,
         pub deployment_status: Standing,
-        /// Each task's default one.
+        /// Each task's default identity.
         pub signed_identities: BTreeMap<String, String>,
     }
 

@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 use crate::{Bytes, Time};
 
 incoming! {
-    /// Those of every method, each of which sets a few.
+    /// The arguments of every method. Each method sets only a few of them.
     pub struct Arguments {
-        /// The user's.
+        /// The user's token.
         pub auth_token: String,
         #[serde(rename = "AllocID")]
         pub alloc_id: String,
@@ -31,7 +31,7 @@ incoming! {
         pub meta: BTreeMap<String, Option<String>>,
     }
 
-    /// With neither field it is a keep-alive.
+    /// An input with neither field is a keep-alive.
     pub struct ExecInput {
         pub stdin: Option<Stdin>,
         pub tty_size: Option<TerminalSize>,

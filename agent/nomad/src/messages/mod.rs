@@ -1,4 +1,4 @@
-//! What is said, with only the fields that we use. Durations are nanoseconds.
+//! The protocol's messages, with only the fields that we use. Durations are in nanoseconds.
 
 /// Declares what we send.
 macro_rules! outgoing {

@@ -13,7 +13,7 @@ requests! {
 }
 
 outgoing! {
-    /// Also how anything about a node is changed.
+    /// Registers a node. Registering again is also how a node's details are changed.
     pub struct Register<'a> {
         pub node: &'a Node,
     }
@@ -73,7 +73,7 @@ outgoing! {
     }
 
     pub struct Resources {
-        /// The old form, which every release reads alike. Without it, schedulers panic.
+        /// The old form of the CPU resources, which every release understands. Schedulers panic without it.
         pub cpu: Cpu,
         pub memory: Memory,
         pub disk: Disk,

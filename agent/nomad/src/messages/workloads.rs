@@ -1,4 +1,4 @@
-//! What tasks have of the servers: services, variables and identities.
+//! The calls made on behalf of tasks: for services, variables and identities.
 
 use std::collections::BTreeMap;
 

@@ -13,7 +13,7 @@ use crate::{Outcome, Query};
 
 pub struct Lookups {
     answers: BTreeMap<Query, Json>,
-    /// What was asked, and the first thing that was lacking.
+    /// The queries that were made, and the first answer that was missing.
     trace: Mutex<(BTreeSet<Query>, Option<Outcome>)>,
 }
 
@@ -40,7 +40,7 @@ impl Lookups {
         answer.unwrap_or(&Json::Null)
     }
 
-    /// The template waits until it exists.
+    /// Looks up a value that must exist. The template waits until it does.
     fn need(&self, query: Query) -> Value {
         let answer = self.get(query.clone());
         if answer.is_null() {
@@ -108,7 +108,7 @@ fn one<'a>(args: &[&'a str]) -> Result<&'a str, &'static str> {
     if let [only] = args { Ok(only) } else { Err("takes one argument") }
 }
 
-/// Splits `path@place`.
+/// Splits `path@qualifier`, where the qualifier is a datacenter or a namespace.
 fn qualified(text: &str) -> (String, Option<String>) {
     let (path, place) = text.split_once('@').map_or((text, None), |(path, place)| (path, Some(place.into())));
     (path.trim_start_matches('/').into(), place)

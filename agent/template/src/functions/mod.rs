@@ -59,7 +59,7 @@ impl Table {
     }
 }
 
-/// What is lacking counts as empty, so that one pass finds all that a template looks up.
+/// A missing value counts as empty, so that one pass finds all that a template looks up.
 fn as_text(value: &Value) -> std::result::Result<&str, &'static str> {
     if matches!(value, Value::Nil) { Ok("") } else { value.as_str().ok_or("takes text") }
 }

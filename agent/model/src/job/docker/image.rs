@@ -6,12 +6,12 @@ use std::fmt;
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Image {
     pub repository: String,
-    /// A digest, if it has one, or else a tag.
+    /// The digest if the name has one, and otherwise the tag.
     pub version: String,
 }
 
 impl Image {
-    /// Names go into the Engine's URLs, so only the characters of a reference pass.
+    /// Names go into Docker API URLs, so only the characters that are valid in an image reference are accepted.
     pub fn parse(text: &str) -> Option<Self> {
         let text = text.strip_prefix("https://").unwrap_or(text);
         let (name, digest) = text.split_once('@').map_or((text, None), |(name, digest)| (name, Some(digest)));
@@ -35,7 +35,7 @@ impl Image {
         })
     }
 
-    /// Whether the name may have passed to another image since the last pull.
+    /// Whether the name may point to a different image than at the last pull.
     pub fn is_latest(&self) -> bool {
         self.version == "latest"
     }

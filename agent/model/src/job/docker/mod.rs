@@ -23,7 +23,7 @@ pub type Pairs = BTreeMap<String, String>;
 #[derive(Clone, Debug, PartialEq)]
 pub struct Docker {
     source: Value,
-    /// As written.
+    /// The settings as written, before interpolation.
     pub settings: Settings,
 }
 
@@ -69,18 +69,18 @@ pub struct Settings {
     pub group_add: Vec<String>,
     pub security_opt: Vec<String>,
     pub runtime: Option<String>,
-    /// `pid_mode`, `ipc_mode`, `uts_mode` and `userns_mode`, by their first words.
+    /// `pid_mode`, `ipc_mode`, `uts_mode` and `userns_mode`, keyed by the name without `_mode`.
     pub namespaces: BTreeMap<&'static str, String>,
     pub cgroupns: Option<String>,
     pub sysctl: Pairs,
 
-    /// In microseconds. Set with `cpu_hard_limit`.
+    /// The CFS period in microseconds, if `cpu_hard_limit` is set.
     pub cpu_period: Option<u32>,
     pub memory_hard_limit_mb: Option<u32>,
     pub pids_limit: Option<u32>,
     pub oom_score_adj: Option<i16>,
     pub shm_size: Option<i64>,
-    /// Soft and hard.
+    /// The soft and hard value of each limit.
     pub ulimits: BTreeMap<String, (i64, i64)>,
 }
 
@@ -103,7 +103,7 @@ pub struct Logging {
     pub options: Pairs,
 }
 
-/// One of `volumes`.
+/// One entry of `volumes`.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Bind {
     pub source: String,
@@ -210,7 +210,7 @@ impl Settings {
         }
     }
 
-    /// Whether it joins the namespace of a group with this mode.
+    /// Whether the container joins the network namespace of a group that has this mode.
     pub fn joins(&self, group: NetworkMode) -> bool {
         group != NetworkMode::Host && self.network_mode.is_none()
     }

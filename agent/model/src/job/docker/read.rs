@@ -1,4 +1,4 @@
-//! From a `docker` task's `config` to its [`Settings`].
+//! Reads a `docker` task's `config` into its [`Settings`].
 
 use std::fmt::Display;
 use std::ops::RangeInclusive;
@@ -20,12 +20,12 @@ const KEYS: &[&str] = &[
     "memory_hard_limit", "pids_limit", "oom_score_adj", "shm_size", "ulimit",
 ];
 const REFUSED: [&str; 4] = ["load", "isolation", "cpuset_cpus", "advertise_ipv6_address"];
-/// A start never collides with an earlier container, so there is nothing to retry.
+/// This option is ignored: a start never collides with an earlier container, so there is nothing to retry.
 const NEEDLESS: &str = "container_exists_attempts";
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Pass {
-    /// A value with a reference is not judged yet.
+    /// A value that holds a reference is not validated yet.
     AsWritten,
     Expanded,
 }
@@ -37,7 +37,7 @@ impl Pass {
         parse(&text).or_else(|| is_judged.then(|| field.invalid(format!("{text:?} is not {form}")))?)
     }
 
-    /// Zero is the same as none.
+    /// Reads a number. Zero counts as unset.
     fn number<T: TryFrom<i64> + PartialOrd + Display>(
         self,
         field: &Cursor<'_>,
@@ -153,12 +153,12 @@ pub fn settings(config: &Cursor<'_>, pass: Pass) -> Settings {
     }
 }
 
-/// A list of texts, each with its place.
+/// A cursor for each string in a list.
 fn items<'a>(list: &Cursor<'a>) -> Vec<Cursor<'a>> {
     if list.texts().is_empty() { Vec::new() } else { list.items() }
 }
 
-/// One that may be given once.
+/// Reads a block that may appear at most once.
 fn block<'a>(parent: &Cursor<'a>, key: &str, known: &[&str]) -> Option<Cursor<'a>> {
     let mut blocks = parent.at(key).blocks().into_iter();
     let first = blocks.next().inspect(|block| block.check_keys(&format!("`{key}`"), known));

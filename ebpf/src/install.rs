@@ -32,7 +32,7 @@ pub enum Installed {
     /// The same programs were already there.
     Unchanged,
     Fresh,
-    /// Other programs were there, and watched until these did.
+    /// Other programs were there. They stayed attached until these were.
     Replaced,
 }
 
@@ -49,7 +49,7 @@ pub fn install(bpffs: &Path, attachment: &Attachment<'_>) -> Result<Installed, E
     let installed = if current.exists() {
         Installed::Unchanged
     } else {
-        // A name of its own, since an interrupted install may have left links that still watch.
+        // Use a new name, since an interrupted install may have left links that are still attached.
         let partial =
             (0..).map(|n| bpffs.join(format!("{LINKS_PREFIX}partial{n}"))).find(|dir| !dir.exists());
         let partial = partial.unwrap_or_default();

@@ -16,7 +16,7 @@ pub struct Tag {
     pub member: u32,
 }
 
-/// Where a slot's cgroup lies, which decides the hooks that answer for its binds.
+/// Where a slot's cgroup lies, which decides which hooks handle its binds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum CgroupLocation {
     AmongRuns,
@@ -25,13 +25,13 @@ pub enum CgroupLocation {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RecordedExit {
-    /// As `wait` would give it.
+    /// The status as `wait` would give it.
     pub status: i32,
     /// On `CLOCK_BOOTTIME`.
     pub time: Duration,
     /// The process never reached its program.
     pub before_exec: bool,
-    /// The OOM killer had chosen it, though it may have been exiting already.
+    /// The OOM killer had chosen the process, though it may have been exiting already.
     pub oom_victim: bool,
 }
 

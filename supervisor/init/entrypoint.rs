@@ -16,7 +16,7 @@ const EXECVE: Call = Call(59, 221);
 const O_CLOEXEC: usize = 0o200_0000;
 const ENOENT: isize = 2;
 
-/// What the kernel takes as arguments and environment by default. Pages that are not touched cost nothing.
+/// The kernel's default limit on arguments and environment. Pages that are not touched cost nothing.
 const MAX_BYTES: usize = 2 << 20;
 /// An item takes two bytes at least, and the container's own variables need room as well.
 const MAX_POINTERS: usize = MAX_BYTES;

@@ -1,7 +1,7 @@
 //! Three static programs of a few hundred bytes, which `build.rs` builds and the binary carries.
 //!
 //! - With `--cfg init`, the init of an `exec` task's pid namespace.
-//! - With `--cfg anchor`, what a container runs to lend another a network namespace of ours.
+//! - With `--cfg anchor`, what a container runs so that another container can join a network namespace of ours.
 //! - With `--cfg entrypoint`, what starts the program of a container that has secrets.
 //!
 //! They use no library, so they run in any root, and hold next to no memory.
@@ -57,7 +57,7 @@ unsafe fn call(Call(x86, generic): Call, [a, b, c, d, e]: [usize; 5]) -> isize {
 
 fn exit(code: isize) -> ! {
     loop {
-        // SAFETY: it takes a number.
+        // SAFETY: the call takes only a number.
         unsafe { call(EXIT, [code as usize, 0, 0, 0, 0]) };
     }
 }

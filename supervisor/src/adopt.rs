@@ -1,4 +1,4 @@
-//! Takes over the runs that the cgroup tree holds, and those that only the journal remembers.
+//! Takes over the runs that the cgroup tree holds, and those that are only in the journal.
 
 use std::time::Duration;
 
@@ -24,7 +24,7 @@ pub fn all(mut journaled: Vec<Exit>, context: &mut Context) -> Result<Vec<Run>> 
     Ok(runs)
 }
 
-/// A run of an earlier boot.
+/// Restores a run of an earlier boot, which has no cgroup.
 fn without_cgroup(Exit { run: id, started, end }: Exit, context: &Context) -> Run {
     let main = started.map(|started| Main { started, pid_namespace: 0, forked_by: Duration::ZERO });
     let record = Record { main, end: Some(end), settled: true, ..Record::default() };
@@ -42,7 +42,7 @@ fn one(id: RunId, cgroup_id: u64, context: &mut Context) -> Result<Run> {
     let cgroup = context.tree.child(&id.cgroup());
     let read = context.tolerate(Record::read(&cgroup));
     let record = read.clone().flatten().unwrap_or_default();
-    // Before looking at the process: if it is alive after this, none of its output can be lost.
+    // Open the logs before checking the process: if it is still alive afterwards, none of its output can be lost.
     if let Some(spec) = &record.logs {
         let opened = context.logs.open(&id.task, spec, None);
         context.tolerate(opened);
@@ -66,7 +66,7 @@ fn one(id: RunId, cgroup_id: u64, context: &mut Context) -> Result<Run> {
                 (evidence, _) => finish_unheld(&mut run, evidence.end(), context),
             }
         }
-        // An unreadable record, or pids that mean nothing here. Whatever lives in it is left alone.
+        // The record is unreadable, or its pids are from another namespace. The cgroup's processes are left alone.
         _ => Phase::Opaque { events: run.processes().events()? },
     };
     Ok(run)

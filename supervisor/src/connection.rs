@@ -6,7 +6,7 @@ use std::os::unix::net::UnixStream;
 
 use crate::protocol::{self, MAX_LINE, Notice, Request};
 
-/// Read at a time, and so the most work that one turn of the loop does for the agent.
+/// The size of one read, which bounds the work that one turn of the loop does for the agent.
 const CHUNK: usize = 32 * 1024;
 /// An agent this far behind is dropped. It gets the whole state again when it reconnects.
 const MAX_BACKLOG: usize = 16 << 20;
@@ -23,7 +23,7 @@ impl Connection {
         Ok(Self { stream, input: Vec::new(), output: Vec::new() })
     }
 
-    /// The requests that are complete after one read.
+    /// Reads once, and returns the requests that are now complete.
     pub fn receive(&mut self) -> io::Result<Vec<Request>> {
         let mut chunk = [0; CHUNK];
         let chunk = match self.stream.read(&mut chunk) {

@@ -1,4 +1,4 @@
-//! A command beside a run: in its cgroup, and the leader of a session of its own.
+//! Runs a command in a run's cgroup, as the leader of a new session.
 //!
 //! This runs in the agent, which is the command's parent. It is here to share the way runs are spawned.
 
@@ -23,10 +23,10 @@ use crate::record::Record;
 use crate::spawn::{self, Destination, Streams};
 pub use crate::spawn::{Gate, Progress};
 
-/// Bounds the chase of a session that forks as fast as it is killed. The run's end takes the rest.
+/// Limits the attempts to kill a session that forks as fast as it is killed. The run's end kills any survivors.
 const KILL_ROUNDS: usize = 100;
 
-/// Of a terminal.
+/// The size of a terminal.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields, rename_all = "PascalCase")]
 pub struct Size {
@@ -38,7 +38,7 @@ pub struct Size {
 pub struct Ends {
     pub stdin: OwnedFd,
     pub stdout: OwnedFd,
-    /// A terminal has one output.
+    /// `None` with a terminal, which has only one output.
     pub stderr: Option<OwnedFd>,
     /// The command's end of its terminal. While it is held ours never hangs up, so the command may
     /// close the terminal and open it again.
@@ -95,7 +95,7 @@ pub fn fork(
 
 fn fork_at(place: Destination<'_>, launch: &Launch, streams: Streams<'_>) -> Result<spawn::Child> {
     let Some(beside) = place.beside else { return spawn::fork(launch, streams, place) };
-    // The choice of pid namespace for children sticks to the thread that made it.
+    // Fork from a new thread, since `setns` changes the pid namespace for all of that thread's later children.
     let fork = || {
         move_into_thread_name_spaces(beside.as_fd(), ThreadNameSpaceType::PROCESS_ID)
             .on("enter the pid namespace of", place.cgroup.path())?;
@@ -107,7 +107,7 @@ fn fork_at(place: Destination<'_>, launch: &Launch, streams: Streams<'_>) -> Res
     })
 }
 
-/// Our end and the command's. It owns its end, or it could not open `/dev/stdout`.
+/// Returns our end and the command's. The command's user must own its end, or it could not open `/dev/stdout`.
 fn open_terminal(size: Size, owner: Option<Uid>) -> rustix::io::Result<(OwnedFd, OwnedFd)> {
     let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
     let ours = pty::openpt(flags)?;
@@ -131,13 +131,13 @@ pub fn open_pipes(owner: Option<Uid>) -> rustix::io::Result<([OwnedFd; 3], [Owne
     Ok((ours, [stdin.0, stdout.1, stderr.1]))
 }
 
-/// The kernel tells the terminal's foreground processes.
+/// Resizes the terminal. The kernel signals its foreground processes.
 pub fn resize(terminal: impl AsFd, size: Size) -> rustix::io::Result<()> {
     tcsetwinsize(terminal, Winsize { ws_row: size.rows, ws_col: size.columns, ws_xpixel: 0, ws_ypixel: 0 })
 }
 
 impl Session {
-    /// That of a command which someone else has started in the cgroup. `None` if it is not there.
+    /// The session of a command that a driver has started in the cgroup. `None` if the process is not there.
     pub fn led_by(pid: u32, cgroup: Cgroup) -> Result<Option<Self>> {
         let leader =
             Pidfd::open(pid)?.filter(|_| cgroup.members().is_ok_and(|members| members.contains(&pid)));
@@ -149,7 +149,7 @@ impl Session {
         self.leader.as_fd()
     }
 
-    /// The exit as a shell would give it. `None` if it lives, or was killed as it was forked.
+    /// The exit code as a shell would give it. `None` if the command is still alive, or was killed while being forked.
     pub fn exit_code(&self) -> Option<u8> {
         let status = self.claim.status()?;
         let code =
@@ -169,7 +169,7 @@ impl Session {
                 break;
             }
             for pid in members {
-                // Opened first, so that a pid that changes hands cannot get a stranger killed.
+                // Open the pidfd before checking, so that a reused pid cannot get an unrelated process killed.
                 let Some(member) = Pidfd::open(pid)? else { continue };
                 if process::session(pid) == Some(self.id) && killed.insert(pid) {
                     member.signal(libc::SIGKILL)?;

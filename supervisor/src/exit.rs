@@ -1,4 +1,4 @@
-//! Turns what the kernel said of a dead process into an [`End`], inventing nothing.
+//! Turns what the kernel reported about a dead process into an [`End`], without guessing.
 
 use std::io;
 
@@ -13,10 +13,10 @@ use crate::protocol::{End, Exit, Outcome, Witness};
 pub struct Evidence {
     /// The status from `wait` or the pidfd.
     pub seen: Option<(i32, Witness)>,
-    /// It alone has the time of death.
+    /// The BPF exit slot, which is the only source of the time of death.
     pub slot: Option<RecordedExit>,
     pub zombie: Option<Zombie>,
-    /// Of any process of the run.
+    /// Whether the OOM killer ended any process of the run.
     pub oom_killed: bool,
 }
 
@@ -55,14 +55,14 @@ impl Evidence {
             || self.zombie.is_some_and(|zombie| zombie.before_exec);
         let (signal, code) = ((status & 0x7f) as u8, (status >> 8) as u8);
         match signal {
-            // The codes of the launcher in `spawn`.
+            // Before the exec, the exit code comes from the launcher in `spawn`.
             0 if before_exec && code == 0 => Outcome::NeverRan,
             0 if before_exec => start_failure(
                 format!("start the program: {}", io::Error::from_raw_os_error(code.into())),
                 code,
             ),
             0 => Outcome::Exited(Exit::Code(code), witness),
-            // Without a slot, only the cgroup's count can speak of it.
+            // Without a slot, only the cgroup's OOM kill count shows that this was the OOM killer.
             9 if self.slot.map_or(self.oom_killed, |slot| slot.oom_victim) => {
                 Outcome::Exited(Exit::OutOfMemory, witness)
             }

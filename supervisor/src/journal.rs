@@ -1,7 +1,7 @@
 //! Keeps on disk the exits that the agent has not stored, so that a reboot does not lose them.
 //!
-//! A thread of its own does the writing. An agent that is well acknowledges an exit within
-//! milliseconds, and such an exit is never written here.
+//! A thread of its own does the writing. A healthy agent acknowledges an exit within milliseconds, and such an exit is
+//! never written here.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -30,7 +30,7 @@ pub struct Exit {
 
 #[derive(Default)]
 struct State {
-    /// Each with the time from which it belongs on the disk.
+    /// The exits, each with the time at which it is due to be written.
     exits: BTreeMap<RunId, (Instant, Exit)>,
     written: Vec<Exit>,
 }
@@ -39,7 +39,7 @@ struct State {
 pub struct Journal(Arc<(Mutex<State>, Condvar)>);
 
 impl Journal {
-    /// Also returns what earlier supervisors left in it. It stays there until it is forgotten.
+    /// Also returns the exits that earlier supervisors left. They stay in the journal until they are forgotten.
     pub fn open(path: PathBuf) -> Result<(Self, Vec<Exit>)> {
         let found = read(&path).unwrap_or_else(|error| {
             eprintln!("{error}");
@@ -76,7 +76,7 @@ impl Journal {
     }
 
     fn keep_written(&self, path: &Path) -> ! {
-        // Without this room, a write is simply tried until there is some.
+        // If space cannot be reserved, writes are simply retried until there is some.
         let _ = reserve(path);
         let mut state = self.state();
         loop {
@@ -115,7 +115,7 @@ fn reserve(path: &Path) -> io::Result<()> {
     Ok(())
 }
 
-/// The file and its spare change places, so both keep their blocks.
+/// Writes the spare file and swaps it with the journal, so that both keep their blocks.
 fn write(path: &Path, exits: &[Exit]) -> io::Result<()> {
     let spare = write_spare(path, exits)?;
     rustix::fs::renameat_with(CWD, &spare, CWD, path, RenameFlags::EXCHANGE)

@@ -30,7 +30,7 @@ paths! {
     agent_pid = "agent.pid";
     supervisor_pid = "supervisor.pid";
     store = "state.db";
-    /// Tasks write beneath this, so all below it is hostile.
+    /// Tasks write beneath this directory, so nothing in it can be trusted.
     allocs = "alloc";
     /// A BPF filesystem.
     pins = "bpf";
@@ -64,7 +64,7 @@ paths! {
     /// Names the Engine that has, or had, containers of ours.
     engine_record = "records/docker_socket";
     pulled_images = "records/images.v1.json";
-    /// What tasks have been given, tokens included, for as long as their allocations live.
+    /// Hook state: what hooks have provided to tasks, tokens included, for as long as their allocations live.
     hook_state = "run/supplies-v1";
     /// The tokens of tasks that have ended, until their issuers have revoked them.
     revocations = "run/revocations-v1";
@@ -73,7 +73,7 @@ paths! {
     variables = "records/variables.v1.json";
     /// Names the Consul that has, or had, services of ours.
     consul_record = "records/consul_address";
-    /// The services that the servers may have of ours.
+    /// The services that we may have registered with the servers.
     nomad_services = "records/services.v1.json";
     /// Downloads, each named by a digest of the request for it.
     artifact_cache = "records/artifacts";
@@ -106,7 +106,7 @@ impl Layout {
         Ok(Some(cgroup::root()?.child(&parent).child(&self.instance())))
     }
 
-    /// Tells what is ours from what is another data directory's.
+    /// An id that distinguishes this data directory's cgroups, containers and services from another's.
     pub fn instance(&self) -> String {
         let digest = Sha256::digest(self.root.as_os_str().as_bytes());
         hex::encode(&digest[..8])

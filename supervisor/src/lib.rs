@@ -4,8 +4,8 @@
 //! until the agent has stored it. All that it knows is also on the cgroups and in the pinned exit
 //! slots, so it can be killed at any instant and its successor carries on.
 //!
-//! Three threads last. The control thread (`control`) never waits on a disk, so the log thread
-//! (`logs`) and the journal's (`journal`) do. On a large node each fork has a brief one of its own.
+//! There are three long-lived threads. The control thread (`control`) never waits on a disk, and leaves that to the log
+//! thread (`logs`) and the journal thread (`journal`). On a large node each fork also gets a short-lived thread.
 
 mod adopt;
 mod connection;
@@ -59,7 +59,7 @@ pub fn serve(layout: Layout) -> Result<(), Error> {
     Ok(control::Control::new(layout, tree)?.run()?)
 }
 
-/// The pid file is a courtesy, and tasks need their supervisor most when the disk is full.
+/// The pid file is optional, and tasks need their supervisor most when the disk is full.
 fn tolerate_full_disk(error: std::io::Error) -> std::io::Result<()> {
     if error.kind() == std::io::ErrorKind::StorageFull { Ok(()) } else { Err(error) }
 }

@@ -93,7 +93,7 @@ impl RunId {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Request {
-    /// Does nothing but report if the run exists.
+    /// Starts a run. If the run already exists, its state is only reported.
     Start(RunId, Box<Launch>),
     /// Makes a run whose process someone else will start. `Attach` or `Abandon` follows.
     Reserve(RunId, Tag, Limits),
@@ -116,11 +116,11 @@ pub enum Request {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Launch {
     pub program: PathBuf,
-    /// From `argv[0]` on.
+    /// The command line, starting with `argv[0]`.
     pub arguments: Vec<String>,
     pub environment: Vec<(String, String)>,
     pub directory: PathBuf,
-    /// `None` stays root.
+    /// With `None` the process runs as root.
     pub user: Option<User>,
     pub oom_score_adj: Option<i16>,
     /// `None` discards the output.
@@ -129,20 +129,20 @@ pub struct Launch {
     pub limits: Limits,
     /// Where the network namespace to enter is mounted.
     pub network: Option<PathBuf>,
-    /// With one, `program` and `directory` are paths within it.
+    /// If there is a sandbox, `program` and `directory` are paths within it.
     pub sandbox: Option<Sandbox>,
-    /// If there are any, the program is the first file of its name in these directories.
+    /// If this is not empty, the program is searched for by name in these directories.
     pub search: Vec<PathBuf>,
 }
 
-/// Mount, pid and IPC namespaces of the run's own. No path of the host's may pass through a link.
+/// New mount, pid and IPC namespaces for the run. No host path here may pass through a symlink.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Sandbox {
     /// The directory that becomes its root.
     pub root: PathBuf,
     /// Mounted in this order.
     pub binds: Vec<Bind>,
-    /// A bit for each.
+    /// A bit mask of capabilities.
     pub capabilities: u64,
 }
 
@@ -159,10 +159,10 @@ pub struct Bind {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ExternalProcess {
     pub started: Started,
-    /// Part of its cgroup's name. It proves that the pid is still this process's, and that the
-    /// cgroup holds nothing else.
+    /// Part of the name of the process's cgroup. It proves that the pid has not been reused, and that the cgroup holds
+    /// nothing else.
     pub proof: String,
-    /// Replaces the signal of a stop.
+    /// If set, this overrides the signal in a stop request.
     pub stop_signal: Option<i32>,
 }
 
@@ -210,10 +210,10 @@ pub enum Notice {
         dropped_bytes: u64,
         cause: String,
     },
-    /// Nothing carries the output of this run's container. Repeated on every connection while that is so.
+    /// Nothing is relaying the output of this run's container. This is repeated on every connection while it holds.
     Detached {
         run: RunId,
-        /// Something did before.
+        /// Whether the output was being relayed earlier.
         was_attached: bool,
     },
     Warning(String),
@@ -226,7 +226,7 @@ pub enum RunState {
     Absent,
     /// Waiting to be told of the process that a driver starts.
     Reserved,
-    /// Forked, and not yet at its program.
+    /// The process has been forked, but has not executed its program yet.
     Starting,
     Running(Started),
     /// The main process is gone and others remain, which are being killed.
@@ -237,7 +237,7 @@ pub enum RunState {
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Started {
-    /// `None` for an external process that had ended before its driver could name it.
+    /// `None` for an external process that had ended before its driver could report its pid.
     #[serde(with = "pid_or_zero")]
     pub pid: Option<u32>,
     pub unix_nanos: i64,
@@ -257,11 +257,11 @@ pub struct End {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Outcome {
     Exited(Exit, Witness),
-    /// It ended, and nobody saw how.
+    /// The process ended, and its exit status is unknown.
     Unknown(String),
     /// The program could not be started.
     Failed(String),
-    /// The same, for a reason that may pass.
+    /// The program could not be started, for a reason that may be temporary.
     Hindered(String),
     /// A supervisor died while spawning it, and the program certainly did not run.
     NeverRan,
@@ -277,9 +277,9 @@ pub enum Exit {
 /// How we learned of an exit.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Witness {
-    /// As its parent.
+    /// From `wait`, as the process's parent.
     Wait,
-    /// From its pinned slot.
+    /// From the run's BPF exit slot.
     Slot,
     /// From the pidfd of a process that was not our child.
     Pidfd,
@@ -287,7 +287,7 @@ pub enum Witness {
     Zombie,
 }
 
-/// The stored form of a pid that may be unknown, which has 0 for that.
+/// Stores an optional pid as a number, with 0 for unknown.
 mod pid_or_zero {
     use serde::{Deserialize, Deserializer, Serializer};
 

@@ -22,15 +22,15 @@ pub struct Record {
     pub main: Option<Main>,
     pub tag: Tag,
     pub logs: Option<LogSpec>,
-    /// On the monotonic clock. Set once the stop signal has been sent.
+    /// When to kill the cgroup, on the monotonic clock. Set once the stop signal has been sent.
     pub kill_at: Option<Duration>,
     pub end: Option<End>,
     /// The cgroup was seen empty, and its output has been moved.
     pub settled: bool,
-    /// Someone else starts its process.
+    /// A driver starts the run's process.
     #[serde(default)]
     pub reserved: bool,
-    /// The signal of a stop that came before the guest.
+    /// The signal of a stop that was requested before the external process was attached.
     #[serde(default)]
     pub owed_signal: Option<i32>,
     #[serde(rename = "lodging", default)]
@@ -39,17 +39,17 @@ pub struct Record {
     pub relay: RelayState,
 }
 
-/// How far a guest's output has come.
+/// How far the relaying of an external process's output has come.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub enum RelayState {
     #[default]
     NotBegun,
     Begun,
-    /// It was read to its end.
+    /// The output was read to its end.
     Complete,
 }
 
-/// The cgroup that a guest was given by whoever started it.
+/// The cgroup that an external process was started in.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ExternalCgroup {
     pub path: PathBuf,
@@ -58,14 +58,14 @@ pub struct ExternalCgroup {
 }
 
 impl ExternalCgroup {
-    /// `None` once it is gone, even if another has its name.
+    /// `None` once the cgroup is gone, even if a new one has the same name.
     pub fn cgroup(&self) -> Option<Cgroup> {
         Some(Cgroup::at(&self.path)).filter(|cgroup| cgroup.id().is_ok_and(|id| id == self.id))
     }
 }
 
-/// The cgroup that a run's main process was started in: its own, or its guest's, which may lie
-/// outside it. `None` while it has no such process.
+/// The cgroup that a run's main process was started in: the run's own, or that of its external process, which may lie
+/// outside the run's. `None` while there is no such process.
 pub fn main_cgroup(run: &Cgroup) -> Option<Cgroup> {
     let record = Record::read(run).ok()??;
     if record.reserved { record.external_cgroup?.cgroup() } else { Some(run.clone()) }
@@ -91,16 +91,16 @@ pub fn signal_main(run: &Cgroup, signal: i32) -> Result<()> {
 pub struct Main {
     pub started: Started,
     pub pid_namespace: u32,
-    /// On `CLOCK_BOOTTIME`. A process with this pid that started later is a stranger.
+    /// The latest time at which the process was forked, on `CLOCK_BOOTTIME`. One that started later has reused the pid.
     pub forked_by: Duration,
 }
 
 impl Main {
-    /// The process, alive or not yet reaped, unless the pid has passed to a stranger.
-    /// Its cgroup is no test of that, since a root task can move itself out.
+    /// Opens the process, alive or a zombie, unless its pid has been reused. Its cgroup cannot be used to check that,
+    /// since a root task can move itself out.
     pub fn find(&self) -> Result<Option<Pidfd>> {
         let Some(pid) = self.started.pid else { return Ok(None) };
-        // Opened first: the process that it names is no younger than the one that is looked at.
+        // Open the pidfd first, so that it cannot refer to a newer process than the one whose start time we check.
         let pidfd = Pidfd::open(pid)?;
         Ok(pidfd.filter(|_| process::start_time(pid).is_some_and(|started| started <= self.forked_by)))
     }

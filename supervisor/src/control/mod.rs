@@ -27,7 +27,7 @@ use crate::logs::Logs;
 use crate::protocol::{Name, Notice, Request, RunId, RunState, VERSION};
 use crate::run::{Context, Phase, Run};
 
-/// Names a source of events to epoll. Runs have the numbers after those below, never reused.
+/// Identifies an event source to epoll. Runs get the numbers after the constants below, and none is reused.
 type Token = u64;
 const LISTENER: Token = 0;
 const AGENT: Token = 1;
@@ -49,7 +49,7 @@ pub struct Control {
     termination: SignalFd,
     epoll: OwnedFd,
     listener: UnixListener,
-    /// Given up for a moment when there is no other descriptor for the agent's connection.
+    /// A spare descriptor, which is closed briefly so that the agent can connect even at the descriptor limit.
     spare: Option<OwnedFd>,
     agent: Option<Connection>,
     runs: HashMap<Token, Run>,
@@ -60,14 +60,14 @@ pub struct Control {
 
 impl Control {
     pub fn new(layout: Layout, tree: Cgroup) -> Result<Self> {
-        // Before any thread exists, so that all of them inherit the mask.
+        // Block the signal before any thread exists, so that all of them inherit the mask.
         let signals = SigSet::from(Signal::SIGTERM);
         let termination = signals
             .thread_block()
             .and_then(|()| SignalFd::with_flags(&signals, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC))
             .on("catch", "SIGTERM")?;
 
-        // Bound early, so that the agent can connect and wait while we adopt.
+        // Bind early, so that the agent can connect and wait while we adopt runs.
         let socket = layout.supervisor_socket();
         let _ = std::fs::remove_file(&socket);
         let listener = with_socket_path("listen on", &socket, |path| UnixListener::bind(path))?;
@@ -218,7 +218,7 @@ impl Control {
             self.watch(&agent, AGENT, EventFlags::IN)?;
             self.agent = Some(agent);
             self.reopen_slots();
-            // A new agent may have turned more of them on.
+            // A new agent may have enabled more controllers.
             self.context.controllers =
                 Controllers::of(&self.context.tree).unwrap_or_else(|_| self.context.controllers.clone());
             self.greet()?;
@@ -232,7 +232,7 @@ impl Control {
         let mut notices = vec![Notice::Hello { version: VERSION }];
         notices.extend(runs.map(|run| Notice::Run(run.id.clone(), run.state())));
         let groups = self.context.tolerate(self.context.tree.children()).unwrap_or_default();
-        // Either may be all that a death in the middle of a start or a release has left.
+        // A crash during a start or a release may have left only a group's cgroup, or only its pipes.
         let groups: BTreeSet<_> =
             groups.into_iter().map(|(name, _)| name).chain(self.context.logs.groups()).collect();
         let groups = groups.into_iter().filter_map(|name| name.try_into().ok()).collect();
@@ -242,7 +242,7 @@ impl Control {
         self.collect_log_news()
     }
 
-    /// A new agent may have turned BPF on or off. Afterwards the slots are those of our runs.
+    /// Reopens the exit slots, since a new agent may have turned BPF on or off, and makes them match our runs.
     fn reopen_slots(&mut self) {
         self.context.slots = Slots::open(&self.layout.pins()).ok();
         let Some(slots) = &mut self.context.slots else { return };
@@ -340,7 +340,7 @@ impl Control {
         let is_run = |(leaf, _): &(String, u64)| {
             RunId::from_cgroup(group.as_str(), leaf).is_some_and(|run| self.tokens.contains_key(&run))
         };
-        // Any other child was made for a guest that came after its run had gone.
+        // Any other child cgroup was made for an external process that started after its run was removed.
         if cgroup.children().is_ok_and(|children| !children.iter().any(is_run)) {
             self.context.tolerate(self.context.controllers.remove(&cgroup));
             self.context.logs.close(group);

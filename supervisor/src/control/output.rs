@@ -1,4 +1,4 @@
-//! What the control thread does with news of the log thread and the holder.
+//! How the control thread handles messages from the log thread and the holder.
 
 use taskward_sys::Result;
 

@@ -67,7 +67,7 @@ fn socket(flags: SocketFlags) -> io::Result<OwnedFd> {
 }
 
 impl Connection {
-    /// No call on it blocks.
+    /// Connects to the holder. No call on the connection blocks.
     pub fn open(path: &Path) -> Result<Self> {
         with_socket_path("connect to", path, |path| {
             let socket = socket(SocketFlags::NONBLOCK)?;
@@ -76,7 +76,7 @@ impl Connection {
         })
     }
 
-    /// A send on it waits for room, up to the timeout.
+    /// Accepts a connection, on which a send waits for room up to the timeout.
     fn accept(listener: &OwnedFd, send_timeout: Duration) -> io::Result<Self> {
         let socket = rustix::net::accept_with(listener, SocketFlags::CLOEXEC)?;
         set_socket_timeout(&socket, Timeout::Send, Some(send_timeout))?;

@@ -16,7 +16,7 @@ use super::{Connection, Key, Message, socket};
 use crate::Error;
 use crate::layout::{Layout, with_socket_path};
 
-/// A peer that takes nothing for this long is dropped. It starts afresh when it comes back.
+/// A peer that reads nothing for this long is dropped. It starts afresh when it reconnects.
 const SEND_TIMEOUT: Duration = Duration::from_secs(1);
 
 struct Entry {
@@ -27,16 +27,17 @@ struct Entry {
 
 #[derive(Default)]
 struct Holder {
-    /// In the order of their arrival.
+    /// The entries, in the order in which they arrived.
     entries: BTreeMap<u64, Entry>,
     by_name: HashMap<String, Vec<u64>>,
-    /// In the order in which they connected, so a dead agent's last request comes before a new agent's first.
+    /// The peers, in the order in which they connected, so a dead agent's last request comes before a new agent's
+    /// first.
     peers: BTreeMap<u64, Connection>,
     subscriber: Option<u64>,
     last_number: u64,
 }
 
-/// Keeps what it is given, until killed.
+/// Keeps the descriptors that it is given open, until it is killed.
 pub fn serve(layout: &Layout) -> Result<Infallible, Error> {
     let _lock = lock::acquire(&layout.holder_lock())?.ok_or(Error::AlreadyRunning("holder"))?;
     limits::raise_open_files();
@@ -109,7 +110,7 @@ impl Holder {
             namesakes.push(self.last_number);
         }
         if self.subscriber != Some(sender) {
-            // The subscriber first, so that it has the descriptors before the sender acts on the answer.
+            // Send to the subscriber first, so that it has the descriptors before the sender acts on the answer.
             if is_new {
                 self.peers.retain(|&number, to| Some(number) != self.subscriber || entry.send(to).is_ok());
             }

@@ -25,7 +25,7 @@ const LENGTH_SHIFT: u32 = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Position {
-    /// Nothing has ever been read.
+    /// Nothing has been read from the socket yet.
     Start,
     BetweenFrames,
     Header {
@@ -69,13 +69,13 @@ impl Position {
     }
 }
 
-/// The header that precedes so many bytes of a stream.
+/// The header for a frame of `length` bytes of a stream.
 pub fn header(stream: Stream, length: u16) -> [u8; HEADER_BYTES] {
     let [high, low] = length.to_be_bytes();
     [stream as u8 + 1, 0, 0, 0, 0, 0, high, low]
 }
 
-/// What one stream has in these frames, the last of which may be cut short.
+/// Extracts one stream's bytes from these frames, the last of which may be cut short.
 pub fn payloads(mut frames: &[u8], stream: Stream) -> Vec<u8> {
     let mut output = Vec::new();
     while let Some((&[kind, _, _, _, length @ ..], rest)) = frames.split_first_chunk::<HEADER_BYTES>() {
@@ -125,7 +125,7 @@ pub fn step(socket: BorrowedFd<'_>, pipes: [BorrowedFd<'_>; 2]) -> io::Result<Op
     next.write(socket).map(|()| Some(0))
 }
 
-/// The same for a container with a terminal, whose output has no frames.
+/// Like `step`, for a container with a terminal, whose output has no frames.
 pub fn step_unframed(socket: BorrowedFd<'_>, pipe: BorrowedFd<'_>) -> io::Result<Option<usize>> {
     if !has_been_read(socket) && rustix::io::ioctl_fionread(socket)? > 0 {
         Position::BetweenFrames.write(socket)?;

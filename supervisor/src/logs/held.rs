@@ -36,17 +36,17 @@ pub struct Entry {
     pub descriptors: Vec<Arc<OwnedFd>>,
 }
 
-/// Readable when the holder has sent something.
+/// Our copy of the holder's state. It polls as readable when the holder has sent something.
 pub struct Held {
     socket: PathBuf,
     epoll: OwnedFd,
     connection: Option<Connection>,
     is_synced: bool,
     retry_at: Option<Duration>,
-    /// Each with its place in the order of arrival.
+    /// The entries, each with its position in the order of arrival.
     entries: HashMap<Key, (u64, Entry)>,
     arrivals: u64,
-    /// What the holder has yet to keep or to forget.
+    /// The keys that the holder has yet to be told to keep or to forget.
     unsent: VecDeque<Key>,
 }
 

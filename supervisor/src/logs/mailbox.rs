@@ -20,17 +20,17 @@ impl<T: Default> Mailbox<T> {
 
     pub fn post(&self, change: impl FnOnce(&mut T)) {
         self.peek(change);
-        // Fails only when the counter is full, and the bell is then ringing.
+        // This fails only when the eventfd's counter is full, and it is then readable already.
         let _ = rustix::io::write(&self.bell, &1_u64.to_ne_bytes());
     }
 
     pub fn take<R>(&self, take: impl FnOnce(&mut T) -> R) -> R {
-        // Fails only when the bell is silent already.
+        // This fails only when the eventfd is already clear.
         let _ = rustix::io::read(&self.bell, &mut [0_u8; 8]);
         self.peek(take)
     }
 
-    /// Leaves the bell as it is.
+    /// Gives access to the contents without changing whether the mailbox is readable.
     pub fn peek<R>(&self, look: impl FnOnce(&mut T) -> R) -> R {
         look(&mut self.contents.lock().unwrap_or_else(PoisonError::into_inner))
     }

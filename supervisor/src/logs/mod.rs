@@ -87,7 +87,7 @@ pub(crate) struct Order {
 }
 
 impl Order {
-    /// Adds what an earlier order, which was not carried out, asked for.
+    /// Merges in an earlier order that has not been carried out.
     fn after(self, earlier: Option<Self>) -> Self {
         let Some(mut earlier) = earlier else { return self };
         earlier.relays.extend(self.relays);
@@ -124,12 +124,12 @@ struct Open {
     spec: LogSpec,
     /// The holder had its pipes before this supervisor did.
     was_held: bool,
-    /// The run of each relay that has not ended.
+    /// The run number of each relay that has not ended.
     relays: Vec<u32>,
     is_closing: bool,
 }
 
-/// Readable when there is news to take.
+/// The control thread's handle on the logs. It polls as readable when there is news to take.
 pub(crate) struct Logs {
     directory: PathBuf,
     open: HashMap<Name, HashMap<Name, Open>>,
@@ -138,7 +138,7 @@ pub(crate) struct Logs {
 }
 
 impl Logs {
-    /// Carries on with all that the holder has.
+    /// Starts the log thread, and resumes every pipe and socket that the holder has.
     pub fn start(layout: &Layout) -> Result<Self> {
         let mover = Mover::start(&layout.allocs())?;
         let held = Held::new(layout.holder_socket())?;
@@ -147,7 +147,7 @@ impl Logs {
         loop {
             logs.hear_holder();
             let left = Timespec::try_from(until.saturating_sub(clock::monotonic())).unwrap_or_default();
-            // It has a deadline if there is no holder, and then there is nothing to wait for.
+            // `held` has a retry deadline only if there is no holder, and then there is nothing to wait for.
             if logs.held.is_synced()
                 || logs.held.deadline().is_some()
                 || poll(&mut [PollFd::new(&logs.held, PollFlags::IN)], Some(&left)) == Ok(0)
@@ -165,7 +165,7 @@ impl Logs {
                 Label::Pipes(task, spec) => {
                     let Ok(pipes) = descriptors.try_into() else { continue };
                     let open = Open { pipes, spec, was_held: true, relays: Vec::new(), is_closing: false };
-                    // A relay that came first has opened them already.
+                    // A relay that arrived first may have opened the pipes already.
                     let tasks = self.open.entry(task.group.clone()).or_default();
                     tasks.entry(task.name.clone()).or_insert(open).was_held = true;
                     self.order(&task, |_| {});
@@ -236,7 +236,7 @@ impl Logs {
         self.get(&run.task).is_some()
     }
 
-    /// The pipes go once the log thread has moved all that is left.
+    /// Closes a group's logs. The pipes are removed once the log thread has moved the remaining output.
     pub fn close(&mut self, group: &Name) {
         let Some(tasks) = self.open.get_mut(group) else { return self.remove_pipes(group) };
         tasks.values_mut().for_each(|open| open.is_closing = true);
@@ -245,7 +245,7 @@ impl Logs {
         }
     }
 
-    /// Those that have pipes, open or not.
+    /// The groups that have pipes, whether open or not.
     pub fn groups(&self) -> impl Iterator<Item = String> {
         let entries = std::fs::read_dir(&self.directory).into_iter().flatten().flatten();
         entries
@@ -272,7 +272,7 @@ impl Logs {
         (ended, flushed.into_iter().map(|(task, number)| RunId { task, number }).collect())
     }
 
-    /// For a loss of unknown size.
+    /// Reports a loss of output whose size is unknown.
     pub fn report_trouble(&self, task: &TaskId, cause: String) {
         self.mover.news.post(|news| news.add_trouble(task, 0, cause));
     }
@@ -283,7 +283,7 @@ impl Logs {
 
     fn forget_closed(&mut self, task: &TaskId) {
         let Some(tasks) = self.open.get_mut(&task.group) else { return };
-        // It may have been opened again since.
+        // The task's logs may have been opened again since.
         if tasks.get(&task.name).is_some_and(|open| open.is_closing && open.relays.is_empty()) {
             tasks.remove(&task.name);
             self.held.forget(pipes_key(task));

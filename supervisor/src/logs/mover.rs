@@ -26,8 +26,8 @@ use crate::protocol::TaskId;
 
 /// An epoll token is a task's number, and those start at 1.
 const ORDERS: u64 = 0;
-/// A splice holds the pipe's lock, on which the writer spins. So after a move of about one write, a
-/// flood is given a moment to fill its pipe.
+/// A splice holds the pipe's lock, on which the writer spins. So after moving an amount in this range, we pause to let
+/// a fast writer fill its pipe.
 const PART_OF_A_FLOOD: Range<u64> = 32 << 10..512 << 10;
 const GATHER: Duration = Duration::from_micros(100);
 const STALL_TIMEOUT: Duration = Duration::from_millis(250);
@@ -58,7 +58,7 @@ struct Table {
 }
 
 struct Slot {
-    /// `None` while a thread works on it.
+    /// `None` while a thread is working on this task's output.
     output: Option<Output>,
     order: Option<Order>,
     watched: Vec<Arc<OwnedFd>>,
@@ -91,7 +91,8 @@ impl Mover {
         let thread = table.current_thread + 1;
         let work = move || {
             if let Err(error) = mover.run(thread) {
-                // Tasks would block for ever on their pipes. A successor starts afresh.
+                // Without a log thread tasks would block for ever on their pipes, so exit and let a successor take
+                // over.
                 eprintln!("{error}");
                 std::process::exit(1)
             }
@@ -104,7 +105,7 @@ impl Mover {
         Ok(())
     }
 
-    /// Returns once another thread has taken its place.
+    /// The log thread's loop. It returns once another thread has replaced this one.
     fn run(&self, thread: u64) -> Result<()> {
         let mut events = Vec::with_capacity(64);
         loop {
@@ -149,7 +150,7 @@ impl Mover {
                 slot.order.take().into_iter().for_each(|order| output.obey(order));
                 return Some((number, output));
             }
-            // A stalled thread has it, and its pipes would wake us again and again.
+            // A stalled thread has this task, so stop watching its pipes, which would keep waking us.
             slot.watched.drain(..).for_each(|descriptor| self.unwatch(descriptor));
         }
         None
@@ -179,7 +180,7 @@ impl Mover {
         self.table.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Zero turns it off.
+    /// A time of zero turns the timer off.
     fn set_stall_timer(&self, time: Duration) -> Result<()> {
         let setting =
             Itimerspec { it_interval: Timespec::default(), it_value: time.try_into().unwrap_or_default() };

@@ -15,7 +15,7 @@ use crate::protocol::TaskId;
 pub struct Output {
     pub task: TaskId,
     sinks: [Sink; 2],
-    /// Only the first is read, which keeps the output of successive containers in order.
+    /// Only the first relay is read, which keeps the output of successive containers in order.
     relays: VecDeque<Relay>,
     /// The run that waits for its output to be moved.
     flush: Option<u32>,
@@ -45,7 +45,7 @@ impl Output {
         self.is_closing = order.close;
     }
 
-    /// Those that mean more work when they are readable.
+    /// The descriptors that mean more work when they are readable.
     pub fn descriptors(&self) -> Vec<Arc<OwnedFd>> {
         let socket = self.relays.front().and_then(Relay::socket);
         self.sinks.iter().map(|sink| &sink.pipe).chain(socket).cloned().collect()

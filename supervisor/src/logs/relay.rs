@@ -13,7 +13,7 @@ use super::frames;
 use crate::holder::Key;
 use crate::protocol::{LogSpec, RunId};
 
-/// A flood gives way to the other tasks after this many.
+/// A busy container yields to the other tasks after this many steps.
 const STEPS_AT_A_TIME: usize = 256;
 /// The Engine stops reading a container's output when it has this much that we have not taken.
 const ENGINE_BUFFER_BYTES: u64 = 1_000_000;
@@ -34,10 +34,10 @@ pub struct Attachment {
 pub struct Relay {
     pub key: Key,
     pub attachment: Attachment,
-    /// The first is being read.
+    /// The sockets to read in turn. The first is the current one.
     sockets: Vec<Arc<OwnedFd>>,
     last_served: Option<Duration>,
-    /// When we last came back after a pause, and how much we have moved since.
+    /// When we last resumed after a pause. The next field counts the bytes moved since then.
     resumed_unix_nanos: i64,
     bytes_since_resumed: u64,
     /// The stream broke off, or ended because the Engine did.
@@ -57,12 +57,12 @@ impl Relay {
         }
     }
 
-    /// `None` once all have ended.
+    /// The socket being read, or `None` once all have ended.
     pub fn socket(&self) -> Option<&Arc<OwnedFd>> {
         self.sockets.first()
     }
 
-    /// Its container may never have been started, and the Engine does not hang up on such a one.
+    /// Whether no output was ever read. The container may never have started, and then the Engine never hangs up.
     pub fn has_carried_nothing(&self) -> bool {
         self.sockets.iter().all(|socket| !frames::has_been_read(socket.as_fd()))
     }

@@ -1,4 +1,4 @@
-//! One stream's way from its pipe into its files.
+//! Moves one stream from its pipe into its files.
 //!
 //! Bytes move only by `splice`, which takes from the pipe exactly what reached the file. No byte is
 //! ever in our memory alone, so a kill at any instant loses and repeats nothing.
@@ -18,7 +18,7 @@ use crate::protocol::{LogSpec, Name};
 
 /// Within this much of its size limit, a file ends at the next line break.
 const LINE_MARGIN: u64 = 16 * 1024;
-/// A pipe that we find full at its first size is raised to this.
+/// A busy pipe is enlarged from its default size to this.
 const BUSY_PIPE_BYTES: usize = 1 << 20;
 const FIRST_PIPE_BYTES: u64 = 64 * 1024;
 /// How many names in a row may be taken by something else before we give up for now.
@@ -49,7 +49,7 @@ impl Sink {
         let held = rustix::io::ioctl_fionread(&self.pipe).unwrap_or(0);
         let mut left = held;
         if left >= FIRST_PIPE_BYTES / 2 && !std::mem::replace(&mut self.enlarged, true) {
-            // Only speed depends on it.
+            // A failure is ignored, since only speed depends on the pipe's size.
             let _ = rustix::pipe::fcntl_setpipe_size(&self.pipe, BUSY_PIPE_BYTES);
         }
         self.write(&mut left, allocs).map(|()| held - left).map_err(|cause| {
@@ -73,7 +73,7 @@ impl Sink {
                 _ => ((room - LINE_MARGIN).min(*left), false),
             };
             let moved = match splice(&self.pipe, None, &file, None, length as usize, SpliceFlags::NONBLOCK) {
-                // The task can read its own pipe.
+                // The pipe may be empty after all, since the task can read its own pipe.
                 Err(Errno::AGAIN) => 0,
                 other => other.on("write the log of", self.task.as_str())? as u64,
             };
@@ -122,7 +122,7 @@ impl Sink {
                 other => other?,
             };
             for &old in existing.iter().rev().skip((self.spec.max_files as usize).saturating_sub(1)) {
-                // What the task has turned into a directory stays.
+                // A name that the task has turned into a directory cannot be removed, and stays.
                 let _ = directory.remove_file(&name(old));
             }
             return Ok(file);

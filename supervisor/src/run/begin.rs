@@ -1,4 +1,4 @@
-//! How a run comes by its main process: as our child, as the child of an init of ours, or as a guest.
+//! How a run gets its main process: as our child, as the child of a sandbox's init, or from a driver.
 
 use std::path::Path;
 use std::time::Duration;
@@ -23,7 +23,7 @@ enum Error {
 type Result<T> = std::result::Result<T, Error>;
 
 impl Run {
-    /// A failure to start is a run too: one that has ended.
+    /// Starts a run. If that fails, the result is a run that has already ended.
     pub fn start(id: RunId, launch: &Launch, context: &mut Context) -> Self {
         let record = Record { tag: launch.tag, logs: launch.logs.clone(), ..Record::default() };
         Self::begin(id, record, context, |run, context| run.launch(launch, context))
@@ -87,7 +87,7 @@ impl Run {
     pub(super) fn await_fork(&mut self, gate: Gate, context: &mut Context) -> Phase {
         let outcome = match gate.progress() {
             Progress::Pending => return Phase::Forking { gate },
-            // Its init never reaps it, so the pid is its own for as long as that lives.
+            // The init never reaps the task, so the pid cannot be reused while the init lives.
             Progress::Forked(pid) => match (Pidfd::open(pid), &self.init) {
                 (Ok(Some(main)), Some(init)) if !init.wait_for_exit(Duration::ZERO) => {
                     return self.admit(pid, main, gate, context);
@@ -106,7 +106,7 @@ impl Run {
         self.name_main(Started { pid: Some(pid), unix_nanos: clock::unix_nanos() }, context);
         let armed = self.arm(context).map_err(Error::from);
         if let Err(error) = armed.and_then(|()| Ok(self.record.write(&self.cgroup)?)) {
-            // Closing the gate sends the child away.
+            // Closing the gate makes the child exit.
             return Phase::Failing { main, outcome: Outcome::Hindered(error.to_string()) };
         }
         gate.open();
@@ -118,10 +118,10 @@ impl Run {
             Some(Main { started, pid_namespace: context.pid_namespace, forked_by: clock::since_boot() });
     }
 
-    /// A guest that is gone already has an unknown exit, which only whoever started it can tell.
+    /// Attaches an external process. If it is already gone its exit is unknown, and only its driver can tell it.
     pub fn attach(&mut self, process: &ExternalProcess, context: &mut Context) {
         let Phase::Reserved = self.phase else { return };
-        // Opened first: if the pid has the right cgroup afterwards, the pidfd is no stranger's.
+        // Open the pidfd first: if the pid is in the right cgroup afterwards, the pidfd refers to the right process.
         let main = process.started.pid.and_then(|pid| context.tolerate(Pidfd::open(pid))?);
         let external_cgroup = process.started.pid.and_then(cgroup::of_process).and_then(|path| {
             let end = path.find(&process.proof)?;

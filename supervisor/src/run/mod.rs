@@ -28,7 +28,7 @@ use crate::protocol::{End, Outcome, RunId, RunState, Started, Witness};
 use crate::record::Record;
 use crate::spawn::{Gate, Progress};
 
-/// How long an exit waits for the last output to reach its file. A slow disk delays no restart more.
+/// How long an exit waits for the last output to reach its file. This bounds how much a slow disk delays a restart.
 const FLUSH_TIMEOUT: Duration = Duration::from_millis(500);
 /// How long another process is given to reap a dead orphan.
 const REAP_TIMEOUT: Duration = Duration::from_secs(3);
@@ -41,21 +41,21 @@ pub struct Context {
     /// `None` where BPF is off.
     pub slots: Option<Slots>,
     pub logs: Logs,
-    /// For the agent's log. Only the latest is kept while no agent listens.
+    /// A warning for the agent's log. Only the latest is kept while no agent is connected.
     pub warning: Option<String>,
-    /// Inits of runs that are gone, which were not yet dead enough to be reaped.
+    /// The inits of removed runs that could not be reaped yet.
     pub unreaped: Vec<Pidfd>,
 }
 
 impl Context {
-    /// For a failure that the run can outlive.
+    /// Turns a failure that the run can survive into a warning.
     pub fn tolerate<T>(&mut self, result: Result<T, impl ToString>) -> Option<T> {
         result.map_err(|error| self.warning = Some(error.to_string())).ok()
     }
 }
 
 pub enum Phase {
-    /// Its guest has yet to be named.
+    /// The run is waiting to be told of its external process.
     Reserved,
     /// The init of its sandbox has yet to fork the main process.
     Forking {
@@ -73,7 +73,7 @@ pub enum Phase {
     Running {
         main: Pidfd,
     },
-    /// It is not our child and has no slot, so only its pidfd can tell, and only once it is reaped.
+    /// The process is not our child and has no slot, so only its pidfd has the status, and only once it is reaped.
     Reaping {
         main: Pidfd,
         until: Duration,
@@ -105,14 +105,14 @@ pub struct Run {
 }
 
 impl Run {
-    /// The slots that it has: its own, and its guest's.
+    /// The ids of the run's exit slots: that of its own cgroup, and that of its external process's.
     pub fn slots(&self) -> impl Iterator<Item = u64> + use<> {
         self.cgroup_id
             .into_iter()
             .chain(self.record.external_cgroup.as_ref().map(|external_cgroup| external_cgroup.id))
     }
 
-    /// Points the last of its slots at its main process.
+    /// Points the run's last exit slot at its main process.
     pub fn arm(&self, context: &mut Context) -> Result<(), taskward_ebpf::Error> {
         let place =
             if self.outside().is_some() { CgroupLocation::Outside } else { CgroupLocation::AmongRuns };
@@ -126,7 +126,7 @@ impl Run {
         }
     }
 
-    /// Its guest's cgroup, if that is not beneath its own.
+    /// The external process's cgroup, if that is not beneath the run's own.
     fn outside(&self) -> Option<Cgroup> {
         self.record
             .external_cgroup
@@ -185,14 +185,14 @@ impl Run {
         }
     }
 
-    /// A repeat can bring the deadline forward, but sends no second signal: many programs take
-    /// that as an order to skip their clean-up.
+    /// Stops the run. A repeated call can bring the deadline forward, but sends no second signal, since many programs
+    /// take that as an order to skip their cleanup.
     pub fn stop(&mut self, signal: i32, kill_at: Duration, context: &mut Context) {
         if self.record.end.is_some() {
             return;
         }
         match self.phase {
-            // No program runs yet that could be asked.
+            // No program is running yet, so there is nothing to signal.
             Phase::Forking { .. } => return self.phase = self.finish(exit::now(Outcome::NeverRan), context),
             Phase::Reserved => self.record.owed_signal = Some(signal),
             _ if self.record.kill_at.is_none() => self.ask_to_stop(signal, context),
@@ -213,7 +213,7 @@ impl Run {
         );
     }
 
-    /// The log thread has moved what this run wrote.
+    /// Called when the log thread has moved what this run wrote.
     pub fn flushed(&mut self, context: &mut Context) {
         if let Phase::Flushing { .. } = self.phase {
             self.phase = self.settle(context);
@@ -284,21 +284,21 @@ impl Run {
         }
     }
 
-    /// `dead` is its main process, which is reaped if it is our child.
+    /// Gathers what is known of the exit. `dead` is the main process, which is reaped if it is our child.
     pub fn evidence(&self, dead: Option<&Pidfd>, context: &mut Context) -> Evidence {
         let slot = context.slots.as_ref().zip(self.slots().last()).map(|(slots, cgroup)| slots.exit(cgroup));
         let slot = slot.and_then(|exit| context.tolerate(exit)?);
         let seen = dead.and_then(Pidfd::reap).map(|status| (status, Witness::Wait));
         let unseen = dead.zip(self.record.main).filter(|_| seen.is_none() && slot.is_none());
         let zombie = unseen.and_then(|(dead, main)| dead.zombie(main.started.pid?));
-        // A guest's cgroup may be removed before its count is read, and a count needs a controller.
+        // Check the slots too: an external cgroup may be removed before its OOM count is read, or have no controller.
         let marked = |slots: &Slots| self.slots().any(|cgroup| slots.oom_killed(cgroup).unwrap_or(false));
         let oom_killed =
             context.controllers.oom_killed(&self.processes()) || context.slots.as_ref().is_some_and(marked);
         Evidence { seen, slot, zombie, oom_killed }
     }
 
-    /// The main process is gone.
+    /// Records that the main process is gone.
     pub fn finish(&mut self, end: End, context: &mut Context) -> Phase {
         self.record.end = Some(end);
         self.save(context);

@@ -1,4 +1,4 @@
-//! Whether a guest's output is being relayed, and whether all of it was.
+//! Whether an external process's output is being relayed, and whether all of it was.
 
 use std::time::Duration;
 
@@ -14,7 +14,7 @@ impl Run {
         }
     }
 
-    /// The Engine hangs up after a container's exit, so an earlier end is not the proper one.
+    /// The Engine normally hangs up after a container's exit, so a relay that ends earlier is incomplete.
     pub fn relay_ended(&mut self, relay: &Relay, context: &mut Context) {
         let is_alive = matches!(&self.phase, Phase::Running { main } if !main.wait_for_exit(Duration::ZERO));
         if !relay.is_cut && !is_alive && !context.logs.has_relay(&self.id) {
@@ -22,7 +22,7 @@ impl Run {
         }
     }
 
-    /// What to tell the agent if the run has a guest whose output nothing carries.
+    /// The notice for the agent, if the run has an external process whose output is not being relayed.
     pub fn detachment(&self, context: &Context) -> Option<Notice> {
         let is_due =
             self.record.reserved && self.record.main.is_some() && self.record.relay != RelayState::Complete;

@@ -16,7 +16,7 @@ use super::plan::Plan;
 
 /// From `linux/sched.h`. The libc crate's constant overflows its type.
 const CLONE_INTO_CGROUP: u64 = 0x2_0000_0000;
-/// With fewer, a thread costs more than it saves.
+/// With fewer descriptors than this, forking from a separate thread costs more than it saves.
 const MANY_DESCRIPTORS: c_int = 256;
 
 pub fn fork(plan: &mut Plan<'_>, gate: BorrowedFd<'_>, cgroup: &Cgroup) -> Result<(u32, Pidfd)> {
@@ -38,15 +38,15 @@ pub fn fork(plan: &mut Plan<'_>, gate: BorrowedFd<'_>, cgroup: &Cgroup) -> Resul
     }
 }
 
-/// Once it has been, since a new descriptor may fill a hole far below the highest.
+/// Whether the descriptor table is large. It stays true, since a new descriptor may fill a hole far below the highest.
 fn has_large_table(newest: BorrowedFd<'_>) -> bool {
     static IS_LARGE: AtomicBool = AtomicBool::new(false);
     IS_LARGE.fetch_or(newest.as_raw_fd() > MANY_DESCRIPTORS, Ordering::Relaxed);
     IS_LARGE.load(Ordering::Relaxed)
 }
 
-/// Forks from a thread that has let go of our descriptors. Otherwise each child would copy and close
-/// those of all other tasks, and keep a table of that size for life. `None` if no child was made.
+/// Forks from a thread that has closed its copy of our descriptors. Otherwise each child would copy and close those of
+/// all other tasks, and keep a table of that size for life. `None` if no child was made.
 fn clone_unburdened(plan: &mut Plan<'_>, gate: BorrowedFd<'_>, cgroup: &Cgroup) -> Option<u32> {
     let gate = gate.as_raw_fd();
     let work = move || {
@@ -81,7 +81,7 @@ fn clone_into(plan: &Plan<'_>, gate: BorrowedFd<'_>, cgroup: BorrowedFd<'_>) -> 
     }
 }
 
-/// As good as `clone_into`, because the child does nothing before its gate opens.
+/// This is as safe as `clone_into`, because the child does nothing before its gate opens.
 fn fork_then_move(plan: &Plan<'_>, gate: BorrowedFd<'_>, cgroup: &Cgroup) -> Result<(u32, Pidfd)> {
     // SAFETY: the child runs only `Plan::run`.
     let pid = match unsafe { libc::fork() } {
@@ -92,7 +92,7 @@ fn fork_then_move(plan: &Plan<'_>, gate: BorrowedFd<'_>, cgroup: &Cgroup) -> Res
     Ok((pid, watch(pid, cgroup, cgroup.add(pid))?))
 }
 
-/// Takes hold of a child that is at its gate, or else ends it.
+/// Opens a pidfd for a child that waits at its gate, or kills the child if that fails.
 fn watch(pid: u32, cgroup: &Cgroup, placed: Result<()>) -> Result<Pidfd> {
     let pidfd = placed.and_then(|()| Pidfd::open(pid));
     let pidfd = pidfd.and_then(|pidfd| pidfd.ok_or(Errno::SRCH).on("watch the child in", cgroup.path()));

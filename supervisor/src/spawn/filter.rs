@@ -1,6 +1,7 @@
 //! A seccomp filter that refuses new user namespaces, and nothing else. Nothing here allocates.
 //!
-//! In one, a task that has made itself uid 0 could mount its own cgroup, lift its limits and rewrite its record.
+//! In a new user namespace, a task that has made itself uid 0 could mount its own cgroup, lift its limits and rewrite
+//! its record.
 
 use libc::{BPF_ABS, BPF_ALU, BPF_AND, BPF_JEQ, BPF_JMP, BPF_JSET, BPF_LD, BPF_RET, BPF_W, sock_filter};
 use rustix::io::Result;
@@ -22,7 +23,7 @@ const fn op(code: u32, k: u32, jt: u8, jf: u8) -> sock_filter {
 
 const LOAD: u32 = BPF_LD | BPF_W | BPF_ABS;
 const EQUALS: u32 = BPF_JMP | BPF_JEQ;
-/// Offsets in what the filter is given.
+/// Offsets into `seccomp_data`.
 const NUMBER: u32 = 0;
 const ARCHITECTURE: u32 = 4;
 const FLAGS: u32 = 16;
@@ -37,7 +38,7 @@ static PROGRAM: [sock_filter; 15] = [
     op(LOAD, NUMBER, 0, 0),
     op(EQUALS, CALLS.2[0], 3, 0),
     op(EQUALS, CALLS.2[1], 2, 0),
-    // Its flags are out of a filter's sight. Told that it is missing, libc uses `clone`.
+    // A filter cannot read `clone3`'s flags, so it gets `ENOSYS`, which makes libc fall back to `clone`.
     op(EQUALS, CLONE3, 0, 4),
     op(BPF_RET, libc::SECCOMP_RET_ERRNO | libc::ENOSYS as u32, 0, 0),
     op(LOAD, FLAGS, 0, 0),

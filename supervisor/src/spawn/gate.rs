@@ -18,7 +18,7 @@ use crate::protocol::Launch;
 
 pub struct Gate {
     socket: OwnedFd,
-    /// Only to explain a failure.
+    /// Kept only to explain a failure.
     launch: Box<Launch>,
 }
 
@@ -26,9 +26,9 @@ pub enum Progress {
     Pending,
     /// The task of a new sandbox has this pid, and waits.
     Forked(u32),
-    /// It reached its program, or was killed on the way.
+    /// The child executed its program, or was killed before that.
     Passed,
-    /// With its errno.
+    /// The child failed, with this message and errno.
     Failed(String, u8),
 }
 
@@ -51,7 +51,7 @@ pub enum Step {
 pub struct Failure {
     step: Step,
     pub errno: Errno,
-    /// Which of the sandbox's mounts.
+    /// The index of the sandbox mount that failed.
     index: u16,
 }
 
@@ -85,7 +85,7 @@ pub fn checked(result: impl Into<i64>) -> rustix::io::Result<i32> {
 }
 
 impl Gate {
-    /// With the child's end.
+    /// Returns the gate and the child's end of it.
     pub(super) fn new(launch: &Launch) -> rustix::io::Result<(Self, OwnedFd)> {
         let (socket, childs_end) =
             rustix::net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;

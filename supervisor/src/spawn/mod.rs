@@ -35,10 +35,10 @@ use crate::protocol::Launch;
 /// What the child gets as its standard input, output and error.
 #[derive(Clone, Copy)]
 pub enum Streams<'a> {
-    /// No input, and the paths that it opens for the other two.
+    /// No input, and the paths that the child opens for stdout and stderr.
     Outputs([&'a Path; 2]),
     Pipes([BorrowedFd<'a>; 3]),
-    /// All three, and its controlling terminal.
+    /// A terminal for all three streams, which also becomes the controlling terminal.
     Terminal(BorrowedFd<'a>),
 }
 
@@ -46,9 +46,9 @@ pub enum Streams<'a> {
 #[derive(Clone, Copy)]
 pub struct Destination<'a> {
     pub cgroup: &'a Cgroup,
-    /// The files through which it joins the cgroup's v1 twins.
+    /// The files through which the child joins the matching v1 cgroups.
     pub twins: &'a [PathBuf],
-    /// A process whose sandbox it shares. Without one, a launch with a sandbox gets a new one.
+    /// A process whose sandbox the child shares. Without one, a launch with a sandbox gets a new sandbox.
     pub beside: Option<&'a Pidfd>,
 }
 

@@ -45,13 +45,13 @@ impl Strings {
 
 pub struct Plan<'a> {
     program: CString,
-    /// If there are any, the program is the first of these that is a file.
+    /// If this is not empty, the program is the first of these paths that is a file.
     candidates: Vec<CString>,
     arguments: Strings,
     environment: Strings,
     directory: CString,
-    /// The standard streams are in one of these two. The runtime keeps 0 to 2 open, so no
-    /// descriptor here is among them.
+    /// The standard streams come from either these descriptors or `paths`. Rust's runtime keeps 0 to 2 open, so no
+    /// descriptor here is one of those.
     descriptors: Vec<c_int>,
     paths: Vec<CString>,
     terminal: bool,
@@ -62,9 +62,9 @@ pub struct Plan<'a> {
     network: Option<CString>,
     /// Set for a new sandbox.
     root: Option<Root>,
-    /// Set to share one.
+    /// Set to share the sandbox of this process.
     beside: Option<&'a Pidfd>,
-    /// Set for either.
+    /// Set for any sandbox, new or shared.
     capabilities: Option<u64>,
 }
 
@@ -111,7 +111,7 @@ impl<'a> Plan<'a> {
     }
 
     pub fn run(&self, gate: BorrowedFd<'_>) -> ! {
-        // While the descriptor that names them is open.
+        // Join the namespaces now, while the descriptor that refers to them is still open.
         let kinds = ThreadNameSpaceType::MOUNT
             | ThreadNameSpaceType::INTER_PROCESS_COMMUNICATION
             | ThreadNameSpaceType::NETWORK;
@@ -127,7 +127,8 @@ impl<'a> Plan<'a> {
             for (target, &fd) in (0..).zip(&self.descriptors) {
                 libc::dup2(fd, target);
             }
-            // Before waiting, or this child would keep its own gate open after the supervisor's death.
+            // Close the other descriptors before waiting, or the child would keep its own gate open after the
+            // supervisor died.
             libc::dup2(gate.as_raw_fd(), GATE);
             libc::fcntl(GATE, libc::F_SETFD, libc::FD_CLOEXEC);
             libc::syscall(libc::SYS_close_range, GATE + 1, u32::MAX, 0);
@@ -155,7 +156,7 @@ impl<'a> Plan<'a> {
         await_gate();
         self.settle()?;
         root.enter()?;
-        // With the host's own, it could change that device's owner and mode.
+        // Reopen the sandbox's `/dev/null`: through the host's, the task could change that device's owner and mode.
         let null = rustix::fs::open(c"/dev/null", OFlags::RDWR | OFlags::CLOEXEC, Mode::empty())
             .during(Step::Descriptors)?;
         // SAFETY: it takes numbers, and no Rust value owns descriptor 0.
@@ -176,7 +177,7 @@ impl<'a> Plan<'a> {
             .during(Step::Namespaces)
     }
 
-    /// Returns in the task, with a pipe that closes in silence once its parent has become the init.
+    /// Forks the task, and returns in it with a pipe that closes without data once its parent has become the init.
     fn fork_task(&self) -> Result<OwnedFd, Failure> {
         // SAFETY: this process has one thread, so no other loses anything.
         checked(unsafe { libc::unshare(libc::CLONE_NEWNS | libc::CLONE_NEWIPC) }).during(Step::Namespaces)?;
@@ -209,7 +210,7 @@ impl<'a> Plan<'a> {
         became.map(|_| ready).during(Step::Init)
     }
 
-    /// All that needs the host's files.
+    /// Does the setup that needs the host's files.
     fn settle(&self) -> Result<(), Failure> {
         // SAFETY: these take numbers, and null-terminated strings that `self` keeps alive.
         unsafe {
@@ -254,7 +255,7 @@ impl<'a> Plan<'a> {
     }
 }
 
-/// In memory, so that it needs no filesystem that allows execution.
+/// Puts the init in a memfd, so that it needs no filesystem that allows execution.
 fn load_init() -> rustix::io::Result<OwnedFd> {
     let create = |flags| rustix::fs::memfd_create(c"taskward-init", MemfdFlags::CLOEXEC | flags);
     // Before Linux 6.3 the flag is unknown, and every such file is executable.
@@ -281,7 +282,7 @@ fn await_gate() {
 }
 
 fn exit(code: c_int) -> ! {
-    // SAFETY: it takes a number, and runs none of the parent's handlers.
+    // SAFETY: the call takes a number, and runs none of the parent's handlers.
     unsafe { libc::_exit(code) }
 }
 

@@ -1,4 +1,4 @@
-//! What a child gives up before its program. Nothing here allocates.
+//! Drops a child's privileges before it executes its program. Nothing here allocates.
 //!
 //! rustix changes only the calling thread, where libc would wait for threads that a fork has left behind.
 
@@ -27,13 +27,13 @@ impl Account {
     }
 }
 
-/// Leaves just those of the capabilities that we have, through any exec, and no way to gain more.
+/// Keeps only these capabilities, if we have them, across any exec, and prevents gaining more.
 pub fn confine(account: Option<&Account>, capabilities: u64) -> Result<()> {
     let kept = CapabilitySet::from_bits_retain(capabilities) & thread::capabilities(None)?.permitted;
     let each = || (0..u64::BITS).map(|bit| CapabilitySet::from_bits_retain(1 << bit));
     for capability in each().filter(|&capability| !kept.contains(capability)) {
         match thread::remove_capability_from_bounding_set(capability) {
-            // Past the last that this kernel knows.
+            // This capability is beyond the last one that the kernel knows.
             Err(Errno::INVAL) => break,
             other => other?,
         }
@@ -45,6 +45,6 @@ pub fn confine(account: Option<&Account>, capabilities: u64) -> Result<()> {
         thread::configure_capability_in_ambient_set(capability, true)?;
     }
     thread::set_no_new_privs(true)?;
-    // With this one it has all that a user namespace would give it.
+    // With `SYS_ADMIN` the task already has all that a user namespace would give it, so no filter is needed.
     if kept.contains(CapabilitySet::SYS_ADMIN) { Ok(()) } else { super::filter::install() }
 }

@@ -1,7 +1,7 @@
 //! Builds a task's root, in a mount namespace of its own. Only [`Root::new`] allocates.
 //!
-//! The root is the task's directory, which is hostile. So every tree is made ready among the host's
-//! paths, detached, and attached only once the root has changed and no link can lead outside it.
+//! The root is the task's directory, which cannot be trusted. So every tree is made ready among the host's paths,
+//! detached, and attached only once the root has changed and no link can lead outside it.
 
 use std::cell::Cell;
 use std::ffi::{CStr, CString};
@@ -20,7 +20,7 @@ use super::c_path;
 use super::gate::{During, Failure, Step};
 use crate::protocol::{Bind, Sandbox};
 
-/// With these a task that has `mknod` cannot reach a disk through a device node of their own.
+/// With these flags, a task that has `mknod` cannot reach a disk through a device node that it creates.
 const HARMLESS: MountAttrFlags = MountAttrFlags::MOUNT_ATTR_NOSUID.union(MountAttrFlags::MOUNT_ATTR_NODEV);
 const INERT: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV).union(MountFlags::NOEXEC);
 
@@ -75,7 +75,7 @@ impl Root {
         })
     }
 
-    /// The init shares the mount namespace, and its root changes with ours.
+    /// Enters the new root. The init shares the mount namespace, so its root changes with ours.
     pub fn enter(&self) -> std::result::Result<(), Failure> {
         let each = |act: fn(&Graft) -> Result<()>| {
             let mut binds = self.binds.iter().enumerate();
@@ -139,7 +139,7 @@ fn take(source: &CStr, attributes: MountAttrFlags, propagation: MountPropagation
     copy_tree(source, attributes, propagation)
 }
 
-/// A file covers a link itself, since `/etc/resolv.conf` is often one that leads nowhere in here.
+/// A file is mounted over a symlink itself, since `/etc/resolv.conf` is often a link that dangles in the sandbox.
 fn attach(tree: &OwnedFd, target: &CStr) -> Result<()> {
     let mut flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH;
     if FileType::from_raw_mode(rustix::fs::fstat(tree)?.st_mode).is_dir() {
@@ -151,9 +151,9 @@ fn attach(tree: &OwnedFd, target: &CStr) -> Result<()> {
     rustix::mount::move_mount(tree, c"", CWD, target, flags)
 }
 
-/// Stacks the old root on the new and takes it off, which needs no directory in the new one.
+/// Pivots by stacking the old root on the new one and unmounting it, which needs no directory in the new root.
 fn pivot(root: &OwnedFd) -> Result<()> {
-    // It must be attached somewhere, and this directory is certain to exist.
+    // The new root must be attached somewhere, and this directory is certain to exist.
     attach(root, c"/proc")?;
     rustix::process::fchdir(root)?;
     rustix::process::pivot_root(c".", c".")?;
@@ -169,7 +169,7 @@ fn hide(path: &CStr) -> Result<()> {
     }
 }
 
-/// New ones, mounted over the host's and copied from there.
+/// Mounts a new `/dev`, `/sys` and `/proc` over the host's, and returns detached copies of them.
 fn kernel_filesystems() -> Result<[(&'static CStr, OwnedFd); 3]> {
     mount(c"tmpfs", c"/dev", c"tmpfs", MountFlags::NOSUID | MountFlags::NOEXEC, c"mode=755,size=64k")?;
     for (path, major, minor) in DEVICES {

@@ -42,7 +42,7 @@ impl Cgroup {
         &self.0
     }
 
-    /// A descendant. A leading slash does not leave this cgroup.
+    /// A descendant cgroup. A leading slash is ignored, so the name is always relative to this cgroup.
     pub fn child(&self, name: &str) -> Self {
         match name.trim_matches('/') {
             "" => self.clone(),
@@ -54,7 +54,7 @@ impl Cgroup {
         self.0.is_dir()
     }
 
-    /// Fails if it exists.
+    /// Creates the cgroup, and fails if it exists.
     pub fn create_new(&self) -> Result<()> {
         fs::create_dir(&self.0).on("create the cgroup", &self.0)
     }
@@ -141,13 +141,13 @@ impl Cgroup {
             }
             self.kill()?;
             let timeout = Timespec::try_from(KILL_INTERVAL).ok();
-            // An interrupted wait only makes for an early second look.
+            // An interrupted wait only makes the next check come early.
             let _ = poll(&mut [PollFd::new(&events, PollFlags::PRI)], timeout.as_ref());
         }
         Ok(())
     }
 
-    /// Removes it and everything beneath it, all of which must be empty.
+    /// Removes the cgroup and everything beneath it, all of which must be empty.
     pub fn remove_tree(&self) -> Result<()> {
         if self.remove().is_ok() {
             return Ok(());
@@ -156,7 +156,7 @@ impl Cgroup {
         self.remove()
     }
 
-    /// Fails while it has a process or a child.
+    /// Removes the cgroup. This fails while it has a process or a child.
     pub fn remove(&self) -> Result<()> {
         match fs::remove_dir(&self.0) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
@@ -180,7 +180,7 @@ impl Cgroup {
         }
     }
 
-    /// One of its files, which is empty if it cannot be read.
+    /// Reads one of the cgroup's files. Returns an empty string if that fails.
     pub fn read(&self, file: &str) -> String {
         fs::read_to_string(self.0.join(file)).unwrap_or_default()
     }
@@ -203,7 +203,7 @@ impl Events {
     pub fn populated(&self) -> Result<bool> {
         let mut text = [0; 128];
         match self.file.read_at(&mut text, 0) {
-            // The cgroup was removed, which takes an empty one.
+            // The cgroup was removed, which is possible only when it is empty.
             Err(error) if error.raw_os_error() == Some(libc::ENODEV) => Ok(false),
             other => Ok(text[..other.on("read", &self.path)?].starts_with(b"populated 1")),
         }

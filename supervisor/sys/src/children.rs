@@ -9,7 +9,7 @@ use rustix::process::{WaitOptions, wait};
 
 struct Statuses {
     claimed: BTreeMap<u32, Option<i32>>,
-    /// While a spawn is under way any child may be the one, so every status is kept.
+    /// The number of spawns in progress. Any reaped child could be one of those, so every status is kept meanwhile.
     spawns: usize,
     unclaimed: BTreeMap<u32, i32>,
 }
@@ -20,9 +20,9 @@ fn statuses() -> MutexGuard<'static, Statuses> {
     STATUSES.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// Never waits for a child to die.
+/// Reaps the children that have exited, without waiting for any others.
 pub fn reap_all() {
-    // Held throughout, so that nobody finds a child reaped and its status not yet stored.
+    // The lock is held throughout, so that nobody finds a child reaped and its status not yet stored.
     let statuses = &mut *statuses();
     while let Ok(Some((pid, status))) = wait(WaitOptions::NOHANG) {
         let pid = pid.as_raw_pid().cast_unsigned();
@@ -34,7 +34,7 @@ pub fn reap_all() {
     }
 }
 
-/// Starts a child whose status is kept however soon it exits. Only the claim may be asked for it.
+/// Starts a child whose status is kept however soon it exits. Get the status from the claim, never from the `Child`.
 pub fn spawn(command: &mut Command) -> io::Result<(Child, Claim)> {
     statuses().spawns += 1;
     let child = command.spawn();
@@ -60,7 +60,7 @@ impl Claim {
         Self(pid)
     }
 
-    /// `None` if it lives, or was reaped before it was claimed.
+    /// `None` if the child is still alive, or was reaped before it was claimed.
     pub fn status(&self) -> Option<i32> {
         reap_all();
         statuses().claimed.get(&self.0).copied().flatten()

@@ -9,7 +9,7 @@ fn read(clock: ClockId) -> Duration {
     Duration::new(time.tv_sec.max(0).cast_unsigned(), time.tv_nsec as u32)
 }
 
-/// Never jumps, and means the same to every process until the next boot.
+/// Reads the monotonic clock, which never jumps, and means the same to every process until the next boot.
 pub fn monotonic() -> Duration {
     read(ClockId::Monotonic)
 }
@@ -39,7 +39,7 @@ struct Comparison {
     after: Duration,
 }
 
-/// A comparison is wrong by as long as we were preempted during it, so the quickest one counts.
+/// Being preempted during a comparison makes it inaccurate, so the quickest one is used.
 fn convert(time: Duration, mut tries: [Comparison; 3]) -> i64 {
     tries.sort_unstable_by_key(|one| one.after.saturating_sub(one.before));
     let [Comparison { before, wall, .. }, ..] = tries;

@@ -22,7 +22,7 @@ const NO_LINKS_OR_MOUNTS: ResolveFlags = NO_LINKS.union(ResolveFlags::NO_XDEV);
 
 /// A listing stops here, so that a task cannot keep us reading.
 const MAX_ENTRIES: usize = 100_000;
-/// Removal goes no deeper at a time, so that a task cannot use up our stack or descriptors.
+/// The most levels that a removal descends in one pass, so that a task cannot use up our stack or descriptors.
 const MAX_DEPTH: u32 = 32;
 
 pub struct Dir {
@@ -67,7 +67,7 @@ impl Dir {
         Ok(dir)
     }
 
-    /// The directory at a path with no link in it. With an owner, what is missing is made.
+    /// Opens the directory at a path without following symlinks. If `owner` is given, missing directories are created.
     pub fn descend(&self, relative: &Path, owner: Option<(u32, u32)>) -> Result<Self> {
         relative.iter().map(OsStr::to_string_lossy).try_fold(self.dir(".")?, |parent, name| {
             match (parent.dir_or_mount(&name), owner) {
@@ -103,7 +103,7 @@ impl Dir {
             .on("link", to.path.join(name))
     }
 
-    /// A handle on whatever is there, opening nothing. Links are followed while they stay beneath.
+    /// Returns an `O_PATH` handle on whatever is at the path. Symlinks are followed only within this directory.
     pub fn locate(&self, relative: &Path) -> Result<OwnedFd> {
         let resolve = ResolveFlags::BENEATH | ResolveFlags::NO_MAGICLINKS;
         openat2(
@@ -160,7 +160,7 @@ impl Dir {
         handle_path(self.fd.as_fd())
     }
 
-    /// Fails if anything has the name.
+    /// Creates a new file, and fails if anything has the name.
     pub fn create_file(&self, name: &str, mode: u32) -> Result<File> {
         let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
         let fd = openat2(&self.fd, name, flags, Mode::from_raw_mode(mode), NO_LINKS_OR_MOUNTS);
@@ -177,12 +177,12 @@ impl Dir {
 
     fn open_file(&self, name: &str, access: OFlags) -> Result<File> {
         let path = self.path.join(name);
-        // `O_PATH` opens nothing, so a device or a pipe never learns of us.
+        // `O_PATH` does not really open the file, so it has no side effects on a device or a FIFO.
         let handle =
             openat2(&self.fd, name, OFlags::PATH | OFlags::CLOEXEC, Mode::empty(), NO_LINKS_OR_MOUNTS);
         let handle = handle.on("open", &path)?;
         let status = rustix::fs::fstat(&handle).on("inspect", &path)?;
-        // A second name may be that of a file outside.
+        // A file with a second hard link may be one from outside the directory.
         if FileType::from_raw_mode(status.st_mode) != FileType::RegularFile || status.st_nlink > 1 {
             return Err(Error::new("open", path, io::Error::other("it is not a regular file with one name")));
         }
@@ -191,7 +191,7 @@ impl Dir {
         Ok(rustix::fs::open(handle_path(handle.as_fd()), flags, Mode::empty()).on("open", &path)?.into())
     }
 
-    /// Of the entry itself, even if it is a link.
+    /// The status of the entry itself, even if it is a symlink.
     pub fn status(&self, name: &str) -> Result<rustix::fs::Stat> {
         let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
         openat2(&self.fd, name, flags, Mode::empty(), NO_LINKS)
@@ -203,7 +203,7 @@ impl Dir {
         rustix::fs::unlinkat(&self.fd, name, AtFlags::empty()).on("remove", self.path.join(name))
     }
 
-    /// Fails if anything has the new name.
+    /// Moves an entry, and fails if anything has the new name.
     pub fn move_to(&self, name: impl AsRef<Path>, to: &Self, new_name: impl AsRef<Path>) -> Result<()> {
         let name = name.as_ref();
         rustix::fs::renameat_with(&self.fd, name, &to.fd, new_name.as_ref(), RenameFlags::NOREPLACE)

@@ -12,9 +12,9 @@ pub fn inherited_open_files() -> Rlimit {
 
 /// How many tasks the hard limit has room for. `None` if there is no limit.
 pub fn room_for_tasks() -> Option<u64> {
-    // In the supervisor: two pipes, two files, the task's pidfd, and its init's or its container's socket.
+    // The supervisor needs two pipes, two log files, the task's pidfd, and its init's pidfd or container's socket.
     const FOR_EACH_TASK: u64 = 6;
-    // For starts, stops and rotations that are under way.
+    // Descriptors set aside for starts, stops and rotations that are in progress.
     const RESERVE: u64 = 128;
     Some(inherited_open_files().maximum?.saturating_sub(RESERVE) / FOR_EACH_TASK)
 }

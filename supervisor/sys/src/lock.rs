@@ -59,7 +59,7 @@ pub fn kill_holder(path: &Path, time_limit: Duration) -> Result<()> {
         Holder::Unseen => return fail("it runs in another pid namespace"),
         Holder::Process(pid) => pid,
     };
-    // The second look proves that the pidfd is the holder's, and not a successor's to its pid.
+    // Checking again proves that the pidfd refers to the holder, and not to a process that reused its pid.
     if let Some(process) = Pidfd::open(pid)?
         && holder(path)? == Holder::Process(pid)
     {

@@ -1,6 +1,6 @@
 //! Keeps glibc's allocator from holding on to what a burst of work needed.
 
-/// Before any thread is started. Ours seldom allocate at the same moment, and each arena keeps its own slack.
+/// Call this before any thread starts. Our threads seldom allocate at once, and each arena keeps its own free memory.
 pub fn use_one_arena() {
     #[cfg(target_env = "gnu")]
     // SAFETY: it only sets a parameter of the allocator.

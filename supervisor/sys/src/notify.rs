@@ -12,7 +12,7 @@ pub struct Notifier {
 }
 
 impl Notifier {
-    /// `None` unless a service manager listens.
+    /// `None` unless a service manager is listening.
     pub fn from_environment() -> Option<Self> {
         let path = std::env::var_os("NOTIFY_SOCKET")?;
         let address = match path.as_bytes().strip_prefix(b"@") {
@@ -28,7 +28,7 @@ impl Notifier {
         Some(Self { socket, address: address.ok()?, watchdog })
     }
 
-    /// How often [`Self::alive`] is due. One may be lost at no cost.
+    /// How often [`Self::alive`] is due. The interval is short enough that one lost message does no harm.
     pub fn interval(&self) -> Option<Duration> {
         self.watchdog.map(|watchdog| watchdog / 3)
     }
@@ -39,7 +39,8 @@ impl Notifier {
         let _ = self.socket.send_to_addr(message.as_bytes(), &self.address);
     }
 
-    /// It also repeats that we are ready, in case that was lost, and gives a drain the time that it needs.
+    /// Feeds the watchdog. It also repeats that we are ready, in case that was lost, and extends the timeout for a
+    /// drain.
     pub fn alive(&self) {
         let mut message = "READY=1".to_owned();
         if let Some(watchdog) = self.watchdog {

@@ -53,18 +53,18 @@ pub struct Pidfd(OwnedFd);
 /// What the kernel can say of a dead process that is not our child.
 pub enum Orphan {
     Status(i32),
-    /// It will say once the parent has reaped it, and the pidfd then hangs up.
+    /// The status will be available once the parent has reaped the process. The pidfd then hangs up.
     NotReaped,
-    /// Before Linux 6.15 it keeps nothing.
+    /// Before Linux 6.15 the kernel does not keep the status.
     Forgotten,
 }
 
 /// A dead process that its parent has not reaped.
 #[derive(Clone, Copy)]
 pub struct Zombie {
-    /// As `wait` would give it.
+    /// The status as `wait` would give it.
     pub status: i32,
-    /// It never ran a program of its own.
+    /// The process never executed a program.
     pub before_exec: bool,
 }
 
@@ -73,7 +73,7 @@ impl Pidfd {
     pub fn open(pid: u32) -> Result<Option<Self>> {
         let Some(raw) = i32::try_from(pid).ok().and_then(Pid::from_raw) else { return Ok(None) };
         match pidfd_open(raw, PidfdFlags::empty()) {
-            // The last two mean that the number is now a thread's.
+            // The last two errors mean that the pid now belongs to a thread.
             Err(Errno::SRCH | Errno::INVAL | Errno::NOENT) => Ok(None),
             other => other.map(|fd| Some(Self(fd))).on("open a pidfd for process", pid.to_string()),
         }
@@ -84,7 +84,7 @@ impl Pidfd {
         self.send(signal).map(drop)
     }
 
-    /// `false` if it has been reaped.
+    /// Returns `false` if the process has been reaped.
     fn send(&self, signal: i32) -> Result<bool> {
         // SAFETY: the call takes a descriptor and numbers. rustix has no safe real-time signals.
         let sent =
@@ -114,12 +114,12 @@ impl Pidfd {
         status.terminating_signal().or(status.exit_status().map(|code| code << 8))
     }
 
-    /// For a process that has exited, and whose number is `pid`.
+    /// Reads from `/proc` the status of this process, which has exited and has this pid.
     pub fn zombie(&self, pid: u32) -> Option<Zombie> {
         const PF_FORKNOEXEC: u64 = 0x40;
         let [flags, is_waiting, status] = stat_fields(pid, [9, 35, 52])?;
-        // A reader that may not trace it gets zeroes for the last two. Once it is reaped, its number
-        // may be another's.
+        // A reader without ptrace access gets zeroes for the last two fields. After reaping, the pid may have been
+        // reused.
         let is_true = is_waiting != 0 && self.send(0).is_ok_and(|exists| exists);
         is_true.then_some(Zombie { status: status as i32, before_exec: flags & PF_FORKNOEXEC != 0 })
     }

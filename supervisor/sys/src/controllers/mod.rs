@@ -1,7 +1,7 @@
 //! Limits and usage, through whichever hierarchy has each controller.
 //!
-//! A cgroup is always named by its place in v2. On a hybrid host it has a twin at the same path in
-//! each v1 hierarchy that limits it. The v2 one is made first and removed last, so it is the index of the rest.
+//! A cgroup is always named by its path in v2. On a hybrid host it has a "twin": a cgroup at the same path in each v1
+//! hierarchy that limits it. The v2 one is made first and removed last, so it is the index of the rest.
 
 mod usage;
 
@@ -15,8 +15,8 @@ pub use self::usage::{Memory, Usage};
 use crate::cgroup::{self, Cgroup};
 use crate::{Error, Result, mount};
 
-/// In v1, for the runs that have no processors or limit on pids of their own. A twin for each would
-/// slow every start, and a new cpuset takes time for each of its siblings.
+/// The v1 cgroup for runs that have no cores or pid limit of their own. A twin for each would slow every start, since
+/// creating a cpuset takes time for each of its siblings.
 const COMMON: &str = "common";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -50,11 +50,11 @@ impl fmt::Display for Controller {
 pub struct Limits {
     /// In bytes. There is no swap beyond it.
     pub memory_max: Option<u64>,
-    /// In bytes: what it keeps longest when the machine runs short.
+    /// The memory, in bytes, that the run keeps longest when the machine runs short.
     pub memory_reserved: Option<u64>,
-    /// Its claim on busy processors, beside the other runs of its group.
+    /// The run's CPU shares, relative to the other runs of its group.
     pub cpu_shares: u64,
-    /// Its group's, beside the other groups.
+    /// The group's CPU shares, relative to the other groups.
     pub group_cpu_shares: u64,
     /// A list such as `0,2`.
     pub cpus: Option<String>,
@@ -73,12 +73,12 @@ pub struct Controllers {
     common: Cgroup,
     /// Each v1 hierarchy's root, with the mount options that name its controllers.
     legacy: Vec<(Cgroup, String)>,
-    /// Those that work beneath the tree.
+    /// The controllers that work beneath the tree.
     usable: Vec<Controller>,
 }
 
 impl Controllers {
-    /// As they are for this tree of runs, which need not exist.
+    /// Finds the controllers for this tree of runs, which need not exist yet.
     pub fn of(tree: &Cgroup) -> Result<Self> {
         let legacy = mount::table()?.into_iter().filter(|mount| mount.filesystem == "cgroup");
         let legacy = legacy.map(|mount| (Cgroup::at(mount.point), mount.options)).collect();
@@ -99,18 +99,18 @@ impl Controllers {
         self.usable.contains(&controller)
     }
 
-    /// Whether the host has it at all, for a tree that is yet to be made.
+    /// Whether the host has the controller at all, for a tree that is yet to be made.
     pub fn is_offered(&self, controller: Controller) -> bool {
         self.locate(controller, &self.root).1 == Version::V1
             || lists(&self.root.read("cgroup.controllers"), controller)
     }
 
-    /// Its path from the root, with a leading slash.
+    /// The cgroup's path from the root, with a leading slash.
     pub fn path_of(&self, cgroup: &Cgroup) -> String {
         format!("/{}", cgroup.path().strip_prefix(self.root.path()).unwrap_or(cgroup.path()).display())
     }
 
-    /// The same, but for names that v1 has files of.
+    /// Like `path_of`, but escapes names that would clash with v1's own files.
     fn twin_path(&self, cgroup: &Cgroup) -> String {
         let escape = |name| {
             if matches!(name, "tasks" | "notify_on_release" | "release_agent") {
@@ -122,7 +122,7 @@ impl Controllers {
         self.path_of(cgroup).split('/').map(escape).collect::<Vec<_>>().join("/")
     }
 
-    /// Whether it has the same path in every hierarchy, as the parent of a container must.
+    /// Whether the cgroup has the same path in every hierarchy, as the parent of a container must.
     pub fn has_one_path(&self, cgroup: &Cgroup) -> bool {
         self.legacy.is_empty() || self.twin_path(cgroup) == self.path_of(cgroup)
     }
@@ -144,7 +144,7 @@ impl Controllers {
         self.has(controller).then(|| self.locate(controller, cgroup))
     }
 
-    /// Makes a controller work beneath a tree that exists, as its twins do.
+    /// Enables a controller beneath a tree. The tree and its twins must exist.
     pub fn enable(&mut self, controller: Controller, tree: &Cgroup) -> Result<()> {
         if !self.is_offered(controller) {
             return Err(Error::new(
@@ -251,13 +251,13 @@ impl Controllers {
     fn weigh(&self, cgroup: &Cgroup, shares: u64) -> Result<()> {
         match self.usable(Controller::Cpu, cgroup) {
             Some((twin, Version::V1)) => twin.write("cpu.shares", &shares.clamp(2, 262_144).to_string()),
-            // Only ratios matter, and this keeps them from 10 MHz to 100 GHz.
+            // Only ratios matter. Dividing by 10 preserves them for shares from 10 MHz to 100 GHz.
             Some((_, Version::V2)) => cgroup.write("cpu.weight", &(shares / 10).clamp(1, 10_000).to_string()),
             None => Ok(()),
         }
     }
 
-    /// Keeps its processes on these processors, unless they are in the common cpuset or gone.
+    /// Confines a cgroup to these CPUs. Does nothing if it is gone, or if its processes are in the common cpuset.
     pub fn confine(&self, cgroup: &Cgroup, cpus: &str) -> Result<()> {
         let Some((cgroup, _)) = self.usable(Controller::Cpuset, cgroup) else { return Ok(()) };
         cgroup.write("cpuset.cpus", cpus).or_else(|error| if cgroup.exists() { Err(error) } else { Ok(()) })
@@ -281,8 +281,8 @@ impl Controllers {
         list.trim().split(',').filter_map(range).flatten().collect()
     }
 
-    /// Removes an empty cgroup with its twins and all beneath them. A twin that a process has stayed
-    /// in is an error, but does not keep the rest.
+    /// Removes an empty cgroup with its twins and all beneath them. A twin that still has a process is an error, but
+    /// the others are still removed.
     pub fn remove(&self, cgroup: &Cgroup) -> Result<()> {
         let twins: Vec<Result<()>> = self.twins(cgroup).map(|(_, twin)| twin.remove_tree()).collect();
         cgroup.remove_tree().and(twins.into_iter().collect())

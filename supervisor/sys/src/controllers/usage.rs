@@ -25,7 +25,7 @@ pub struct Memory {
 }
 
 impl Controllers {
-    /// Whether the OOM killer has ended any process of it. The count rises before the signal is sent.
+    /// Whether the OOM killer has ended any process of the cgroup. The count rises before the signal is sent.
     pub fn oom_killed(&self, cgroup: &Cgroup) -> bool {
         let text = match self.locate(Controller::Memory, cgroup) {
             (twin, Version::V1) => twin.read("memory.oom_control"),
@@ -70,7 +70,7 @@ impl Controllers {
     }
 }
 
-/// From lines of a name and a number. Zero if it is absent.
+/// Reads a field from lines of a name and a number. Returns zero if it is absent.
 fn field(text: &str, name: &str) -> u64 {
     text.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(' ')?.parse().ok()).unwrap_or(0)
 }

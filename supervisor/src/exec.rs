@@ -67,7 +67,7 @@ pub fn fork(
     if launch.sandbox.is_some() && beside.is_none() {
         return Ok(None);
     }
-    let place = Destination { cgroup, twins: &controllers.entrances(cgroup), beside: beside.as_ref() };
+    let place = Destination { cgroup, twins: &controllers.v1_task_files(cgroup), beside: beside.as_ref() };
 
     let owner = launch.user.as_ref().map(|user| Uid::from_raw(user.uid));
     let (child, ends) = match terminal {

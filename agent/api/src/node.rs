@@ -19,8 +19,8 @@ pub const OPENAPI: &str = include_str!("openapi.json");
 
 /// Scrapes and the status page need no credentials, so together they are limited to one thread.
 pub async fn lock_public_work() -> MutexGuard<'static, ()> {
-    static TURN: Mutex<()> = Mutex::const_new(());
-    TURN.lock().await
+    static LOCK: Mutex<()> = Mutex::const_new(());
+    LOCK.lock().await
 }
 
 pub async fn ports(State(api): State<Operations>) -> Result<Json<Ports>> {
@@ -46,11 +46,11 @@ pub async fn openapi() -> impl IntoResponse {
 }
 
 pub async fn metrics(State(api): State<Operations>) -> Result<Response> {
-    let turn = lock_public_work().await;
+    let lock = lock_public_work().await;
     api.reconciler.send(Command::CheckSupervisor).await?;
     let tasks = metrics::set_gauges(&api.host, &api.reconciler.read());
     // Use a separate thread: a scrape matters most when all of the runtime's threads are stuck on a disk.
-    let text = taskward_runtime::blocking::aside(move || (metrics::render(&api.host, &tasks), turn).0).await;
+    let text = taskward_runtime::blocking::aside(move || (metrics::render(&api.host, &tasks), lock).0).await;
     let text = text.map_err(Error::internal)?.map_err(Error::internal)?;
     Ok(([(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], text).into_response())
 }

@@ -112,20 +112,20 @@ async fn displace(
     earlier: &Container,
     found: &ContainerInspectResponse,
     name: &str,
-    is_patient: bool,
+    may_wait: bool,
 ) -> Result<(), Error> {
     let id = &earlier.id;
-    let turn = engine.turn(id).try_lock_owned().ok();
+    let lock = engine.container_lock(id).try_lock_owned().ok();
     // An earlier agent's request may be removing it.
-    let is_going = turn.is_none()
+    let is_going = lock.is_none()
         || found.state.as_ref().is_some_and(|state| state.status == Some(ContainerStateStatusEnum::REMOVING));
-    if is_going && is_patient {
+    if is_going && may_wait {
         sleep(Duration::from_millis(20)).await;
         return Ok(());
     }
     let displaced = if started_at(found).is_none() || !earlier.is_of_this_boot {
         // A request to start it may still be on its way.
-        drop(turn);
+        drop(lock);
         engine.remove(id).await
     } else if earlier.is_running {
         engine.kill(id).await;

@@ -56,7 +56,7 @@ pub struct Engine {
     /// Each clone of this is held by something that currently depends on the Engine.
     interested: Arc<()>,
     interest_began: Notify,
-    turns: Mutex<HashMap<String, Weak<tokio::sync::Mutex<()>>>>,
+    locks: Mutex<HashMap<String, Weak<tokio::sync::Mutex<()>>>>,
 }
 
 /// A container that this Taskward instance created.
@@ -104,7 +104,7 @@ impl Engine {
             health: watch::Sender::new(Health::Unknown),
             interested: Arc::default(),
             interest_began: Notify::new(),
-            turns: Mutex::default(),
+            locks: Mutex::default(),
         }
     }
 
@@ -291,17 +291,17 @@ impl Engine {
 
     /// A lock to hold while removing or renaming a container. If the two overlap, Engine 20.10 fails the removal, or
     /// lists a nameless container that cannot be removed until it restarts.
-    pub fn turn(&self, id: &str) -> Arc<tokio::sync::Mutex<()>> {
-        let mut turns = self.turns.lock().unwrap_or_else(PoisonError::into_inner);
-        turns.retain(|_, turn| turn.strong_count() > 0);
-        let turn = turns.get(id).and_then(Weak::upgrade).unwrap_or_default();
-        turns.insert(id.to_owned(), Arc::downgrade(&turn));
-        turn
+    pub fn container_lock(&self, id: &str) -> Arc<tokio::sync::Mutex<()>> {
+        let mut locks = self.locks.lock().unwrap_or_else(PoisonError::into_inner);
+        locks.retain(|_, lock| lock.strong_count() > 0);
+        let lock = locks.get(id).and_then(Weak::upgrade).unwrap_or_default();
+        locks.insert(id.to_owned(), Arc::downgrade(&lock));
+        lock
     }
 
     /// Removes the container and its anonymous volumes, even if it is running.
     pub async fn remove(&self, id: &str) -> Result<(), Error> {
-        let _turn = self.turn(id).lock_owned().await;
+        let _lock = self.container_lock(id).lock_owned().await;
         let options = &RemoveContainerOptions { force: true, v: true, link: false };
         absent_is_none(
             self.call("remove the container", async |docker| {

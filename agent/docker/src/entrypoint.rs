@@ -34,18 +34,18 @@ pub async fn set_command(
     variables: Variables,
     body: &mut Value,
 ) -> taskward_runtime::error::Result<()> {
-    let supplied = context.hook_state().variables(context.task.hooks());
+    let from_hooks = context.hook_state().variables(context.task.hooks());
     // The job's `env` block may have built a variable from one that a hook provided.
     let is_secret = |(name, value): &(String, String)| {
-        supplied.contains_key(name)
-            || supplied.values().any(|secret| !secret.is_empty() && value.contains(secret))
+        from_hooks.contains_key(name)
+            || from_hooks.values().any(|secret| !secret.is_empty() && value.contains(secret))
     };
     let path = variables.get("PATH").cloned();
     let (secret, plain): (Vec<_>, Vec<_>) = variables.into_iter().partition(is_secret);
     let [secret, plain]: [Vec<String>; 2] =
         [secret, plain].map(|pairs| pairs.iter().map(|(name, value)| format!("{name}={value}")).collect());
     body["Env"] = plain.into();
-    if supplied.is_empty() {
+    if from_hooks.is_empty() {
         // An empty list would replace the image's own.
         body["Entrypoint"] = json!(Some(&settings.entrypoint).filter(|words| !words.is_empty()));
         body["Cmd"] = json!(Some(&settings.command).filter(|words| !words.is_empty()));

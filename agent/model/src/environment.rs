@@ -41,7 +41,7 @@ pub struct Surroundings {
     /// The group's address on the bridge.
     pub address: Option<IpAddr>,
     /// The variables from hooks, such as tokens and templates. They override all others.
-    pub supplied: Variables,
+    pub from_hooks: Variables,
 }
 
 /// The interface's name inside a group's network namespace.
@@ -103,7 +103,7 @@ impl<'a> Environment<'a> {
         let job_variables: Vec<_> =
             task.env.iter().map(|(name, value)| (name.clone(), this.expand(value))).collect();
         this.variables.extend(job_variables);
-        this.variables.extend(around.supplied);
+        this.variables.extend(around.from_hooks);
         this
     }
 

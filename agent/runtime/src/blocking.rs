@@ -45,8 +45,8 @@ impl Lane {
         &'static self,
         work: impl FnOnce() -> T + Send + 'static,
     ) -> Result<T> {
-        let turn = self.0.acquire().await?;
-        Ok(tokio::task::spawn_blocking(move || (work(), turn).0).await?)
+        let permit = self.0.acquire().await?;
+        Ok(tokio::task::spawn_blocking(move || (work(), permit).0).await?)
     }
 }
 

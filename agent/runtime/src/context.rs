@@ -103,7 +103,7 @@ impl TaskContext {
             secrets: text(self.task_dir().join("secrets")),
             base,
             address: netns::address(&self.host.layout, id),
-            supplied: self.hook_state().variables(self.task.hooks()),
+            from_hooks: self.hook_state().variables(self.task.hooks()),
         };
         Environment::new(&self.alloc, &self.name, &self.task, node, around)
     }
@@ -121,7 +121,7 @@ impl TaskContext {
             secrets: "/secrets".into(),
             base,
             address,
-            supplied: self.hook_state().variables(self.task.hooks()),
+            from_hooks: self.hook_state().variables(self.task.hooks()),
         };
         Environment::new(&self.alloc, &self.name, &self.task, node, around)
     }

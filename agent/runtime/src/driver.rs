@@ -181,7 +181,7 @@ impl Drivers {
             driver: self.capabilities(task),
             task: task.clone(),
             alloc: alloc.without_tasks(),
-            has_artifacts: alloc.state.tasks.get(name)?.supplied.has_artifacts,
+            has_artifacts: alloc.state.tasks.get(name)?.hook_outputs.has_artifacts,
             name: name.clone(),
             run,
         })

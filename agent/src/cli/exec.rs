@@ -129,7 +129,8 @@ async fn send(
 fn read_stdin(input: &mpsc::Sender<io::Result<Vec<u8>>>) {
     let mut buffer = vec![0; MAX_PAYLOAD];
     loop {
-        let count = patiently(io::stdin().as_fd(), PollFlags::IN, |fd| rustix::io::read(fd, &mut buffer[..]));
+        let count =
+            blocking_io(io::stdin().as_fd(), PollFlags::IN, |fd| rustix::io::read(fd, &mut buffer[..]));
         let piece = count.map(|count| buffer[..count].to_vec()).map_err(io::Error::from);
         if input.blocking_send(piece).is_err() || !matches!(count, Ok(1..)) {
             return;
@@ -159,13 +160,13 @@ fn print(mut queue: mpsc::Receiver<Frame>) -> Result<i32> {
 
 fn write_all(stream: BorrowedFd<'_>, mut bytes: &[u8]) -> rustix::io::Result<()> {
     while !bytes.is_empty() {
-        bytes = &bytes[patiently(stream, PollFlags::OUT, |fd| rustix::io::write(fd, bytes))?..];
+        bytes = &bytes[blocking_io(stream, PollFlags::OUT, |fd| rustix::io::write(fd, bytes))?..];
     }
     Ok(())
 }
 
 /// Blocks even on a stream that another process has made non-blocking.
-fn patiently(
+fn blocking_io(
     stream: BorrowedFd<'_>,
     ready: PollFlags,
     mut call: impl FnMut(BorrowedFd<'_>) -> rustix::io::Result<usize>,

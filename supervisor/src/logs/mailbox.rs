@@ -9,24 +9,25 @@ use taskward_sys::{On, Result};
 /// Readable from a `post` until the next `take`.
 pub struct Mailbox<T> {
     contents: Mutex<T>,
-    bell: OwnedFd,
+    eventfd: OwnedFd,
 }
 
 impl<T: Default> Mailbox<T> {
     pub fn new() -> Result<Self> {
-        let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).on("create", "an eventfd")?;
-        Ok(Self { contents: Mutex::default(), bell })
+        let eventfd =
+            eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).on("create", "an eventfd")?;
+        Ok(Self { contents: Mutex::default(), eventfd })
     }
 
     pub fn post(&self, change: impl FnOnce(&mut T)) {
         self.peek(change);
         // This fails only when the eventfd's counter is full, and it is then readable already.
-        let _ = rustix::io::write(&self.bell, &1_u64.to_ne_bytes());
+        let _ = rustix::io::write(&self.eventfd, &1_u64.to_ne_bytes());
     }
 
     pub fn take<R>(&self, take: impl FnOnce(&mut T) -> R) -> R {
         // This fails only when the eventfd is already clear.
-        let _ = rustix::io::read(&self.bell, &mut [0_u8; 8]);
+        let _ = rustix::io::read(&self.eventfd, &mut [0_u8; 8]);
         self.peek(take)
     }
 
@@ -38,6 +39,6 @@ impl<T: Default> Mailbox<T> {
 
 impl<T> AsFd for Mailbox<T> {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.bell.as_fd()
+        self.eventfd.as_fd()
     }
 }

@@ -74,7 +74,7 @@ impl Run {
             )?,
             None => [Path::new("/dev/null").into(), Path::new("/dev/null").into()],
         };
-        let twins = context.controllers.entrances(&self.cgroup);
+        let twins = context.controllers.v1_task_files(&self.cgroup);
         let place = Destination { cgroup: &self.cgroup, twins: &twins, beside: None };
         let child = spawn::fork(launch, Streams::Outputs([&pipes[0], &pipes[1]]), place)?;
         if launch.sandbox.is_none() {

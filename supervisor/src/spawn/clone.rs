@@ -22,7 +22,7 @@ const MANY_DESCRIPTORS: c_int = 256;
 pub fn fork(plan: &mut Plan<'_>, gate: BorrowedFd<'_>, cgroup: &Cgroup) -> Result<(u32, Pidfd)> {
     if !plan.borrows_descriptors()
         && has_large_table(gate)
-        && let Some(pid) = clone_unburdened(plan, gate, cgroup)
+        && let Some(pid) = clone_without_descriptors(plan, gate, cgroup)
     {
         return Ok((pid, watch(pid, cgroup, Ok(()))?));
     }
@@ -47,7 +47,7 @@ fn has_large_table(newest: BorrowedFd<'_>) -> bool {
 
 /// Forks from a thread that has closed its copy of our descriptors. Otherwise each child would copy and close those of
 /// all other tasks, and keep a table of that size for life. `None` if no child was made.
-fn clone_unburdened(plan: &mut Plan<'_>, gate: BorrowedFd<'_>, cgroup: &Cgroup) -> Option<u32> {
+fn clone_without_descriptors(plan: &mut Plan<'_>, gate: BorrowedFd<'_>, cgroup: &Cgroup) -> Option<u32> {
     let gate = gate.as_raw_fd();
     let work = move || {
         // SAFETY: this thread gets a table of its own, and goes on to use only what it opens there.

@@ -140,7 +140,7 @@ fn a_running_task_follows_the_hosts_resolver() {
     let task = Task::shell("sleep 1000").by(Driver::Exec).template("etc/own", "own", "");
     node.submit(Job::service("job", task));
     node.await_status("job", "running");
-    let seen = || node.cli(&["exec", "job", "cat", "/etc/resolv.conf"]).success();
+    let seen = || node.exec(&["job", "cat", "/etc/resolv.conf"]).success();
     assert_eq!(seen(), "nameserver 192.0.2.100\n");
 
     replace(etc.join("resolv.conf"), "nameserver 192.0.2.2\n");

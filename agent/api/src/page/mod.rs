@@ -55,12 +55,12 @@ pub async fn show(
             "this page is not served under that name; use an address, or add it to `taskward.http_hosts`";
         return Err(Error::new(StatusCode::MISDIRECTED_REQUEST, message));
     }
-    let turn = node::lock_public_work().await;
+    let lock = node::lock_public_work().await;
     let (problem, scan) = (api.problem().await?, node::port_scan(&api).await?);
     let overview = overview(&api.reconciler.read());
     let window = parameters.minutes.map(|minutes| Duration::from_mins(minutes.max(1).into()));
     let render = move || {
-        (html::page(&api.host, &Overview { problem, ports: scan().ok(), window, ..overview }), turn).0
+        (html::page(&api.host, &Overview { problem, ports: scan().ok(), window, ..overview }), lock).0
     };
     let page = taskward_runtime::blocking::aside(render).await.map_err(Error::internal)?;
     let headers = [

@@ -128,7 +128,7 @@ impl HookContext {
         let context = self.context();
         // The digest is salted, since it is stored and the contents may be secret.
         let digest = digest(&[&context.alloc.state.id.to_string(), contents]);
-        context.tell(Input::Supplied(context.name.clone(), self.hook_id, digest)).await;
+        context.tell(Input::HookOutput(context.name.clone(), self.hook_id, digest)).await;
         self.set(State::Ready(runs));
     }
 }

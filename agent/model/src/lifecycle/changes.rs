@@ -13,7 +13,7 @@ use crate::job::{HookId, OnChange};
 use crate::time::Instant;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Supplied {
+pub struct HookOutputs {
     digests: Vec<(HookId, u64)>,
     /// When to act, and the hooks whose output has changed during the current run.
     pub(super) changed: Option<(Instant, BTreeSet<HookId>)>,
@@ -31,7 +31,7 @@ pub enum StopCause {
     Shutdown,
 }
 
-impl Supplied {
+impl HookOutputs {
     pub fn has(&self, hook_id: HookId) -> bool {
         self.digests.iter().any(|(known, _)| *known == hook_id)
     }
@@ -42,8 +42,8 @@ impl Supplied {
 }
 
 impl Stepper<'_> {
-    pub fn supplied(&mut self, hook_id: HookId, digest: u64) {
-        let digests = &mut self.state.supplied.digests;
+    pub fn on_hook_output(&mut self, hook_id: HookId, digest: u64) {
+        let digests = &mut self.state.hook_outputs.digests;
         let before = digests.iter().position(|(known, _)| *known == hook_id).map(|at| digests.remove(at).1);
         digests.push((hook_id, digest));
         digests.sort();
@@ -58,14 +58,14 @@ impl Stepper<'_> {
         {
             let due =
                 self.world.now.instant + splay.mul_f64(fastrand::Rng::with_seed(self.seed ^ digest).f64());
-            self.state.supplied.changed.get_or_insert((due, BTreeSet::new())).1.insert(hook_id);
+            self.state.hook_outputs.changed.get_or_insert((due, BTreeSet::new())).1.insert(hook_id);
         }
     }
 
     /// Forgets pending changes, since the run has not been launched and will see the hooks' latest output.
     pub fn up_to_date(&mut self, run: u32) {
         if (self.state.run, &self.state.phase) == (run, &Phase::Starting)
-            && self.state.supplied.changed.take().is_some()
+            && self.state.hook_outputs.changed.take().is_some()
         {
             self.save();
         }
@@ -73,7 +73,7 @@ impl Stepper<'_> {
 
     /// A restart makes all other actions unnecessary. Otherwise each signal is sent once.
     pub fn act_on_changes(&mut self) {
-        let Some((_, changed)) = self.state.supplied.changed.take() else { return };
+        let Some((_, changed)) = self.state.hook_outputs.changed.take() else { return };
         let (spec, mut signals) = (self.spec, Vec::new());
         let modes = || changed.iter().filter_map(|&hook_id| Some((hook_id, spec.on_change(hook_id)?.0)));
         if let Some((hook_id, _)) = modes().find(|(_, mode)| **mode == OnChange::Restart) {

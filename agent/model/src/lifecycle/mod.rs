@@ -30,7 +30,7 @@ use std::time::Duration;
 
 pub use alloc::{Alloc, AllocState, ClientStatus, Collection, JobVersion, Placement, Stage};
 pub use assignment::Assignment;
-pub use changes::{StopCause, Supplied};
+pub use changes::{HookOutputs, StopCause};
 pub use event::{Event, EventKind, Exit, Witness};
 pub use explain::{Explanation, Reason};
 pub use health::{Health, HealthRule};
@@ -105,7 +105,7 @@ pub enum Input {
     /// The task's artifacts are in place.
     Fetched(TaskName),
     /// A hook has written its output, which has this digest.
-    Supplied(TaskName, HookId, u64),
+    HookOutput(TaskName, HookId, u64),
     /// This run is about to be launched with the latest output of every hook.
     UpToDate(TaskName, u32),
     /// Whether all the group's checks pass.

@@ -230,7 +230,7 @@ impl Stepper<'_> {
         self.state.attempts = Attempts::new(self.world.now.instant);
         self.state.collisions.clear();
         // The artifacts may not have reached the disk, so fetch them again.
-        self.state.supplied.has_artifacts = false;
+        self.state.hook_outputs.has_artifacts = false;
         let name = self.name;
         let own = || ends.iter().filter(|(task, ..)| task == name);
         let (finish, is_final) = match own().find(|(_, run, _)| *run == self.state.run) {

@@ -109,11 +109,11 @@ impl Alloc {
             Input::LogGap(task, text) => self
                 .each_task(Some(&task), world, effects, |task| task.record(EventKind::LogGap(text.clone()))),
             Input::Fetched(task) => self.each_task(Some(&task), world, effects, |task| {
-                task.state.supplied.has_artifacts = true;
+                task.state.hook_outputs.has_artifacts = true;
                 task.save();
             }),
-            Input::Supplied(task, hook_id, digest) => {
-                self.each_task(Some(&task), world, effects, |task| task.supplied(hook_id, digest))
+            Input::HookOutput(task, hook_id, digest) => {
+                self.each_task(Some(&task), world, effects, |task| task.on_hook_output(hook_id, digest))
             }
             Input::UpToDate(task, run) => {
                 self.each_task(Some(&task), world, effects, |task| task.up_to_date(run))

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::order::Halt;
 use super::restart::Attempts;
-use super::{Effect, Event, EventKind, Finish, Process, StopCause, Supplied, World};
+use super::{Effect, Event, EventKind, Finish, HookOutputs, Process, StopCause, World};
 use crate::ids::TaskName;
 use crate::job::{Kind, Signal, Task};
 use crate::ports::{Collision, Endpoint, Protocol};
@@ -107,8 +107,8 @@ pub struct TaskState {
     /// What the start is waiting for. Set only while the task is starting.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub wait: Option<Box<Wait>>,
-    #[serde(default, skip_serializing_if = "Supplied::is_empty")]
-    pub supplied: Supplied,
+    #[serde(rename = "supplied", default, skip_serializing_if = "HookOutputs::is_empty")]
+    pub hook_outputs: HookOutputs,
     #[serde(rename = "ailment", default, skip_serializing_if = "Option::is_none")]
     pub(super) stop_cause: Option<StopCause>,
     /// It is being stopped only to be started again.
@@ -148,7 +148,7 @@ impl TaskState {
             dropped_event: 0,
             binds: Vec::new(),
             wait: None,
-            supplied: Supplied::default(),
+            hook_outputs: HookOutputs::default(),
             stop_cause: None,
             restart_requested: false,
             attempts: Attempts::new(now.instant),
@@ -209,7 +209,7 @@ impl TaskState {
             Phase::Ending(ending) if ending.emptied => Some(self.since.instant + INSPECTION_TIMEOUT),
             // The supervisor repeats the kill for as long as a process outlives it.
             Phase::Ending(_) | Phase::Queued | Phase::Dead { .. } => None,
-            Phase::Running => self.supplied.changed.as_ref().map(|(due, _)| *due),
+            Phase::Running => self.hook_outputs.changed.as_ref().map(|(due, _)| *due),
         }
     }
 }
@@ -271,7 +271,7 @@ impl Stepper<'_> {
         self.state.wait = None;
         self.state.restart_requested = false;
         self.state.stop_cause = None;
-        self.state.supplied.changed = None;
+        self.state.hook_outputs.changed = None;
         self.enter(Phase::Starting);
     }
 

@@ -139,7 +139,7 @@ impl Executor {
     /// Cancel-safe.
     pub async fn run_until(&mut self, is_done: impl Fn(&Reconciler) -> bool) -> Result<()> {
         while !is_done(&self.state.borrow()) {
-            self.turn().await?;
+            self.handle_next().await?;
         }
         Ok(())
     }
@@ -150,7 +150,7 @@ impl Executor {
         self.run_until(Reconciler::is_stored).await
     }
 
-    async fn turn(&mut self) -> Result<()> {
+    async fn handle_next(&mut self) -> Result<()> {
         const LINK_ENDED: &str = "the link to the supervisor has ended";
         if !self.has_connected {
             let event = self.link.recv().await.context(LINK_ENDED)?;

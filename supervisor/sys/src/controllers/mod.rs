@@ -211,7 +211,7 @@ impl Controllers {
 
     /// The v1 files to which a new process of a run must write `0`. Moving only the calling thread
     /// spares the kernel a lock that stalls every fork.
-    pub fn entrances(&self, run: &Cgroup) -> Vec<PathBuf> {
+    pub fn v1_task_files(&self, run: &Cgroup) -> Vec<PathBuf> {
         let entrance = |controller| {
             let twins = [run, &self.common].map(|cgroup| self.locate(controller, cgroup));
             let (twin, _) = twins.iter().find(|(twin, version)| *version == Version::V1 && twin.exists())?;

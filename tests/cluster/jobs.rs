@@ -142,6 +142,10 @@ fn what_we_lack_goes_elsewhere_or_fails_by_name() {
         "not support",
         "-all-tasks"
     );
+    let exec =
+        |task, command| cluster.nomad(&["alloc", "exec", "-i=false", "-task", task, &id, command]).failure();
+    assert_mentions!(exec("before", "true"), "is not running");
+    assert_mentions!(exec("main", &"x".repeat(200)), "command \"xxx");
     assert_mentions!(
         cluster
             .nomad(&["action", "-i=false", "-job", "d", "-alloc", &id, "-task", "main", "greet"])

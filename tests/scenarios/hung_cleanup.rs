@@ -3,8 +3,9 @@
 
 use std::fs;
 
-use taskward_tests::{Blocker, Job, Missing, Node, Task};
-use taskward_tests::{assert_mentions, mounts_under, need, read, wait_until};
+use taskward_tests::{
+    Blocker, Job, Missing, Node, Task, assert_mentions, mounts_under, need, read, wait_until,
+};
 
 const STUCK: &str = "taskward_collections_stuck";
 const HUNG: [&str; 2] = ["hung-a", "hung-b"];

@@ -164,3 +164,12 @@ fn jobs_that_ended_or_were_stopped_stay_so_after_a_restart() {
     assert_eq!(node.await_status("stopped", "complete").desired_status, "stop");
     assert_eq!(read(node.path("ran")), "once\n");
 }
+
+#[test]
+fn a_job_whose_id_could_not_be_named_in_a_url_is_refused() {
+    let node = need!(Node::start(""));
+    for id in [".", ".."] {
+        assert_mentions!(node.refusal(Job::service(id, Task::workload(&["hold"]))), "cannot be named");
+        assert_mentions!(node.cli(&["var", "put", id, "k=v"]).failure(), "cannot be used as names");
+    }
+}

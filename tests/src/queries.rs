@@ -9,8 +9,10 @@ use std::process::Command;
 use serde::de::DeserializeOwned;
 
 use crate::wait::{DEADLINE, poll};
-use crate::{Alloc, Event, Job, Lease, Missing, Node, Outcome, Ports, Puppet, Task};
-use crate::{scaled_timeout, wait_for, wait_until, write};
+use crate::{
+    Alloc, Event, Job, Lease, Missing, Node, Outcome, Ports, Puppet, Task, scaled_timeout, wait_for,
+    wait_until, write,
+};
 
 impl Node {
     /// Writes a job file, and returns its path.

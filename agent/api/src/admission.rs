@@ -20,6 +20,11 @@ pub fn check(node: &Operations, job: &Job, source: &Value) -> Vec<Finding> {
         });
     };
 
+    if matches!(&*job.key.id.0, "." | "..") {
+        let message =
+            format!("a job cannot be named {:?}, because HTTP clients drop that from a path", job.key.id.0);
+        refuse("/ID".into(), message, "give the job another id");
+    }
     if !job.datacenters.iter().any(|pattern| matches_pattern(pattern, &config.datacenter)) {
         let message =
             format!("this node is in the datacenter {:?}, which the job does not list", config.datacenter);

@@ -1,7 +1,6 @@
 //! The routes that read allocations.
 
 use std::collections::BTreeMap;
-use taskward_operations::views;
 
 use axum::extract::{Path, Query, State};
 use axum::http::HeaderMap;
@@ -13,13 +12,12 @@ use taskward_model::job::{NetworkMode, Task};
 use taskward_model::ports::PortKind;
 use taskward_nomad::messages::calls::AllocUsage;
 use taskward_operations::types::Why;
+use taskward_operations::{Operations, views};
 
 use crate::error::{Error, Result};
 use crate::job_views::{self, set};
-use crate::query::large;
-use crate::query::{Scope, Selection};
+use crate::query::{Scope, Selection, large};
 use crate::rollouts;
-use taskward_operations::Operations;
 
 /// Nomad's default. As in Nomad, nothing enforces it.
 const DEFAULT_DISK_MB: u64 = 300;

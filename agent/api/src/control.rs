@@ -1,7 +1,6 @@
 //! The routes that act on what is already there: restart, signal, dispatch and collect.
 
 use std::collections::BTreeMap;
-use taskward_reconciler::Command;
 
 use axum::extract::{Path, State};
 use axum::http::StatusCode;
@@ -9,11 +8,12 @@ use axum::{Extension, Json};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::Deserialize;
 use taskward_model::ids::AllocId;
+use taskward_operations::Operations;
 use taskward_operations::types::{Collected, Dispatched};
+use taskward_reconciler::Command;
 
 use crate::error::{Error, Result};
 use crate::query::{Body, Scope};
-use taskward_operations::Operations;
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase", deny_unknown_fields)]

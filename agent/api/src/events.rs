@@ -11,13 +11,12 @@ use serde::Deserialize;
 use taskward_model::ids::{AllocId, JobId};
 use taskward_model::lifecycle::{self, Alloc, EventKind};
 use taskward_operations::types::{Event, NodeEvent};
-use taskward_operations::views;
+use taskward_operations::{Operations, views};
 use taskward_reconciler::Reconciler;
 use tokio::sync::SemaphorePermit;
 
 use crate::connection::take_stream_permit;
 use crate::error::{Error, Result};
-use taskward_operations::Operations;
 
 const PAGE: usize = 512;
 

@@ -7,11 +7,11 @@ use axum::response::{IntoResponse, Response};
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
 use taskward_model::ids::AllocId;
+use taskward_operations::Operations;
 use taskward_runtime::exec;
 use taskward_runtime::exec::wire::PROTOCOL;
 
 use crate::error::{Error, Result};
-use taskward_operations::Operations;
 
 pub async fn start(
     State(api): State<Operations>,

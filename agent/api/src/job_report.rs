@@ -1,7 +1,6 @@
 //! The report on a job as a whole: its deployment, and what the planner is holding back.
 
-use taskward_model::ids::GroupName;
-use taskward_model::ids::JobKey;
+use taskward_model::ids::{GroupName, JobKey};
 use taskward_model::planner::{Deployment, Hold};
 use taskward_model::time::{Moment, Span};
 use taskward_operations::types::{DeploymentStatus, JobReport, Note, NoteKind};

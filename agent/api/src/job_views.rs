@@ -1,16 +1,15 @@
 //! A job in Nomad's JSON: as an item of a list, as a summary, and whole.
 
 use std::collections::BTreeMap;
-use taskward_operations::views;
-use taskward_reconciler::JobStatus;
 
 use serde_json::{Value, json};
 use taskward_model::ids::GroupName;
 use taskward_model::lifecycle::{ClientStatus, JobVersion};
 use taskward_model::planner::{Deployment, Hold};
 use taskward_operations::types::{ChildrenSummary, GroupSummary, JobStub, JobSummary};
-use taskward_reconciler::JobState;
+use taskward_operations::views;
 use taskward_reconciler::store::JobRecord;
+use taskward_reconciler::{JobState, JobStatus};
 
 const DEFAULT_PRIORITY: i64 = 50;
 

@@ -1,8 +1,6 @@
 //! The routes that list, read, submit and stop jobs.
 
-use crate::job_report;
 use std::sync::Arc;
-use taskward_reconciler::Command;
 
 use axum::body::Bytes;
 use axum::extract::{Path, Query, State};
@@ -12,16 +10,15 @@ use axum::{Extension, Json};
 use serde::Deserialize;
 use serde_json::Value;
 use taskward_model::job::{Finding, Job, Severity};
+use taskward_operations::Operations;
 use taskward_operations::types::{Accepted, Failure, JobStub, JobSummary};
-use taskward_reconciler::Change;
 use taskward_reconciler::store::Origin;
+use taskward_reconciler::{Change, Command};
 use tokio::task::spawn_blocking;
 
 use crate::error::{Error, Result};
-use crate::query::large;
-use crate::query::{Scope, Selection};
-use crate::{admission, job_views, rollouts};
-use taskward_operations::Operations;
+use crate::query::{Scope, Selection, large};
+use crate::{admission, job_report, job_views, rollouts};
 
 pub async fn list(
     State(api): State<Operations>,

@@ -24,9 +24,9 @@ mod variables;
 
 use std::os::unix::fs::PermissionsExt;
 use std::sync::Arc;
-use taskward_operations::Operations;
 
 use anyhow::{Context, Result};
+use taskward_operations::Operations;
 use taskward_runtime::host::Host;
 use taskward_supervisor::layout::with_socket_path;
 use taskward_sys::On;

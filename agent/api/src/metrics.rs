@@ -2,14 +2,13 @@
 
 use std::collections::BTreeMap;
 use std::fmt::Write;
-use taskward_model::lifecycle::{ClientStatus, Collection, Reason};
+
+use taskward_model::lifecycle::{Alloc, ClientStatus, Collection, Reason};
+use taskward_model::time::Wall;
 use taskward_reconciler::Reconciler;
 use taskward_runtime::clock;
-use taskward_runtime::metrics::METRICS;
-
-use taskward_model::lifecycle::Alloc;
-use taskward_model::time::Wall;
 use taskward_runtime::host::Host;
+use taskward_runtime::metrics::METRICS;
 use taskward_supervisor::main_cgroup;
 use taskward_sys::cgroup::Cgroup;
 

@@ -1,10 +1,10 @@
 //! The routes about the node as a whole.
 
-use crate::metrics;
 use axum::Json;
 use axum::extract::State;
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
+use taskward_operations::Operations;
 use taskward_operations::types::{AgentInfo, Ports};
 use taskward_reconciler::Command;
 use taskward_reconciler::ports::Scanner;
@@ -12,8 +12,7 @@ use tokio::sync::{Mutex, MutexGuard};
 use tokio::task::spawn_blocking;
 
 use crate::error::{Error, Result};
-use crate::port_views;
-use taskward_operations::Operations;
+use crate::{metrics, port_views};
 
 pub const OPENAPI: &str = include_str!("openapi.json");
 

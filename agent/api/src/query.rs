@@ -1,22 +1,21 @@
 //! The parameters and headers that Nomad's routes share: namespaces, blocking and pages.
 
-use axum::Json;
-use axum::response::IntoResponse;
 use std::time::Duration;
 
+use axum::Json;
 use axum::extract::{FromRequest, Query, Request, State};
 use axum::http::{HeaderMap, HeaderValue, Method, Uri};
 use axum::middleware::Next;
-use axum::response::Response;
+use axum::response::{IntoResponse, Response};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use taskward_model::ids::{JobId, JobKey, Namespace};
+use taskward_operations::Operations;
 use taskward_runtime::metrics::METRICS;
 
 use crate::connection::take_stream_permit;
 use crate::error::{Error, Result};
-use taskward_operations::Operations;
 
 const MAX_WAIT: Duration = Duration::from_secs(300);
 /// The longest that a blocking query waits when it cannot get a stream permit.

@@ -4,7 +4,6 @@
 //! stored, with its job. The rest is counted from the allocations.
 
 use std::collections::BTreeMap;
-use taskward_operations::views;
 
 use axum::extract::{Path, State};
 use axum::http::StatusCode;
@@ -17,14 +16,13 @@ use taskward_model::job::Group;
 use taskward_model::lifecycle::Alloc;
 use taskward_model::planner::{Deployment, Hold};
 use taskward_operations::types::GroupProgress;
+use taskward_operations::{Operations, views};
 use taskward_reconciler::store::JobRecord;
 use taskward_reconciler::{JobState, Reconciler};
 
 use crate::error::{Error, Result};
 use crate::job_views;
-use crate::query::Scope;
-use crate::query::large;
-use taskward_operations::Operations;
+use crate::query::{Scope, large};
 
 fn derived_id(kind: &str, key: &JobKey, version: u64) -> String {
     let digest = Sha256::digest(format!("{kind}\0{}\0{}\0{version}", key.namespace, key.id));

@@ -1,12 +1,11 @@
 //! The table of routes.
 
-use taskward_operations::Operations;
-
 use axum::Router;
 use axum::extract::DefaultBodyLimit;
 use axum::http::{Method, StatusCode, Uri};
 use axum::middleware::from_fn_with_state;
 use axum::routing::{get, post};
+use taskward_operations::Operations;
 
 use crate::error::Error;
 use crate::{allocations, control, events, exec, jobs, logs, node, page, query, rollouts, variables};

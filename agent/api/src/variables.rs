@@ -5,12 +5,12 @@ use axum::http::StatusCode;
 use axum::{Extension, Json};
 use serde::Deserialize;
 use taskward_nomad::messages::workloads::Variable;
+use taskward_operations::Operations;
 use taskward_reconciler::Command;
 use taskward_runtime::blocking::aside;
 
 use crate::error::{Error, Result};
 use crate::query::{Body, Scope};
-use taskward_operations::Operations;
 
 /// Other parameters, such as `cas`, are refused.
 #[derive(Deserialize)]

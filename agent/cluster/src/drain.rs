@@ -1,11 +1,11 @@
 //! `drain_on_shutdown`: has the servers move our work, and stays until they know how it ended.
 
 use std::time::Duration;
-use taskward_model::lifecycle::Alloc;
 
 use anyhow::{Context, Result};
 use taskward_config::Drain;
 use taskward_model::job::Kind;
+use taskward_model::lifecycle::Alloc;
 use taskward_model::time::Span;
 use taskward_nomad::messages::Blocking;
 use taskward_nomad::messages::node::{self, DrainStrategy, Read};

@@ -14,9 +14,8 @@ use taskward_nomad::messages::node::{
 };
 use taskward_reconciler::ports;
 use taskward_runtime::blocking::aside;
-use taskward_runtime::clock;
-use taskward_runtime::driver;
 use taskward_runtime::host::Host;
+use taskward_runtime::{clock, driver};
 use tokio::sync::watch;
 use tokio::time::timeout;
 

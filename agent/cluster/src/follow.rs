@@ -3,16 +3,14 @@
 use std::collections::{HashMap, HashSet};
 use std::convert::Infallible;
 use std::time::Duration;
-use taskward_nomad::messages::allocs::Allocation;
-use taskward_reconciler::ServerCommand;
 
 use anyhow::Result;
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use taskward_model::ids::AllocId;
 use taskward_nomad::messages::Blocking;
-use taskward_nomad::messages::allocs::{Fetch, List, Listed, Watch};
-use taskward_reconciler::ServerStatus;
+use taskward_nomad::messages::allocs::{Allocation, Fetch, List, Listed, Watch};
+use taskward_reconciler::{ServerCommand, ServerStatus};
 use taskward_runtime::blocking::aside;
 use tokio::time::{sleep, timeout};
 

@@ -6,7 +6,7 @@
 //! | Module | Concern |
 //! |---|---|
 //! | `identity`, `takeover` | who the node is, and whether Nomad's own client still is |
-//! | `servers`, `session` | which server to dial, and one connection's life |
+//! | `servers`, `join`, `session` | which server to dial, and one connection's life |
 //! | `fingerprint`, `versions`, `meta` | what the servers know of the node |
 //! | `follow`, `translate` | from the servers' allocations to ours |
 //! | `report` | from ours back to the servers' |
@@ -19,6 +19,7 @@ mod drain;
 mod fingerprint;
 mod follow;
 mod identity;
+mod join;
 mod meta;
 mod report;
 mod servers;
@@ -47,7 +48,6 @@ use self::follow::Follower;
 use self::identity::Identity;
 use self::meta::Meta;
 use self::servers::Servers;
-
 use self::session::Session;
 
 /// The Nomad client version that we claim to be. Servers use it to decide what a node can do.
@@ -149,7 +149,7 @@ impl Member {
                 continue;
             };
             let began = Instant::now();
-            let Err(error) = session::run(self, &address, &mut servers, &mut follower).await;
+            let Err(error) = join::run(self, &address, &mut servers, &mut follower).await;
             self.set_session(None);
             let pause = servers.pause_after(began.elapsed());
             tracing::warn!(

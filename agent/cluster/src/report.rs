@@ -6,7 +6,6 @@
 
 use std::convert::Infallible;
 use std::time::Duration;
-use taskward_reconciler::ServerCommand;
 
 use anyhow::Result;
 use taskward_model::ids::AllocId;
@@ -15,6 +14,7 @@ use taskward_nomad::Time;
 use taskward_nomad::messages::allocs::{Health, Report, TaskState, Update};
 use taskward_operations::types::word;
 use taskward_operations::views;
+use taskward_reconciler::ServerCommand;
 use taskward_runtime::clock;
 
 use crate::session::{Session, TIMEOUT};

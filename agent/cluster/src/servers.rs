@@ -1,11 +1,11 @@
 //! Which server to dial next, and when.
 
-use serde::Deserialize;
 use std::collections::VecDeque;
 use std::time::Duration;
-use taskward_hooks::web::Api;
 
 use anyhow::{Result, ensure};
+use serde::Deserialize;
+use taskward_hooks::web::Api;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(200);
 /// This is below the servers' default heartbeat grace period.

@@ -3,7 +3,6 @@
 //! The Engine's attach stream has the raw bytes, and makes the container wait when nobody reads it. Its
 //! log has neither property. We only open the connection: the holder keeps it, and the supervisor reads it.
 
-use crate::engine::refusal;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::time::Duration;
@@ -22,7 +21,7 @@ use tokio::net::UnixStream;
 use tokio::time::{sleep, timeout};
 
 use crate::backfill::{self, Live};
-use crate::engine::{Engine, started_at};
+use crate::engine::{Engine, refusal, started_at};
 use crate::{Docker, DockerTask, Error};
 
 const MAX_HEAD_BYTES: usize = 8 * 1024;

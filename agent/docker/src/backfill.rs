@@ -4,13 +4,13 @@
 //! what our files end with, and it ends where the new connection's output begins. Where content does
 //! not decide, as with bytes that the log has replaced, the entries' times do.
 
-use bollard::container::LogOutput;
 use std::io::Write;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use bollard::container::LogOutput;
 use bollard::query_parameters::LogsOptions;
 use futures_util::StreamExt;
 use memchr::memmem;
@@ -25,6 +25,8 @@ use crate::engine::{Container, unix_nanos};
 
 /// How many bytes are compared at each end of the gap.
 const MATCH_BYTES: usize = 1024;
+/// The size at which the Engine splits a line.
+const ENTRY_BYTES: usize = 16 * 1024;
 /// How far our files can be ahead of the log of an Engine that was killed: the size of its buffer.
 const AHEAD_BYTES: usize = 1 << 20;
 /// The most missed output that is recovered for each stream. It sits in kernel memory until the supervisor reads it.
@@ -102,21 +104,37 @@ impl Log {
             })
     }
 
-    /// Finds the first entry that is not in our files, for a log that lacks the end of the saved output.
+    /// For a log that lacks the end of what is saved: the first entry that is not in our files, and whether the
+    /// log lacks a whole line of them.
     ///
-    /// The Engine logs a line some time after passing it on, so entries newer than our file may still be in it. Those
-    /// are skipped for as long as the log and the file agree.
-    fn first_unsaved(&self, saved: &Saved) -> usize {
+    /// The Engine logs a line some time after it has passed it on, so entries that are later than our file
+    /// may be in it all the same. They are skipped for as long as the two agree.
+    fn first_unsaved(&self, saved: &Saved) -> (usize, bool) {
         let at = self.after(saved.modified);
-        let before = last(&self.bytes[..at], MATCH_BYTES);
-        let agreeing = |found: usize| {
-            let both = self.bytes[at..].iter().zip(&saved.bytes[found + before.len()..]);
-            both.take_while(|(logged, saved)| logged == saved).count()
+        let agreement = |length| {
+            let before = last(&self.bytes[..at], length);
+            let rests =
+                memmem::find_iter(&saved.bytes, before).map(|found| &saved.bytes[found + before.len()..]);
+            let agreeing =
+                |rest: &[u8]| self.bytes[at..].iter().zip(rest).take_while(|(a, b)| a == b).count();
+            rests.take_while(|_| at > 0).map(|rest| (agreeing(rest), rest)).max_by_key(|(count, _)| *count)
         };
-        let matches = memmem::find_iter(&saved.bytes, before).take_while(|_| at > 0);
-        let same_until = at + matches.map(agreeing).max().unwrap_or(0);
+        // An earlier gap may have left the two different, not far from their ends.
+        let Some((count, rest)) = [MATCH_BYTES, 128, 16, 4].into_iter().find_map(agreement) else {
+            return (at, true);
+        };
         let boundaries = self.entries.iter().map(|&(_, offset)| offset).chain([self.bytes.len()]);
-        boundaries.take_while(|&offset| offset <= same_until).last().unwrap_or(at)
+        let from = boundaries.take_while(|&offset| offset <= at + count).last().unwrap_or(at);
+        (from, rest[count..].contains(&b'\n'))
+    }
+
+    /// The earliest that output which was printed after this time can begin. The Engine splits a long line into
+    /// entries, and gives them all the time of the first.
+    fn earliest_after(&self, time: i64) -> usize {
+        let before = &self.entries[..self.entries.iter().take_while(|(logged, _)| *logged <= time).count()];
+        let first = before.last().and_then(|(last, _)| before.iter().find(|(logged, _)| logged == last));
+        let next = self.after(time);
+        first.map(|&(_, offset)| offset).filter(|offset| next - offset >= ENTRY_BYTES).unwrap_or(next)
     }
 
     /// The offset at which the live output begins, which is `from` or later.
@@ -162,12 +180,12 @@ pub async fn read(
     for ((stream, saved), log) in streams.into_iter().zip(logs) {
         let found = log.end_of(&saved);
         is_exact &= found.is_some() || log.bytes.is_empty();
-        let from = found.unwrap_or_else(|| log.first_unsaved(&saved));
-        // Detect a cut line, or the halves of two lines would be joined into one that was never printed.
-        let is_torn = found.is_none() && from < log.bytes.len() && !saved.bytes.ends_with(b"\n");
+        let (from, lacks_lines) = found.map_or_else(|| log.first_unsaved(&saved), |from| (from, false));
+        // Without a line break, the halves of two lines would be read as one that was never printed.
+        let is_torn = lacks_lines && from < log.bytes.len() && !saved.bytes.ends_with(b"\n");
         let to = match &live {
             Some(live) => match peek(live.socket, stream, is_framed) {
-                Some(first) => log.start_of(&first, from.max(log.after(live.since))),
+                Some(first) => log.start_of(&first, from.max(log.earliest_after(live.since))),
                 None => from.max(log.after(attached)),
             },
             None => log.bytes.len(),
@@ -271,8 +289,28 @@ mod tests {
         for second in [1, 900, 999, 1000] {
             let saved = saved(output.as_bytes(), second * SECOND);
             assert_eq!(log.end_of(&saved), None);
-            assert!(log.bytes[log.first_unsaved(&saved)..].starts_with(b"1101\n"), "{second}");
+            let (from, lacks_lines) = log.first_unsaved(&saved);
+            assert!(log.bytes[from..].starts_with(b"1101\n") && lacks_lines, "{second}");
         }
+    }
+
+    #[test]
+    fn a_half_line_that_the_engine_had_not_logged_goes_on_even_after_an_earlier_gap() {
+        let lines = |numbers: std::ops::Range<u32>| numbers.map(|number| format!("<{number} xx>\n"));
+        let half = || ["x>\n".to_owned()];
+        let log = log(lines(0..30).chain(half()).chain(lines(31..69)).chain(half()).chain(lines(70..80)));
+        let output: String = lines(0..69).chain(["<69 x".into()]).collect();
+
+        let (from, lacks_lines) = log.first_unsaved(&saved(output.as_bytes(), 68 * SECOND));
+
+        assert!(log.bytes[from..].starts_with(b"x>\n<70") && !lacks_lines);
+    }
+
+    #[test]
+    fn live_output_may_begin_within_a_long_line_that_was_logged_earlier() {
+        let mut log = log(["short\n".to_owned()].into_iter());
+        [b'a', b'b', b'c'].into_iter().for_each(|byte| log.push(2 * SECOND, &[byte; ENTRY_BYTES]));
+        assert_eq!([SECOND, 3 * SECOND].map(|time| log.earliest_after(time)), [6, 6]);
     }
 
     #[test]

@@ -1,6 +1,5 @@
 //! Builds the request that creates a task's container. This blocks on the allocation's directory.
 
-use crate::DockerTask;
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 
@@ -11,7 +10,7 @@ use taskward_runtime::error::Result;
 use taskward_runtime::staging::Names;
 use taskward_sys::On;
 
-use crate::{Error, mounts, policy};
+use crate::{DockerTask, Error, mounts, policy};
 
 pub struct Body {
     pub json: Value,

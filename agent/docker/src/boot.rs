@@ -2,7 +2,6 @@
 //!
 //! Every step first checks what exists, so the whole sequence can be repeated after a failure at any point.
 
-use crate::engine;
 use std::time::Duration;
 
 use bollard::models::{ContainerInspectResponse, ContainerStateStatusEnum, SystemInfoCgroupDriverEnum};
@@ -16,7 +15,7 @@ use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::engine::{Container, Engine, absent_is_none, started_at};
-use crate::{DockerTask, Error, anchor, attach, body, entrypoint, monitor, settings};
+use crate::{DockerTask, Error, anchor, attach, body, engine, entrypoint, monitor, settings};
 
 /// How long the Engine may take to notice that a container which we cannot find has ended.
 const NOTICE_TIMEOUT: Duration = Duration::from_secs(10);

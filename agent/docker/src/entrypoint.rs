@@ -6,7 +6,6 @@
 
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
-use taskward_runtime::error::StartError;
 
 use bollard::models::ImageConfig;
 use rustix::mount::MountFlags;
@@ -14,7 +13,7 @@ use serde_json::{Value, json};
 use taskward_model::environment::Variables;
 use taskward_model::job::docker::Settings;
 use taskward_runtime::context::TaskContext;
-use taskward_runtime::error::MAX_ARGUMENT_BYTES;
+use taskward_runtime::error::{MAX_ARGUMENT_BYTES, StartError};
 use taskward_runtime::paths::DEFAULT_PATH;
 use taskward_runtime::staging;
 use taskward_supervisor::ENTRYPOINT;

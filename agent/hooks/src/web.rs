@@ -1,10 +1,10 @@
 //! The HTTP APIs of Consul and Vault.
 
-use serde::de::{DeserializeOwned, IgnoredAny};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use reqwest::{Certificate, Client, Identity, Method, RequestBuilder, StatusCode, Url};
+use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::Value;
 use taskward_config::Endpoint;
 use taskward_runtime::blocking::aside;

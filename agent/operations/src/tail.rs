@@ -3,7 +3,6 @@
 use std::fs::File;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::time::Duration;
-use tokio::time::Instant;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::json;
@@ -12,6 +11,7 @@ use taskward_runtime::log_reader::Reader;
 use taskward_runtime::naming;
 use taskward_supervisor::logs::Stream;
 use taskward_sys::On;
+use tokio::time::Instant;
 
 use crate::{Error, Operations, Result, one_task, read_disk};
 

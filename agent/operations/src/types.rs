@@ -8,9 +8,8 @@ use taskward_model::ids::{AllocId, GroupName, JobId, Namespace, TaskName};
 use taskward_model::job::Finding;
 use taskward_model::lifecycle::ClientStatus;
 use taskward_model::ports::{Protocol, SocketState};
-use taskward_runtime::host::Bpf;
-
 pub use taskward_nomad::messages::allocs::Event;
+use taskward_runtime::host::Bpf;
 
 macro_rules! json_objects {
     ($($item:item)*) => {$(

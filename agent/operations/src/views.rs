@@ -1,12 +1,12 @@
 //! Converts from the model to the API's JSON. Only here is an exit flattened to a number.
 
 use std::collections::BTreeMap;
-use taskward_reconciler::{JobStatus, StoredAlloc};
 
 use taskward_model::job::{Hook, Signal, Task};
 use taskward_model::lifecycle::{self, Alloc, ClientStatus, EventKind, Exit};
 use taskward_model::ports::{Collision, Party, Port};
 use taskward_model::time::{Span, Wall};
+use taskward_reconciler::{JobStatus, StoredAlloc};
 use taskward_runtime::host::Host;
 
 use crate::types::{

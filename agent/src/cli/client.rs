@@ -3,7 +3,7 @@
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use reqwest::{Method, Response, StatusCode, Upgraded, header};
 use serde::de::DeserializeOwned;
@@ -104,6 +104,9 @@ impl Client {
         headers: header::HeaderMap,
         body: Vec<u8>,
     ) -> Result<Response> {
+        // A URL's parser would drop such a part, and so name another route.
+        let is_dots = |part: &str| matches!(part, "%2E" | "%2E%2E");
+        ensure!(!path.split(['/', '?']).any(is_dots), "\".\" and \"..\" cannot be used as names");
         let socket = SocketPath::new(&self.data_dir.join("api.sock"))
             .map_err(|error| self.explain(io::Error::from(error).into()))?;
         let client = reqwest::Client::builder().unix_socket(socket.path()).tls_certs_only([]).build()?;

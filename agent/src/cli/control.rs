@@ -92,7 +92,8 @@ pub async fn dispatch(
 
 pub async fn collect(client: &Client) -> Result<()> {
     let report: Collected = client.post("/v1/system/gc", &json!({})).await?;
-    say!("Collected {} allocations.", report.collected.len());
+    let count = report.collected.len();
+    say!("Collected {count} {}.", if count == 1 { "allocation" } else { "allocations" });
     report.stuck.iter().for_each(|(id, cause)| remark!("{id} is stuck: {}", printable(cause)));
     ensure!(
         report.stuck.is_empty(),

@@ -6,11 +6,11 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
-use taskward_runtime::blocking::aside;
 
 use anyhow::{Context, Result, bail};
 use taskward_model::ids::{AllocId, TaskName};
 use taskward_operations::types::{AgentInfo, Allocation, JobReport};
+use taskward_runtime::blocking::aside;
 use taskward_runtime::host::Bpf;
 use taskward_supervisor::layout::Layout;
 use taskward_supervisor::logs::Stream;

@@ -34,7 +34,6 @@ mod stats;
 mod target;
 mod var;
 
-use crate::MakeDrivers;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -45,6 +44,7 @@ use taskward_supervisor::layout::Layout;
 
 use self::client::Client;
 use self::job_file::JobFile;
+use crate::MakeDrivers;
 use crate::daemon::systemd::DATA_LINK;
 
 const DEFAULT_DATA_DIR: &str = "/var/lib/taskward";

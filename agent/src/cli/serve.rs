@@ -1,6 +1,5 @@
 //! The commands that become long-lived processes.
 
-use crate::MakeDrivers;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
@@ -11,6 +10,7 @@ use taskward_supervisor::layout::Layout;
 use tracing::level_filters::LevelFilter;
 
 use super::{DEFAULT_DATA_DIR, require_root};
+use crate::MakeDrivers;
 use crate::daemon::{self, Invocation, Purpose, systemd};
 use crate::log_queue::LogQueue;
 

@@ -3,12 +3,12 @@
 use std::os::fd::AsFd;
 use std::path::Path;
 use std::time::Duration;
-use taskward_runtime::host::Bpf;
 
 use anyhow::{Context, Result, bail, ensure};
 use rustix::io::Errno;
 use taskward_config::{BpfMode, Taskward};
 use taskward_ebpf::{Attachment, Installed};
+use taskward_runtime::host::Bpf;
 use taskward_runtime::records::write_record;
 use taskward_supervisor::layout::Layout;
 use taskward_sys::cgroup::{self, Cgroup};

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
-use taskward_reconciler::ports::ephemeral_ports;
 
 use anyhow::{Context, Result, ensure};
 use taskward_config::{Client, Config, Ranges};
@@ -10,6 +9,7 @@ use taskward_hooks::network::Plugins;
 use taskward_model::environment::{Node, is_private};
 use taskward_model::job::{Share, Signal, matches_pattern};
 use taskward_model::ports::{HostNetwork, Pool};
+use taskward_reconciler::ports::ephemeral_ports;
 use taskward_runtime::records::write_record;
 use taskward_supervisor::layout::Layout;
 use taskward_sys::On;

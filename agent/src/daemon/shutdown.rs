@@ -5,10 +5,10 @@
 
 use std::path::PathBuf;
 use std::time::Duration;
-use taskward_operations::Operations;
 
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
+use taskward_operations::Operations;
 use taskward_reconciler::{Executor, Reconciler};
 use taskward_runtime::host::Starter;
 use taskward_runtime::records::{read_record, write_record};

@@ -2,10 +2,9 @@
 
 use std::path::Path;
 use std::time::Duration;
-use taskward_reconciler::Command;
 
 use anyhow::{Context, Result, ensure};
-use taskward_reconciler::Handle;
+use taskward_reconciler::{Command, Handle};
 use taskward_supervisor::layout::Layout;
 use taskward_sys::notify::Notifier;
 use taskward_sys::{On, cgroup, lock, mount};

@@ -12,7 +12,6 @@
 mod begin;
 mod output;
 
-use crate::record::Main;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
@@ -25,7 +24,7 @@ use taskward_sys::process::{Orphan, Pidfd};
 use crate::exit::{self, Evidence};
 use crate::logs::Logs;
 use crate::protocol::{End, Outcome, RunId, RunState, Started, Witness};
-use crate::record::Record;
+use crate::record::{Main, Record};
 use crate::spawn::{Gate, Progress};
 
 /// How long an exit waits for the last output to reach its file. This bounds how much a slow disk delays a restart.

@@ -13,12 +13,11 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
-use nix::sys::signal::{SigHandler, signal};
-use taskward_tests::{Driver, Engine, Node, Signal, need, program};
-
 use faults::{Fault, Target, await_instant, drift};
 use jobs::Jobs;
 use ledger::Ledger;
+use nix::sys::signal::{SigHandler, signal};
+use taskward_tests::{Driver, Engine, Node, Signal, need, program};
 
 /// Faults cease after so many kills, and the judge looks. The data directory stays.
 const KILLS_A_ROUND: u64 = 100;

@@ -191,3 +191,38 @@ fn following_waits_for_what_was_printed_while_the_engine_was_down() {
 
     assert!(node.cli(&["logs", "-f", "work"]).success().into_bytes() == numbers(0..1000));
 }
+
+#[test]
+fn lines_that_are_printed_in_parts_are_not_repeated_after_two_restarts_of_the_engine() {
+    let node = need!(Node::start(""));
+    let engine = need!(Engine::start(&node));
+    // The Engine splits the long ones in its log.
+    let jobs = [("short", 1), ("long", 5000)];
+    for (job, words) in jobs {
+        let print = format!("seq $i $((i + {words} - 1)) | xargs printf '%s '; usleep 100000; echo .");
+        node.submit(Job::service(
+            job,
+            script(&format!("i=1000000; while :; do {print}; i=$((i + {words})); done")),
+        ));
+    }
+    let await_lines = || {
+        for (job, _) in jobs {
+            let lines = || output(&node, job).iter().filter(|&&byte| byte == b'\n').count();
+            let before = lines();
+            wait_until("more lines", || lines() > before + 10);
+        }
+    };
+    for signal in [Signal::SIGTERM, Signal::SIGKILL] {
+        await_lines();
+        engine.end(signal);
+        engine.resume();
+    }
+    await_lines();
+
+    for (job, _) in jobs {
+        let text = String::from_utf8(output(&node, job)).unwrap();
+        let whole = text.split_whitespace().filter(|word| word.len() == 7);
+        let numbers: Vec<u64> = whole.flat_map(str::parse).collect();
+        assert_eq!(numbers.windows(2).find(|pair| pair[0] >= pair[1]), None, "{job}");
+    }
+}

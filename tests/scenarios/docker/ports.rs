@@ -1,10 +1,11 @@
 //! Published ports, and containers on the host's network.
 
 use std::net::UdpSocket;
-use taskward_tests::wait_until;
 
 use serde_json::json;
-use taskward_tests::{Driver, Engine, Job, Node, Signal, Task, await_answer, await_datagram, need};
+use taskward_tests::{
+    Driver, Engine, Job, Node, Signal, Task, await_answer, await_datagram, need, wait_until,
+};
 
 fn answering(node: &Node, name: &str) -> Task {
     let steps = [

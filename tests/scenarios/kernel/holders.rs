@@ -2,8 +2,9 @@
 
 use std::time::Duration;
 
-use taskward_tests::{Job, Node, Puppet, assert_mentions, ipv6, need, now, scaled_timeout};
-use taskward_tests::{set_ephemeral_ports, wait_until};
+use taskward_tests::{
+    Job, Node, Puppet, assert_mentions, ipv6, need, now, scaled_timeout, set_ephemeral_ports, wait_until,
+};
 
 /// Submits a job for a port that the stranger holds, and checks that it waits and names the holder.
 #[track_caller]

@@ -10,11 +10,11 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
+use kernel::{Kernel, Series};
+use qemu::{Guest, Qemu};
 
 use crate::executables::Executables;
 use crate::{docker, host};
-use kernel::{Kernel, Series};
-use qemu::{Guest, Qemu};
 
 const PACKAGES: &[&str] = &["binutils", "busybox-static", "cpio", "e2fsprogs", "qemu-system-x86", "xz-utils"];
 const DEFAULT_TIMEOUT_SECONDS: u32 = 1800;

@@ -14,13 +14,13 @@ use axum::response::{IntoResponse, Response};
 use serde::Deserialize;
 use taskward_model::ids::TaskName;
 use taskward_model::lifecycle::{Alloc, ClientStatus, Explanation};
+use taskward_operations::Operations;
 use taskward_operations::types::Ports;
 use taskward_reconciler::Reconciler;
 use taskward_runtime::host::Host;
 
 use crate::error::{Error, Result};
 use crate::node;
-use taskward_operations::Operations;
 
 const MAX_ALLOCS: usize = 200;
 /// No script runs, whatever a name holds, and no other site may frame the page.

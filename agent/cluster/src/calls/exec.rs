@@ -1,10 +1,10 @@
 //! `nomad alloc exec`: translates between Nomad's frames and those of our own `exec`.
 
 use std::time::Duration;
-use taskward_model::ids::{AllocId, TaskName};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::json;
+use taskward_model::ids::{AllocId, TaskName};
 use taskward_nomad::messages::calls::ExecInput;
 use taskward_nomad::{Receiver, Sender};
 use taskward_runtime::exec;

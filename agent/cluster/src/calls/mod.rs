@@ -5,8 +5,6 @@ mod stats;
 mod tail;
 
 use std::sync::Arc;
-use taskward_operations::{Error as OperationError, one_task, read_disk};
-use taskward_runtime::capabilities::Isolation;
 
 use taskward_config::acl::Access;
 use taskward_config::acl::Capability::{self, *};
@@ -14,11 +12,16 @@ use taskward_model::ids::AllocId;
 use taskward_model::lifecycle::Alloc;
 use taskward_nomad::messages::calls::{Answer, Arguments};
 use taskward_nomad::{Incoming, Opened, Receiver, Sender};
+use taskward_operations::{Error as OperationError, one_task, read_disk};
+use taskward_runtime::capabilities::Isolation;
 use tokio::time::timeout;
 
 use crate::Member;
 use crate::acl::{DENIED, Rights};
 use crate::session::{Session, TIMEOUT};
+
+/// Servers pass the error on as the reason for closing a WebSocket, and lose one that is longer.
+const MAX_EXEC_ERROR_BYTES: usize = 123;
 
 #[derive(Debug, thiserror::Error)]
 enum Error {
@@ -72,7 +75,9 @@ pub async fn serve(session: Session, opened: Opened) {
                 Call::new(&session, arguments).await?.stream(&method, &mut input, &mut output).await
             };
             if let Err(error) = streamed.await {
-                let _ = output.fail(error.http_status(), &error.to_string()).await;
+                let text = error.to_string();
+                let limit = if method == "Allocations.Exec" { MAX_EXEC_ERROR_BYTES } else { text.len() };
+                let _ = output.fail(error.http_status(), &text[..text.floor_char_boundary(limit)]).await;
             }
             output.close().await;
         }

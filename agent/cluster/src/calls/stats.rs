@@ -1,12 +1,12 @@
 //! The host's resource usage. It is read on demand, so rates cover only a short interval.
 
 use std::sync::Arc;
-use taskward_operations::{Result, read_disk};
 
 use anyhow::Context;
 use procfs::{CpuTime, Current, CurrentSI, KernelStats, Meminfo, Uptime};
 use taskward_nomad::messages::calls::{HostCpu, HostDisk, HostMemory, HostStats};
 use taskward_operations::usage::{MOMENT, ticks};
+use taskward_operations::{Result, read_disk};
 use taskward_runtime::host::Host;
 use taskward_runtime::{allocdir, clock};
 use taskward_sys::On;

@@ -1,6 +1,5 @@
 //! Nomad's variables and services, as templates see them: the servers', or a standalone node's own.
 
-use super::Seen;
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Result, bail};
@@ -10,7 +9,7 @@ use taskward_nomad::messages::Blocking;
 use taskward_nomad::messages::workloads::{FindService, Instance, ListServices, ListVariables, ReadVariable};
 use taskward_template::Query;
 
-use super::{HOLD, Lookups};
+use super::{HOLD, Lookups, Seen};
 use crate::services;
 use crate::web::TIMEOUT;
 

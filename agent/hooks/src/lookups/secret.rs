@@ -3,20 +3,18 @@
 //! Asking again for a leased secret makes a new one. So it is kept in the task's hook state, where the
 //! next agent finds it and goes on renewing it.
 
-use super::Seen;
-use crate::vault::Response;
-use serde::Deserialize;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
 use reqwest::Method;
+use serde::Deserialize;
 use serde_json::{Value, json};
 use taskward_runtime::hook_state::HookState;
 use taskward_template::Query;
 use tokio::time::sleep;
 
-use super::Lookups;
-use crate::vault::{Lease, VaultToken};
+use super::{Lookups, Seen};
+use crate::vault::{Lease, Response, VaultToken};
 use crate::web::is_denial;
 
 #[derive(Deserialize)]

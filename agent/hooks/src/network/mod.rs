@@ -33,7 +33,6 @@ use taskward_sys::{On, mount};
 use tokio::sync::{OwnedMutexGuard, Semaphore};
 
 use self::cni::Attachment;
-
 pub use self::cni::Plugins;
 
 /// The plugins mostly wait for one lock in the kernel, so more at once would be no faster.

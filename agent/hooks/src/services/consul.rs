@@ -2,12 +2,12 @@
 //!
 //! Our services carry a marker in their meta, which also shows whether a registration is up to date.
 
-use serde::Deserialize;
 use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use reqwest::Method;
+use serde::Deserialize;
 use serde_json::{Value, json};
 use taskward_config::Endpoint;
 use taskward_model::job::service::{Probe, Provider, Status};

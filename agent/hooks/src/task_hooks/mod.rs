@@ -14,6 +14,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::join_all;
+pub use source::forget_sources;
 use taskward_model::ids::{AllocId, TaskName};
 use taskward_model::job::HookId;
 use taskward_model::lifecycle::{Awaited, Input, Wait};
@@ -25,8 +26,6 @@ use tokio::sync::watch;
 
 use crate::clients::Clients;
 use crate::lookups::Lookups;
-
-pub use source::forget_sources;
 
 /// How long a start waits for its hooks. After that it counts as failed, and the restart policy applies.
 const TIMEOUT: Duration = Duration::from_hours(1);

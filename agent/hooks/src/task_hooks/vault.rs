@@ -1,8 +1,6 @@
 //! A task's Vault token. In a cluster it comes from a login with the task's identity, and on a standalone node it is
 //! created with the agent's token.
 
-use crate::vault::{Auth, Response};
-
 use anyhow::{Context, Result, bail};
 use reqwest::Method;
 use serde_json::json;
@@ -13,7 +11,7 @@ use taskward_runtime::task_path::TaskPath;
 
 use super::{HookContext, Runs, State, identity};
 use crate::revocation::{self, Token, VAULT_TOKEN};
-use crate::vault::{Lease, VaultToken};
+use crate::vault::{Auth, Lease, Response, VaultToken};
 use crate::web::{Backoff, Call, is_denial};
 
 /// The TTL of a token that we create. Tokens are renewed, so this is how long one outlives the agent or a power cut.

@@ -3,7 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use base64::Engine;
-use base64::engine::{GeneralPurpose, general_purpose::PAD};
+use base64::engine::GeneralPurpose;
+use base64::engine::general_purpose::PAD;
 use serde_json::value::RawValue;
 
 use super::{Arguments, Function, Host, function};

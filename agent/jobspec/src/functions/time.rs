@@ -1,8 +1,9 @@
 //! Functions on RFC 3339 timestamps.
 
+use jiff::SignedDuration;
 use jiff::civil::DateTime;
 use jiff::fmt::temporal::Pieces;
-use jiff::{SignedDuration, tz::Offset};
+use jiff::tz::Offset;
 
 use super::{Arguments, Function, function};
 use crate::diagnostic::{Fault, Result, fail};

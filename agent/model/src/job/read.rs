@@ -8,9 +8,8 @@ use super::cursor::Cursor;
 use super::support::{check_consul, check_rest, refuse};
 use super::{
     DriverConfig, DriverName, Finding, Group, Hook, Job, Kind, Logs, Resources, RestartMode, RestartPolicy,
-    Severity, Share, Signal, Task, Volume,
+    Severity, Share, Signal, Task, Volume, artifact, hooks, network, policy, service, volume,
 };
-use super::{artifact, hooks, network, policy, service, volume};
 use crate::ids::{GroupName, JobId, JobKey, Namespace, TaskName};
 use crate::time::Span;
 

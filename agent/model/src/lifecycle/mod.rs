@@ -26,9 +26,9 @@ mod steps;
 mod task;
 mod watch;
 
+pub use alloc::{Alloc, AllocState, ClientStatus, Collection, JobVersion, Placement, Stage};
 use std::time::Duration;
 
-pub use alloc::{Alloc, AllocState, ClientStatus, Collection, JobVersion, Placement, Stage};
 pub use assignment::Assignment;
 pub use changes::{HookOutputs, StopCause};
 pub use event::{Event, EventKind, Exit, Witness};

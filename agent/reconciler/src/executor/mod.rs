@@ -4,12 +4,12 @@
 
 mod perform;
 
-use futures_util::future::OptionFuture;
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use futures_util::future::OptionFuture;
 use taskward_hooks::Hooks;
 use taskward_model::environment::Node;
 use taskward_model::time::Moment;

@@ -3,7 +3,6 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
-use taskward_model::time::Wall;
 
 use taskward_model::ids::{AllocId, TaskName};
 use taskward_model::job::{Hook, Task};
@@ -11,6 +10,7 @@ use taskward_model::lifecycle::{
     Alloc, AllocState, ClientStatus, Effect, EventKind, Exit, Explanation, Input, Phase, Predecessor, Stage,
     TaskState,
 };
+use taskward_model::time::Wall;
 use taskward_supervisor::protocol;
 
 use super::agent::MAX_KILL_TIMEOUT;

@@ -23,7 +23,7 @@ pub(crate) const START_TIMEOUT: Duration = Duration::from_secs(30);
 pub enum Error {
     #[error("the command is empty")]
     NoCommand,
-    #[error("task {1:?} of allocation {0} is not running; `taskward why {0}` says why")]
+    #[error("task {1:?} of allocation {id} is not running; `taskward why {id}` says why", id = .0.short())]
     NotRunning(AllocId, String),
     #[error("command {0:?} not found: no such file, and none on the task's PATH")]
     NotFound(String),

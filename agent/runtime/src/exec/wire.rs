@@ -17,7 +17,6 @@
 //! read, and sees a resize or a hang-up even while the command ignores its input.
 
 use serde::{Deserialize, Serialize};
-
 pub use taskward_supervisor::exec::Size;
 
 pub const PROTOCOL: &str = "taskward-exec.v1";

@@ -5,8 +5,7 @@ use std::collections::BTreeMap;
 use gotmpl::Value;
 use serde_json::Value as Json;
 
-use super::MEMBER;
-use super::{Answer, Table, as_list, as_text};
+use super::{Answer, MEMBER, Table, as_list, as_text};
 use crate::value::{from_json, list, map, text, to_json};
 
 pub(super) fn add(table: &mut Table) {

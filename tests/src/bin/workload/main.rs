@@ -19,7 +19,6 @@ use std::time::Duration;
 use nix::errno::Errno;
 use nix::sched::{CloneFlags, unshare};
 use nix::sys::signal::{SigSet, Signal, raise};
-
 use sockets::Sockets;
 
 fn main() {

@@ -8,6 +8,7 @@ const MAGIC: u16 = 0xeb9f;
 
 const STRUCT: u32 = 4;
 const UNION: u32 = 5;
+const ENUM: u32 = 6;
 /// `typedef`, `volatile`, `const`, `restrict` and type tags, which wrap another type.
 const WRAPPERS: [u32; 5] = [8, 9, 10, 11, 18];
 /// Anonymous members nest two or three deep. The limit stops a cycle.
@@ -59,7 +60,7 @@ impl<'a> Btf<'a> {
                 1 | 14 | 17 => 4,
                 3 => 12,
                 STRUCT | UNION | 15 | 19 => 12 * count,
-                6 | 13 => 8 * count,
+                ENUM | 13 => 8 * count,
                 2 | 7..=12 | 16 | 18 => 0,
                 _ => {
                     return Err(Error::MalformedBtf("it has a kind of type that this version does not know"));
@@ -90,6 +91,14 @@ impl<'a> Btf<'a> {
             within = self.resolve(member);
         }
         Ok(total)
+    }
+
+    /// The value of a constant in an enum.
+    pub fn constant(&self, enumeration: &str, name: &str) -> Result<u32, Error> {
+        let enums = self.types.iter().filter(|ty| ty.kind() == ENUM && self.is_named(ty.name, enumeration));
+        let mut items = enums.flat_map(|ty| ty.items.chunks_exact(8));
+        let item = items.find(|item| word(item, 0).is_ok_and(|own| self.is_named(own, name)));
+        word(item.ok_or_else(|| Error::MissingField(name.to_owned()))?, 1)
     }
 
     fn structure(&self, name: &str) -> Result<Type<'a>, Error> {

@@ -6,6 +6,8 @@ use std::path::PathBuf;
 pub enum Error {
     #[error("{operation}: {cause}")]
     Failed { operation: String, cause: String },
+    #[error("{0}")]
+    Refused(String),
     #[error("the kernel's BTF is malformed: {0}")]
     MalformedBtf(&'static str),
     #[error("the kernel's BTF does not describe {0}")]

@@ -1,17 +1,18 @@
 //! Loads, attaches and pins the programs, replacing an earlier generation without a gap.
 
+use std::collections::BTreeMap;
 use std::os::fd::BorrowedFd;
 use std::path::Path;
 
 use aya::programs::links::FdLink;
 use aya::programs::{CgroupAttachMode, Program, ProgramError};
-use aya::{EbpfLoader, VerifierLogLevel};
+use aya::{Btf, Ebpf, EbpfLoader, Endianness, VerifierLogLevel};
 use sha2::{Digest, Sha256};
 
 use crate::abi::{FORMAT, Settings};
 use crate::error::During;
 use crate::pins::{self, LINKS_PREFIX, MAPS_PREFIX};
-use crate::{Error, offsets};
+use crate::{Error, Feature, offsets};
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("CARGO_MANIFEST_DIR"), "/taskward.bpf.o"));
 
@@ -25,19 +26,16 @@ pub struct Attachment<'a> {
     pub enforce_host: bool,
     /// Inode of the pid namespace in which bind events give pids.
     pub pid_namespace: u32,
+    /// If one of these is refused, the install fails, and the earlier programs stay.
+    pub required: &'a [Feature],
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Installed {
-    /// The same programs were already there.
-    Unchanged,
-    Fresh,
-    /// Other programs were there. They stayed attached until these were.
-    Replaced,
-}
+/// The features that the kernel has refused, each with the reason.
+pub type Refusals = BTreeMap<Feature, String>;
 
-/// Makes the embedded programs the ones pinned in `bpffs`. The maps and their contents are kept.
-pub fn install(bpffs: &Path, attachment: &Attachment<'_>) -> Result<Installed, Error> {
+/// Makes the embedded programs the ones pinned in `bpffs`. The maps and their contents are kept. It fails if the
+/// kernel refuses every feature.
+pub fn install(bpffs: &Path, attachment: &Attachment<'_>) -> Result<Refusals, Error> {
     for (dir, format) in pins::list(bpffs, MAPS_PREFIX)? {
         if format.parse::<u32>().is_ok_and(|format| format > FORMAT) {
             return Err(Error::NewerFormat(dir));
@@ -45,27 +43,29 @@ pub fn install(bpffs: &Path, attachment: &Attachment<'_>) -> Result<Installed, E
     }
 
     let current = bpffs.join(format!("{LINKS_PREFIX}{}", generation(attachment)?));
-    let earlier = pins::list(bpffs, LINKS_PREFIX)?;
-    let installed = if current.exists() {
-        Installed::Unchanged
-    } else {
-        // Use a new name, since an interrupted install may have left links that are still attached.
-        let partial =
-            (0..).map(|n| bpffs.join(format!("{LINKS_PREFIX}partial{n}"))).find(|dir| !dir.exists());
-        let partial = partial.unwrap_or_default();
-        if let Err(error) = attach_all(bpffs, &partial, attachment) {
-            let _ = pins::remove(&partial);
-            return Err(error);
-        }
-        std::fs::rename(&partial, &current).during(|| format!("rename {}", partial.display()))?;
-        if earlier.is_empty() { Installed::Fresh } else { Installed::Replaced }
-    };
-
+    let mut refusals = Refusals::new();
+    if !Feature::ALL.iter().all(|feature| current.join(feature.name()).exists()) {
+        refusals = attach_missing(bpffs, &current, attachment)?;
+    }
+    let is_hopeless = refusals.len() == Feature::ALL.len();
+    if let Some((_, reason)) =
+        refusals.iter().find(|(feature, _)| is_hopeless || attachment.required.contains(feature))
+    {
+        return Err(Error::Refused(reason.clone()));
+    }
     // Until here both generations ran, which repeats bind events but cannot miss one.
-    for (dir, _) in earlier.iter().filter(|(dir, _)| *dir != current) {
+    for (dir, _) in pins::list(bpffs, LINKS_PREFIX)?.iter().filter(|(dir, _)| *dir != current) {
         pins::remove(dir)?;
     }
-    Ok(installed)
+    Ok(refusals)
+}
+
+/// Whether the feature's programs are pinned.
+pub fn is_installed(bpffs: &Path, feature: Feature) -> bool {
+    // Links that lie directly in a generation's directory have been stored by a release that had no features.
+    let names = [feature.name(), feature.programs()[0].0];
+    let has = |dir: &Path| names.iter().any(|name| dir.join(name).exists());
+    pins::list(bpffs, LINKS_PREFIX).is_ok_and(|all| all.iter().any(|(dir, _)| has(dir)))
 }
 
 /// Unpins everything, which detaches the programs.
@@ -87,13 +87,15 @@ fn generation(attachment: &Attachment<'_>) -> Result<String, Error> {
     Ok(hex::encode(&digest.finalize()[..8]))
 }
 
-fn attach_all(bpffs: &Path, links: &Path, attachment: &Attachment<'_>) -> Result<(), Error> {
+fn attach_missing(bpffs: &Path, generation: &Path, attachment: &Attachment<'_>) -> Result<Refusals, Error> {
     let maps = pins::maps_dir(bpffs);
-    for dir in [&maps, links] {
+    for dir in [&maps, generation] {
         std::fs::create_dir_all(dir).during(|| format!("create {}", dir.display()))?;
     }
+    let kernel_btf = std::fs::read(offsets::KERNEL_BTF).during(|| format!("read {}", offsets::KERNEL_BTF))?;
+    let (offsets, mut refusals) = offsets::find(&kernel_btf)?;
     let settings = Settings {
-        offsets: offsets::of_running_kernel()?,
+        offsets,
         pid_namespace: attachment.pid_namespace,
         enforce_host: attachment.enforce_host.into(),
     };
@@ -105,21 +107,64 @@ fn attach_all(bpffs: &Path, links: &Path, attachment: &Attachment<'_>) -> Result
         .load(OBJECT)
         .during(|| "create the BPF maps".into())?;
 
-    for (name, program) in object.programs_mut() {
+    for feature in Feature::ALL {
+        let links = generation.join(feature.name());
+        if feature == Feature::OomKills && refusals.contains_key(&Feature::Signals) {
+            refusals.insert(feature, "it needs the program that records signals".into());
+        }
+        if links.exists() || refusals.contains_key(&feature) {
+            continue;
+        }
+        // Use a new name, since an interrupted install may have left links that are still attached.
+        let partial =
+            (0..).map(|n| bpffs.join(format!("{LINKS_PREFIX}partial{n}"))).find(|dir| !dir.exists());
+        let partial = partial.unwrap_or_default();
+        std::fs::create_dir(&partial).during(|| format!("create {}", partial.display()))?;
+        match attach_feature(&mut object, feature, &partial, attachment, &kernel_btf) {
+            Ok(()) => std::fs::rename(&partial, &links).during(|| format!("rename {}", partial.display()))?,
+            Err(error) => {
+                refusals.insert(feature, error.to_string());
+                pins::remove(&partial)?;
+            }
+        }
+    }
+    Ok(refusals)
+}
+
+fn attach_feature(
+    object: &mut Ebpf,
+    feature: Feature,
+    links: &Path,
+    attachment: &Attachment<'_>,
+    kernel_btf: &[u8],
+) -> Result<(), Error> {
+    for &(name, tracepoint) in feature.programs() {
         let cgroup = if name.starts_with("host_") { attachment.host } else { attachment.runs };
-        let link = attach(program, cgroup).during(|| format!("attach the BPF program {name}"))?;
+        let program = object.program_mut(name).ok_or(ProgramError::NotLoaded);
+        let link = program.and_then(|program| attach(program, tracepoint, cgroup, kernel_btf));
+        let link = link.during(|| format!("attach the BPF program {name}"))?;
         link.pin(links.join(name)).during(|| format!("pin the BPF program {name}"))?;
     }
     Ok(())
 }
 
-fn attach(program: &mut Program, cgroup: BorrowedFd<'_>) -> Result<FdLink, ProgramError> {
+fn attach(
+    program: &mut Program,
+    tracepoint: &str,
+    cgroup: BorrowedFd<'_>,
+    kernel_btf: &[u8],
+) -> Result<FdLink, ProgramError> {
     // Links always share a hook with other programs, and the kernel wants no flag that says so.
     let mode = CgroupAttachMode::Single;
     let link = match program {
         Program::RawTracePoint(program) => {
             program.load()?;
-            let id = program.attach("sched_process_exit")?;
+            let id = program.attach(tracepoint)?;
+            Ok(program.take_link(id)?.into())
+        }
+        Program::BtfTracePoint(program) => {
+            program.load(tracepoint, &Btf::parse(kernel_btf, Endianness::default())?)?;
+            let id = program.attach()?;
             Ok(program.take_link(id)?.into())
         }
         Program::CgroupSockAddr(program) => {

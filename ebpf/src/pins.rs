@@ -1,8 +1,8 @@
 //! What lies in the BPF filesystem.
 //!
 //! ```text
-//! maps-v<format>/<map>        shared by every generation of programs
-//! links-<generation>/<hook>   renamed into place once every hook is attached
+//! maps-v<format>/<map>                  shared by every generation of programs
+//! links-<generation>/<feature>/<hook>   renamed into place once the feature's every hook is attached
 //! ```
 
 use std::path::{Path, PathBuf};

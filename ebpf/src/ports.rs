@@ -122,7 +122,7 @@ fn decode(bytes: &[u8]) -> Option<Bind> {
     let bytes: &[u8; size_of::<BindEvent>()] = bytes.first_chunk()?;
     // SAFETY: the array has the event's size, and any bytes are a valid event.
     let event = unsafe { bytes.as_ptr().cast::<BindEvent>().read_unaligned() };
-    let command = event.command.split(|&byte| byte == 0).next()?;
+
     let owner = u128::from(event.owner[0]) << 64 | u128::from(event.owner[1]);
     Some(Bind {
         time: Duration::from_nanos(event.time),
@@ -138,7 +138,7 @@ fn decode(bytes: &[u8]) -> Option<Bind> {
         },
         run: (event.flags & abi::FROM_RUN != 0).then_some(Tag { owner, member: event.member }),
         pid: (event.pid != 0).then_some(event.pid),
-        command: String::from_utf8_lossy(command).into_owned(),
+        command: crate::name(&event.command),
     })
 }
 
@@ -150,7 +150,7 @@ fn to_words(address: IpAddr) -> abi::Address {
     [96, 64, 32, 0].map(|shift| ((bits >> shift) as u32).to_be())
 }
 
-fn from_words(words: abi::Address) -> IpAddr {
+pub(crate) fn from_words(words: abi::Address) -> IpAddr {
     let bits = words.iter().fold(0, |bits, &word| bits << 32 | u128::from(u32::from_be(word)));
     Ipv6Addr::from_bits(bits).to_canonical()
 }

@@ -114,7 +114,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning}
             exp_annotations:
-              summary: "Ports are not guarded, and some exits will be unknown. `taskward doctor` says why."
+              summary: "BPF is off, or partly off. `taskward doctor` says what is lost, and why."
   - interval: 1m
     input_series:
       - {series: 'taskward_log_dropped_bytes_total', values: 0x4 100x10}

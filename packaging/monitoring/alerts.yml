@@ -52,6 +52,29 @@ groups:
         annotations:
           summary: "A task has processes, and its status has not been `running` for 2 minutes. See `taskward why`."
 
+      # A job in trouble. A series that is new and not zero has risen before its first scrape, which `increase` misses.
+      - alert: TaskwardCrashLoop
+        expr: sum without (cause) (increase(taskward_job_failures_total[10m])) >= 3 or sum without (cause) (taskward_job_failures_total unless taskward_job_failures_total offset 10m) >= 3
+        labels: {severity: warning}
+        annotations:
+          summary: "Tasks of this job have failed 3 times in 10 minutes. `taskward why` has the cause."
+      - alert: TaskwardOutOfMemory
+        expr: increase(taskward_job_oom_kills_total[10m]) > 0 or (taskward_job_oom_kills_total > 0 unless taskward_job_oom_kills_total offset 10m)
+        labels: {severity: warning}
+        annotations:
+          summary: "The kernel has killed a process of this job for lack of memory. `taskward why` names the victim and the limit."
+      - alert: TaskwardCheckFailing
+        expr: taskward_job_failing_checks > 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "A check of this job has been failing for 2 minutes. `taskward why` has its last result."
+      - alert: TaskwardLaunchFailed
+        expr: taskward_job_last_failure_timestamp_seconds > taskward_job_last_success_timestamp_seconds
+        labels: {severity: warning}
+        annotations:
+          summary: "The last launch of this periodic or parameterized job has failed. `taskward why` has the cause."
+
       # What weakens the guarantees.
       - alert: TaskwardSupervisorMissing
         expr: taskward_supervisor_connected == 0
@@ -69,7 +92,7 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: "Ports are not guarded, and some exits will be unknown. `taskward doctor` says why."
+          summary: "BPF is off, or partly off. `taskward doctor` says what is lost, and why."
       - alert: TaskwardOutputDropped
         expr: increase(taskward_log_dropped_bytes_total[10m]) > 0 or increase(taskward_log_gaps_total[10m]) > 0
         labels: {severity: warning}

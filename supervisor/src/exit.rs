@@ -2,6 +2,7 @@
 
 use std::io;
 
+use taskward_causes::Causes;
 use taskward_ebpf::RecordedExit;
 use taskward_sys::clock;
 use taskward_sys::process::Zombie;
@@ -9,7 +10,7 @@ use taskward_sys::process::Zombie;
 use crate::protocol::{End, Exit, Outcome, Witness};
 
 /// All that is known of a death.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Default)]
 pub struct Evidence {
     /// The status from `wait` or the pidfd.
     pub seen: Option<(i32, Witness)>,
@@ -18,10 +19,19 @@ pub struct Evidence {
     pub zombie: Option<Zombie>,
     /// Whether the OOM killer ended any process of the run.
     pub oom_killed: bool,
+    /// The cgroup's count of OOM kills has only just risen.
+    pub is_oom_kill_recent: bool,
+    pub causes: Causes,
 }
 
 pub fn now(outcome: Outcome) -> End {
-    End { outcome, unix_nanos: clock::unix_nanos(), pipes_unheld: false, oom_killed: false }
+    End {
+        outcome,
+        unix_nanos: clock::unix_nanos(),
+        pipes_unheld: false,
+        oom_killed: false,
+        causes: Box::default(),
+    }
 }
 
 pub fn start_failure(cause: String, errno: u8) -> Outcome {
@@ -42,7 +52,9 @@ impl Evidence {
     pub fn end(&self) -> End {
         let unix_nanos =
             self.slot.map_or_else(clock::unix_nanos, |slot| clock::boot_to_unix_nanos(slot.time));
-        End { outcome: self.outcome(), unix_nanos, pipes_unheld: false, oom_killed: self.oom_killed }
+        let time = self.slot.map_or_else(clock::since_boot, |slot| slot.time);
+        let causes = Box::new(Causes { time, ..self.causes.clone() });
+        End { outcome: self.outcome(), unix_nanos, pipes_unheld: false, oom_killed: self.oom_killed, causes }
     }
 
     fn outcome(&self) -> Outcome {
@@ -63,7 +75,7 @@ impl Evidence {
             ),
             0 => Outcome::Exited(Exit::Code(code), witness),
             // Without a slot, only the cgroup's OOM kill count shows that this was the OOM killer.
-            9 if self.slot.map_or(self.oom_killed, |slot| slot.oom_victim) => {
+            9 if self.slot.map_or(self.is_oom_kill_recent, |slot| slot.oom_victim) => {
                 Outcome::Exited(Exit::OutOfMemory, witness)
             }
             _ => Outcome::Exited(Exit::Signal(signal), witness),
@@ -92,6 +104,10 @@ mod tests {
             Evidence { oom_killed: true, ..slot(9, false, false) }.outcome(),
             from_slot(Exit::Signal(9))
         );
+        let killed = Evidence { seen: Some((9, Witness::Wait)), oom_killed: true, ..Evidence::default() };
+        assert_eq!(killed.outcome(), Outcome::Exited(Exit::Signal(9), Witness::Wait));
+        let just_now = Evidence { is_oom_kill_recent: true, ..killed };
+        assert_eq!(just_now.outcome(), Outcome::Exited(Exit::OutOfMemory, Witness::Wait));
         let waited = Evidence { seen: Some((7 << 8, Witness::Wait)), ..Evidence::default() };
         assert_eq!(waited.outcome(), Outcome::Exited(Exit::Code(7), Witness::Wait));
         assert!(matches!(Evidence::default().outcome(), Outcome::Unknown(_)));

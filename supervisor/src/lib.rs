@@ -16,6 +16,7 @@ pub mod holder;
 mod journal;
 pub mod layout;
 pub mod logs;
+pub mod program;
 pub mod protocol;
 mod record;
 mod run;

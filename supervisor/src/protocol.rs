@@ -9,6 +9,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use taskward_causes::{Causes, OomKill};
 pub use taskward_sys::controllers::Limits;
 
 /// Raised for any change that an older peer would misread.
@@ -144,6 +145,8 @@ pub struct Sandbox {
     pub binds: Vec<Bind>,
     /// A bit mask of capabilities.
     pub capabilities: u64,
+    /// The host has a file at the program's path. This only helps to explain why the sandbox has none.
+    pub host_has_program: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -216,6 +219,8 @@ pub enum Notice {
         /// Whether the output was being relayed earlier.
         was_attached: bool,
     },
+    /// The latest OOM kills of a run that goes on. This is repeated on every connection.
+    OomKills(RunId, Vec<OomKill>),
     Warning(String),
     Pong,
 }
@@ -252,6 +257,8 @@ pub struct End {
     /// The OOM killer ended some process of the run, which need not be the main one.
     #[serde(default)]
     pub oom_killed: bool,
+    #[serde(default)]
+    pub causes: Box<Causes>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -8,6 +8,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use taskward_causes::Stop;
 use taskward_sys::cgroup::Cgroup;
 use taskward_sys::process::{self, Pidfd};
 use taskward_sys::{On, Result};
@@ -37,6 +38,11 @@ pub struct Record {
     pub external_cgroup: Option<ExternalCgroup>,
     #[serde(default)]
     pub relay: RelayState,
+    #[serde(default)]
+    pub stop: Option<Stop>,
+    /// Where BPF does not record OOM kills: the cgroup's count, and when it was seen to rise, on `CLOCK_BOOTTIME`.
+    #[serde(default)]
+    pub counted_oom_kills: (u64, Duration),
 }
 
 /// How far the relaying of an external process's output has come.

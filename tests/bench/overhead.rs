@@ -7,7 +7,14 @@ use crate::report::Table;
 use crate::{Effort, probes};
 
 pub fn run(effort: &Effort) {
-    let calls = ["fork, exit and wait", "socket, bind and close", "bind of a leased number", "getppid"];
+    let calls = [
+        "fork, exit and wait",
+        "socket, bind and close",
+        "bind of a leased number",
+        "signal to another, until that has taken it",
+        "kill alone, of a signal that is ignored",
+        "getppid",
+    ];
     let mut tables = calls.map(|call| Table::new(format!("Another process's {call}, ns")));
     let node = have(Node::new());
     let mut sample = |name| {

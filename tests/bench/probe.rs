@@ -15,8 +15,8 @@ use std::io::Write;
 use std::os::fd::AsFd;
 use std::time::Duration;
 
-use nix::sys::signal::{SigSet, Signal};
-use nix::unistd::{ForkResult, fork};
+use nix::sys::signal::{SigSet, Signal, kill};
+use nix::unistd::{ForkResult, Pid, fork};
 use socket2::{Domain, Socket, Type};
 
 fn main() {
@@ -84,7 +84,24 @@ fn overhead() {
         })
     });
     let other = typical(200, 500, || _ = std::hint::black_box(rustix::process::getppid()));
-    println!("{fork_and_exit} {bind} {leased} {other}");
+    let [taken, ignored] = signals();
+    println!("{fork_and_exit} {bind} {leased} {taken} {ignored} {other}");
+}
+
+/// The cost of a signal that wakes another process, and of one that the kernel discards.
+fn signals() -> [f64; 2] {
+    let (parent, set) = (Pid::this(), SigSet::from(Signal::SIGUSR1));
+    set.thread_block().expect("block a signal");
+    // SAFETY: this process has one thread.
+    let ForkResult::Parent { child } = unsafe { fork() }.expect("fork") else {
+        loop {
+            set.wait().and_then(|signal| kill(parent, signal)).expect("return the signal");
+        }
+    };
+    let there_and_back = typical(300, 100, || _ = kill(child, Signal::SIGUSR1).and_then(|()| set.wait()));
+    let ignored = typical(300, 200, || _ = kill(child, Signal::SIGWINCH));
+    kill(child, Signal::SIGKILL).and_then(|()| nix::sys::wait::waitpid(child, None)).expect("end the child");
+    [there_and_back / 2.0, ignored]
 }
 
 /// The median of so many batches, for each call.

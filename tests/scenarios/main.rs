@@ -8,6 +8,7 @@ mod commands;
 mod deployments;
 mod descriptors;
 mod dev;
+mod diagnosis;
 mod disk_full;
 mod dispatch;
 mod docker;

@@ -17,6 +17,10 @@ impl Cgroup {
         mount_points("cgroup2").into_iter().next().map(Self).ok_or(Missing("a writable cgroup v2 mount"))
     }
 
+    pub fn path(&self) -> &std::path::Path {
+        &self.0
+    }
+
     pub fn child(&self, name: &str) -> Self {
         Self(self.0.join(name))
     }

@@ -71,6 +71,12 @@ impl Puppet {
         process.await_death();
     }
 
+    /// Begins a step that will not be answered.
+    #[track_caller]
+    pub fn begins(&self, step: &str) {
+        writeln!(self.connect(), "{step}").expect("send a step");
+    }
+
     /// Starts a child with the steps, which are separated by semicolons.
     #[track_caller]
     pub fn child(&self, steps: &str) -> Process {

@@ -128,6 +128,12 @@ impl Node {
         alloc.events(kind)[0].clone()
     }
 
+    /// Waits until the only run of a job has ended, and returns its `Terminated` event.
+    #[track_caller]
+    pub fn await_end(&self, job: &str) -> Event {
+        self.await_alloc(job, "end", Alloc::has_ended).main().only("Terminated").clone()
+    }
+
     /// Waits for a `Port Collision` event of this kind on this port.
     #[track_caller]
     pub fn collision(&self, job: &str, kind: &str, port: u16) -> Event {

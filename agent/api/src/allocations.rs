@@ -11,7 +11,6 @@ use taskward_model::ids::AllocId;
 use taskward_model::job::{NetworkMode, Task};
 use taskward_model::ports::PortKind;
 use taskward_nomad::messages::calls::AllocUsage;
-use taskward_operations::types::Why;
 use taskward_operations::{Operations, views};
 
 use crate::error::{Error, Result};
@@ -85,10 +84,6 @@ fn whole(api: &Operations, id: AllocId) -> Option<Value> {
     });
     set(&mut json, rest);
     Some(json)
-}
-
-pub async fn why(State(api): State<Operations>, Path(id): Path<AllocId>) -> Result<Json<Vec<Why>>> {
-    Ok(Json(api.why(id)?))
 }
 
 pub async fn stats(State(api): State<Operations>, Path(id): Path<AllocId>) -> Result<Json<AllocUsage>> {

@@ -1,22 +1,54 @@
 //! The report on a job as a whole: its deployment, and what the planner is holding back.
 
 use taskward_model::ids::{GroupName, JobKey};
+use taskward_model::job::service::Provider;
+use taskward_model::lifecycle::Alloc;
 use taskward_model::planner::{Deployment, Hold};
 use taskward_model::time::{Moment, Span};
-use taskward_operations::types::{DeploymentStatus, JobReport, Note, NoteKind};
+use taskward_operations::types::{DeploymentStatus, JobNotes, JobReport, Note, NoteKind};
 use taskward_operations::{Operations, views};
-use taskward_reconciler::CommandError;
 use taskward_reconciler::store::Origin;
+use taskward_reconciler::{CommandError, JobState};
 use taskward_runtime::clock;
 
 pub fn report(api: &Operations, key: &JobKey) -> Result<JobReport, CommandError> {
     let reconciler = api.reconciler.read();
-    let (state, now) = (&reconciler.job_state(key)?, clock::now());
+    let state = &reconciler.job_state(key)?;
     let allocations = reconciler
         .stored_allocs(Some(key))?
         .iter()
         .map(|stored| views::allocation(&api.host, stored))
         .collect();
+    let (job, record, (deployment, notes)) = (state.entry, &state.entry.record, notes(api, state));
+    Ok(JobReport {
+        version: record.shown_version(),
+        stop: record.stopped,
+        template: job.current.job.is_template(),
+        submit_time: record.submitted,
+        deployment,
+        groups: super::rollouts::progress(state),
+        notes,
+        allocations,
+        index: reconciler.index(),
+    })
+}
+
+/// The notes of the jobs that cannot be placed, or whose deployment has failed.
+pub fn in_trouble(api: &Operations) -> Vec<JobNotes> {
+    let in_trouble = |state: JobState<'_>| {
+        let ((deployment, notes), JobKey { namespace, id }) =
+            (notes(api, &state), state.entry.record.key.clone());
+        let is_unplaced = notes.iter().any(|note| note.kind == NoteKind::Unplaced);
+        (is_unplaced || deployment == Some(DeploymentStatus::Failed)).then_some(JobNotes {
+            job_id: id,
+            namespace,
+            notes,
+        })
+    };
+    api.reconciler.read().job_states().filter_map(in_trouble).collect()
+}
+
+fn notes(api: &Operations, state: &JobState<'_>) -> (Option<DeploymentStatus>, Vec<Note>) {
     let (job, record) = (state.entry, &state.entry.record);
     let mut notes = Vec::new();
     let mut note = |kind, text: String, advice: &str| {
@@ -39,22 +71,47 @@ pub fn report(api: &Operations, key: &JobKey) -> Result<JobReport, CommandError>
     let deployment = record.deployment.as_ref().filter(|_| !record.stopped).map(|deployment| {
         let (status, text, advice) = match deployment {
             Deployment::Running { .. } => {
-                (DeploymentStatus::Running, "is waiting for its allocations to be healthy".to_owned(), "")
+                let is_on_consul = |alloc: &&Alloc| {
+                    let services = || alloc.group().into_iter().flat_map(|group| group.lasting_services());
+                    services()
+                        .any(|service| service.provider == Provider::Consul && !service.checks.is_empty())
+                };
+                let trouble = state
+                    .allocs
+                    .iter()
+                    .copied()
+                    .filter(is_on_consul)
+                    .find_map(|it| api.hooks.consul_trouble(it.state.id));
+                let text = trouble
+                    .map(|trouble| format!("is waiting for Consul to run its checks. {}", trouble.text));
+                (
+                    DeploymentStatus::Running,
+                    text.unwrap_or("is waiting for its allocations to be healthy".into()),
+                    "",
+                )
             }
             Deployment::Successful => (DeploymentStatus::Successful, "was successful".to_owned(), ""),
             Deployment::Failed { reason, .. } => (
                 DeploymentStatus::Failed,
                 format!("failed: {reason}"),
-                "Submit the job again, changed or not.",
+                "Once the cause is fixed, submit the job again.",
             ),
         };
         note(NoteKind::Deployment, format!("the deployment of version {} {text}", record.version), advice);
         status
     });
 
-    for ((group, hold), &count) in job.holds.iter().take(20) {
-        let (kind, text, advice) = describe(group, hold, count, now);
-        note(kind, text, advice);
+    // A rollout that has failed updates nothing more.
+    let holds = job
+        .holds
+        .iter()
+        .filter(|((_, hold), _)| *hold != Hold::Rollout || deployment != Some(DeploymentStatus::Failed));
+    for ((group, hold), &count) in holds.take(20) {
+        let (kind, text, advice) = describe(group, hold, count, clock::now());
+        // After a failed deployment any submission tries again, as its own note says.
+        let is_overruled =
+            deployment == Some(DeploymentStatus::Failed) && matches!(hold, Hold::NotRescheduled(_));
+        note(kind, text, if is_overruled { "" } else { advice });
     }
     let next_launch = job.next_launch();
     if let Some(time) = next_launch.and_then(|time| jiff::Timestamp::from_nanosecond(time.into()).ok()) {
@@ -72,17 +129,7 @@ pub fn report(api: &Operations, key: &JobKey) -> Result<JobReport, CommandError>
             if periodic.enabled { "its schedule has no next launch" } else { "its schedule is not enabled" };
         note(NoteKind::Info, text.into(), "");
     }
-    Ok(JobReport {
-        version: record.shown_version(),
-        stop: record.stopped,
-        template: job.current.job.is_template(),
-        submit_time: record.submitted,
-        deployment,
-        groups: super::rollouts::progress(state),
-        notes,
-        allocations,
-        index: reconciler.index(),
-    })
+    (deployment, notes)
 }
 
 fn describe(group: &GroupName, hold: &Hold, count: u32, now: Moment) -> (NoteKind, String, &'static str) {

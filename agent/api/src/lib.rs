@@ -9,6 +9,7 @@ mod control;
 mod error;
 mod events;
 mod exec;
+mod job_metrics;
 mod job_report;
 mod job_views;
 mod jobs;
@@ -21,6 +22,7 @@ mod query;
 mod rollouts;
 mod routes;
 mod variables;
+mod why;
 
 use std::os::unix::fs::PermissionsExt;
 use std::sync::Arc;

@@ -3,14 +3,16 @@
 use std::collections::BTreeMap;
 use std::fmt::Write;
 
+use taskward_ebpf::Feature;
 use taskward_model::lifecycle::{Alloc, ClientStatus, Collection, Reason};
 use taskward_model::time::Wall;
 use taskward_reconciler::Reconciler;
 use taskward_runtime::clock;
-use taskward_runtime::host::Host;
+use taskward_runtime::host::{Bpf, Host};
 use taskward_runtime::metrics::METRICS;
 use taskward_supervisor::main_cgroup;
 use taskward_sys::cgroup::Cgroup;
+use taskward_sys::controllers::{Pressure, Usage};
 
 /// A task of a live allocation that has had a run.
 pub struct MeteredTask {
@@ -23,7 +25,7 @@ pub struct MeteredTask {
 
 struct Reading<'a> {
     subject: &'a MeteredTask,
-    cpu_seconds: f64,
+    usage: Usage,
     memory: u64,
 }
 
@@ -54,7 +56,7 @@ impl MeteredTask {
         let cgroup = self.processes();
         let usage = host.controllers.usage(&cgroup);
         let memory = usage.memory.unwrap_or_else(|| taskward_operations::usage::resident(&cgroup)).total;
-        Reading { subject: self, cpu_seconds: (usage.user + usage.system).as_secs_f64(), memory }
+        Reading { subject: self, usage, memory }
     }
 
     fn has_processes(&self) -> bool {
@@ -71,6 +73,10 @@ pub fn set_gauges(host: &Host, reconciler: &Reconciler) -> Vec<MeteredTask> {
     }
     let is_stuck = |alloc: &Alloc| matches!(alloc.state.collection, Some(Collection::Stuck(_)));
     METRICS.collections_stuck.set(allocs().filter(|alloc| is_stuck(alloc)).count() as i64);
+    METRICS.bpf_active.set((host.bpf == Bpf::Active).into());
+    for feature in Feature::ALL {
+        METRICS.bpf_features.with_label_values(&[feature.name()]).set(host.bpf.has(feature).into());
+    }
     METRICS.port_leases.set(reconciler.leased_ports().count() as i64);
     METRICS.supervisor_connected.set(reconciler.has_supervisor().into());
 
@@ -95,15 +101,16 @@ pub fn render(host: &Host, tasks: &[MeteredTask]) -> prometheus::Result<String> 
     Ok(text)
 }
 
-fn escape(value: &str) -> String {
+pub fn escape(value: &str) -> String {
     value.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n")
+}
+
+pub fn heading(text: &mut String, name: &str, kind: &str, help: &str) {
+    let _ = writeln!(text, "# HELP taskward_{name} {help}\n# TYPE taskward_{name} {kind}");
 }
 
 /// Written as text, since a registry would hold several copies of each label of thousands of tasks.
 fn render_tasks(host: &Host, tasks: &[MeteredTask], text: &mut String) {
-    let heading = |text: &mut String, name: &str, kind: &str, help: &str| {
-        let _ = writeln!(text, "# HELP taskward_{name} {help}\n# TYPE taskward_{name} {kind}");
-    };
     let (running, others): (Vec<_>, Vec<_>) = tasks.iter().partition(|task| task.started.is_some());
     heading(text, "tasks_unreported", "gauge", "Tasks that have a process, and whose status is not running.");
     let unreported = others.iter().filter(|task| task.has_processes()).count();
@@ -116,7 +123,15 @@ fn render_tasks(host: &Host, tasks: &[MeteredTask], text: &mut String) {
             let _ = writeln!(text, "taskward_{name}{{{}}} {value}", reading.subject.labels);
         }
     };
-    family("task_cpu_seconds_total", "counter", "CPU time of the current run.", |it| Some(it.cpu_seconds));
+    family("task_cpu_seconds_total", "counter", "CPU time of the current run.", |it| {
+        Some((it.usage.user + it.usage.system).as_secs_f64())
+    });
+    family(
+        "task_cpu_throttled_seconds_total",
+        "counter",
+        "How long a CPU limit has held the current run back.",
+        |it| Some(it.usage.throttled.as_secs_f64()),
+    );
     family("task_memory_bytes", "gauge", "Memory in use, with the page cache.", |it| Some(it.memory as f64));
     family("task_memory_limit_bytes", "gauge", "The most memory that it may use.", |it| {
         Some(it.subject.memory_limit? as f64)
@@ -124,4 +139,21 @@ fn render_tasks(host: &Host, tasks: &[MeteredTask], text: &mut String) {
     family("task_start_time_seconds", "gauge", "When the current run started, as Unix time.", |it| {
         Some((it.subject.started? / 1_000_000) as f64 / 1e3)
     });
+
+    heading(
+        text,
+        "task_pressure_seconds_total",
+        "counter",
+        "How long a process of the current run has waited for a resource.",
+    );
+    for Reading { subject, usage, .. } in &readings {
+        for (resource, pressure) in Pressure::RESOURCES.into_iter().zip(usage.pressure) {
+            let Some(seconds) = pressure.map(|pressure| pressure.total.as_secs_f64()) else { continue };
+            let _ = writeln!(
+                text,
+                "taskward_task_pressure_seconds_total{{{},resource=\"{resource}\"}} {seconds}",
+                subject.labels
+            );
+        }
+    }
 }

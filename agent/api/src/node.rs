@@ -12,7 +12,7 @@ use tokio::sync::{Mutex, MutexGuard};
 use tokio::task::spawn_blocking;
 
 use crate::error::{Error, Result};
-use crate::{metrics, port_views};
+use crate::{job_metrics, metrics, port_views};
 
 pub const OPENAPI: &str = include_str!("openapi.json");
 
@@ -30,10 +30,16 @@ pub async fn ports(State(api): State<Operations>) -> Result<Json<Ports>> {
 /// Returns a function that does the scan, which blocks.
 pub async fn port_scan(api: &Operations) -> Result<impl FnOnce() -> Result<Ports> + use<>> {
     api.reconciler.send(Command::ReadBinds).await?;
-    let (reconciler, tree) = (api.reconciler.read(), api.host.tree.clone());
+    let (reconciler, host) = (api.reconciler.read(), api.host.clone());
     let allocs: Vec<_> = reconciler.allocs().filter(|alloc| !alloc.has_ended()).cloned().collect();
     let scope = reconciler.port_scope();
-    Ok(move || Ok(port_views::ports(&allocs, Scanner::new(tree).scan(&scope).map_err(Error::internal)?)))
+    Ok(move || {
+        Ok(port_views::ports(
+            &host,
+            &allocs,
+            Scanner::new(host.tree.clone()).scan(&scope).map_err(Error::internal)?,
+        ))
+    })
 }
 
 pub async fn agent(State(api): State<Operations>) -> Json<AgentInfo> {
@@ -48,10 +54,11 @@ pub async fn metrics(State(api): State<Operations>) -> Result<Response> {
     let lock = lock_public_work().await;
     api.reconciler.send(Command::CheckSupervisor).await?;
     let tasks = metrics::set_gauges(&api.host, &api.reconciler.read());
+    let jobs = job_metrics::render(&api);
     // Use a separate thread: a scrape matters most when all of the runtime's threads are stuck on a disk.
     let text = taskward_runtime::blocking::aside(move || (metrics::render(&api.host, &tasks), lock).0).await;
     let text = text.map_err(Error::internal)?.map_err(Error::internal)?;
-    Ok(([(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], text).into_response())
+    Ok(([(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], text + &jobs).into_response())
 }
 
 pub async fn health(State(api): State<Operations>) -> Result<Response> {

@@ -4,11 +4,13 @@ use taskward_model::ids::TaskName;
 use taskward_model::job::NetworkMode;
 use taskward_model::lifecycle::{self, Alloc, Bound};
 use taskward_model::ports::judge::Observation;
-use taskward_model::ports::{Party, Port, PortKind, Socket, SocketState};
+use taskward_model::ports::{Party, Port, PortKind, Socket, SocketState, serving};
 use taskward_operations::types::{Bind, Holder, Lease, LeaseState, Ports};
+use taskward_runtime::host::Host;
+use taskward_runtime::listeners::Listeners;
 
 /// Joins what the live allocations lease, and have bound, with the sockets that are open now.
-pub fn ports(allocs: &[Alloc], mut sockets: Vec<Socket>) -> Ports {
+pub fn ports(host: &Host, allocs: &[Alloc], mut sockets: Vec<Socket>) -> Ports {
     for socket in &mut sockets {
         allocs
             .iter()
@@ -17,9 +19,12 @@ pub fn ports(allocs: &[Alloc], mut sockets: Vec<Socket>) -> Ports {
     let sockets = &sockets[..];
     let observation = Observation::new(sockets.to_vec(), Vec::new());
     let mut report = Ports { leases: Vec::new(), binds: Vec::new() };
+    let mut finder = Listeners::new(host);
     for alloc in allocs {
         let leased = || alloc.state.ports.iter().filter(|port| port.is_leased());
-        report.leases.extend(leased().map(|port| lease(alloc, port, &observation)));
+        let listeners = leased().next().and_then(|_| finder.of(alloc.state.id)).unwrap_or_default();
+        let is_unserved = |port| serving::unserved(alloc, &listeners).any(|unserved| unserved.port == port);
+        report.leases.extend(leased().map(|port| lease(alloc, port, &observation, is_unserved(port))));
         for (name, task) in &alloc.state.tasks {
             report.binds.extend(binds(alloc, name, task, sockets).into_iter().map(|(bound, open)| Bind {
                 protocol: bound.protocol,
@@ -39,7 +44,7 @@ pub fn ports(allocs: &[Alloc], mut sockets: Vec<Socket>) -> Ports {
     report
 }
 
-fn lease(alloc: &Alloc, port: &Port, observation: &Observation) -> Lease {
+fn lease(alloc: &Alloc, port: &Port, observation: &Observation, is_unserved: bool) -> Lease {
     let id = alloc.state.id;
     let (holders, conflicts) = (holders(observation.own(id, port)), holders(observation.strangers(id, port)));
     let mut binds = alloc.state.tasks.values().flat_map(|task| &task.binds);
@@ -53,6 +58,7 @@ fn lease(alloc: &Alloc, port: &Port, observation: &Observation) -> Lease {
         job_id: alloc.state.job.id.clone(),
         state: match () {
             () if !conflicts.is_empty() => LeaseState::Conflict,
+            () if is_unserved => LeaseState::Unserved,
             () if !holders.is_empty() => LeaseState::Bound,
             () if alloc.group().is_some_and(|group| group.network.mode == NetworkMode::Bridge) => {
                 LeaseState::Forwarded

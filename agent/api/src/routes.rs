@@ -8,7 +8,7 @@ use axum::routing::{get, post};
 use taskward_operations::Operations;
 
 use crate::error::Error;
-use crate::{allocations, control, events, exec, jobs, logs, node, page, query, rollouts, variables};
+use crate::{allocations, control, events, exec, jobs, logs, node, page, query, rollouts, variables, why};
 
 fn monitoring() -> Router<Operations> {
     Router::new().route("/metrics", get(node::metrics)).route("/v1/agent/health", get(node::health))
@@ -52,7 +52,9 @@ pub fn full(api: Operations) -> Router {
         )
         .route("/v1/system/gc", post(control::collect).put(control::collect))
         .route("/v1/taskward/job/{id}", get(jobs::report))
-        .route("/v1/taskward/why/{id}", get(allocations::why))
+        .route("/v1/taskward/why", get(why::everything))
+        .route("/v1/taskward/why/{id}", get(why::allocation))
+        .route("/v1/taskward/problems", get(why::node))
         .route("/v1/taskward/exec/{id}", post(exec::start))
         .route("/v1/taskward/ports", get(node::ports))
         .route("/v1/taskward/agent", get(node::agent))

@@ -15,7 +15,7 @@ use taskward_nomad::messages::node::{
 use taskward_reconciler::ports;
 use taskward_runtime::blocking::aside;
 use taskward_runtime::host::Host;
-use taskward_runtime::{clock, driver};
+use taskward_runtime::{clock, driver, socket_diag};
 use tokio::sync::watch;
 use tokio::time::timeout;
 
@@ -48,13 +48,13 @@ impl<'a> Fingerprint<'a> {
         // Reserving a port that servers count as an allocation's closes the node to all placements. An allocation may
         // end or arrive during the scan, so we list their ports both before and after.
         let mut assigned = self.assigned_ports();
-        let (sockets, ephemeral) = aside(|| (ports::unconnected(), ports::ephemeral_ports())).await?;
+        let (sockets, ephemeral) = aside(|| (socket_diag::unconnected(), ports::ephemeral_ports())).await?;
         assigned.append(&mut self.assigned_ports());
 
         let member = self.member;
         let host = &member.host;
         // A resolver's sockets come and go, and each change would be a write to the whole cluster.
-        let is_short_lived = |socket: &ports::Listed| {
+        let is_short_lived = |socket: &socket_diag::Listed| {
             socket.protocol == Protocol::Udp
                 && ephemeral.as_ref().is_some_and(|range| range.contains(&socket.endpoint.port()))
         };

@@ -9,10 +9,12 @@ use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
 use crate::engine::{Engine, unix_nanos};
-use crate::{Docker, Error, monitor};
+use crate::{Docker, Error, monitor, program};
 
 /// How long a known exit waits for the Engine's report of it, and for the last output.
 const TIMEOUT: Duration = Duration::from_millis(1500);
+/// A container whose exec has failed has ended within this time.
+const BRIEF: Duration = Duration::from_secs(1);
 /// The timeout for an exit status that only the Engine knows, unless the task is being stopped.
 const UNKNOWN_TIMEOUT: Duration = Duration::from_secs(60);
 /// The timeout during a stop: nearly all of the 5 s by which a stop may outlast its `kill_timeout`.
@@ -87,6 +89,13 @@ async fn amend(
     let Some(state) = engine.await_stop(&container.id).await? else { return Ok(()) };
     finish.oom_killed |= state.oom_killed == Some(true);
     let code = state.exit_code.and_then(|code| u8::try_from(code).ok());
+    let [started, finished] = [&state.started_at, &state.finished_at].map(|time| unix_nanos(time.as_deref()));
+    let is_brief =
+        started.zip(finished).is_some_and(|(started, finished)| finished - started < BRIEF.as_nanos() as i64);
+    // These are the codes with which runtimes and `env` report a failed exec.
+    if is_brief && matches!(code, Some(1 | 126 | 127 | 255)) {
+        finish.bad_program = timeout(BRIEF, program::flaw(engine, &container.id)).await.ok().flatten();
+    }
     let exit = match (&finish.outcome, unix_nanos(state.finished_at.as_deref()).zip(code)) {
         (Outcome::Exited(Exit::Unknown(_)), _) if unix_nanos(state.started_at.as_deref()).is_none() => {
             finish.outcome = Outcome::NeverRan;
@@ -96,7 +105,8 @@ async fn amend(
         (Outcome::Exited(Exit::Unknown(_)), Some((time, code)))
             if code != 255 || finish.process.is_some_and(|process| process.pid.is_none()) =>
         {
-            finish.time = time;
+            let noticed_after = Duration::from_nanos((finish.time - time).max(0).cast_unsigned());
+            (finish.time, finish.causes.time) = (time, finish.causes.time.saturating_sub(noticed_after));
             if code == 137 && finish.oom_killed {
                 Exit::OutOfMemory(Witness::Driver)
             } else {

@@ -12,7 +12,7 @@
 //! | `boot`, `anchor` | the start of a container, in the group's network namespace if it has one |
 //! | `entrypoint` | how secrets reach it without lying on the Engine's disk |
 //! | `attach`, `backfill` | the connection to its output, and what was printed while there was none |
-//! | `monitor`, `end` | the rest of its life, and the Engine's report of its exit |
+//! | `monitor`, `end`, `program` | the rest of its life, and the Engine's report of its exit |
 //! | `sweep` | containers that an earlier agent left |
 //! | `command` | `exec` |
 
@@ -30,6 +30,7 @@ mod images;
 mod monitor;
 mod mounts;
 mod policy;
+mod program;
 mod sweep;
 
 use std::net::IpAddr;

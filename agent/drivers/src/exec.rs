@@ -105,13 +105,14 @@ fn launch(context: &TaskContext) -> Result<Launch> {
         .collect();
     let environment = context.inner_environment(&node, base, address);
     let capabilities = capabilities(host, change, user.as_ref().is_none_or(|user| user.uid == 0))?.0;
-    let sandbox = Sandbox { root: context.task_dir(), binds: Vec::new(), capabilities };
 
     let mut launch = process::launch(context, config, environment, user, "/".into(), &[])?;
     // As in Nomad, the task's own directories are searched before `PATH`.
     let on_path =
         process::path(&launch).filter(|dir| dir.is_absolute() && !launch.arguments[0].contains('/'));
     launch.search = ["/local".into(), "/".into()].into_iter().chain(on_path).collect();
+    let host_has_program = launch.program.is_absolute() && launch.program.is_file();
+    let sandbox = Sandbox { root: context.task_dir(), binds: Vec::new(), capabilities, host_has_program };
     Ok(Launch { sandbox: Some(sandbox), ..launch })
 }
 

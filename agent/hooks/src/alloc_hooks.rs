@@ -20,6 +20,7 @@ use tokio::sync::watch;
 
 use crate::script;
 use crate::services::checks::{self, CheckContext, CheckOutcome, CheckSpec};
+use crate::services::failing::FailingCheck;
 use crate::services::{self, Registration, Services};
 use crate::task_hooks::{HookRunner, Sources, States};
 
@@ -95,7 +96,7 @@ impl AllocHooks {
                     spec.target.check.task.as_ref().and_then(|task| drivers.running_context(alloc, task));
                 let (sender, outcome) = watch::channel(None);
                 let context = CheckContext {
-                    alloc: id,
+                    alloc: alloc.without_tasks(),
                     reporter: reporter.clone(),
                     drivers: drivers.clone(),
                     task,
@@ -139,6 +140,13 @@ impl AllocHooks {
             (id.clone(), result)
         };
         self.checks.iter().map(result).collect()
+    }
+
+    pub fn failing_checks(&self) -> Vec<FailingCheck> {
+        self.checks
+            .values()
+            .filter_map(|check| FailingCheck::new(&check.spec, check.outcome.borrow().as_ref()?))
+            .collect()
     }
 
     pub fn run_script(&mut self, drivers: Drivers, context: TaskContext, script: Script) {

@@ -45,6 +45,7 @@ use self::clients::Clients;
 use self::lookups::Lookups;
 use self::network::{Networks, Plugins};
 use self::services::Services;
+use self::services::failing::FailingCheck;
 use self::task_hooks::Sources;
 pub use self::task_hooks::templates::serve as serve_rendering;
 use self::variables::Variables;
@@ -188,6 +189,14 @@ impl Hooks {
 
     pub fn check_results(&self, alloc: &Alloc) -> BTreeMap<String, CheckResult> {
         self.allocs().get(&alloc.state.id).map(|hooks| hooks.check_results(alloc)).unwrap_or_default()
+    }
+
+    pub fn failing_checks(&self, alloc: AllocId) -> Vec<FailingCheck> {
+        self.allocs().get(&alloc).map(AllocHooks::failing_checks).unwrap_or_default()
+    }
+
+    pub fn consul_trouble(&self, alloc: AllocId) -> Option<services::consul::Trouble> {
+        self.services.consul_trouble(alloc)
     }
 
     /// Stores the default identities that the servers sent with an allocation, keyed by task name.

@@ -2,12 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use taskward_model::ids::{AllocId, JobKey, TaskName};
-use taskward_model::lifecycle::Explanation;
+use taskward_model::ids::{AllocId, JobKey};
 use taskward_nomad::messages::calls::{AllocUsage, CheckResult};
-use taskward_reconciler::{Command, CommandError};
+use taskward_reconciler::Command;
 
-use crate::types::{Allocation, Why};
+use crate::types::Allocation;
 use crate::{Operations, Result, named_task, usage, views};
 
 impl Operations {
@@ -20,22 +19,6 @@ impl Operations {
             .iter()
             .map(|stored| views::allocation(&self.host, stored))
             .collect())
-    }
-
-    pub fn why(&self, id: AllocId) -> Result<Vec<Why>> {
-        let reconciler = self.reconciler.read();
-        let alloc = reconciler.alloc(id).ok_or(CommandError::NoSuchAlloc(id))?;
-        let why = |(task, Explanation { wait, since, text, advice }): (&TaskName, _)| Why {
-            alloc_id: id,
-            alloc_name: alloc.name(),
-            client_status: alloc.client_status(),
-            task: task.clone(),
-            waiting_for: wait.map(|reason| reason.as_str().into()),
-            since: since.wall,
-            text,
-            advice,
-        };
-        Ok(reconciler.explain(alloc).map(why).collect())
     }
 
     /// The resource usage of one task, or of all running tasks if the name is empty.

@@ -5,16 +5,19 @@
 //! |---|---|
 //! | `control` | restart, signal, exec and collect |
 //! | `inspect`, `views`, `types` | an allocation's state, as JSON |
+//! | `why`, `stalls` | what is wrong with a task or with the node |
 //! | `usage` | CPU and memory |
 //! | `files`, `tail` | an allocation's files and logs |
 
 mod control;
 mod files;
 mod inspect;
+mod stalls;
 pub mod tail;
 pub mod types;
 pub mod usage;
 pub mod views;
+pub mod why;
 
 use std::sync::Arc;
 use std::time::Duration;

@@ -161,12 +161,40 @@ json_objects! {
         #[serde(rename = "AllocID")]
         pub alloc_id: AllocId,
         pub alloc_name: String,
+        #[serde(rename = "JobID")]
+        pub job_id: JobId,
+        pub namespace: Namespace,
         pub client_status: ClientStatus,
         pub task: TaskName,
         pub waiting_for: Option<String>,
         pub since: i64,
         pub text: String,
         pub advice: Option<String>,
+        pub needs_attention: bool,
+        /// What is wrong with it while it runs.
+        pub problems: Vec<Problem>,
+        /// The last lines of each stream that has any, if it needs attention.
+        pub last_output: BTreeMap<String, Vec<String>>,
+    }
+
+    pub struct Problem {
+        pub kind: ProblemKind,
+        pub since: Option<i64>,
+        pub text: String,
+        pub advice: Option<String>,
+    }
+
+    /// The jobs and the tasks that need attention.
+    pub struct Attention {
+        pub jobs: Vec<JobNotes>,
+        pub tasks: Vec<Why>,
+    }
+
+    pub struct JobNotes {
+        #[serde(rename = "JobID")]
+        pub job_id: JobId,
+        pub namespace: Namespace,
+        pub notes: Vec<Note>,
     }
 
     pub struct Ports {
@@ -283,6 +311,22 @@ pub enum NoteKind {
     Info,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum ProblemKind {
+    Check,
+    Consul,
+    Port,
+    Stopped,
+    Frozen,
+    Stuck,
+    // The rest are the node's.
+    Agent,
+    Driver,
+    Disk,
+    Bpf,
+}
+
 /// The state of a task or a job.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -298,6 +342,8 @@ pub enum LeaseState {
     Bound,
     /// The port is forwarded to the group's network namespace, and has no socket on the host.
     Forwarded,
+    /// A task listens on the port's number, but not at an address that the lease's traffic reaches.
+    Unserved,
     NeverBound,
     Closed,
     Conflict,

@@ -1,5 +1,6 @@
 //! Reads tasks' resource usage from their cgroups. It is read on demand, so rates cover only a short interval.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -11,7 +12,7 @@ use taskward_runtime::clock;
 use taskward_runtime::host::Host;
 use taskward_supervisor::main_cgroup;
 use taskward_sys::cgroup::Cgroup;
-use taskward_sys::controllers::{self, Memory};
+use taskward_sys::controllers::{self, Memory, Pressure};
 
 pub const MOMENT: Duration = Duration::from_millis(200);
 
@@ -44,7 +45,11 @@ pub(crate) async fn of(
     let readings = aside(move || measure(&reader, runs)).await?;
 
     let timestamp = clock::now().wall;
-    let tasks = readings.chunks(1).map(|task| TaskUsage { resource_usage: sum(host, task), timestamp });
+    let tasks = readings.chunks(1).map(|task| TaskUsage {
+        resource_usage: sum(host, task),
+        timestamp,
+        pressure: pressure(&task[0]),
+    });
     Ok(AllocUsage {
         resource_usage: sum(host, &readings),
         tasks: names.into_iter().zip(tasks).collect(),
@@ -80,6 +85,11 @@ pub fn resident(cgroup: &Cgroup) -> Memory {
     let bytes =
         cgroup.members().unwrap_or_default().into_iter().filter_map(pages).sum::<u64>() * procfs::page_size();
     Memory { total: bytes, anonymous: bytes, ..Memory::default() }
+}
+
+fn pressure(reading: &Reading) -> BTreeMap<&'static str, f64> {
+    let both = Pressure::RESOURCES.into_iter().zip(reading.totals.pressure);
+    both.filter_map(|(resource, pressure)| Some((resource, pressure?.percent))).collect()
 }
 
 fn sum(host: &Host, readings: &[Reading]) -> Usage {

@@ -2,8 +2,9 @@
 
 use std::collections::BTreeMap;
 
+use taskward_causes::{OomKill, Origin};
 use taskward_model::job::{Hook, Signal, Task};
-use taskward_model::lifecycle::{self, Alloc, ClientStatus, EventKind, Exit};
+use taskward_model::lifecycle::{self, Alloc, Cause, ClientStatus, EventKind, Exit, Finding};
 use taskward_model::ports::{Collision, Party, Port};
 use taskward_model::time::{Span, Wall};
 use taskward_reconciler::{JobStatus, StoredAlloc};
@@ -113,12 +114,15 @@ pub fn event(event: &lifecycle::Event) -> Event {
         EventKind::ShutdownDelay(delay) => add("shutdown_delay", &Span(*delay)),
         EventKind::Signaling(signal) => add("task_signal", &Signal(*signal)),
         EventKind::Collected(text) | EventKind::CollectionStuck(text) => add("message", text),
-        EventKind::Setup(text) | EventKind::LogGap(text) => add("message", text),
+        EventKind::Setup(text) | EventKind::LogGap(text) | EventKind::CheckFailing(text) => {
+            add("message", text)
+        }
+        EventKind::OutOfMemory(kill) => describe_oom_kill(kill, &mut add),
         EventKind::SetupFailure(text) => add("setup_error", text),
         EventKind::Driver(text) => add("driver_message", text),
         EventKind::DriverFailure(text) => add("driver_error", text),
         EventKind::Started { pid } => pid.iter().for_each(|pid| add("pid", pid)),
-        EventKind::Terminated { exit, likely_cause, oom_killed } => {
+        EventKind::Terminated { exit, likely_cause, oom_killed, findings } => {
             (exit_code, signal) = match exit {
                 Exit::Code(code, _) => (i32::from(*code), 0),
                 Exit::Signal(signal, _) => (128 + i32::from(*signal), *signal),
@@ -132,6 +136,8 @@ pub fn event(event: &lifecycle::Event) -> Event {
             add("signal", &signal);
             add("oom_killed", &(*oom_killed || matches!(exit, Exit::OutOfMemory(_))));
             likely_cause.iter().for_each(|collision| add("likely_cause", collision));
+            add("cause", &Cause::of(exit, findings).as_str());
+            findings.iter().for_each(|finding| describe_finding(finding, &mut add));
         }
         EventKind::Restarting { reason, delay } => {
             add("restart_reason", reason);
@@ -164,4 +170,38 @@ fn describe_collision(collision: &Collision, add: &mut impl FnMut(&str, &dyn ToS
         add(&format!("{role}_command"), &command.clone().unwrap_or_default());
         alloc.iter().for_each(|alloc| add(&format!("{role}_alloc"), alloc));
     }
+}
+
+fn describe_finding(finding: &Finding, add: &mut impl FnMut(&str, &dyn ToString)) {
+    match finding {
+        Finding::Signalled { sent, .. } => match &sent.origin {
+            Origin::Process(sender) => {
+                add("sender_signal", &sent.signal);
+                sender.process.pid.iter().for_each(|pid| add("sender_pid", pid));
+                add("sender_command", &sender.process.command);
+                add("sender_uid", &sender.uid);
+                add("sender_parent_command", &sender.parent_command);
+                add("sender_cgroup", &sender.cgroup);
+            }
+            Origin::Fault { address: Some(address), .. } => add("fault_address", &format!("{address:#x}")),
+            _ => {}
+        },
+        Finding::FailedBind(bind, _) => {
+            add("likely_cause", finding);
+            add("port", &bind.address.port());
+        }
+        Finding::Daemonised(_) | Finding::BadProgram(_) => add("likely_cause", finding),
+        Finding::TimedOut(timeout) => add("kill_timeout", &Span(*timeout)),
+        Finding::Stopped | Finding::OutOfMemory(_) => {}
+    }
+}
+
+fn describe_oom_kill(kill: &OomKill, add: &mut impl FnMut(&str, &dyn ToString)) {
+    if let Some(victim) = &kill.victim {
+        victim.pid.iter().for_each(|pid| add("victim_pid", pid));
+        add("victim_command", &victim.command);
+    }
+    kill.is_at_limit.iter().for_each(|&is_own| add("oom_scope", &if is_own { "task" } else { "host" }));
+    add("memory_limit_bytes", &kill.limit_bytes.unwrap_or(0));
+    kill.peak_bytes.iter().for_each(|peak| add("memory_peak_bytes", peak));
 }

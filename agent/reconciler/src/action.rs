@@ -5,7 +5,7 @@ use std::net::IpAddr;
 
 use taskward_model::ids::{AllocId, TaskName};
 use taskward_model::job::{Script, Signal};
-use taskward_model::lifecycle::Finish;
+use taskward_model::lifecycle::{Finish, Questions};
 use taskward_runtime::driver::{Boots, Detachment};
 use taskward_supervisor::protocol::{Request, RunId};
 
@@ -49,6 +49,8 @@ pub enum Action {
     ReadBinds,
     /// Scans the open sockets. One scan is in flight at a time. Answered with `Scanned`.
     Scan(Scope),
+    /// Looks up what the findings about a run's exit lack. Answered with `Investigated`.
+    Investigate(RunId, Questions),
     /// Confines these runs, and the common cpuset, to this list of CPUs. Answered with `CpusConfined`.
     ConfineCpus(Vec<RunId>, String),
 

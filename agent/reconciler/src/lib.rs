@@ -32,4 +32,6 @@ pub mod store;
 pub use self::executor::Executor;
 pub use self::handle::Handle;
 pub use self::message::{Assigned, Change, Command, CommandError, ServerCommand, ServerStatus};
-pub use self::state::{Collected, JobEntry, JobState, JobStatus, Reconciler, StoredAlloc};
+pub use self::state::{
+    Collected, JobCounters, JobEntry, JobState, JobStatus, Launches, Reconciler, StoredAlloc,
+};

@@ -9,8 +9,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
+use taskward_ebpf::Feature;
 use taskward_runtime::blocking::aside;
-use taskward_runtime::host::{Bpf, Host, Starter, own_command};
+use taskward_runtime::host::{Host, Starter, own_command};
 use taskward_supervisor::layout::{Layout, with_socket_path};
 use taskward_supervisor::logs::open_all_pipes;
 use taskward_supervisor::protocol::{self, Name, Notice, Request, RunId, RunState, VERSION};
@@ -76,7 +77,7 @@ pub fn start(host: Arc<Host>, keeps_old_build: bool) -> mpsc::Receiver<LinkEvent
                     // ours.
                     let is_outdated =
                         std::mem::take(&mut is_first) && connection.is_other_build && !keeps_old_build;
-                    let hand_over = is_outdated && (host.bpf == Bpf::Active || runs.is_empty());
+                    let hand_over = is_outdated && (host.bpf.has(Feature::Exits) || runs.is_empty());
                     if is_outdated && !hand_over {
                         tracing::warn!(
                             "keeping an earlier build's supervisor: without BPF its successor could miss exits"

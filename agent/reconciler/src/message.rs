@@ -11,7 +11,7 @@ use taskward_model::environment::Node;
 use taskward_model::ids::{AllocId, GroupName, JobKey, TaskName};
 use taskward_model::job::child::DispatchError;
 use taskward_model::job::{Job, Signal};
-use taskward_model::lifecycle::{Assignment, Finish};
+use taskward_model::lifecycle::{Answers, Assignment, Finish};
 use taskward_model::ports::Socket;
 use taskward_runtime::driver::Prepared;
 use taskward_runtime::error::StartError;
@@ -110,6 +110,8 @@ pub enum Done {
         has_overflowed: bool,
     },
     Scanned(Result<Vec<Socket>, String>),
+    /// Also holds the socket that has the port of a failed bind, if that is one of the host's ports.
+    Investigated(RunId, Answers, Option<Socket>),
     DiskMeasured(Usage),
     Collected(AllocId, Result<(), String>),
 }

@@ -42,6 +42,10 @@ pub fn resolve(
     Ok((user, variables.unwrap_or_default()))
 }
 
+pub fn user_name(uid: u32) -> Option<String> {
+    Some(nix::unistd::User::from_uid(Uid::from_raw(uid)).ok()??.name)
+}
+
 /// Applies `user.denylist`. `is_alias` says whether a name on it is the same user.
 pub fn check_name(host: &Host, driver: &str, name: &str, is_alias: impl Fn(&str) -> bool) -> Result<()> {
     let client = &host.config.client;

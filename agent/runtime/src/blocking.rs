@@ -39,6 +39,11 @@ pub static BUILDING: Lane = Lane(Semaphore::const_new(12));
 /// Used for cleaning up after allocations.
 pub static CLEANING: Lane = Lane(Semaphore::const_new(12));
 
+/// Used for finding out why binds and checks have failed.
+pub static INVESTIGATING: Lane = Lane(Semaphore::const_new(2));
+/// Used for looking up the users who have sent signals.
+pub static NAMING: Lane = Lane(Semaphore::const_new(2));
+
 impl Lane {
     /// The permit is held until the work ends, even if this future is dropped.
     pub async fn run<T: Send + 'static>(

@@ -1,6 +1,7 @@
 //! The machine's facts. Jobs, allocations and leases belong to the reconciler, and clients of other
 //! services to the hooks and drivers that use them.
 
+use std::collections::BTreeMap;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -9,6 +10,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use taskward_config::Config;
+use taskward_ebpf::{Feature, Refusals};
 use taskward_model::environment::Node;
 use taskward_model::ids::{AllocId, TaskName};
 use taskward_model::job::Share;
@@ -53,7 +55,43 @@ pub struct NodeResources {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Bpf {
     Active,
+    /// The kernel has refused these features, each for the reason given.
+    Partial(BTreeMap<String, String>),
     Off(String),
+}
+
+impl Bpf {
+    pub fn new(refusals: Refusals) -> Self {
+        match refusals.is_empty() {
+            true => Self::Active,
+            false => Self::Partial(
+                refusals.into_iter().map(|(feature, why)| (feature.name().into(), why)).collect(),
+            ),
+        }
+    }
+
+    pub fn has(&self, feature: Feature) -> bool {
+        match self {
+            Self::Active => true,
+            Self::Partial(refusals) => !refusals.contains_key(feature.name()),
+            Self::Off(_) => false,
+        }
+    }
+
+    /// Says what is missing, and why. `None` if nothing is.
+    pub fn shortfall(&self) -> Option<String> {
+        match self {
+            Self::Active => None,
+            Self::Partial(refusals) => {
+                let describe = |feature: Feature| {
+                    Some(format!("{} ({})", feature.loss(), refusals.get(feature.name())?))
+                };
+                let losses: Vec<_> = Feature::ALL.into_iter().filter_map(describe).collect();
+                Some(format!("BPF is partly off: {}", losses.join("; ")))
+            }
+            Self::Off(reason) => Some(format!("BPF is off: {reason}")),
+        }
+    }
 }
 
 /// Who starts supervisors and holders. Either way it is the agent that kills them.

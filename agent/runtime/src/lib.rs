@@ -5,10 +5,11 @@
 //! | `driver`, `capabilities`, `error` | the interface of a driver |
 //! | `host` | the machine's facts |
 //! | `context`, `report` | one run of one task, and how work on it reports back |
-//! | `allocdir`, `task_path`, `staging`, `netns`, `hook_state` | a task's files |
+//! | `allocdir`, `task_path`, `staging`, `netns`, `hook_state`, `full_disk` | a task's files |
 //! | `account`, `resources` | a task's user, limits and volumes |
 //! | `exec` | a command in a running task |
 //! | `log_reader`, `kept_output`, `holder` | a task's output |
+//! | `socket_diag`, `listeners` | open sockets, and where a task listens |
 //! | `blocking`, `helper` | work that must not run on the async runtime |
 //! | `clock`, `metrics` | the time, and what `/metrics` shows |
 //! | `naming`, `paths`, `records`, `digest` | helpers for names, paths, small files and digests |
@@ -23,11 +24,13 @@ pub mod digest;
 pub mod driver;
 pub mod error;
 pub mod exec;
+pub mod full_disk;
 pub mod helper;
 pub mod holder;
 pub mod hook_state;
 pub mod host;
 pub mod kept_output;
+pub mod listeners;
 pub mod log_reader;
 pub mod metrics;
 pub mod naming;
@@ -36,5 +39,6 @@ pub mod paths;
 pub mod records;
 pub mod report;
 pub mod resources;
+pub mod socket_diag;
 pub mod staging;
 pub mod task_path;

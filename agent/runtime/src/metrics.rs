@@ -22,6 +22,7 @@ pub struct Metrics {
     pub allocations: IntGaugeVec,
     pub oldest_wait: GaugeVec,
     pub bpf_active: IntGauge,
+    pub bpf_features: IntGaugeVec,
     pub docker_healthy: IntGauge,
     pub servers_connected: IntGauge,
     pub supervisor_connected: IntGauge,
@@ -65,6 +66,8 @@ impl Metrics {
         let gauge = |name, help| add(&registry, IntGauge::new(name, help));
         let allocations = Opts::new("allocations", "Allocations, by client status.");
         let oldest_wait = Opts::new("oldest_wait_seconds", "Age of the oldest wait, by what it is for.");
+        let bpf_features =
+            Opts::new("bpf_feature_active", "1 if the kernel has accepted the feature's programs.");
         let heartbeat_age = Opts::new("heartbeat_age_seconds", "Time since a server last took a heartbeat.");
         let latency = |name, help| {
             add(&registry, Histogram::with_opts(HistogramOpts::new(name, help).buckets(BUCKETS.into())))
@@ -82,7 +85,8 @@ impl Metrics {
             heartbeat: latency("heartbeat_seconds", "From sending a heartbeat until its answer.")?,
             allocations: add(&registry, IntGaugeVec::new(allocations, &["status"]))?,
             oldest_wait: add(&registry, GaugeVec::new(oldest_wait, &["reason"]))?,
-            bpf_active: gauge("bpf_active", "1 if BPF programs record exits and guard ports.")?,
+            bpf_active: gauge("bpf_active", "1 if the kernel has accepted every BPF program.")?,
+            bpf_features: add(&registry, IntGaugeVec::new(bpf_features, &["feature"]))?,
             docker_healthy: gauge(
                 "docker_healthy",
                 "1 if the Docker Engine answered when it was last asked.",

@@ -1,8 +1,11 @@
 //! Where a group's network namespace is, and its address. The network hook makes both.
 
+use std::fs::File;
 use std::net::IpAddr;
+use std::os::fd::AsFd;
 use std::path::PathBuf;
 
+use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 use serde_json::Value;
 use taskward_model::ids::AllocId;
 use taskward_supervisor::layout::Layout;
@@ -30,4 +33,12 @@ pub fn address(layout: &Layout, alloc: AllocId) -> Option<IpAddr> {
 pub fn address_in(result: &Value) -> Option<IpAddr> {
     let (address, _prefix) = result["ips"][0]["address"].as_str()?.split_once('/')?;
     address.parse().ok()
+}
+
+/// Runs the work in a network namespace, on a thread of its own. Returns `None` if it cannot be entered.
+pub fn enter<T: Send>(namespace: &File, work: impl FnOnce() -> T + Send) -> Option<T> {
+    let inside = || {
+        move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Network)).ok().map(|()| work())
+    };
+    std::thread::scope(|scope| std::thread::Builder::new().spawn_scoped(scope, inside).ok()?.join().ok()?)
 }

@@ -11,7 +11,6 @@ use anyhow::{Context, Result, bail};
 use taskward_model::ids::{AllocId, TaskName};
 use taskward_operations::types::{AgentInfo, Allocation, JobReport};
 use taskward_runtime::blocking::aside;
-use taskward_runtime::host::Bpf;
 use taskward_supervisor::layout::Layout;
 use taskward_supervisor::logs::Stream;
 use tokio::signal::unix::{Signal, SignalKind, signal};
@@ -136,9 +135,7 @@ async fn show(client: &Client, file: &JobFile, agent: &mut Child, interrupts: &m
 async fn wait_until_ready(client: &Client, agent: &mut Child) -> Result<()> {
     loop {
         if let Ok(info) = client.get::<AgentInfo>("/v1/taskward/agent").await {
-            if let Bpf::Off(reason) = info.bpf {
-                remark!("warning: BPF is off: {reason}");
-            }
+            info.bpf.shortfall().iter().for_each(|shortfall| remark!("warning: {shortfall}"));
             return Ok(());
         }
         if agent.try_wait()?.is_some() {

@@ -8,8 +8,11 @@ use serde::Serialize;
 use taskward_config::{BpfMode, Config, Loaded};
 use taskward_docker::{self, Engine, Health};
 use taskward_hooks::network::Plugins;
-use taskward_operations::types::AgentInfo;
+use taskward_operations::types::{AgentInfo, Allocation};
+use taskward_runtime::full_disk::{self, FullDisk};
 use taskward_runtime::host::Bpf;
+use taskward_runtime::socket_diag;
+use taskward_supervisor::layout::Layout;
 use taskward_sys::cgroup::{self, Cgroup};
 use taskward_sys::confined::Dir;
 use taskward_sys::controllers::{Controller, Controllers};
@@ -91,8 +94,7 @@ pub fn run(data_dir: Option<PathBuf>, paths: &[PathBuf], json: bool) -> Result<(
         Dir::trusted("/".as_ref()).and_then(|root| root.dir(".")).map(|_| "works".into()).map_err(Into::into),
         NEWER_KERNEL,
     );
-    let diagnostics =
-        taskward_reconciler::ports::diagnostics_work().map(|()| "TCP and UDP".into()).map_err(Into::into);
+    let diagnostics = socket_diag::is_available().map(|()| "TCP and UDP".into()).map_err(Into::into);
     report.want(
         "socket diagnostics",
         diagnostics,
@@ -111,8 +113,11 @@ pub fn run(data_dir: Option<PathBuf>, paths: &[PathBuf], json: bool) -> Result<(
             (Some(AgentInfo { bpf: Bpf::Off(reason), .. }), _) => {
                 Err(anyhow::anyhow!("off in the running agent: {reason}"))
             }
+            (Some(AgentInfo { bpf, .. }), _) => {
+                Err(anyhow::anyhow!("in the running agent, {}", bpf.shortfall().unwrap_or_default()))
+            }
             _ if config.taskward.bpf == BpfMode::Off => Err(anyhow::anyhow!("off in the configuration")),
-            (None, Ok(trial)) => trial.bpf().context("would be off"),
+            (None, Ok(trial)) => trial.bpf().context("on trial"),
             (None, Err(_)) => Err(anyhow::anyhow!("not tried, for want of a cgroup")),
         };
         let fix = "leave taskward.bpf on, on a kernel with CONFIG_DEBUG_INFO_BTF and CONFIG_CGROUP_BPF that is not in \
@@ -145,6 +150,7 @@ pub fn run(data_dir: Option<PathBuf>, paths: &[PathBuf], json: bool) -> Result<(
         reachable(&data_dir),
         "run `chmod o+x` on it, or tasks with a `user` cannot reach their files",
     );
+    report.want("disk", disk(&data_dir), full_disk::ADVICE);
     for warning in warnings {
         report.want("configuration", Err(anyhow::anyhow!("{warning}")), "change or remove the setting");
     }
@@ -202,6 +208,17 @@ fn open_files() -> Result<String> {
     if limit < 4096 { bail!(text) } else { Ok(text) }
 }
 
+fn disk(data_dir: &Path) -> Result<String> {
+    let Some(full) = Layout::open(data_dir).ok().and_then(|layout| FullDisk::find(&layout.allocs())) else {
+        return Ok("not known to be short of room".into());
+    };
+    let allocs: Vec<Allocation> =
+        block_on(Client::new(data_dir).get("/v1/allocations?namespace=*")).unwrap_or_default();
+    bail!(format::printable(
+        &full.describe(|id| Some(allocs.iter().find(|alloc| alloc.id == id)?.name.clone()))
+    ))
+}
+
 fn reachable(data_dir: &Path) -> Result<String> {
     let is_closed = |dir: &&Path| dir.metadata().is_ok_and(|meta| meta.permissions().mode() & 0o001 == 0);
     match std::path::absolute(data_dir)?.ancestors().find(is_closed) {
@@ -228,12 +245,14 @@ impl TrialCgroup {
 
     fn bpf(&self) -> Result<String> {
         let pins = tempfile::tempdir()?;
-        let installed = install_bpf(pins.path(), &self.0, &self.0, false);
+        let installed = install_bpf(pins.path(), &self.0, &self.0, false, &[]);
         if mount::is_mount_point(pins.path())? {
             taskward_ebpf::uninstall(pins.path())?;
             mount::detach(pins.path())?;
         }
-        installed.map(|_| "the exit and bind programs load, attach and pin".into())
+        installed?
+            .shortfall()
+            .map_or(Ok("every program loads, attaches and pins".into()), |shortfall| bail!(shortfall))
     }
 }
 

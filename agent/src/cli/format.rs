@@ -44,8 +44,10 @@ pub fn table(heading: &str, rows: impl IntoIterator<Item = Vec<String>>) {
 pub fn state(word: &str) -> String {
     let colour = match word {
         "running" | "bound" | "forwarded" | "success" | "ok" | "Started" => AnsiColor::Green,
-        "pending" | "never-bound" | "warn" | "Restarting" | "Log Gap" | "Events Dropped" => AnsiColor::Yellow,
-        "failed" | "failure" | "conflict" | "FAIL" | "Port Collision" | "Not Restarting" => AnsiColor::Red,
+        "pending" | "never-bound" | "Check Failing" | "warn" | "Restarting" | "Log Gap"
+        | "Events Dropped" => AnsiColor::Yellow,
+        "failed" | "failure" | "conflict" | "unserved" | "Out of Memory" | "FAIL" | "Port Collision"
+        | "Not Restarting" => AnsiColor::Red,
         _ if word.ends_with(" Failure") => AnsiColor::Red,
         _ => return word.to_owned(),
     };

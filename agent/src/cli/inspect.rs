@@ -1,9 +1,13 @@
-//! The commands that only read: `status`, `why` and `ports`.
+//! The commands that only read: `status` and `ports`.
 
+use std::collections::HashSet;
 use std::net::SocketAddr;
 
 use anyhow::Result;
-use taskward_operations::types::{Allocation, GroupSummary, Holder, JobReport, JobStub, Ports, Why, word};
+use taskward_model::ids::AllocId;
+use taskward_operations::types::{
+    Allocation, Attention, GroupSummary, Holder, JobStub, LeaseState, Note, Ports, Problem, Why, word,
+};
 
 use super::client::Client;
 use super::format::{self, clock_time, moment, printable, state, table};
@@ -18,7 +22,7 @@ pub async fn status(client: &Client, target: Option<&str>, json: bool) -> Result
             return format::json(&client.get::<Vec<Allocation>>("/v1/allocations?namespace=*").await?);
         }
         show_jobs(&client.get::<Vec<_>>("/v1/jobs?namespace=*").await?);
-        return Ok(());
+        return show_problems(client, |_| true).await;
     };
     let allocs = match target::find(client, name).await? {
         Target::Alloc(alloc) => vec![*alloc],
@@ -26,7 +30,7 @@ pub async fn status(client: &Client, target: Option<&str>, json: bool) -> Result
             let report = client.report(&job, 0).await?;
             if !json {
                 say!("Job {:?} is at version {}", job.id.0, report.version);
-                show_notes(&report);
+                show_notes(&report.notes);
                 say!();
             }
             report.allocations
@@ -35,7 +39,27 @@ pub async fn status(client: &Client, target: Option<&str>, json: bool) -> Result
     if json {
         return format::json(&allocs);
     }
+    let ids: HashSet<AllocId> = allocs.iter().map(|alloc| alloc.id).collect();
     show_allocations(allocs);
+    show_problems(client, |alloc| ids.contains(&alloc)).await
+}
+
+/// Shows what is wrong with tasks whose status is simply `running`.
+async fn show_problems(client: &Client, is_wanted: impl Fn(AllocId) -> bool) -> Result<()> {
+    let Attention { tasks, .. } = client.get("/v1/taskward/why").await?;
+    let problems = tasks
+        .iter()
+        .filter(|why| is_wanted(why.alloc_id))
+        .flat_map(|why| why.problems.iter().map(move |it| (why, it)));
+    let row = |(why, problem): (&Why, &Problem)| {
+        let since = problem.since.map_or_else(|| "-".into(), moment);
+        vec![why.alloc_id.short(), why.alloc_name.clone(), why.task.0.clone(), since, problem.text.clone()]
+    };
+    let rows: Vec<_> = problems.map(row).collect();
+    if !rows.is_empty() {
+        say!();
+        table("ALLOC|NAME|TASK|SINCE|PROBLEM", rows);
+    }
     Ok(())
 }
 
@@ -90,45 +114,8 @@ fn show_allocations(allocs: Vec<Allocation>) {
     }
 }
 
-pub async fn why(client: &Client, name: &str, json: bool) -> Result<()> {
-    let explain =
-        async |alloc: &Allocation| client.get::<Vec<Why>>(&format!("/v1/taskward/why/{}", alloc.id)).await;
-    let (job, allocs) = match target::find(client, name).await? {
-        Target::Alloc(alloc) => (None, vec![*alloc]),
-        Target::Job(job) => {
-            let mut report = client.report(&job, 0).await?;
-            let allocs = current(std::mem::take(&mut report.allocations));
-            (Some((job, report)), allocs)
-        }
-    };
-    if json {
-        let mut tasks = Vec::new();
-        for alloc in &allocs {
-            tasks.extend(explain(alloc).await?);
-        }
-        let notes = job.map(|(_, report)| report.notes).unwrap_or_default();
-        return format::json(&serde_json::json!({"Notes": notes, "Tasks": tasks}));
-    }
-    if let Some((job, report)) = job {
-        say!("Job {:?} is at version {}, submitted {}", job.id.0, report.version, moment(report.submit_time));
-        show_notes(&report);
-        if allocs.is_empty() && report.notes.is_empty() {
-            say!("  it has no allocations, because each group's count is 0");
-        }
-    }
-    for alloc in allocs {
-        say!("{} {} is {}", alloc.id.short(), printable(&alloc.name), state(&word(alloc.client_status)));
-        for why in explain(&alloc).await? {
-            say!("  task {:?}: {}", why.task.0, printable(&why.text));
-            say!("    since {}", moment(why.since));
-            why.advice.iter().for_each(|advice| say!("    {}", printable(advice)));
-        }
-    }
-    Ok(())
-}
-
-pub fn show_notes(report: &JobReport) {
-    for note in &report.notes {
+pub fn show_notes(notes: &[Note]) {
+    for note in notes {
         say!("  {}", printable(&note.text));
         note.advice.iter().for_each(|advice| say!("    {advice}"));
     }
@@ -139,11 +126,20 @@ pub async fn ports(client: &Client, json: bool) -> Result<()> {
     if json {
         return format::json(&report);
     }
-    let describe = |holders: &[Holder]| {
+    let describe = |holders: &[Holder], with_address: bool| {
         let one = |holder: &Holder| {
             let pid = holder.pid.map_or_else(|| "an unseen process".to_owned(), |pid| format!("pid {pid}"));
             let alloc = holder.alloc_id.map_or_else(|| "host".to_owned(), |id| id.short());
-            format!("{} {} ({pid}, {alloc})", holder.protocol, holder.command.as_deref().unwrap_or("?"))
+            let address = if with_address {
+                format!(" on {}", SocketAddr::new(holder.address, holder.port))
+            } else {
+                String::new()
+            };
+            format!(
+                "{} {} ({pid}, {alloc}){address}",
+                holder.protocol,
+                holder.command.as_deref().unwrap_or("?")
+            )
         };
         if holders.is_empty() {
             "-".to_owned()
@@ -153,7 +149,10 @@ pub async fn ports(client: &Client, json: bool) -> Result<()> {
     };
     let leases = report.leases.iter().map(|lease| {
         let address = SocketAddr::new(lease.address, lease.port).to_string();
-        let (holders, conflicts) = (describe(&lease.holders), describe(&lease.conflicts));
+        let (holders, conflicts) = (
+            describe(&lease.holders, lease.state == LeaseState::Unserved),
+            describe(&lease.conflicts, false),
+        );
         vec![
             address,
             lease.label.clone(),

@@ -33,6 +33,7 @@ mod serve;
 mod stats;
 mod target;
 mod var;
+mod why;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -153,10 +154,11 @@ enum Command {
     },
     /// Remove the directories of all ended allocations now, and keep only the end of their output
     Gc,
-    /// Say what a job or an allocation waits for or why it ended, since when, and what to do
+    /// Say what a job or an allocation waits for, what is wrong with it or why it ended, and what to do
     Why {
+        /// [default: everything on the node that needs attention]
         #[arg(value_name = "JOB|ALLOC")]
-        target: String,
+        target: Option<String>,
         /// Print the job's notes and an object for each task
         #[arg(long)]
         json: bool,
@@ -167,7 +169,7 @@ enum Command {
         #[arg(long)]
         json: bool,
     },
-    /// Show the CPU and memory that running tasks use now
+    /// Show the CPU and memory that running tasks use now, and how long they wait for them
     Stats {
         #[arg(value_name = "JOB|ALLOC")]
         target: String,
@@ -281,7 +283,7 @@ fn dispatch(Cli { data_dir: given, command }: Cli, drivers: MakeDrivers) -> Resu
             block_on(control::dispatch(&client, &job, meta, payload.as_deref(), detach))
         }
         Command::Gc => block_on(control::collect(&client)),
-        Command::Why { target, json } => block_on(inspect::why(&client, &target, json)),
+        Command::Why { target, json } => block_on(why::run(&client, target.as_deref(), json)),
         Command::Ports { json } => block_on(inspect::ports(&client, json)),
     }
 }

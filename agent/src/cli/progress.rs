@@ -15,7 +15,7 @@ use super::format::{event_line, printable};
 use super::inspect::show_notes;
 use super::job_file::JobFile;
 use super::output::Ticker;
-use super::target;
+use super::{target, why};
 
 /// A service that is still up after this long did not crash on starting.
 const STEADY: Duration = Duration::from_secs(1);
@@ -103,7 +103,17 @@ pub async fn run(client: &Client, file: &JobFile, detach: bool) -> Result<()> {
     }
 }
 
-pub async fn follow(mut watch: Watch<'_>, version: u64, goal: Goal) -> Result<()> {
+pub async fn follow(watch: Watch<'_>, version: u64, goal: Goal) -> Result<()> {
+    let (client, job) = (watch.client, watch.job.clone());
+    let outcome = await_goal(watch, version, goal).await;
+    if outcome.is_err() {
+        // If this fails too, the first error is the one to show.
+        let _ = why::failures(client, &job).await;
+    }
+    outcome
+}
+
+async fn await_goal(mut watch: Watch<'_>, version: u64, goal: Goal) -> Result<()> {
     let id = watch.job.id.0.clone();
     let mut steady: Option<(Instant, u32)> = None;
     let (mut restarts_at_first, mut standing) = (None, None);
@@ -111,14 +121,14 @@ pub async fn follow(mut watch: Watch<'_>, version: u64, goal: Goal) -> Result<()
         standing.take().into_iter().for_each(|text| watch.ticker.show(text));
         let report = watch.next().await?;
         if report.template {
-            show_notes(&report);
+            show_notes(&report.notes);
             return Ok(());
         }
         let mut allocs = report.allocations.clone();
         let rolling = allocs.iter().any(|alloc| alloc.job_version < version && !alloc.has_ended());
         allocs.retain(|alloc| alloc.job_version == version);
         if report.version > version {
-            show_notes(&report);
+            show_notes(&report.notes);
             bail!("version {version} of job {id:?} has been replaced");
         }
         if goal == Goal::End {
@@ -211,7 +221,7 @@ pub fn check_outcome(id: &str, allocs: &[Allocation], report: &JobReport) -> Res
         () if is_unplaced => "is accepted, but cannot all be placed".to_owned(),
         () => return Ok(()),
     };
-    show_notes(report);
+    show_notes(&report.notes);
     bail!("job {id:?} {problem}")
 }
 

@@ -54,6 +54,8 @@ pub async fn run(client: &Client, target: &str, json: bool) -> Result<()> {
         reading["Tasks"].as_object().into_iter().flatten().map(|(task, usage)| {
             let number = |group, name| usage["ResourceUsage"][group][name].as_f64().unwrap_or(0.0);
             let mebibytes = |name| format!("{:.1} MiB", number("MemoryStats", name) / f64::from(1 << 20));
+            let pressure =
+                |resource| usage["Pressure"][resource].as_f64().map_or("-".into(), |it| format!("{it:.1}%"));
             let cpu = format!(
                 "{:.0} MHz ({:.0}%)",
                 number("CpuStats", "TotalTicks"),
@@ -66,9 +68,13 @@ pub async fn run(client: &Client, target: &str, json: bool) -> Result<()> {
                 cpu,
                 mebibytes("Usage"),
                 mebibytes("RSS"),
+                format!("{:.1}s", number("CpuStats", "ThrottledTime") / 1e9),
+                pressure("cpu"),
+                pressure("memory"),
+                pressure("io"),
             ]
         })
     });
-    table("ALLOC|NAME|TASK|CPU|MEMORY|RSS", rows);
+    table("ALLOC|NAME|TASK|CPU|MEMORY|RSS|THROTTLED|CPU PRESSURE|MEMORY PRESSURE|IO PRESSURE", rows);
     Ok(())
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use rustix::io::Errno;
 use taskward_config::{BpfMode, Taskward};
-use taskward_ebpf::{Attachment, Installed};
+use taskward_ebpf::{Attachment, Feature};
 use taskward_runtime::host::Bpf;
 use taskward_runtime::records::write_record;
 use taskward_supervisor::layout::Layout;
@@ -83,19 +83,28 @@ pub fn prepare_bpf(layout: &Layout, tree: &Cgroup, settings: &Taskward) -> Resul
     } else {
         let host = cgroup::root()?.child(&settings.host_cgroup);
         ensure!(host.exists(), "taskward.host_cgroup names {}, which does not exist", host.path().display());
-        match install_bpf(&pins, tree, &host, settings.enforce_host_ports) {
-            Ok(installed) => {
-                tracing::info!(programs = ?installed, "BPF is active");
-                taskward_runtime::metrics::METRICS.bpf_active.set(1);
-                return Ok(Bpf::Active);
+        // Doing without one of these would drop a protection that was asked for, or lose exits that BPF has recorded.
+        let is_required = |feature: &Feature| match feature {
+            Feature::Exits => {
+                settings.bpf == BpfMode::Required
+                    || (has_records(&pins) && taskward_ebpf::is_installed(&pins, Feature::Exits))
+            }
+            Feature::Ports => settings.bpf == BpfMode::Required || settings.enforce_host_ports,
+            _ => false,
+        };
+        let required: Vec<_> = Feature::ALL.into_iter().filter(is_required).collect();
+        match install_bpf(&pins, tree, &host, settings.enforce_host_ports, &required) {
+            Ok(bpf) => {
+                match bpf.shortfall() {
+                    None => tracing::info!("BPF is active"),
+                    Some(shortfall) => tracing::warn!("{shortfall}"),
+                }
+                return Ok(bpf);
             }
             Err(error) if matches!(error.downcast_ref(), Some(taskward_ebpf::Error::NewerFormat(_))) => {
                 return Err(error);
             }
-            // Continuing without BPF would drop a protection that was asked for, or lose exits that BPF has recorded.
-            Err(error)
-                if settings.bpf == BpfMode::Required || settings.enforce_host_ports || has_records(&pins) =>
-            {
+            Err(error) if !required.is_empty() => {
                 bail!(
                     "cannot load the BPF programs: {error:#}; to run without them, set taskward.bpf = \"off\""
                 )
@@ -119,17 +128,23 @@ fn has_records(pins: &Path) -> bool {
     taskward_ebpf::Slots::open(pins).and_then(|slots| slots.cgroups()).is_ok_and(|runs| !runs.is_empty())
 }
 
-pub fn install_bpf(pins: &Path, runs: &Cgroup, host: &Cgroup, enforce_host: bool) -> Result<Installed> {
+pub fn install_bpf(
+    pins: &Path,
+    runs: &Cgroup,
+    host: &Cgroup,
+    enforce_host: bool,
+    required: &[Feature],
+) -> Result<Bpf> {
     mount::ensure("bpf", pins, "mode=700")?;
     let (runs, host) = (runs.open()?, host.open()?);
     let pid_namespace = process::pid_namespace()?;
     let installed = taskward_ebpf::install(
         pins,
-        &Attachment { runs: runs.as_fd(), host: host.as_fd(), enforce_host, pid_namespace },
+        &Attachment { runs: runs.as_fd(), host: host.as_fd(), enforce_host, pid_namespace, required },
     );
     // Parsing BTF leaves tens of MiB of freed memory in the allocator.
     taskward_sys::memory::return_unused();
-    Ok(installed?)
+    Ok(Bpf::new(installed?))
 }
 
 /// Runs this program again from a read-only mount, unless it is on one.

@@ -12,7 +12,8 @@ use crate::abi::{
     Address, BIND_ATTEMPTED, BIND_REFUSED, BIND_SUCCEEDED, BindEvent, DUAL_STACK, FROM_RUN, LEASES_PER_PORT,
     PROBE_MARK, PortKey, PortLeases, TCP, UDP,
 };
-use crate::kernel::{Task, address_of, field, read, setting};
+use crate::failed_binds;
+use crate::kernel::{Run, Task, address_of, field, read, setting};
 use crate::maps::LEASES;
 use crate::report::{Source, report};
 
@@ -70,8 +71,17 @@ fn before_bind(context: &SockAddrContext, side: Side, family: Family) -> Option<
     };
 
     let mut event = BindEvent { netns: netns(context), port, address, ..BindEvent::default() };
+    if port == 0 {
+        return None;
+    }
+    let (socket, run) = (address_of(socket)?, handled_run(side)?);
+    if let Some(run) = run {
+        describe_socket(&mut event, socket, family)?;
+        failed_binds::attempted(run, &event, socket);
+    }
     let leases = leases_on(&event)?;
-    let source = describe(&mut event, address_of(socket)?, side, family, true)?;
+    describe_socket(&mut event, socket, family)?;
+    let source = describe_source(&mut event, socket, run, true)?;
 
     let refuse = (event.flags & FROM_RUN != 0 || setting!(enforce_host) != 0) && trespasses(&event, leases);
     event.outcome = if refuse { BIND_REFUSED } else { BIND_ATTEMPTED };
@@ -92,7 +102,11 @@ fn after_bind(context: &SockContext, side: Side, family: Family) -> Option<()> {
     let mut event = BindEvent { netns: netns(context), port, ..BindEvent::default() };
     let leased = leases_on(&event).is_some();
     // Port zero is `IP_BIND_ADDRESS_NO_PORT`, which takes none.
-    if port == 0 || (side == Side::Host && !leased) {
+    if port == 0 {
+        return None;
+    }
+    let run = handled_run(side)?;
+    if run.is_none() && !leased {
         return None;
     }
     event.address = match family {
@@ -100,8 +114,14 @@ fn after_bind(context: &SockContext, side: Side, family: Family) -> Option<()> {
         Family::V6 => field!(socket, sock_address6)?,
     };
     event.outcome = BIND_SUCCEEDED;
-    let source = describe(&mut event, socket, side, family, leased)?;
-    report(&mut event, source);
+    describe_socket(&mut event, socket, family)?;
+    if let Some(run) = run {
+        failed_binds::succeeded(run, &event);
+    }
+    if side == Side::Runs || leased {
+        let source = describe_source(&mut event, socket, run, leased)?;
+        report(&mut event, source);
+    }
     Some(())
 }
 
@@ -117,9 +137,17 @@ fn leases_on(event: &BindEvent) -> Option<&'static PortLeases> {
     unsafe { LEASES.get(PortKey { netns: event.netns, port: event.port.into() }) }
 }
 
-/// Fills in the kind of socket and who binds it, or returns `None` if it is not this hook's concern.
+/// The current process's run, if it has one. Returns `None` if the process is not this hook's concern.
 #[inline(always)]
-fn describe(event: &mut BindEvent, socket: u64, side: Side, family: Family, leased: bool) -> Option<Source> {
+fn handled_run(side: Side) -> Option<Option<Run>> {
+    let run = Task::current().run();
+    let is_hosts = run.is_none_or(|run| run.slot().outside != 0);
+    (is_hosts == (side == Side::Host)).then_some(run)
+}
+
+/// Fills in the kind of socket, or returns `None` if it takes no TCP or UDP port.
+#[inline(always)]
+fn describe_socket(event: &mut BindEvent, socket: u64, family: Family) -> Option<()> {
     event.protocol = match field!(socket, sock_protocol)? {
         // Multipath TCP, which Go's listeners use by default, takes TCP ports.
         TCP | 262 => TCP,
@@ -134,17 +162,19 @@ fn describe(event: &mut BindEvent, socket: u64, side: Side, family: Family, leas
         }
     }
 
-    match (side, Task::current().run()) {
-        // SAFETY: a map value stays valid while the program runs.
-        (_, Some(run)) if (unsafe { (*run.slot).outside } != 0) == (side == Side::Host) => {
-            // SAFETY: as above.
-            (event.owner, event.member) = unsafe { ((*run.slot).owner, (*run.slot).member) };
-            event.flags |= FROM_RUN;
-            Some(if leased { Source::RunOnLeasedPort(run.cgroup) } else { Source::Run(run.cgroup) })
-        }
-        (Side::Host, None) if field!(socket, sock_mark) != Some(PROBE_MARK) => Some(Source::Host(event.port)),
-        _ => None,
-    }
+    Some(())
+}
+
+/// Fills in who binds the socket, or returns `None` for a trial bind of the agent's.
+#[inline(always)]
+fn describe_source(event: &mut BindEvent, socket: u64, run: Option<Run>, leased: bool) -> Option<Source> {
+    let Some(run) = run else {
+        return (field!(socket, sock_mark) != Some(PROBE_MARK)).then_some(Source::Host(event.port));
+    };
+    let slot = run.slot();
+    (event.owner, event.member) = (slot.owner, slot.member);
+    event.flags |= FROM_RUN;
+    Some(if leased { Source::RunOnLeasedPort(run.cgroup) } else { Source::Run(run.cgroup) })
 }
 
 #[inline(always)]

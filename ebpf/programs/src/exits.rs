@@ -1,14 +1,11 @@
 //! Writes the exit of a run's main process into its slot.
 
-use aya_ebpf::helpers::bpf_ktime_get_boot_ns;
 use aya_ebpf::macros::raw_tracepoint;
 use aya_ebpf::programs::RawTracePointContext;
 
 use crate::abi::{EXIT_BEFORE_EXEC, EXIT_OOM_VICTIM, EXIT_RECORDED};
-use crate::kernel::{Task, field};
+use crate::kernel::{SIGNAL_GROUP_EXIT, Task, field, now};
 
-/// From `linux/sched/signal.h`.
-const SIGNAL_GROUP_EXIT: u32 = 0x4;
 /// From `linux/sched.h`.
 const PF_FORKNOEXEC: u32 = 0x40;
 
@@ -27,14 +24,14 @@ fn record(task: Task) -> Option<()> {
         return None;
     }
 
-    let slot = task.run()?.slot;
+    let run = task.run()?;
+    let slot = run.slot;
     let oom_mm: u64 = field!(signal, signal_oom_mm)?;
     if oom_mm != 0 {
         // SAFETY: a map value stays valid while the program runs.
         unsafe { (&raw mut (*slot).oom_killed).write_volatile(1) };
     }
-    // SAFETY: as above.
-    let before = unsafe { slot.read_volatile() };
+    let before = run.slot();
     // Several last threads may get here at once. They all write the same status.
     if before.flags != 0 || task.pid_in(before.pid_namespace)? != before.pid {
         return None;
@@ -53,10 +50,15 @@ fn record(task: Task) -> Option<()> {
         | if leader_flags & PF_FORKNOEXEC != 0 { EXIT_BEFORE_EXEC } else { 0 }
         | if oom_mm != 0 { EXIT_OOM_VICTIM } else { 0 };
 
-    // SAFETY: as above. User space reads the slot only once the process is gone.
+    if let Some(causes) = run.causes() {
+        causes.pending_at_exit =
+            field!(signal, signal_pending).unwrap_or(0) | field!(leader, task_pending).unwrap_or(0);
+        causes.sleeps_at_exit = field!(task.0, task_sleeps).unwrap_or(0);
+    }
+    // SAFETY: a map value stays valid while the program runs. User space reads the slot only once the process is gone.
     unsafe {
         (&raw mut (*slot).status).write_volatile(status);
-        (&raw mut (*slot).time).write_volatile(bpf_ktime_get_boot_ns());
+        (&raw mut (*slot).time).write_volatile(now());
         (&raw mut (*slot).flags).write_volatile(flags);
     }
     Some(())

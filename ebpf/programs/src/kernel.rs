@@ -1,10 +1,10 @@
 //! Reads kernel structures at the offsets that the loader found.
 
 use aya_ebpf::Global;
-use aya_ebpf::helpers::{bpf_get_current_task, bpf_probe_read_kernel};
+use aya_ebpf::helpers::{bpf_get_current_task, bpf_ktime_get_boot_ns, bpf_probe_read_kernel};
 
-use crate::abi::{Settings, Slot};
-use crate::maps::SLOTS;
+use crate::abi::{CauseRecord, ProcessRecord, Settings, Slot};
+use crate::maps::{CAUSES, SLOTS};
 
 #[unsafe(no_mangle)]
 // SAFETY: all zeroes is a valid `Settings`. The loader overwrites them.
@@ -28,8 +28,10 @@ macro_rules! field {
 
 pub(crate) use {field, setting};
 
+/// From `linux/sched/signal.h`.
+pub const SIGNAL_GROUP_EXIT: u32 = 0x4;
 /// How far below its run's cgroup a process is still recognised.
-const MAX_CGROUP_DEPTH: u32 = 16;
+pub const MAX_CGROUP_DEPTH: u32 = 16;
 /// `MAX_PID_NS_LEVEL` in `linux/pid_namespace.h`.
 const MAX_PID_LEVEL: u32 = 32;
 /// `PIDTYPE_TGID` in `linux/pid_types.h`.
@@ -49,15 +51,55 @@ pub fn address_of<T>(pointer: *const T) -> Option<u64> {
     read(&raw const pointer as u64)
 }
 
-/// The current thread's `task_struct`.
+#[inline(always)]
+pub fn now() -> u64 {
+    // SAFETY: the helper takes no arguments and cannot fail.
+    unsafe { bpf_ktime_get_boot_ns() }
+}
+
+/// A thread's `task_struct`.
 #[derive(Clone, Copy)]
-pub struct Task(u64);
+pub struct Task(pub u64);
 
 /// The run that a process belongs to.
 #[derive(Clone, Copy)]
 pub struct Run {
     pub cgroup: u64,
     pub slot: *mut Slot,
+}
+
+impl Run {
+    /// The nearest cgroup, going up, that has a slot: a task may make cgroups beneath its own. `load` reads a
+    /// word of the kernel's.
+    #[inline(always)]
+    pub fn of_cgroup(mut cgroup: u64, load: impl Fn(u64) -> Option<u64>) -> Option<Self> {
+        let at = |base: u64, offset: u32| load(base + u64::from(offset));
+        for _ in 0..MAX_CGROUP_DEPTH {
+            let parent = at(cgroup, setting!(offsets.cgroup_parent_css))?;
+            if parent == 0 {
+                break;
+            }
+            let id = at(at(cgroup, setting!(offsets.cgroup_node))?, setting!(offsets.node_id))?;
+            if let Some(slot) = SLOTS.get_ptr_mut(id) {
+                return Some(Self { cgroup: id, slot });
+            }
+            cgroup = at(parent, setting!(offsets.css_cgroup))?;
+        }
+        None
+    }
+
+    #[inline(always)]
+    pub fn causes(self) -> Option<&'static mut CauseRecord> {
+        // SAFETY: a map value stays valid while the program runs. Another processor may write it too, which can
+        // mix two records but cannot make an invalid one.
+        CAUSES.get_ptr_mut(self.cgroup).map(|causes| unsafe { &mut *causes })
+    }
+
+    #[inline(always)]
+    pub fn slot(self) -> Slot {
+        // SAFETY: a map value stays valid while the program runs.
+        unsafe { self.slot.read_volatile() }
+    }
 }
 
 impl Task {
@@ -77,24 +119,35 @@ impl Task {
         field!(self.0, task_leader)
     }
 
-    /// The nearest cgroup, going up, that has a slot: a task may make cgroups beneath its own.
+    #[inline(always)]
+    pub fn cgroup(self, load: impl Fn(u64) -> Option<u64>) -> Option<u64> {
+        let css_set = load(self.0 + u64::from(setting!(offsets.task_css_set)))?;
+        load(css_set + u64::from(setting!(offsets.css_set_cgroup)))
+    }
+
     #[inline(always)]
     pub fn run(self) -> Option<Run> {
-        let css_set: u64 = field!(self.0, task_css_set)?;
-        let mut cgroup: u64 = field!(css_set, css_set_cgroup)?;
-        for _ in 0..MAX_CGROUP_DEPTH {
-            let parent: u64 = field!(cgroup, cgroup_parent_css)?;
-            if parent == 0 {
-                break;
-            }
-            let node: u64 = field!(cgroup, cgroup_node)?;
-            let id: u64 = field!(node, node_id)?;
-            if let Some(slot) = SLOTS.get_ptr_mut(id) {
-                return Some(Run { cgroup: id, slot });
-            }
-            cgroup = field!(parent, css_cgroup)?;
-        }
-        None
+        Run::of_cgroup(self.cgroup(read)?, read)
+    }
+
+    #[inline(always)]
+    pub fn command(self) -> Option<[u8; 16]> {
+        field!(self.leader()?, task_comm)
+    }
+
+    #[inline(always)]
+    pub fn describe(self, process: &mut ProcessRecord) {
+        process.pid = self.pid_in(setting!(pid_namespace)).unwrap_or(0).into();
+        process.command = self.command().unwrap_or_default();
+    }
+
+    /// Whether the process is the first of its pid namespace.
+    #[inline(always)]
+    pub fn is_init(self) -> Option<bool> {
+        let pid: u64 = field!(self.signal()? + THREAD_GROUP * 8, signal_pids)?;
+        let level: u32 = field!(pid, pid_level)?;
+        let upid = pid + u64::from(setting!(offsets.pid_numbers) + level * setting!(offsets.upid_size));
+        field!(upid, upid_nr).map(|number: u32| number == 1)
     }
 
     /// The process's id as the given pid namespace sees it. The helper for this fails when the

@@ -10,9 +10,13 @@
 mod abi;
 mod binds;
 mod exits;
+mod failed_binds;
 mod kernel;
 mod maps;
+mod memory;
 mod report;
+mod sender;
+mod signals;
 
 /// The kernel lends its tracing helpers only to programs under a GPL-compatible licence.
 #[unsafe(link_section = "license")]

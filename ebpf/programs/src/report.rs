@@ -6,10 +6,9 @@
 use core::intrinsics::{AtomicOrdering, atomic_xadd};
 
 use aya_ebpf::bindings::{BPF_NOEXIST, BPF_RB_AVAIL_DATA};
-use aya_ebpf::helpers::bpf_ktime_get_boot_ns;
 
 use crate::abi::{BindEvent, RING_BYTES};
-use crate::kernel::{Task, field, setting};
+use crate::kernel::{Task, now, setting};
 use crate::maps::{BINDS, DROPPED, SPENT};
 
 #[derive(Clone, Copy)]
@@ -55,10 +54,9 @@ fn send(event: &mut BindEvent, source: Source) -> Option<()> {
     }
 
     let task = Task::current();
-    event.command = field!(task.leader()?, task_comm)?;
+    event.command = task.command()?;
     event.pid = task.pid_in(setting!(pid_namespace)).unwrap_or(0);
-    // SAFETY: the helper takes no arguments and cannot fail.
-    event.time = unsafe { bpf_ktime_get_boot_ns() };
+    event.time = now();
     BINDS.output::<BindEvent>(&*event, 0).ok()
 }
 

@@ -1,8 +1,9 @@
 //! The control thread: one epoll loop over the agent's socket and every run.
 
 mod output;
+mod records;
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixListener;
 use std::time::Duration;
@@ -13,7 +14,7 @@ use rustix::buffer::spare_capacity;
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::io::Errno;
-use taskward_ebpf::Slots;
+use taskward_ebpf::{CauseRecords, OomWakeups, Slots};
 use taskward_sys::cgroup::Cgroup;
 use taskward_sys::controllers::Controllers;
 use taskward_sys::notify::Notifier;
@@ -34,7 +35,8 @@ const AGENT: Token = 1;
 const LOGS: Token = 2;
 const HOLDER: Token = 3;
 const LOG_STALL: Token = 4;
-const TERMINATION: Token = 5;
+const OOM_KILLS: Token = 5;
+const TERMINATION: Token = 6;
 
 /// How long a connected agent has to store an exit before the journal takes it.
 const JOURNAL_DELAY: Duration = Duration::from_millis(100);
@@ -56,6 +58,9 @@ pub struct Control {
     tokens: BTreeMap<RunId, Token>,
     last_token: Token,
     deadlines: BTreeSet<(Duration, Token)>,
+    oom_wakeups: Option<OomWakeups>,
+    /// When to read the cgroups' counts of OOM kills, if BPF does not record those.
+    oom_poll_at: Option<Duration>,
 }
 
 impl Control {
@@ -79,6 +84,8 @@ impl Control {
             tree,
             pid_namespace: process::pid_namespace()?,
             slots: Slots::open(&layout.pins()).ok(),
+            causes: CauseRecords::open(&layout.pins()).ok(),
+            bpf_records_oom_kills: false,
             logs: Logs::start(&layout)?,
             warning: None,
         };
@@ -96,6 +103,8 @@ impl Control {
             tokens: BTreeMap::new(),
             last_token: TERMINATION,
             deadlines: BTreeSet::new(),
+            oom_wakeups: None,
+            oom_poll_at: None,
         };
         control.watch(&control.listener, LISTENER, EventFlags::IN)?;
         control.watch(&control.context.logs, LOGS, EventFlags::IN)?;
@@ -105,6 +114,7 @@ impl Control {
         for run in adopt::all(journaled, &mut control.context)? {
             control.insert(run)?;
         }
+        control.reopen_records()?;
         Ok(control)
     }
 
@@ -127,6 +137,7 @@ impl Control {
                 self.deadlines.first().map(|&(at, _)| at),
                 self.context.logs.held.deadline(),
                 notify_at,
+                self.oom_poll_at,
                 exit_at.map(|_| now + TERMINATION_INTERVAL),
             ];
             let next = deadlines.into_iter().flatten().min();
@@ -143,6 +154,7 @@ impl Control {
                     AGENT => self.serve()?,
                     LOGS => self.collect_log_news()?,
                     HOLDER => self.hear_holder()?,
+                    OOM_KILLS => self.on_oom_wakeups(),
                     LOG_STALL => _ = self.context.tolerate(self.context.logs.mover.replace_stalled_thread()),
                     TERMINATION => {
                         let _ = self.termination.read_signal();
@@ -154,6 +166,7 @@ impl Control {
             if self.context.logs.held.deadline().is_some_and(|at| at <= clock::monotonic()) {
                 self.hear_holder()?;
             }
+            self.poll_oom_kills();
             let due = self.deadlines.range(..(clock::monotonic(), Token::MAX));
             for run in due.map(|&(_, run)| run).collect::<Vec<_>>() {
                 self.update(run, |_, _| {})?;
@@ -217,7 +230,7 @@ impl Control {
             self.disconnect();
             self.watch(&agent, AGENT, EventFlags::IN)?;
             self.agent = Some(agent);
-            self.reopen_slots();
+            self.reopen_records()?;
             // A new agent may have enabled more controllers.
             self.context.controllers =
                 Controllers::of(&self.context.tree).unwrap_or_else(|_| self.context.controllers.clone());
@@ -239,24 +252,8 @@ impl Control {
         notices.push(Notice::Synced { groups });
         notices.iter().for_each(|notice| self.send(notice));
         self.report_all_detached();
+        self.report_oom_kills(|_| true);
         self.collect_log_news()
-    }
-
-    /// Reopens the exit slots, since a new agent may have turned BPF on or off, and makes them match our runs.
-    fn reopen_slots(&mut self) {
-        self.context.slots = Slots::open(&self.layout.pins()).ok();
-        let Some(slots) = &mut self.context.slots else { return };
-        let Ok(existing) = slots.cgroups() else { return };
-        let existing: HashSet<u64> = existing.into_iter().collect();
-        let ours: HashSet<u64> = self.runs.values().flat_map(Run::slots).collect();
-        let freed = existing.difference(&ours).try_for_each(|&cgroup| slots.free(cgroup));
-        self.context.tolerate(freed);
-        for run in
-            self.runs.values().filter(|run| run.slots().last().is_some_and(|id| !existing.contains(&id)))
-        {
-            let armed = run.arm(&mut self.context);
-            self.context.tolerate(armed);
-        }
     }
 
     fn disconnect(&mut self) {

@@ -61,6 +61,7 @@ impl Run {
         if let Some(slots) = &mut context.slots {
             slots.reserve(cgroup_id, self.record.tag.into())?;
         }
+        self.reserve_causes(context);
         Ok(context.controllers.limit(&group, &self.cgroup, limits)?)
     }
 
@@ -136,8 +137,7 @@ impl Run {
         self.name_main(process.started, context);
         let Some((main, external_cgroup)) = main.zip(external_cgroup) else {
             let outcome = Outcome::Unknown("it ended before it could be watched".into());
-            let oom_killed = self.evidence(None, context).oom_killed;
-            return self.phase = self.finish(End { oom_killed, ..exit::now(outcome) }, context);
+            return self.phase = self.finish(End { outcome, ..self.evidence(None, context).end() }, context);
         };
         (self.phase, self.record.external_cgroup) = (Phase::Running { main }, Some(external_cgroup));
         if self.record.relay == RelayState::Complete {

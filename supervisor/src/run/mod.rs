@@ -10,13 +10,15 @@
 //! kernel's state and not at what woke it, so a needless call does no harm.
 
 mod begin;
+mod evidence;
 mod output;
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
 use rustix::event::epoll::EventFlags;
-use taskward_ebpf::{CgroupLocation, Slots};
+use taskward_causes::Stop;
+use taskward_ebpf::{CauseRecords, CgroupLocation, Slots};
 use taskward_sys::cgroup::{Cgroup, Events, KILL_INTERVAL};
 use taskward_sys::controllers::Controllers;
 use taskward_sys::process::{Orphan, Pidfd};
@@ -39,6 +41,9 @@ pub struct Context {
     pub pid_namespace: u32,
     /// `None` where BPF is off.
     pub slots: Option<Slots>,
+    pub causes: Option<CauseRecords>,
+    /// If not, the cgroups' counts are polled.
+    pub bpf_records_oom_kills: bool,
     pub logs: Logs,
     /// A warning for the agent's log. Only the latest is kept while no agent is connected.
     pub warning: Option<String>,
@@ -115,6 +120,7 @@ impl Run {
     pub fn arm(&self, context: &mut Context) -> Result<(), taskward_ebpf::Error> {
         let place =
             if self.outside().is_some() { CgroupLocation::Outside } else { CgroupLocation::AmongRuns };
+        self.reserve_causes(context);
         match (&mut context.slots, self.slots().last(), self.record.main) {
             (
                 Some(slots),
@@ -201,15 +207,20 @@ impl Run {
         self.save(context);
     }
 
-    fn ask_to_stop(&self, signal: i32, context: &mut Context) {
-        self.signal(
-            self.record
-                .external_cgroup
-                .as_ref()
-                .and_then(|external_cgroup| external_cgroup.stop_signal)
-                .unwrap_or(signal),
-            context,
-        );
+    fn ask_to_stop(&mut self, signal: i32, context: &mut Context) {
+        let own =
+            self.record.external_cgroup.as_ref().and_then(|external_cgroup| external_cgroup.stop_signal);
+        let signal = own.unwrap_or(signal);
+        self.note_stop(Stop::Asked(signal as u8), context);
+        self.signal(signal, context);
+    }
+
+    /// Records our part in the run's end before we play it, unless the main process has ended without us.
+    fn note_stop(&mut self, stop: Stop, context: &mut Context) {
+        let has_ended = matches!(&self.phase, Phase::Running { main } if main.wait_for_exit(Duration::ZERO));
+        if !has_ended && self.record.stop.replace(stop) != Some(stop) {
+            self.save(context);
+        }
     }
 
     /// Called when the log thread has moved what this run wrote.
@@ -222,6 +233,7 @@ impl Run {
     /// Moves on as far as the facts allow.
     pub fn advance(&mut self, now: Duration, context: &mut Context) {
         if self.record.end.is_none() && self.record.kill_at.is_some_and(|at| at <= now) {
+            self.note_stop(Stop::Forced, context);
             // The main process may have moved itself out of the cgroup.
             self.signal(libc::SIGKILL, context);
             context.tolerate(self.processes().kill());
@@ -283,20 +295,6 @@ impl Run {
         }
     }
 
-    /// Gathers what is known of the exit. `dead` is the main process, which is reaped if it is our child.
-    pub fn evidence(&self, dead: Option<&Pidfd>, context: &mut Context) -> Evidence {
-        let slot = context.slots.as_ref().zip(self.slots().last()).map(|(slots, cgroup)| slots.exit(cgroup));
-        let slot = slot.and_then(|exit| context.tolerate(exit)?);
-        let seen = dead.and_then(Pidfd::reap).map(|status| (status, Witness::Wait));
-        let unseen = dead.zip(self.record.main).filter(|_| seen.is_none() && slot.is_none());
-        let zombie = unseen.and_then(|(dead, main)| dead.zombie(main.started.pid?));
-        // Check the slots too: an external cgroup may be removed before its OOM count is read, or have no controller.
-        let marked = |slots: &Slots| self.slots().any(|cgroup| slots.oom_killed(cgroup).unwrap_or(false));
-        let oom_killed =
-            context.controllers.oom_killed(&self.processes()) || context.slots.as_ref().is_some_and(marked);
-        Evidence { seen, slot, zombie, oom_killed }
-    }
-
     /// Records that the main process is gone.
     pub fn finish(&mut self, end: End, context: &mut Context) -> Phase {
         self.record.end = Some(end);
@@ -343,6 +341,11 @@ impl Run {
         }
         if let Some(freed) =
             context.slots.as_mut().map(|slots| self.slots().try_for_each(|cgroup| slots.free(cgroup)))
+        {
+            context.tolerate(freed);
+        }
+        if let Some(freed) =
+            context.causes.as_mut().map(|causes| self.slots().try_for_each(|cgroup| causes.free(cgroup)))
         {
             context.tolerate(freed);
         }

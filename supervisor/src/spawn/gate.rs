@@ -1,8 +1,8 @@
 //! The socket pair between a parent and its child.
 //!
 //! The child waits for one byte, and exits with 0 if the parent dies first. If it then fails to
-//! reach its program, it sends the step and the errno back and exits with the errno; a successful
-//! exec just closes the socket. A child that is not the parent's own first sends one byte, to which
+//! reach its program, it sends the step, the errno and the program's first bytes back, and exits with the
+//! errno. A successful exec just closes the socket. A child that is not the parent's own first sends one byte, to which
 //! the kernel adds its pid.
 
 use std::io::{self, IoSliceMut};
@@ -14,7 +14,11 @@ use rustix::net::{
     AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendFlags, SocketFlags, SocketType,
 };
 
+use crate::program;
 use crate::protocol::Launch;
+
+const SANDBOX: &str =
+    "among the files that an `exec` task sees: its own, its volumes and the host's system directories";
 
 pub struct Gate {
     socket: OwnedFd,
@@ -102,7 +106,7 @@ impl Gate {
 
     pub fn progress(&self) -> Progress {
         let (mut message, mut space) =
-            ([0; 4], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmCredentials(1))]);
+            ([0; 4 + program::HEAD_BYTES], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmCredentials(1))]);
         let mut control = RecvAncillaryBuffer::new(&mut space);
         let received = rustix::net::recvmsg(
             &self.socket,
@@ -115,12 +119,15 @@ impl Gate {
             (Ok(1), Some(RecvAncillaryMessage::ScmCredentials(sender))) => {
                 Progress::Forked(sender.pid.as_raw_pid().cast_unsigned())
             }
-            (Ok(4), _) => Progress::Failed(self.explain(message), message[1]),
+            (Ok(length @ 4..), _) => {
+                let [step, errno, low, high, ..] = message;
+                Progress::Failed(self.explain([step, errno, low, high], &message[4..length]), errno)
+            }
             _ => Progress::Passed,
         }
     }
 
-    fn explain(&self, [step, errno, low, high]: [u8; 4]) -> String {
+    fn explain(&self, [step, errno, low, high]: [u8; 4], head: &[u8]) -> String {
         let Launch { program, directory, sandbox, search, .. } = &*self.launch;
         let cause = io::Error::from_raw_os_error(errno.into());
         let mut binds = sandbox.iter().flat_map(|sandbox| &sandbox.binds);
@@ -142,13 +149,21 @@ impl Gate {
             format!("execute {}", program.display()),
         ];
         let hint = match i32::from(errno) {
-            // The file was found, so what is missing is something that the file names.
-            libc::ENOENT if step == Step::Exec as u8 => "; is its interpreter installed?",
-            libc::EROFS if step == Step::Mount as u8 => {
-                "; within a read-only volume the destination must exist"
+            libc::ENOENT | libc::ENOEXEC if step == Step::Exec as u8 => {
+                program::flaw(head).map(|flaw| flaw.explain(if sandbox.is_some() { SANDBOX } else { "on this machine" }))
             }
-            _ => "",
+            libc::ENOENT if step == Step::Search as u8 && sandbox.as_ref().is_some_and(|it| it.host_has_program) => Some(
+                "the host has that file, but an `exec` task cannot see it. Mount its directory as a host volume, \
+                 fetch it as an artifact, or use `raw_exec`"
+                    .into(),
+            ),
+            libc::EACCES if step == Step::Exec as u8 => {
+                Some("the task's user must be allowed to execute it, on a filesystem without `noexec`".into())
+            }
+            libc::EROFS if step == Step::Mount as u8 => Some("within a read-only volume the destination must exist".into()),
+            _ => None,
         };
+        let hint = hint.map(|hint| format!("; {hint}")).unwrap_or_default();
         format!("{}: {cause}{hint}", operations.get(usize::from(step)).map_or("start", String::as_str))
     }
 }

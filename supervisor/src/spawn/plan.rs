@@ -21,6 +21,7 @@ use super::gate::{During, Failure, Step, checked};
 use super::privileges::{self, Account};
 use super::sandbox::Root;
 use super::{Destination, Streams, c_path, c_string};
+use crate::program;
 use crate::protocol::Launch;
 
 const INIT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/init"));
@@ -40,6 +41,20 @@ impl Strings {
     fn new(strings: impl Iterator<Item = String>) -> io::Result<Self> {
         let owned = strings.map(|text| c_string(text.as_bytes())).collect::<io::Result<Vec<_>>>()?;
         Ok(Self { pointers: owned.iter().map(|text| text.as_ptr()).chain([null()]).collect(), _owned: owned })
+    }
+}
+
+/// The first bytes of the program, which explain a failed exec. Only the child can see a sandbox's files.
+struct Head<'a> {
+    bytes: &'a mut [u8],
+    length: usize,
+}
+
+impl Head<'_> {
+    fn read(&mut self, program: &CStr) {
+        let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
+        let file = rustix::fs::open(program, flags, Mode::empty());
+        self.length = file.and_then(|file| rustix::io::pread(file, &mut *self.bytes, 0)).unwrap_or(0);
     }
 }
 
@@ -133,8 +148,12 @@ impl<'a> Plan<'a> {
             libc::fcntl(GATE, libc::F_SETFD, libc::FD_CLOEXEC);
             libc::syscall(libc::SYS_close_range, GATE + 1, u32::MAX, 0);
         }
-        let Err(failure) = self.start(placed);
-        send(&failure.message());
+        let mut message = [0; 4 + program::HEAD_BYTES];
+        let mut head = Head { bytes: &mut message[4..], length: 0 };
+        let Err(failure) = self.start(placed, &mut head);
+        let length = 4 + head.length;
+        message[..4].copy_from_slice(&failure.message());
+        send(&message[..length]);
         exit(failure.errno.raw_os_error())
     }
 
@@ -142,13 +161,13 @@ impl<'a> Plan<'a> {
         self.twins.iter().try_for_each(|tasks| write_file(tasks, b"0")).during(Step::Cgroups)
     }
 
-    fn start(&self, placed: Result<(), Failure>) -> Result<Infallible, Failure> {
+    fn start(&self, placed: Result<(), Failure>, head: &mut Head<'_>) -> Result<Infallible, Failure> {
         reset_signals();
         let entered = placed.and_then(|()| self.enter_network());
         let Some(root) = &self.root else {
             await_gate();
             entered.and_then(|()| self.settle())?;
-            return self.exec();
+            return self.exec(head);
         };
         entered?;
         let init = self.fork_task()?;
@@ -163,7 +182,7 @@ impl<'a> Plan<'a> {
         checked(unsafe { libc::dup2(null.as_raw_fd(), 0) }).during(Step::Descriptors)?;
         // Until its exec the init holds a copy of the supervisor's memory.
         match rustix::io::read(&init, &mut [0][..]) {
-            Ok(0) => self.exec(),
+            Ok(0) => self.exec(head),
             _ => Err(Errno::CHILD).during(Step::Init),
         }
     }
@@ -232,7 +251,7 @@ impl<'a> Plan<'a> {
         rustix::process::setrlimit(Resource::Nofile, self.open_files).during(Step::Settings)
     }
 
-    fn exec(&self) -> Result<Infallible, Failure> {
+    fn exec(&self, head: &mut Head<'_>) -> Result<Infallible, Failure> {
         rustix::process::chdir(&*self.directory).during(Step::Directory)?;
         match (self.capabilities, &self.account) {
             (Some(capabilities), account) => privileges::confine(account.as_ref(), capabilities),
@@ -247,6 +266,10 @@ impl<'a> Plan<'a> {
             [] => &self.program,
             candidates => candidates.iter().find(is_file).ok_or(Errno::NOENT).during(Step::Search)?,
         };
+        head.read(program);
+        if program::has_fatal_crlf(&head.bytes[..head.length]) {
+            return Err(Errno::NOENT).during(Step::Exec);
+        }
         let (arguments, environment) = (self.arguments.pointers.as_ptr(), self.environment.pointers.as_ptr());
         // SAFETY: each is a null-terminated string or array that `self` keeps alive.
         checked(unsafe { libc::execve(program.as_ptr(), arguments, environment) })

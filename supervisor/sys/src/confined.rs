@@ -11,6 +11,7 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::time::Instant;
 
 use rustix::fs::{AtFlags, FileType, Gid, Mode, OFlags, RenameFlags, ResolveFlags, Uid, XattrFlags, openat2};
 use rustix::io::Errno;
@@ -256,6 +257,37 @@ impl Dir {
             }
         }
         Ok(())
+    }
+
+    /// The bytes and the files beneath it, as far as they can be counted before the deadline. Mounts are left out.
+    pub fn size(&self, deadline: Instant) -> (u64, u64) {
+        self.size_within(MAX_DEPTH, deadline)
+    }
+
+    fn size_within(&self, depth: u32, deadline: Instant) -> (u64, u64) {
+        let entries =
+            rustix::fs::Dir::read_from(&self.fd).into_iter().flatten().map_while(std::result::Result::ok);
+        let entries = entries.filter(|entry| !matches!(entry.file_name().to_bytes(), b"." | b".."));
+        let (mut bytes, mut files) = (0, 0);
+        for entry in entries.take_while(|_| Instant::now() < deadline) {
+            let name = Path::new(OsStr::from_bytes(entry.file_name().to_bytes()));
+            // A mount is not even asked for its status, since it may never answer.
+            let handle = openat2(
+                &self.fd,
+                name,
+                OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC,
+                Mode::empty(),
+                NO_LINKS_OR_MOUNTS,
+            );
+            let Ok(status) = handle.and_then(rustix::fs::fstat) else { continue };
+            let is_directory = FileType::from_raw_mode(status.st_mode).is_dir();
+            let inner = (is_directory && depth > 0).then(|| self.dir(name).ok()).flatten();
+            let (inner_bytes, inner_files) =
+                inner.map_or((0, 0), |inner| inner.size_within(depth - 1, deadline));
+            bytes += status.st_blocks as u64 * 512 + inner_bytes;
+            files += 1 + inner_files;
+        }
+        (bytes, files)
     }
 
     /// The names that are UTF-8, in no order.

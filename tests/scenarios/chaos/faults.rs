@@ -28,6 +28,15 @@ impl Target {
         self.process.is_alive() && pidfd_send_signal(&self.pidfd, signal).is_ok()
     }
 
+    /// Like `send`, from a new process that does this step first, and is gone when this returns.
+    pub fn send_from_stranger(&self, node: &Node, signal: Signal, step: &str) -> bool {
+        let mut command = node.watched(&node.path("stranger"));
+        command
+            .args([step, &format!("kill-stdin {signal}")])
+            .stdin(self.pidfd.try_clone().expect("copy a pidfd"));
+        command.output().expect("run a stranger").status.success()
+    }
+
     #[track_caller]
     pub fn await_death(&self) {
         self.process.await_death();

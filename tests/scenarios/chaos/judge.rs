@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use taskward_tests::{
-    Alloc, Driver, Engine, Node, Signal, mounts_under, names, scaled_timeout, wait_for_within,
+    Alloc, Driver, Engine, Event, Node, Signal, mounts_under, names, scaled_timeout, wait_for_within,
 };
 
 use super::jobs::{Job, Jobs, State};
@@ -110,6 +110,9 @@ fn judge_alloc(job: &Job, alloc: &Alloc, runs: &[Run], live: &Live) -> Result<()
     }
     require(witnessed.len() >= ended.len(), "an exit is lost")?;
     require(witnessed.len() <= ended.len(), "an exit is invented")?;
+    for (run, event) in ended.iter().zip(alloc.events("Terminated")) {
+        judge_sender(run, event, stopped)?;
+    }
     for (index, (run, &exit)) in ended.iter().zip(witnessed).enumerate() {
         let last = index + 1 == exits.len();
         let killed = (run.sent == Some(Signal::SIGKILL) && is_kill(exit)) || (last && by_timeout(exit));
@@ -127,6 +130,21 @@ fn judge_alloc(job: &Job, alloc: &Alloc, runs: &[Run], live: &Live) -> Result<()
         }
     }
     Ok(())
+}
+
+/// A stranger must be named if its signal has ended the run, and no other may be.
+fn judge_sender(run: &Run, end: &Event, is_stopped: bool) -> Result<(), &'static str> {
+    let is_killed = run.sent == Some(Signal::SIGKILL) && end.exit_code == 137;
+    let is_right = end.detail("sender_pid").parse().ok() == run.sender
+        && end.detail("sender_signal").parse().ok() == run.sent.map(|signal| signal as i32);
+    match (end.detail("cause"), end.detail("sender_command")) {
+        ("stopped", "") if is_stopped => Ok(()),
+        ("stopped", _) => Err("a stop is invented"),
+        (_, "stranger") if is_right => Ok(()),
+        (_, "" | "witness") if !is_killed && !run.has_heard => Ok(()),
+        (_, "") => Err("a sender is not named"),
+        _ => Err("the wrong sender is named"),
+    }
 }
 
 /// Each stream's files must hold just what the runs printed, in order.

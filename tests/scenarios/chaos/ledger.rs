@@ -28,6 +28,10 @@ pub struct Run {
     pub end: Option<Exit>,
     /// What the test sent it.
     pub sent: Option<Signal>,
+    /// The pid of the process that was to send that, by its own account.
+    pub sender: Option<u32>,
+    /// It has taken a SIGINT.
+    pub has_heard: bool,
 }
 
 /// The processes of the node's tasks, by how each would sign a line.
@@ -81,7 +85,16 @@ impl Ledger {
             match words[2..] {
                 ["start", job, version] => {
                     let version = version.parse().expect("a version");
-                    runs.push(Run { who, job: job.into(), version, printed: 0, end: None, sent: None });
+                    runs.push(Run {
+                        who,
+                        job: job.into(),
+                        version,
+                        printed: 0,
+                        end: None,
+                        sent: None,
+                        sender: None,
+                        has_heard: false,
+                    });
                 }
                 ["printed", count] => {
                     let run = runs.iter_mut().rfind(|run| run.who == who).expect("a start before output");
@@ -90,6 +103,14 @@ impl Ledger {
                 ["end", code, signal] => {
                     let run = runs.iter_mut().rfind(|run| run.who == who).expect("a start before an end");
                     run.end = Some((code.parse().expect("a code"), signal.parse().expect("a signal")));
+                }
+                ["heard"] => {
+                    runs.iter_mut().rfind(|run| run.who == who).expect("a start before a signal").has_heard =
+                        true
+                }
+                ["sender", pid] => {
+                    runs.iter_mut().rfind(|run| run.who == who).expect("a start before a signal").sender =
+                        pid.parse().ok()
                 }
                 _ => self.problems.push(line.trim_end().into()),
             }
@@ -107,9 +128,10 @@ impl Ledger {
             .collect();
         let Some(run) = rng.choice(candidates) else { return false };
         let Some(target) = live.pid_of(run).and_then(|pid| Target::open(node, pid)) else { return false };
-        let signal = if rng.bool() { Signal::SIGKILL } else { Signal::SIGUSR1 };
+        let signal = if rng.bool() { Signal::SIGKILL } else { Signal::SIGINT };
         run.sent = Some(signal);
-        let sent = target.send(signal);
+        let sign = format!("sign {} {} sender", self.directory.join("lines").display(), run.who);
+        let sent = target.send_from_stranger(node, signal, &sign);
         // So that the death falls at this point among the faults.
         target.await_death();
         sent

@@ -17,7 +17,7 @@ use faults::{Fault, Target, await_instant, drift};
 use jobs::Jobs;
 use ledger::Ledger;
 use nix::sys::signal::{SigHandler, signal};
-use taskward_tests::{Driver, Engine, Node, Signal, need, program};
+use taskward_tests::{Alloc, Driver, Engine, Node, Signal, need, program};
 
 /// Faults cease after so many kills, and the judge looks. The data directory stays.
 const KILLS_A_ROUND: u64 = 100;
@@ -91,6 +91,8 @@ struct Counts {
     /// Faults just as a run's cgroup came or went.
     aimed: u64,
     task_deaths: u64,
+    /// Ends that name the stranger who caused them.
+    named_senders: usize,
     calls: u64,
     unanswered: u64,
     allocations: usize,
@@ -207,6 +209,12 @@ impl Round<'_> {
         });
         judge::await_none(&format!("{name}, leaked"), || judge::leaks(node, engine, idle));
 
+        let is_of_round = |alloc: &Alloc| self.ledger.runs.contains_key(&alloc.id);
+        let named = |alloc: Alloc| {
+            alloc.events("Terminated").iter().filter(|end| end.detail("sender_command") == "stranger").count()
+        };
+        self.counts.named_senders +=
+            node.all_allocs().into_iter().filter(is_of_round).map(named).sum::<usize>();
         self.counts.allocations += self.ledger.runs.len();
         self.counts.runs += self.ledger.runs.values().map(Vec::len).sum::<usize>();
     }

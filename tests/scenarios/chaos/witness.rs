@@ -1,10 +1,10 @@
 //! The task of the chaos scenario. It writes its own start and end in a ledger, a line for each:
-//! `ALLOC WHO start JOB VERSION`, `ALLOC WHO printed CHUNKS`, `ALLOC WHO end CODE SIGNAL` or
+//! `ALLOC WHO start JOB VERSION`, `ALLOC WHO printed CHUNKS`, `ALLOC WHO heard`, `ALLOC WHO end CODE SIGNAL` or
 //! `ALLOC WHO problem TEXT`. `WHO` is its
 //! pid as it sees it, and the tick at which it started.
 //!
 //! Its arguments are the ledger's directory, the job's version, its lifetime in milliseconds, and any of
-//! `stubborn` (it ignores SIGTERM) and `daemon` (it leaves a child behind). SIGUSR1 ends it early.
+//! `stubborn` (it ignores SIGTERM) and `daemon` (it leaves a child behind). SIGINT ends it early.
 
 mod output;
 
@@ -28,7 +28,7 @@ fn main() {
         }
     };
     let has = |habit| habits.iter().any(|one| one == habit);
-    let signals = SigSet::from(Signal::SIGTERM) | Signal::SIGUSR1;
+    let signals = SigSet::from(Signal::SIGTERM) | Signal::SIGUSR1 | Signal::SIGINT;
     signals.thread_block().expect("block signals");
 
     let directory = Path::new(directory);
@@ -87,7 +87,12 @@ fn main() {
                 std::thread::sleep(Duration::from_millis(20));
             }
         });
-        while signals.wait().expect("wait for a signal") == Signal::SIGTERM && has("stubborn") {}
+        let is_heeded = |signal: &Signal| *signal != Signal::SIGTERM || !has("stubborn");
+        if std::iter::repeat_with(|| signals.wait().expect("wait for a signal")).find(is_heeded)
+            == Some(Signal::SIGINT)
+        {
+            note("heard");
+        }
         // The lock keeps these its last words.
         let _count = print();
         end(note)

@@ -1,6 +1,7 @@
 //! The `docker` driver, against a real Engine of each test's own.
 
 mod commands;
+mod deaths;
 mod faults;
 mod images;
 mod keys;

@@ -81,6 +81,8 @@ fn our_own_routes_answer_as_the_openapi_document_says() {
         ("agent", ""),
         ("events", ""),
         ("ports", ""),
+        ("problems", ""),
+        ("why", ""),
         ("job/{id}", "deployed"),
         ("why/{id}", &node.alloc("blocked").id),
     ] {

@@ -22,6 +22,11 @@ fn main() {
     let _engine = Engine::start(&node).expect("a Docker Engine");
     node.cli(&["var", "put", "app", "word=kept"]).success();
     let services = DRIVERS.map(|(name, driver)| start(&node, name, driver));
+    for (name, driver) in DRIVERS {
+        let name = format!("{name}-victim");
+        node.submit(Job::batch(&name, node.puppet_task(&name).on(driver, &node)));
+        node.await_status(&name, "running");
+    }
     let supervisor = node.supervisor();
 
     let _ = node.end_agent(Signal::SIGUSR2);
@@ -37,7 +42,11 @@ fn main() {
         wait_until("more output", || output(&node, name).len() > before + 1000);
     }
     node.kill_both();
+    DRIVERS.iter().for_each(|(name, _)| node.puppet(&format!("{name}-victim")).process().kill());
     node.start_agent();
+    for (name, _) in DRIVERS {
+        node.await_end(&format!("{name}-victim")).has("signal", 9).has("sender_pid", std::process::id());
+    }
 
     for ((name, _), service) in DRIVERS.into_iter().zip(services) {
         check(&node, name, &service);

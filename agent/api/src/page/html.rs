@@ -4,9 +4,9 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use maud::{DOCTYPE, Markup, html};
-use taskward_model::lifecycle::{Alloc, Explanation, TaskState};
+use taskward_model::lifecycle::{Alloc, EventKind, Explanation, TaskState};
 use taskward_model::time::{Span, Wall};
-use taskward_operations::types::{Holder, LeaseState, Ports, word};
+use taskward_operations::types::{Holder, LeaseState, Ports, Why, word};
 use taskward_operations::views;
 use taskward_runtime::clock;
 use taskward_runtime::host::{Bpf, Host};
@@ -62,7 +62,11 @@ pub fn page(host: &Host, overview: &Overview) -> Markup {
                     p.faint {
                         "Taskward " (env!("CARGO_PKG_VERSION"))
                         @if host.config.cluster().is_some() { " · in a cluster" } @else { " · standalone" }
-                        @if host.bpf == Bpf::Active { " · BPF active" } @else { " · " span.failed { "BPF off" } }
+                        @match host.bpf {
+                            Bpf::Active => " · BPF active",
+                            Bpf::Partial(_) => { " · " span.failed { "BPF partly off" } },
+                            Bpf::Off(_) => { " · " span.failed { "BPF off" } },
+                        }
                     }
                     ul.counts {
                         @for (status, count) in overview.counts {
@@ -71,6 +75,10 @@ pub fn page(host: &Host, overview: &Overview) -> Markup {
                     }
                 }
                 @if let Some(problem) = overview.problem { p.problem role="alert" { "Unhealthy: " (problem) "." } }
+                @if !overview.troubled.is_empty() {
+                    h2 { "Needs attention" }
+                    (problems(overview, axis))
+                }
                 h2 { "Allocations" }
                 (allocations(overview, axis))
                 h2 { "Ports" }
@@ -81,6 +89,57 @@ pub fn page(host: &Host, overview: &Overview) -> Markup {
             }
         }
     }
+}
+
+fn problems(overview: &Overview, axis: Axis) -> Markup {
+    html! {
+        table #problems {
+            thead { tr { th { "Allocation" } th { "Task" } th { "Since" } th.text { "Problem" } } }
+            tbody {
+                @for why in &overview.troubled {
+                    @for (since, text) in troubles(overview, why) {
+                        tr {
+                            td.name { code.faint { (why.alloc_id.short()) } " " (why.alloc_name) }
+                            td.name { (why.task) }
+                            td.faint { @if let Some(since) = since { (axis.ago(since)) " ago" } }
+                            td.text { (text) }
+                        }
+                    }
+                }
+            }
+        }
+    }
+}
+
+/// What a task waits for, how it last failed, and what is wrong with it now.
+fn troubles(overview: &Overview, why: &Why) -> Vec<(Option<Wall>, String)> {
+    let alloc = overview.allocs.iter().map(|(alloc, _)| alloc).find(|alloc| alloc.state.id == why.alloc_id);
+    let latest = alloc
+        .and_then(|alloc| alloc.state.tasks.get(&why.task))
+        .into_iter()
+        .flat_map(TaskState::latest_events);
+    let mut harms =
+        latest.filter(|event| matches!(event.kind, EventKind::OutOfMemory(_) | EventKind::PortCollision(_)));
+    let failure = alloc.and_then(|alloc| alloc.last_failure(&why.task));
+    let harm = harms.next().filter(|harm| failure.is_none_or(|failure| failure.time < harm.time));
+    let events = failure.into_iter().chain(harm).map(|event| {
+        let is_start = matches!(event.kind, EventKind::DriverFailure(_) | EventKind::SetupFailure(_));
+        (
+            Some(event.time),
+            if is_start { "It did not start".into() } else { timeline::public_text(&event.kind) },
+        )
+    });
+    let wait = why
+        .waiting_for
+        .iter()
+        .map(|reason| (Some(why.since), format!("Waiting: {}", reason.replace('_', " "))));
+    let problems = why.problems.iter().map(|problem| (problem.since, capitalised(&problem.text)));
+    events.chain(problems).chain(wait).collect()
+}
+
+fn capitalised(text: &str) -> String {
+    let mut characters = text.chars();
+    characters.next().into_iter().flat_map(char::to_uppercase).chain(characters).collect()
 }
 
 fn allocations(overview: &Overview, axis: Axis) -> Markup {
@@ -179,7 +238,7 @@ fn ports(report: &Ports) -> Markup {
                             td { code { (SocketAddr::new(lease.address, lease.port)) } }
                             td.name { (lease.label) }
                             td.name { code.faint { (lease.alloc_id.short()) } " " (lease.alloc_name) }
-                            td { span.failed[lease.state == LeaseState::Conflict] { (word(lease.state)) } }
+                            td { span.failed[matches!(lease.state, LeaseState::Conflict | LeaseState::Unserved)] { (word(lease.state)) } }
                             td.name { (holders(&lease.holders)) }
                             td.name { (holders(&lease.conflicts)) }
                         }

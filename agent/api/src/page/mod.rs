@@ -1,9 +1,10 @@
-//! The status page. It needs no credentials, so it shows names, states and numbers, and no message:
-//! a message may quote a command, a path or a key.
+//! The status page. It needs no credentials, so it shows names, states, numbers and what the kernel has
+//! found, and no other message: a message may quote a command, a path or a key.
 
 mod html;
 mod timeline;
 
+use std::collections::HashSet;
 use std::net::IpAddr;
 use std::time::Duration;
 
@@ -12,10 +13,11 @@ use axum::http::uri::Authority;
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use serde::Deserialize;
-use taskward_model::ids::TaskName;
+use taskward_model::ids::{AllocId, TaskName};
 use taskward_model::lifecycle::{Alloc, ClientStatus, Explanation};
 use taskward_operations::Operations;
-use taskward_operations::types::Ports;
+use taskward_operations::types::{Ports, Why};
+use taskward_operations::why::Audience;
 use taskward_reconciler::Reconciler;
 use taskward_runtime::host::Host;
 
@@ -37,6 +39,8 @@ struct Overview {
     problem: Option<&'static str>,
     counts: [(ClientStatus, usize); 4],
     allocs: Vec<(Alloc, Vec<(TaskName, Explanation)>)>,
+    /// The tasks that need attention.
+    troubled: Vec<Why>,
     ports: Option<Ports>,
     window: Option<Duration>,
 }
@@ -57,7 +61,9 @@ pub async fn show(
     }
     let lock = node::lock_public_work().await;
     let (problem, scan) = (api.problem().await?, node::port_scan(&api).await?);
-    let overview = overview(&api.reconciler.read());
+    let mut troubled = api.why(None, Audience::Anyone).await?;
+    troubled.retain(|why| why.needs_attention);
+    let overview = overview(&api.reconciler.read(), troubled);
     let window = parameters.minutes.map(|minutes| Duration::from_mins(minutes.max(1).into()));
     let render = move || {
         (html::page(&api.host, &Overview { problem, ports: scan().ok(), window, ..overview }), lock).0
@@ -85,7 +91,7 @@ fn is_ours(host: &Host, header: &str) -> bool {
         || own.iter().chain(&host.config.taskward.http_hosts).any(|own| own.eq_ignore_ascii_case(name))
 }
 
-fn overview(reconciler: &Reconciler) -> Overview {
+fn overview(reconciler: &Reconciler, mut troubled: Vec<Why>) -> Overview {
     let mut allocs: Vec<&Alloc> = reconciler.allocs().collect();
     let counts = ClientStatus::ALL
         .map(|status| (status, allocs.iter().filter(|alloc| alloc.client_status() == status).count()));
@@ -97,12 +103,22 @@ fn overview(reconciler: &Reconciler) -> Overview {
         ClientStatus::Complete => 3,
     };
     let age = |alloc: &Alloc| alloc.has_ended().then_some(std::cmp::Reverse(alloc.state.sequence));
+    let ids: HashSet<AllocId> = troubled.iter().map(|why| why.alloc_id).collect();
     allocs.sort_by_key(|alloc| {
-        (urgency(alloc), age(alloc), &alloc.state.job, &alloc.state.group, alloc.state.index)
+        (
+            !ids.contains(&alloc.state.id),
+            urgency(alloc),
+            age(alloc),
+            &alloc.state.job,
+            &alloc.state.group,
+            alloc.state.index,
+        )
     });
     let explained = |alloc: &Alloc| {
         (alloc.clone(), reconciler.explain(alloc).map(|(name, why)| (name.clone(), why)).collect())
     };
-    let allocs = allocs.into_iter().take(MAX_ALLOCS).map(explained).collect();
-    Overview { problem: None, counts, allocs, ports: None, window: None }
+    allocs.truncate(MAX_ALLOCS);
+    troubled.retain(|why| allocs.iter().any(|alloc| alloc.state.id == why.alloc_id));
+    let allocs = allocs.into_iter().map(explained).collect();
+    Overview { problem: None, counts, allocs, troubled, ports: None, window: None }
 }

@@ -1,7 +1,7 @@
 //! A task's runs, reconstructed from its events.
 
 use taskward_model::job::Signal;
-use taskward_model::lifecycle::{EventKind, Exit, TaskState};
+use taskward_model::lifecycle::{EventKind, Exit, Finding, TaskState, sender};
 use taskward_model::time::Wall;
 
 pub struct Run {
@@ -30,7 +30,9 @@ pub fn runs(task: &TaskState) -> Vec<Run> {
                 was_asked = true;
                 continue;
             }
-            EventKind::Terminated { exit, .. } => (describe(exit), !exit.is_success() && !was_asked),
+            EventKind::Terminated { exit, findings, .. } => {
+                (describe(exit, findings), !exit.is_success() && !was_asked)
+            }
             EventKind::DriverFailure(_) | EventKind::SetupFailure(_) => {
                 started = started.or(Some(event.time));
                 ("did not start".into(), true)
@@ -44,11 +46,32 @@ pub fn runs(task: &TaskState) -> Vec<Run> {
     runs
 }
 
-fn describe(exit: &Exit) -> String {
-    match exit {
+fn describe(exit: &Exit, findings: &[Finding]) -> String {
+    let end = match exit {
         Exit::Code(code, _) => format!("exit {code}"),
         Exit::Signal(signal, _) => Signal(*signal).to_string(),
-        Exit::OutOfMemory(_) => "out of memory".into(),
-        Exit::Unknown(_) => "unknown exit".into(),
+        Exit::OutOfMemory(_) => return "out of memory".into(),
+        Exit::Unknown(_) => return "unknown exit".into(),
+    };
+    let cause = match findings.first() {
+        Some(Finding::Stopped) => ", stopped".into(),
+        Some(Finding::TimedOut(_)) => ", kill_timeout".into(),
+        Some(Finding::OutOfMemory(_)) => ", out of memory".into(),
+        Some(Finding::FailedBind(..)) => ", failed bind".into(),
+        Some(Finding::Daemonised(_)) => ", daemonised".into(),
+        Some(Finding::Signalled { sent, .. }) => {
+            sender(sent).map(|it| format!(" by {}", it.process.command)).unwrap_or_default()
+        }
+        Some(Finding::BadProgram(_)) | None => String::new(),
+    };
+    end + &cause
+}
+
+/// An event's message, without the findings that name a file.
+pub fn public_text(event: &EventKind) -> String {
+    let mut event = event.clone();
+    if let EventKind::Terminated { findings, .. } = &mut event {
+        findings.retain(|finding| !matches!(finding, Finding::BadProgram(_)));
     }
+    event.to_string()
 }

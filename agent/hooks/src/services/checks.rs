@@ -5,9 +5,9 @@ use std::time::Duration;
 use anyhow::Result;
 use reqwest::Client;
 use taskward_config::Endpoint;
-use taskward_model::ids::{AllocId, TaskName};
+use taskward_model::ids::TaskName;
 use taskward_model::job::service::{Probe, Provider, Status};
-use taskward_model::lifecycle::{Input, StopCause};
+use taskward_model::lifecycle::{Alloc, Input, StopCause};
 use taskward_model::time::{Span, Wall};
 use taskward_runtime::blocking::aside;
 use taskward_runtime::context::TaskContext;
@@ -17,6 +17,7 @@ use taskward_runtime::{clock, exec};
 use tokio::sync::{OnceCell, watch};
 use tokio::time::{Instant, sleep, timeout};
 
+use super::failing::{FailingCheck, Streak};
 use super::{Services, Target, consul};
 use crate::{script, web};
 
@@ -29,11 +30,17 @@ pub struct CheckOutcome {
     pub status: Status,
     pub output: String,
     pub time: Wall,
+    pub failing_since: Option<Wall>,
 }
 
 impl CheckOutcome {
     pub fn new(status: Status, output: &str) -> Self {
-        Self { status, output: output.chars().take(MAX_OUTPUT).collect(), time: clock::now().wall }
+        Self {
+            status,
+            output: output.chars().take(MAX_OUTPUT).collect(),
+            time: clock::now().wall,
+            failing_since: None,
+        }
     }
 
     pub fn word(&self) -> &'static str {
@@ -57,7 +64,8 @@ pub struct CheckSpec {
 
 /// What a check needs to run a script and to report.
 pub struct CheckContext {
-    pub alloc: AllocId,
+    /// The allocation, without its tasks' states.
+    pub alloc: Alloc,
     pub reporter: Reporter,
     pub drivers: Drivers,
     /// The context of the check's task, if that task is running.
@@ -70,18 +78,35 @@ pub async fn follow(registry: &Services, context: CheckContext, spec: CheckSpec)
     let (Target { id, name, check, .. }, mut outcomes) = (&spec.target, registry.consul_outcomes.subscribe());
     let is_ours = spec.provider == Provider::Nomad || matches!(check.probe, Probe::Script(_));
     let (began, mut failing_since, mut has_passed) = (Instant::now(), None, false);
+    let (mut streak, mut is_consul_reported) =
+        (Streak::resume(registry, context.alloc.state.id, &spec), false);
     loop {
         // `None` says nothing about the task's health, so it is no reason to restart the task.
-        let outcome = if is_ours {
+        let mut outcome = if is_ours {
             probe(&context, &spec.target).await
         } else {
             let _ = outcomes.changed().await;
             outcomes.borrow().get(id).cloned()
         };
+        if let Some(outcome) = &mut outcome {
+            outcome.failing_since = streak.note(&spec, outcome.status != Status::Passing);
+            if let Some(failing) = FailingCheck::new(&spec, outcome) {
+                streak.report(registry, &context, failing).await;
+            }
+        } else if let Some((trouble, (task, _))) =
+            registry.consul_trouble(context.alloc.state.id).zip(spec.runs.first())
+            && !std::mem::replace(&mut is_consul_reported, true)
+        {
+            let input = Input::Notice(
+                task.clone(),
+                format!("Its checks wait for Consul, which is to run them. {}", trouble.text),
+            );
+            context.reporter.send(Report::Input(context.alloc.state.id, input)).await;
+        }
         has_passed |= outcome.as_ref().is_some_and(|outcome| outcome.status == Status::Passing);
         let status = |outcome: &Option<CheckOutcome>| outcome.as_ref().map(|outcome| outcome.status);
         if status(&context.outcome.send_replace(outcome.clone())) != status(&outcome) {
-            context.reporter.send(Report::Checked(context.alloc)).await;
+            context.reporter.send(Report::Checked(context.alloc.state.id)).await;
         }
 
         let rule = check.restart.filter(|rule| {
@@ -99,7 +124,7 @@ pub async fn follow(registry: &Services, context: CheckContext, spec: CheckSpec)
                     StopCause::FailingCheck,
                     format!("its check {name:?} is failing"),
                 );
-                context.reporter.send(Report::Input(context.alloc, input)).await;
+                context.reporter.send(Report::Input(context.alloc.state.id, input)).await;
             }
         }
         if is_ours {
@@ -146,7 +171,7 @@ async fn probe(context: &CheckContext, Target { address, check, .. }: &Target) -
             }
             Probe::Script(command) => {
                 let Some(task) = &check.task else { return Ok(None) };
-                let not_running = || exec::Error::NotRunning(context.alloc, task.0.clone());
+                let not_running = || exec::Error::NotRunning(context.alloc.state.id, task.0.clone());
                 match script::run(
                     &context.drivers,
                     context.task.clone().ok_or_else(not_running)?,

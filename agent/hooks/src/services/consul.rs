@@ -11,7 +11,9 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use taskward_config::Endpoint;
 use taskward_model::job::service::{Probe, Provider, Status};
+use taskward_model::time::Wall;
 use taskward_runtime::blocking::{aside, block_on};
+use taskward_runtime::clock;
 use taskward_runtime::digest::digest;
 use taskward_runtime::records::write_record;
 use taskward_supervisor::layout::Layout;
@@ -28,6 +30,15 @@ const SCRIPT_SLACK: Duration = Duration::from_secs(30);
 
 /// Outcomes by check id. The map is empty while Consul is unreachable.
 pub type CheckOutcomes = HashMap<String, CheckOutcome>;
+
+/// Why services are not in Consul as they should be.
+#[derive(Clone)]
+pub struct Trouble {
+    pub since: Wall,
+    /// The service that Consul has refused, or `None` if Consul cannot be reached.
+    pub service_id: Option<String>,
+    pub text: String,
+}
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
@@ -53,7 +64,7 @@ pub async fn run(registry: &Services) {
     let (mut catalog, record) = (registry.catalog.subscribe(), registry.host.layout.consul_record());
     let path = record.clone();
     let mut is_noted = aside(move || path.exists()).await.unwrap_or(true);
-    let (mut may_have_ours, mut backoff, mut trouble) = (is_noted, Backoff::default(), None);
+    let (mut may_have_ours, mut backoff) = (is_noted, Backoff::default());
     loop {
         let instance = registry.host.layout.instance();
         let wanted: BTreeMap<_, _> = (catalog.borrow_and_update().values().flatten())
@@ -73,24 +84,29 @@ pub async fn run(registry: &Services) {
             Ok((outcomes, refusal)) => {
                 registry.consul_outcomes.send_replace(outcomes);
                 (may_have_ours, backoff) = (!wanted.is_empty() || refusal.is_some(), Backoff::default());
-                warn_once(&mut trouble, refusal);
+                note_trouble(registry, refusal.map(|(id, error)| (Some(id), error)));
                 let _ = timeout(POLL, catalog.changed()).await;
             }
             Err(error) => {
+                note_trouble(registry, Some((None, error)));
                 registry.consul_outcomes.send_replace(CheckOutcomes::new());
-                warn_once(&mut trouble, Some(error));
                 backoff.pause().await;
             }
         }
     }
 }
 
-fn warn_once(last: &mut Option<String>, error: Option<anyhow::Error>) {
-    let text = error.map(|error| format!("{error:#}"));
-    if let Some(text) = text.as_ref().filter(|_| text != *last) {
-        tracing::warn!("services in Consul may be out of date: {text}");
+fn note_trouble(registry: &Services, error: Option<(Option<String>, anyhow::Error)>) {
+    let last = registry.consul_trouble.borrow().clone();
+    let trouble = error.map(|(service_id, error)| {
+        let what = if service_id.is_some() { "has refused a service" } else { "cannot be reached" };
+        let since = last.as_ref().map_or_else(|| clock::now().wall, |last| last.since);
+        Trouble { since, service_id, text: format!("Consul {what}: {error:#}") }
+    });
+    if let Some(new) = trouble.as_ref().filter(|new| last.is_none_or(|last| last.text != new.text)) {
+        tracing::warn!("services in Consul may be out of date: {}", new.text);
     }
-    *last = text;
+    registry.consul_trouble.send_replace(trouble);
 }
 
 /// Returns the checks' outcomes, and the last change that Consul refused. A refusal does not block other changes.
@@ -98,7 +114,7 @@ async fn reconcile(
     consul: &Api,
     instance: &str,
     wanted: &BTreeMap<String, Value>,
-) -> Result<(CheckOutcomes, Option<anyhow::Error>)> {
+) -> Result<(CheckOutcomes, Option<(String, anyhow::Error)>)> {
     const NOT_CONSUL: &str = "that is not Consul's answer";
     let registered: HashMap<String, RegisteredService> =
         consul.get("agent/services").await?.context(NOT_CONSUL)?;
@@ -106,7 +122,7 @@ async fn reconcile(
     let mut refusal = None;
     let mut tolerate = |sent: Result<()>, id: &str| match sent {
         Err(error) if error.is::<ApiError>() => {
-            refusal = Some(error.context(format!("update {id}")));
+            refusal = Some((id.to_owned(), error.context(format!("update {id}"))));
             Ok(())
         }
         other => other,
@@ -192,5 +208,7 @@ pub fn remove_all(layout: &Layout, configured: Endpoint) -> Result<()> {
         token: std::env::var("CONSUL_HTTP_TOKEN").ok().or(configured.token),
         ..configured
     });
-    block_on(reconcile(&consul, &layout.instance(), &BTreeMap::new()))?.1.map_or(Ok(()), Err)
+    block_on(reconcile(&consul, &layout.instance(), &BTreeMap::new()))?
+        .1
+        .map_or(Ok(()), |(_, error)| Err(error))
 }

@@ -5,6 +5,7 @@
 
 pub mod checks;
 pub mod consul;
+pub mod failing;
 pub mod nomad;
 
 use std::collections::BTreeMap;
@@ -12,7 +13,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 use taskward_model::ids::{AllocId, JobKey, TaskName};
-use taskward_model::job::service::{AddressMode, Check, Probe, Service};
+use taskward_model::job::service::{AddressMode, Check, Probe, Provider, Service};
 use taskward_model::lifecycle::{Alloc, Phase, Stage};
 use taskward_runtime::context::TaskContext;
 use taskward_runtime::digest::digest;
@@ -28,11 +29,28 @@ pub struct Services {
     /// Only `alloc_hooks` writes it.
     pub catalog: watch::Sender<Catalog>,
     consul_outcomes: watch::Sender<consul::CheckOutcomes>,
+    consul_trouble: watch::Sender<Option<consul::Trouble>>,
 }
 
 impl Services {
     pub fn new(host: Arc<Host>, clients: Arc<Clients>) -> Self {
-        Self { host, clients, catalog: Default::default(), consul_outcomes: Default::default() }
+        Self {
+            host,
+            clients,
+            catalog: Default::default(),
+            consul_outcomes: Default::default(),
+            consul_trouble: Default::default(),
+        }
+    }
+
+    /// What keeps one of the allocation's services out of Consul.
+    pub fn consul_trouble(&self, alloc: AllocId) -> Option<consul::Trouble> {
+        let trouble = self.consul_trouble.borrow().clone()?;
+        let is_affected = |it: &Registration| {
+            it.service.provider == Provider::Consul
+                && trouble.service_id.as_ref().is_none_or(|id| *id == it.id)
+        };
+        self.catalog.borrow().get(&alloc)?.iter().any(is_affected).then_some(trouble)
     }
 }
 

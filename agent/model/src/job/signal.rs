@@ -14,6 +14,7 @@ pub struct Signal(pub u8);
 
 impl Signal {
     pub const INT: Self = Self(2);
+    pub const ABRT: Self = Self(6);
     pub const KILL: Self = Self(9);
     pub const TERM: Self = Self(15);
 

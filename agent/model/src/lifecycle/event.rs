@@ -4,7 +4,10 @@ use std::fmt;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use taskward_causes::OomKill;
 
+use super::diagnosis::Finding;
+use super::wording::OutOfMemory;
 use crate::ids::TaskName;
 use crate::job::Signal;
 use crate::ports::Collision;
@@ -93,6 +96,8 @@ pub enum EventKind {
         /// The OOM killer ended some process of the run, which need not be the main one.
         #[serde(default, skip_serializing_if = "std::ops::Not::not")]
         oom_killed: bool,
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        findings: Vec<Finding>,
     },
     Restarting {
         reason: String,
@@ -115,6 +120,8 @@ pub enum EventKind {
     CollectionStuck(String),
     PortCollision(Box<Collision>),
     LogGap(String),
+    OutOfMemory(Box<OomKill>),
+    CheckFailing(String),
     Unhealthy,
     Rejoined,
     Notice(String),
@@ -144,6 +151,8 @@ impl EventKind {
             Self::CollectionStuck(_) => "Collection Stuck",
             Self::PortCollision(_) => "Port Collision",
             Self::LogGap(_) => "Log Gap",
+            Self::OutOfMemory(_) => "Out of Memory",
+            Self::CheckFailing(_) => "Check Failing",
             Self::Unhealthy => "Alloc Unhealthy",
             Self::Rejoined => "Reconnected",
             Self::Notice(_) => "Task hook message",
@@ -165,15 +174,17 @@ impl fmt::Display for EventKind {
             | Self::DriverFailure(text)
             | Self::NotRestarting(text)
             | Self::Notice(text)
-            | Self::LogGap(text) => f.write_str(text),
+            | Self::CheckFailing(text) | Self::LogGap(text) => f.write_str(text),
+Self::OutOfMemory(kill) => OutOfMemory(kill).fmt(f),
             Self::Started { pid: None } => f.write_str("Task started"),
             Self::Started { pid: Some(pid) } => write!(f, "Task started as pid {pid}"),
-            Self::Terminated { exit, likely_cause, oom_killed } => {
+            Self::Terminated { exit, likely_cause, oom_killed, findings } => {
                 exit.fmt(f)?;
                 if *oom_killed && !matches!(exit, Exit::OutOfMemory(_)) {
                     f.write_str("; a process of the task was OOM Killed")?;
                 }
-                likely_cause.iter().try_for_each(|collision| write!(f, "; likely cause: {collision}"))
+                likely_cause.iter().try_for_each(|collision| write!(f, "; likely cause: {collision}"))?;
+findings.iter().try_for_each(|finding| write!(f, ". {finding}"))
             }
             Self::Restarting { reason, delay } => write!(f, "Restarting in {}: {reason}", Span(*delay)),
             Self::Killing { reason, timeout: None } => write!(f, "Stopping, because {reason}"),

@@ -2,7 +2,9 @@
 
 use std::fmt;
 
-use super::{Alloc, Awaited, Collection, EventKind, Obstacle, Phase, Stage, TaskState, World};
+use super::{
+    Alloc, Awaited, Cause, Collection, Event, EventKind, Finding, Obstacle, Phase, Stage, TaskState, World,
+};
 use crate::ids::TaskName;
 use crate::job::Hook;
 use crate::time::{Moment, Span};
@@ -65,11 +67,29 @@ impl fmt::Display for Obstacle {
 }
 
 impl Alloc {
+    /// The latest event in which the task failed, unless it has had another kind of end since.
+    pub fn last_failure(&self, name: &TaskName) -> Option<&Event> {
+        let end = self.state.tasks.get(name)?.events.iter().rfind(|event| is_end(&event.kind))?;
+        self.failure(name, &end.kind).map(|_| end)
+    }
+
+    /// The cause, if the event is a failure of the task. A start that fails has the cause `start`.
+    pub fn failure(&self, name: &TaskName, event: &EventKind) -> Option<&'static str> {
+        let EventKind::Terminated { exit, findings, .. } = event else {
+            return is_end(event).then_some("start");
+        };
+        let is_done = exit.is_success() && self.task(name)?.runs_to_completion(self.job.job.kind);
+        Some(Cause::of(exit, findings))
+            .filter(|&cause| cause != Cause::Stopped && !is_done)
+            .map(Cause::as_str)
+    }
+
     pub fn explain(&self, name: &TaskName, task: &TaskState, world: &World) -> Explanation {
         let left =
             task.deadline(world).map(|deadline| Span(whole_seconds(deadline.since(world.now.instant))));
         let left = left.map(|left| left.to_string()).unwrap_or_default();
         let logs = format!("Read its output with `taskward logs {} {name} --stderr`.", self.state.id.short());
+        let last_remedy = || self.last_failure(name).and_then(|event| remedy(&event.kind));
 
         let daemon_check = self.task(name).and_then(|task| task.driver.daemon_check());
         let (wait, text, advice) = match (&task.phase, self.state.stage, world.predecessor) {
@@ -155,7 +175,11 @@ impl Alloc {
                     self.state.id.short()
                 )),
             ),
-            (Phase::Running, ..) => (None, format!("running{}", describe_run(task)), None),
+            (Phase::Running, ..) => {
+                let failure = self.last_failure(name).map(|event| format!(". Its last failure: {}", event.kind));
+                let text = format!("running{}{}", describe_run(task), failure.unwrap_or_default());
+                (None, text, task.latest_events().find_map(|event| remedy(&event.kind)))
+            }
             (Phase::Stopping { .. }, ..) => (
                 Some(Reason::Stop),
                 last(task, |kind| matches!(kind, EventKind::Killing { .. }))
@@ -175,8 +199,8 @@ impl Alloc {
             (Phase::Backoff { .. }, ..) => (
                 Some(Reason::RestartDelay),
                 format!("restarting in {left}, after: {}", last_exit(task)),
-                Some(logs),
-            ),
+                last_remedy().or(Some(logs)),
+),
             (Phase::Dead { failed: true }, ..) => {
                 let verdict = last(task, |kind| matches!(kind, EventKind::NotRestarting(_)));
                 let text = format!(
@@ -185,12 +209,15 @@ impl Alloc {
                     verdict.map(|text| format!(". {text}")).unwrap_or_default()
                 );
                 let has_logs = task.process.is_some() && self.state.collection.is_none();
-                (None, text, has_logs.then_some(logs))
+                (None, text, last_remedy().or(has_logs.then_some(logs)))
             }
             (Phase::Dead { failed: false }, ..) => {
                 let mut last_run = task
                     .latest_events();
                 let text = last_run.find_map(|event| match &event.kind {
+                    EventKind::Killing { reason, timeout: Some(_) } if task.process.is_some() => {
+                        Some(format!("stopped, because {reason}: {}", last_exit(task)))
+                    }
                     EventKind::Killing { reason, .. } => Some(format!("stopped, because {reason}")),
                     _ => None,
                 });
@@ -220,14 +247,32 @@ fn last(task: &TaskState, wanted: impl Fn(&EventKind) -> bool) -> Option<String>
     task.events.iter().rev().find(|event| wanted(&event.kind)).map(|event| event.kind.to_string())
 }
 
+fn is_end(kind: &EventKind) -> bool {
+    matches!(kind, EventKind::Terminated { .. } | EventKind::DriverFailure(_) | EventKind::SetupFailure(_))
+}
+
 fn last_exit(task: &TaskState) -> String {
-    let is_end = |kind: &EventKind| {
-        matches!(
-            kind,
-            EventKind::Terminated { .. } | EventKind::DriverFailure(_) | EventKind::SetupFailure(_)
-        )
-    };
     last(task, is_end).unwrap_or_default()
+}
+
+/// What to do about an event, where that is something other than to read the task's output.
+fn remedy(event: &EventKind) -> Option<String> {
+    let finding = match event {
+        EventKind::Terminated { findings, .. } => findings.first()?,
+        EventKind::OutOfMemory(kill) => &Finding::OutOfMemory((**kill).clone()),
+        _ => return None,
+    };
+    let text = match finding {
+        Finding::OutOfMemory(kill) if kill.is_at_limit == Some(false) => {
+            "Free some of the host's memory. A higher limit would not help."
+        }
+        Finding::OutOfMemory(_) => "Raise the task's `memory`, or make it use less.",
+        Finding::Daemonised(_) => {
+            "Give the program its option for staying in the foreground, and use no `&`."
+        }
+        _ => return None,
+    };
+    Some(text.into())
 }
 
 fn describe_run(task: &TaskState) -> String {
@@ -236,9 +281,11 @@ fn describe_run(task: &TaskState) -> String {
     let this_run = task.latest_events();
     let mut troubles = this_run.filter(|event| match &event.kind {
         EventKind::PortCollision(collision) => collision.is_harmful(),
-        kind => matches!(kind, EventKind::LogGap(_)),
+        kind => matches!(kind, EventKind::LogGap(_) | EventKind::OutOfMemory(_)),
     });
-    troubles.next().map_or(pid.clone(), |event| format!("{pid}; last trouble: {}", event.kind))
+    troubles
+        .next()
+        .map_or(pid.clone(), |event| format!("{pid}; last trouble: {}: {}", event.kind.name(), event.kind))
 }
 
 fn lower_first(mut text: String) -> String {

@@ -16,6 +16,7 @@
 mod alloc;
 mod assignment;
 mod changes;
+mod diagnosis;
 mod event;
 mod explain;
 mod health;
@@ -25,17 +26,20 @@ mod runs;
 mod steps;
 mod task;
 mod watch;
+pub mod wording;
 
 pub use alloc::{Alloc, AllocState, ClientStatus, Collection, JobVersion, Placement, Stage};
 use std::time::Duration;
 
 pub use assignment::Assignment;
 pub use changes::{HookOutputs, StopCause};
+pub use diagnosis::{Answers, BindFailure, Cause, Finding, Impact, Questions, sender};
 pub use event::{Event, EventKind, Exit, Witness};
 pub use explain::{Explanation, Reason};
 pub use health::{Health, HealthRule};
 use serde::{Deserialize, Serialize};
 pub use task::{Awaited, Bound, Phase, TaskState, Wait};
+use taskward_causes::{Causes, OomKill};
 
 use crate::ids::{AllocId, TaskName};
 use crate::job::{HookId, Script, Signal};
@@ -93,6 +97,12 @@ pub enum Input {
     PortsChecked(Option<Obstacle>),
     /// The answer to [`Effect::Inspect`], after any collisions that it found.
     Inspected,
+    /// The answer to [`Effect::Investigate`].
+    Investigated(TaskName, u32, Answers),
+    /// The latest OOM kills of a run that goes on, each with its time.
+    OomKills(TaskName, u32, Vec<(Wall, OomKill)>),
+    /// A check has been failing for a while, as this text says.
+    CheckFailing(TaskName, String),
     Collision(Option<TaskName>, Collision),
     Bound(TaskName, Bound),
     /// What this run is waiting for before it can start, or `None` when the wait is over.
@@ -144,13 +154,30 @@ pub struct Finish {
     /// The OOM killer ended some process of the run, which need not be the main one.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub oom_killed: bool,
+    #[serde(default)]
+    pub causes: Box<Causes>,
+    /// What its driver has found wrong with the program's file.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub bad_program: Option<String>,
 }
 
 impl Finish {
+    /// For an end of which the kernel has told us nothing.
+    pub fn unwitnessed(time: Wall, outcome: Outcome) -> Self {
+        Self {
+            process: None,
+            time,
+            outcome,
+            log_gap: false,
+            oom_killed: false,
+            causes: Box::default(),
+            bad_program: None,
+        }
+    }
+
     /// For a run of an earlier boot whose end nobody recorded.
     pub fn of_reboot(time: Wall) -> Self {
-        let outcome = Outcome::Exited(Exit::Unknown("the machine was restarted".into()));
-        Self { process: None, time, outcome, log_gap: false, oom_killed: false }
+        Self::unwitnessed(time, Outcome::Exited(Exit::Unknown("the machine was restarted".into())))
     }
 }
 
@@ -186,6 +213,12 @@ pub enum Effect {
     },
     /// Look for a collision that explains an exit.
     Inspect,
+    /// Look up what the findings about an exit lack.
+    Investigate {
+        task: TaskName,
+        run: u32,
+        questions: Questions,
+    },
     /// Start a run. If `durable`, do so only once this state has been synced to disk.
     Start {
         task: TaskName,

@@ -2,9 +2,13 @@
 
 use std::time::Duration;
 
+use super::diagnosis::{Circumstances, diagnose};
 use super::restart::{Attempts, Decision};
 use super::task::{Ending, Stepper};
-use super::{Effect, EventKind, Exit, Finish, Outcome, Phase, Process, RunStatus, StopCause};
+use super::{
+    Answers, Effect, EventKind, Exit, Finding, Finish, Outcome, Phase, Process, Questions, RunStatus,
+    StopCause,
+};
 use crate::ids::TaskName;
 use crate::job::{Hook, Signal};
 use crate::time::Wall;
@@ -46,9 +50,10 @@ impl Stepper<'_> {
                 let unknown = || {
                     Outcome::Exited(Exit::Unknown("its cgroup was removed before the exit was read".into()))
                 };
-                self.main_is_gone(
-                    self.unwitnessed(self.state.process.map_or(Outcome::NeverRan, |_| unknown())),
-                );
+                self.main_is_gone(Finish::unwitnessed(
+                    self.world.now.wall,
+                    self.state.process.map_or(Outcome::NeverRan, |_| unknown()),
+                ));
                 self.emptied();
             }
         }
@@ -66,10 +71,6 @@ impl Stepper<'_> {
         if self.state.has_open_run() && own().all(|(_, run, _)| *run != self.state.run) {
             self.observe(self.state.run, RunStatus::Absent);
         }
-    }
-
-    fn unwitnessed(&self, outcome: Outcome) -> Finish {
-        Finish { process: None, time: self.world.now.wall, outcome, log_gap: false, oom_killed: false }
     }
 
     fn started(&mut self, process: Process) {
@@ -106,14 +107,26 @@ impl Stepper<'_> {
             self.started(process);
         }
         let likely_cause = self.recent_collision();
-        self.enter(Phase::Ending(Box::new(Ending { finish, stopped, emptied: false, likely_cause })));
+        let is_forced = matches!(self.state.phase, Phase::Stopping { is_forced: true, .. });
+        let ending = Ending {
+            finish,
+            stopped,
+            emptied: false,
+            likely_cause,
+            is_forced,
+            findings: None,
+            is_investigated: false,
+        };
+        self.enter(Phase::Ending(Box::new(ending)));
     }
 
     /// A driver that started the process may know more of its end than the kernel kept.
     fn amend(&mut self, finish: Finish) {
         let Phase::Ending(ending) = &mut self.state.phase else { return };
-        let is_news =
-            |known: &Finish| (&known.outcome, known.oom_killed) != (&finish.outcome, finish.oom_killed);
+        let is_news = |known: &Finish| {
+            (&known.outcome, known.oom_killed, &known.bad_program)
+                != (&finish.outcome, finish.oom_killed, &finish.bad_program)
+        };
         let is_known = !matches!(finish.outcome, Outcome::Exited(Exit::Unknown(_)));
         if !ending.emptied
             && matches!(ending.finish.outcome, Outcome::Exited(_))
@@ -126,29 +139,81 @@ impl Stepper<'_> {
     }
 
     fn emptied(&mut self) {
+        let Phase::Ending(ending) = &self.state.phase else { return };
+        let is_new = ending.findings.is_none();
+        let findings = ending
+            .findings
+            .clone()
+            .unwrap_or_else(|| self.diagnose(&ending.finish, ending.stopped, ending.is_forced));
         let Phase::Ending(ending) = &mut self.state.phase else { return };
-        ending.emptied = true;
+        // An investigation is repeated until it is answered, since the agent that began it may have died.
+        let questions = Questions::about(&findings).filter(|_| is_new || ending.is_investigated);
+        (ending.emptied, ending.findings, ending.is_investigated) =
+            (true, Some(findings), questions.is_some());
         self.state.since = self.world.now;
         self.effects.push(Effect::Save);
-        if !ending.stopped && matches!(ending.finish.outcome, Outcome::Exited(_)) {
-            self.effects.push(Effect::Inspect);
-        } else {
-            self.inspected();
+        match questions {
+            Some(questions) => self.effects.push(Effect::Investigate {
+                task: self.name.clone(),
+                run: self.state.run,
+                questions,
+            }),
+            None => self.inspect(),
+        }
+    }
+
+    fn diagnose(&self, finish: &Finish, is_stopping: bool, is_forced: bool) -> Vec<Finding> {
+        let Outcome::Exited(exit) = &finish.outcome else { return Vec::new() };
+        let (is_service, kill_signal, kill_timeout) =
+            (!self.ends_on_success(), self.spec.kill_signal, self.kill_timeout());
+        let mut findings = diagnose(
+            exit,
+            finish,
+            &Circumstances { is_stopping, is_forced, is_service, kill_signal, kill_timeout },
+        );
+        if let Some(Finding::OutOfMemory(kill)) = findings.first_mut() {
+            *kill = self.against_own_limit(kill);
+        }
+        findings
+    }
+
+    pub fn investigated(&mut self, run: u32, answers: &Answers) {
+        if let Phase::Ending(ending) = &mut self.state.phase
+            && run == self.state.run
+            && std::mem::take(&mut ending.is_investigated)
+        {
+            answers.complete(ending.findings.as_deref_mut().unwrap_or_default());
+            self.save();
+            self.inspect();
+        }
+    }
+
+    fn inspect(&mut self) {
+        match &self.state.phase {
+            Phase::Ending(ending)
+                if !ending.stopped && matches!(ending.finish.outcome, Outcome::Exited(_)) =>
+            {
+                self.effects.push(Effect::Inspect)
+            }
+            _ => self.conclude(false),
+        }
+    }
+
+    /// An inspection covers the whole allocation, so it may be one that a sibling has asked for.
+    pub fn inspected(&mut self) {
+        if !matches!(&self.state.phase, Phase::Ending(ending) if ending.is_investigated) {
+            self.conclude(false);
         }
     }
 
     /// Concludes a run that is over, and decides what follows it.
-    pub fn inspected(&mut self) {
-        self.conclude(false);
-    }
-
     /// If a later run exists, an earlier agent has already decided what follows.
-    fn conclude(&mut self, superseded: bool) {
+    pub fn conclude(&mut self, superseded: bool) {
         let Phase::Ending(ending) = &self.state.phase else { return };
         if !ending.emptied {
             return;
         }
-        let Ending { finish, stopped, likely_cause, .. } = (**ending).clone();
+        let Ending { finish, stopped, likely_cause, findings, .. } = (**ending).clone();
         let done =
             matches!(&finish.outcome, Outcome::Exited(exit) if exit.is_success() && self.ends_on_success());
         let unexpected = !stopped && !done;
@@ -163,9 +228,17 @@ impl Stepper<'_> {
                     self.record_at(finish.time, EventKind::LogGap(text.into()));
                 }
                 let likely_cause = likely_cause.filter(|_| unexpected).map(Box::new);
+                let mut findings = findings.unwrap_or_default();
+                // A collision on the same port says more than the failed bind does.
+                let port = likely_cause.as_ref().map(|collision| collision.address.port());
+                findings.retain(
+                    |it| !matches!(it, Finding::FailedBind(bind, _) if Some(bind.address.port()) == port),
+                );
+                self.last_oom_kills(&finish);
+                let oom_killed = finish.oom_killed;
                 self.record_at(
                     finish.time,
-                    EventKind::Terminated { exit: exit.clone(), likely_cause, oom_killed: finish.oom_killed },
+                    EventKind::Terminated { exit: exit.clone(), likely_cause, oom_killed, findings },
                 );
             }
             Outcome::Failed(reason) | Outcome::Hindered(reason) => {
@@ -248,8 +321,13 @@ impl Stepper<'_> {
             Phase::Queued | Phase::AwaitingPorts | Phase::Backoff { .. } => self.enter(Phase::Queued),
             // A reboot is not the task's fault, so it uses up no restart attempt.
             Phase::Starting | Phase::Running if simply_returns => {
+                let findings = self.diagnose(&finish, false, false);
+                self.last_oom_kills(&finish);
                 if let Finish { outcome: Outcome::Exited(exit), time, oom_killed, .. } = finish {
-                    self.record_at(time, EventKind::Terminated { exit, likely_cause: None, oom_killed });
+                    self.record_at(
+                        time,
+                        EventKind::Terminated { exit, likely_cause: None, oom_killed, findings },
+                    );
                 }
                 self.restart(Duration::ZERO, "the machine was restarted".into());
             }
@@ -263,7 +341,7 @@ impl Stepper<'_> {
                 if is_final || runs_again {
                     self.emptied();
                 }
-                self.inspected();
+                self.conclude(false);
             }
         }
         if !self.state.has_open_run() {

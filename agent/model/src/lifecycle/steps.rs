@@ -86,6 +86,19 @@ impl Alloc {
             }
             Input::PortsChecked(obstacle) => self.ports_checked(obstacle, world, effects),
             Input::Inspected => self.each_task(None, world, effects, |task| task.inspected()),
+            Input::Investigated(task, run, answers) => {
+                self.each_task(Some(&task), world, effects, |task| task.investigated(run, &answers))
+            }
+            Input::OomKills(task, run, kills) => self.each_task(Some(&task), world, effects, |task| {
+                if task.state.run == run && task.state.has_open_run() {
+                    task.oom_kills(&kills);
+                }
+            }),
+            Input::CheckFailing(task, text) => self.each_task(Some(&task), world, effects, |task| {
+                if task.state.phase == Phase::Running {
+                    task.record_once(EventKind::CheckFailing(text.clone()));
+                }
+            }),
             Input::Collision(task, collision) => {
                 self.each_task(task.as_ref(), world, effects, |task| task.collided(&collision))
             }
@@ -103,9 +116,9 @@ impl Alloc {
             Input::Run(task, run, status) => {
                 self.each_task(Some(&task), world, effects, |task| task.observe(run, status.clone()))
             }
-            Input::LogTrouble(task, cause) => {
-                self.each_task(Some(&task), world, effects, |task| task.lost_output(&cause))
-            }
+            Input::LogTrouble(task, cause) => self.each_task(Some(&task), world, effects, |task| {
+                task.record_once(EventKind::LogGap(format!("Output is incomplete: {cause}")))
+            }),
             Input::LogGap(task, text) => self
                 .each_task(Some(&task), world, effects, |task| task.record(EventKind::LogGap(text.clone()))),
             Input::Fetched(task) => self.each_task(Some(&task), world, effects, |task| {

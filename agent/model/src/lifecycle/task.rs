@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::order::Halt;
 use super::restart::Attempts;
-use super::{Effect, Event, EventKind, Finish, HookOutputs, Process, StopCause, World};
+use super::{Effect, Event, EventKind, Finding, Finish, HookOutputs, Process, StopCause, World};
 use crate::ids::TaskName;
 use crate::job::{Kind, Signal, Task};
 use crate::ports::{Collision, Endpoint, Protocol};
@@ -35,6 +35,9 @@ pub enum Phase {
     Stopping {
         kill_at: Instant,
         failure: Option<String>,
+        /// The supervisor has missed its deadline, and we have killed the run ourselves.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        is_forced: bool,
     },
     Ending(Box<Ending>),
     Backoff {
@@ -54,6 +57,14 @@ pub struct Ending {
     /// The cgroup is empty, and what we wait for is the inspection of its ports.
     pub emptied: bool,
     pub likely_cause: Option<Collision>,
+    #[serde(default)]
+    pub is_forced: bool,
+    /// `None` until the cgroup is empty, since the driver may amend the exit until then.
+    #[serde(default)]
+    pub findings: Option<Vec<Finding>>,
+    /// We wait for the answer to [`Effect::Investigate`], and then for the inspection.
+    #[serde(default)]
+    pub is_investigated: bool,
 }
 
 /// Something external that a start is waiting for.
@@ -111,6 +122,9 @@ pub struct TaskState {
     pub hook_outputs: HookOutputs,
     #[serde(rename = "ailment", default, skip_serializing_if = "Option::is_none")]
     pub(super) stop_cause: Option<StopCause>,
+    /// How many of the current run's OOM kills have been reported.
+    #[serde(default, skip_serializing_if = "super::event::is_zero")]
+    pub(super) oom_kills: u64,
     /// It is being stopped only to be started again.
     pub(super) restart_requested: bool,
     pub(super) attempts: Attempts,
@@ -150,6 +164,7 @@ impl TaskState {
             wait: None,
             hook_outputs: HookOutputs::default(),
             stop_cause: None,
+            oom_kills: 0,
             restart_requested: false,
             attempts: Attempts::new(now.instant),
             collisions: Vec::new(),
@@ -271,6 +286,7 @@ impl Stepper<'_> {
         self.state.wait = None;
         self.state.restart_requested = false;
         self.state.stop_cause = None;
+        self.state.oom_kills = 0;
         self.state.hook_outputs.changed = None;
         self.enter(Phase::Starting);
     }
@@ -299,15 +315,19 @@ impl Stepper<'_> {
         }
     }
 
-    fn kill_timeout(&self) -> Duration {
+    pub fn kill_timeout(&self) -> Duration {
         self.spec.kill_timeout.min(self.world.max_kill_timeout)
     }
 
     /// Requests a stop, or repeats the request. The supervisor signals only once, and keeps its first deadline.
     pub fn ask_to_stop(&mut self, failure: Option<String>) {
         let timeout = if failure.is_some() { Duration::ZERO } else { self.kill_timeout() };
-        self.state.phase =
-            Phase::Stopping { kill_at: self.world.now.instant + timeout + SUPERVISOR_TIMEOUT, failure };
+        let is_forced = matches!(self.state.phase, Phase::Stopping { is_forced: true, .. });
+        self.state.phase = Phase::Stopping {
+            kill_at: self.world.now.instant + timeout + SUPERVISOR_TIMEOUT,
+            failure,
+            is_forced,
+        };
         self.save();
         let (task, run, signal) = (self.name.clone(), self.state.run, self.spec.kill_signal);
         self.effects.push(Effect::Stop { task, run, signal, timeout });
@@ -340,12 +360,12 @@ impl Stepper<'_> {
                 };
                 self.enter_stopping(Some(failure));
             }
-            (Phase::Stopping { kill_at, .. }, _) if due => {
-                *kill_at = now.instant + SUPERVISOR_TIMEOUT;
+            (Phase::Stopping { kill_at, is_forced, .. }, _) if due => {
+                (*kill_at, *is_forced) = (now.instant + SUPERVISOR_TIMEOUT, true);
                 self.save();
                 self.effects.push(Effect::Kill { task: self.name.clone(), run: self.state.run });
             }
-            (Phase::Ending(_), _) if due => self.inspected(),
+            (Phase::Ending(_), _) if due => self.conclude(false),
             (Phase::Backoff { .. }, None) if due => self.enter(Phase::Queued),
             (
                 Phase::Queued

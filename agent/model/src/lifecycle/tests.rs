@@ -20,7 +20,7 @@ const PROCESS: Process = Process { pid: Some(7), started: 0 };
 
 fn exited(code: u8) -> RunStatus {
     let outcome = Outcome::Exited(Exit::Code(code, Witness::Slot));
-    RunStatus::Ended(Finish { oom_killed: false, process: Some(PROCESS), time: 0, outcome, log_gap: false })
+    RunStatus::Ended(Finish { process: Some(PROCESS), ..Finish::unwitnessed(0, outcome) })
 }
 
 impl Rig {

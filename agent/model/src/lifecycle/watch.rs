@@ -1,10 +1,13 @@
-//! Records what is observed of a task's ports and logs. None of it changes the task's phase.
+//! Records what is observed of a task's ports, memory, checks and logs. None of it changes the task's phase.
 
 use std::time::Duration;
 
+use taskward_causes::OomKill;
+
 use super::task::Stepper;
-use super::{Bound, EventKind, Phase};
+use super::{Bound, EventKind, Finish, Phase};
 use crate::ports::{Collision, CollisionKind};
+use crate::time::Wall;
 
 /// The most collisions reported in any `RECENT` period, so that they cannot push every other event out.
 const MAX_COLLISIONS: usize = 16;
@@ -61,9 +64,50 @@ impl Stepper<'_> {
         }
     }
 
-    /// Reports lost output, once for each cause in a run.
-    pub fn lost_output(&mut self, cause: &str) {
-        let kind = EventKind::LogGap(format!("Output is incomplete: {cause}"));
+    /// Reports the kills that are new.
+    pub fn oom_kills(&mut self, kills: &[(Wall, OomKill)]) {
+        for (time, kill) in kills {
+            if kill.number > self.state.oom_kills {
+                self.state.oom_kills = kill.number;
+                self.record_at(*time, EventKind::OutOfMemory(Box::new(self.against_own_limit(kill))));
+            }
+        }
+    }
+
+    /// Reports the kills that were not heard of while the run went on.
+    pub fn last_oom_kills(&mut self, finish: &Finish) {
+        let age = |kill: &OomKill| {
+            kill.time.map_or(0, |time| finish.causes.time.saturating_sub(time).as_nanos() as Wall)
+        };
+        let mut kills: Vec<_> =
+            finish.causes.oom_kills.iter().map(|kill| (finish.time - age(kill), kill.clone())).collect();
+        if kills.is_empty() && finish.oom_killed {
+            let (limit_bytes, _) = self.spec.resources.memory();
+            kills.push((
+                finish.time,
+                OomKill {
+                    number: 1,
+                    time: None,
+                    victim: None,
+                    is_at_limit: None,
+                    limit_bytes,
+                    peak_bytes: None,
+                },
+            ));
+        }
+        self.oom_kills(&kills);
+    }
+
+    /// For a task that has no limit, the kernel has found that of a cgroup above it.
+    pub fn against_own_limit(&self, kill: &OomKill) -> OomKill {
+        match self.spec.resources.memory() {
+            (Some(_), _) => kill.clone(),
+            (None, _) => OomKill { is_at_limit: Some(false), limit_bytes: None, ..kill.clone() },
+        }
+    }
+
+    /// Records an event, unless the current run already has one like it.
+    pub fn record_once(&mut self, kind: EventKind) {
         if !self.state.latest_events().any(|event| event.kind == kind) {
             self.record(kind);
         }

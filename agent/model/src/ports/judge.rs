@@ -184,7 +184,7 @@ impl Observation {
     }
 }
 
-fn held(kind: CollisionKind, socket: &Socket) -> Collision {
+pub fn held(kind: CollisionKind, socket: &Socket) -> Collision {
     let Socket { protocol, endpoint, holder, .. } = socket;
     Collision {
         kind,

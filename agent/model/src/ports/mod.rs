@@ -2,6 +2,7 @@
 
 pub mod judge;
 mod leases;
+pub mod serving;
 
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};

@@ -101,6 +101,8 @@ outgoing! {
     pub struct TaskUsage {
         pub resource_usage: Usage,
         pub timestamp: i64,
+        /// Nomad has no such field. By resource, the percentage of the last 10 seconds in which a process waited for it.
+        pub pressure: BTreeMap<&'static str, f64>,
     }
 
     pub struct Usage {

@@ -10,11 +10,12 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use futures_util::future::OptionFuture;
+use taskward_ebpf::Feature;
 use taskward_hooks::Hooks;
 use taskward_model::environment::Node;
 use taskward_model::time::Moment;
 use taskward_runtime::driver::Drivers;
-use taskward_runtime::host::{Bpf, Host};
+use taskward_runtime::host::Host;
 use taskward_runtime::metrics::METRICS;
 use taskward_runtime::report::Reports;
 use taskward_runtime::{clock, kept_output};
@@ -92,7 +93,7 @@ impl Executor {
             resources: host.resources.clone(),
             boot_id: host.boot_id.clone(),
             is_shutting_down,
-            has_port_guard: host.bpf == Bpf::Active,
+            has_port_guard: host.bpf.has(Feature::Ports),
             room_for_tasks: limits::room_for_tasks(),
             external_drivers: external.map(|driver| driver.name().into()).collect(),
             process_name: taskward_sys::process::command,

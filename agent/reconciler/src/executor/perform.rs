@@ -2,22 +2,26 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::time::Duration;
 
+use futures_util::future::OptionFuture;
 use taskward_model::ids::{AllocId, TaskName};
 use taskward_model::job::Signal;
-use taskward_runtime::blocking::{BUILDING, CLEANING, aside};
+use taskward_model::lifecycle::{Answers, Questions};
+use taskward_runtime::blocking::{BUILDING, CLEANING, INVESTIGATING, NAMING, aside};
 use taskward_runtime::context::TaskContext;
 use taskward_runtime::report::Report;
-use taskward_runtime::{allocdir, kept_output, naming};
+use taskward_runtime::{account, allocdir, kept_output, naming};
 use taskward_supervisor::protocol::RunId;
 use taskward_supervisor::{main_cgroup, signal_main};
 use taskward_sys::cgroup::Cgroup;
 use tokio::sync::{Mutex, oneshot, watch};
+use tokio::time::timeout;
 
 use super::{Executor, Finished};
 use crate::action::{Action, ExternalAction};
 use crate::message::{Done, Message};
-use crate::ports::Scope;
+use crate::ports::{Scope, explain_bind};
 use crate::store::unstored;
 
 impl Executor {
@@ -88,6 +92,7 @@ impl Executor {
                 answers.push_back(Message::Done(Done::BindsRead { binds, has_overflowed }));
             }
             Action::Scan(scope) => self.scan(scope),
+            Action::Investigate(run, questions) => self.investigate(run, questions),
             Action::ConfineCpus(runs, shared) => self.confine_cpus(&runs, shared),
 
             Action::MeasureDisk => {
@@ -214,6 +219,23 @@ impl Executor {
         self.work.spawn_blocking(move || {
             let sockets = scanner.scan(&scope).map_err(|error| error.to_string());
             Finished::Scan(Box::new(scanner), Done::Scanned(sockets))
+        });
+    }
+
+    fn investigate(&mut self, run: RunId, Questions { uid, bind }: Questions) {
+        /// The user database may be on the network, and a restart waits for this.
+        const NAME_TIMEOUT: Duration = Duration::from_millis(250);
+        let Some(context) = self.context(&run) else { return };
+        let user = OptionFuture::from(
+            uid.map(|uid| timeout(NAME_TIMEOUT, NAMING.run(move || account::user_name(uid)))),
+        );
+        let bind =
+            OptionFuture::from(bind.map(|bind| INVESTIGATING.run(move || explain_bind(&context, &bind))));
+        self.spawn(async move {
+            let (user, bind) = tokio::join!(user, bind);
+            let (user, (bind, holder)) =
+                (user.and_then(|name| name.ok()?.ok()?), bind.and_then(Result::ok).unwrap_or_default());
+            Done::Investigated(run, Answers { user, bind }, holder)
         });
     }
 

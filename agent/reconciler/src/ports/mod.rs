@@ -1,11 +1,11 @@
 //! The ports of the agent's network namespace: the kernel's guard, and scans of the open sockets.
 
-mod diag;
+mod failed_bind;
 mod guard;
 mod holders;
 mod scan;
 
-pub use diag::{Listed, is_available as diagnostics_work, unconnected};
+pub use failed_bind::explain as explain_bind;
 pub use guard::Guard;
 pub use scan::{Scanner, Scope};
 

@@ -6,12 +6,12 @@ use std::net::{Ipv4Addr, SocketAddr};
 use taskward_model::ids::{AllocId, TaskName};
 use taskward_model::ports::{Party, Protocol, Socket, SocketState};
 use taskward_runtime::naming;
+use taskward_runtime::socket_diag::{self as diag, Listed};
 use taskward_supervisor::main_cgroup;
 use taskward_supervisor::protocol::RunId;
 use taskward_sys::cgroup::{self, Cgroup};
 use taskward_sys::{Result, process};
 
-use super::diag::{self, Listed};
 use super::holders::{self, SocketFd};
 
 type Owner = Option<(AllocId, TaskName)>;

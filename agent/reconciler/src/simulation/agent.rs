@@ -202,7 +202,8 @@ impl Sim {
                 let sockets = self.scan(&scope);
                 self.work(30, Work::Done(Done::Scanned(sockets)));
             }
-            Action::ConfineCpus(..) => self.work(1, Work::Done(Done::CpusConfined)),
+            Action::Investigate(run, _) => self.work(3, Work::Done(Done::Investigated(run, Default::default(), None))),
+Action::ConfineCpus(..) => self.work(1, Work::Done(Done::CpusConfined)),
             Action::MeasureDisk => self.work(1, Work::Done(Done::DiskMeasured(Usage::default()))),
             Action::Collect(id) => {
                 self.judge_collection(id);

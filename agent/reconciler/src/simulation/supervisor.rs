@@ -144,6 +144,7 @@ impl Sim {
             unix_nanos: self.now().wall,
             pipes_unheld: !self.supervisor.is_alive,
             oom_killed: false,
+            causes: Box::default(),
         }
     }
 

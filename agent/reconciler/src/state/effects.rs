@@ -19,6 +19,9 @@ impl Reconciler {
             Effect::Announce(task, event) => self.announce(id, &task, &event),
             Effect::ClaimPorts { movable } => self.claim_ports(id, movable),
             Effect::Inspect => self.inspect(id),
+            Effect::Investigate { task, run, questions } => {
+                self.actions.push(Action::Investigate(naming::run(id, &task, run), questions))
+            }
             Effect::Save => self.touch(id),
             Effect::Signal { task, run, signal } => {
                 self.actions.push(Action::Signal(naming::run(id, &task, run), signal))
@@ -103,13 +106,15 @@ impl Reconciler {
             Done::CpusConfined => self.cpusets.is_busy = false,
             Done::BindsRead { binds, has_overflowed } => self.on_binds(binds, has_overflowed),
             Done::Scanned(sockets) => self.on_scanned(sockets),
+            Done::Investigated(run, answers, holder) => self.on_investigated(&run, answers, holder),
             Done::DiskMeasured(usage) => self.on_measured(usage),
             Done::Collected(id, result) => self.on_collected(id, result),
         }
     }
 
-    fn announce(&self, id: AllocId, task: &TaskName, event: &Event) {
+    fn announce(&mut self, id: AllocId, task: &TaskName, event: &Event) {
         METRICS.count(event);
+        self.count_for_job(id, task, event);
         let (alloc, name, kind) =
             (id.short(), self.alloc(id).map(|alloc| alloc.name()).unwrap_or_default(), &event.kind);
         match kind {
@@ -120,6 +125,8 @@ impl Reconciler {
             | EventKind::SetupFailure(_)
             | EventKind::NotRestarting(_)
             | EventKind::CollectionStuck(_)
+            | EventKind::OutOfMemory(_)
+            | EventKind::CheckFailing(_)
             | EventKind::LogGap(_) => {
                 tracing::warn!(alloc, name, task = task.0, "{}: {kind}", kind.name());
             }

@@ -43,8 +43,8 @@ impl Reconciler {
                     && now.since(alloc.state.since.instant) >= history
             })
         };
-        let mut forgotten = Vec::new();
-        for job in self.jobs.values() {
+        let (mut forgotten, last_successes) = (Vec::new(), self.last_successes());
+        for job in self.jobs.values().filter(|job| !last_successes.contains(&job.record.key)) {
             let is_stale =
                 now.since(job.changed) >= history && self.children(&job.record.key).next().is_none();
             if is_stale
@@ -77,6 +77,7 @@ impl Reconciler {
             );
         }
         forgotten.into_iter().for_each(|id| self.forget(id));
+        self.forget_job_counters();
     }
 
     fn forget(&mut self, id: RecordId) {

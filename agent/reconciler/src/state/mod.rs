@@ -12,6 +12,7 @@
 //! | `cpusets` | `CpusetManager` | processors that tasks have to themselves |
 //! | `fd_budget` | `FdBudget` | how many tasks there are descriptors for |
 //! | `collect`, `history`, `sticky` | `Collector` | ended allocations' directories and records |
+//! | `job_counters` | `JobCounters` | failures and restarts, for the metrics |
 //! | `startup`, `reboot` | `Startup` | from the stored state to the kernel's |
 //! | `effects`, `starts`, `release`, `timing` | | what the lifecycle asks for |
 //! | `commands`, `queries` | | what front ends ask |
@@ -24,6 +25,7 @@ mod effects;
 mod external;
 mod fd_budget;
 mod history;
+mod job_counters;
 mod jobs;
 mod persist;
 mod planning;
@@ -54,6 +56,7 @@ use self::collect::Collector;
 use self::cpusets::CpusetManager;
 use self::external::ExternalRuns;
 use self::fd_budget::FdBudget;
+pub use self::job_counters::{JobCounters, Launches};
 pub use self::jobs::JobEntry;
 use self::persist::StoreQueue;
 use self::planning::Plans;
@@ -105,6 +108,7 @@ pub struct Reconciler {
     cpusets: CpusetManager,
     fd_budget: FdBudget,
     collector: Collector,
+    job_counters: BTreeMap<JobKey, JobCounters>,
     server_sync: ServerSync,
     /// When the supervisor last reconnected or the store last recovered.
     recovered: Instant,

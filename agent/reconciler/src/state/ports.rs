@@ -8,15 +8,16 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use taskward_model::ids::AllocId;
-use taskward_model::lifecycle::{Alloc, Bound, Input, Obstacle, Phase};
+use taskward_model::lifecycle::{Alloc, Answers, Bound, Input, Obstacle, Phase};
 use taskward_model::ports::judge::{Observation, Verdict};
 use taskward_model::ports::{
     Bind, BindOutcome, Collision, CollisionKind, Endpoint, LeaseError, Leases, Party, Port, PortKind,
-    Protocol, Socket, SocketState,
+    Protocol, Socket, SocketState, judge,
 };
 use taskward_model::time::Instant;
 use taskward_runtime::metrics::METRICS;
 use taskward_runtime::naming;
+use taskward_supervisor::protocol::RunId;
 
 use super::Reconciler;
 use crate::action::Action;
@@ -259,6 +260,16 @@ impl Reconciler {
 
     pub(super) fn inspect(&mut self, id: AllocId) {
         self.ports.waiting.inspections.insert(id);
+    }
+
+    pub(super) fn on_investigated(&mut self, run: &RunId, answers: Answers, holder: Option<Socket>) {
+        let Some((id, task)) = naming::parse_task(&run.task) else { return };
+        // A collision on a leased port is found by the inspection that follows.
+        if let Some(socket) = holder.filter(|socket| self.ports.leases.on(socket.endpoint.port()).is_empty())
+        {
+            self.step(id, Input::Collision(Some(task.clone()), judge::held(CollisionKind::Held, &socket)));
+        }
+        self.step(id, Input::Investigated(task, run.number, answers));
     }
 
     pub(super) fn has_uninspected_exits(&self) -> bool {

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use taskward_causes::OomKill;
 use taskward_model::ids::{AllocId, TaskName};
 use taskward_model::lifecycle::{Effect, Exit, Finish, Input, Outcome, Process, RunStatus, Witness};
 use taskward_runtime::driver::Detachment;
@@ -30,6 +31,7 @@ impl Reconciler {
             }
             SupervisorEvent::Notice(Notice::Detached { run, was_attached }) => self
                 .recover_output(&run, if was_attached { Detachment::Cut } else { Detachment::NeverAttached }),
+            SupervisorEvent::Notice(Notice::OomKills(run, kills)) => self.on_oom_kills(&run, kills),
             SupervisorEvent::Notice(Notice::Warning(warning)) => tracing::warn!("supervisor: {warning}"),
             SupervisorEvent::Notice(Notice::Hello { .. } | Notice::Synced { .. } | Notice::Pong) => {}
         }
@@ -39,6 +41,16 @@ impl Reconciler {
         METRICS.log_bytes_dropped.inc_by(bytes);
         if let Some((id, task)) = naming::parse_task(task) {
             self.step(id, Input::LogTrouble(task, cause));
+        }
+    }
+
+    fn on_oom_kills(&mut self, run: &RunId, kills: Vec<OomKill>) {
+        let (now, since_boot) = (self.clock.now().wall, self.clock.since_boot());
+        let age =
+            |kill: &OomKill| kill.time.map_or(0, |time| since_boot.saturating_sub(time).as_nanos() as i64);
+        if let Some((id, task)) = naming::parse_task(&run.task) {
+            let kills = kills.into_iter().map(|kill| (now - age(&kill), kill)).collect();
+            self.step(id, Input::OomKills(task, run.number, kills));
         }
     }
 
@@ -152,5 +164,7 @@ fn finish(started: Option<Started>, end: End) -> Finish {
         outcome,
         log_gap: end.pipes_unheld,
         oom_killed: end.oom_killed,
+        causes: end.causes,
+        bad_program: None,
     }
 }

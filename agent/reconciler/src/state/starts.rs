@@ -69,7 +69,7 @@ impl Reconciler {
             Err(error) => {
                 let outcome = if error.is_retryable() { Outcome::Hindered } else { Outcome::Failed };
                 let (time, outcome) = (self.clock.now().wall, outcome(error.to_string()));
-                let finish = Finish { process: None, time, outcome, log_gap: false, oom_killed: false };
+                let finish = Finish::unwitnessed(time, outcome);
                 return self.step(id, Input::Run(task, number, RunStatus::Ended(finish)));
             }
         };

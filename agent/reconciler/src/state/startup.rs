@@ -78,6 +78,7 @@ impl Reconciler {
             cpusets: Default::default(),
             fd_budget: FdBudget::new(settings.room_for_tasks),
             collector: Default::default(),
+            job_counters: Default::default(),
             server_sync: Default::default(),
             recovered: now,
             effects: Default::default(),

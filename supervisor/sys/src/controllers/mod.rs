@@ -11,7 +11,7 @@ use std::{fmt, io};
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
-pub use self::usage::{Memory, Usage};
+pub use self::usage::{Memory, Peak, Pressure, Usage};
 use crate::cgroup::{self, Cgroup};
 use crate::{Error, Result, mount};
 

@@ -4,6 +4,7 @@
 //! such as `EADDRINUSE`. On the command line an error ends the program with status 1. After
 //! `obey PATH` the steps come from a Unix socket instead, one a connection, and the answer goes back.
 
+mod signals;
 mod sockets;
 
 use std::fs::{self, File};
@@ -89,6 +90,8 @@ impl Workload {
                 let mut file = File::options().create(true).append(true).open(path)?;
                 file.write_all(format!("{text}\n").as_bytes())?;
             }
+            // Like `append`, with this process's pid at the end of the line.
+            "sign" => return self.step(&format!("append {rest} {}", process::id())),
             // That many numbered lines of 100 bytes.
             "lines" => {
                 let mut out = BufWriter::new(io::stdout().lock());
@@ -114,7 +117,7 @@ impl Workload {
                 return Ok(thread.join().expect("the background thread ends well").to_string());
             }
 
-            _ => self.sockets.step(verb, rest)?,
+            _ => signals::step(verb, rest).unwrap_or_else(|| self.sockets.step(verb, rest))?,
         }
         Ok("ok".into())
     }

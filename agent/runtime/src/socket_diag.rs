@@ -52,6 +52,13 @@ pub fn unconnected() -> Result<Vec<Listed>> {
     list_in(UNCONNECTED, &(1..=u16::MAX))
 }
 
+/// Those of [`unconnected`] that can receive: a TCP socket that is only bound cannot.
+pub fn listeners() -> Result<Vec<Listed>> {
+    let mut sockets = unconnected()?;
+    sockets.retain(|socket| socket.protocol == Protocol::Udp || socket.state == SocketState::Listening);
+    Ok(sockets)
+}
+
 fn list_in(states: u32, ports: &RangeInclusive<u16>) -> Result<Vec<Listed>> {
     let mut found = Vec::new();
     for protocol in [Protocol::Tcp, Protocol::Udp] {

@@ -146,6 +146,9 @@ pub const SIGNAL_PAUSE: usize = 5;
 pub const SIGNAL_FREEZE: usize = 6;
 pub const SIGNAL_KINDS: usize = 7;
 
+/// How many counters there are in the map `filter`.
+pub const FILTER_SIZE: u32 = 16_384;
+
 pub const OOM_KILLS_KEPT: usize = 4;
 
 #[repr(C)]

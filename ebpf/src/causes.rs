@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::path::Path;
 use std::time::Duration;
 
-use aya::maps::{HashMap, MapData, MapError, RingBuf};
+use aya::maps::{Array, HashMap, MapData, MapError, RingBuf};
 use taskward_causes::{Causes, FailedBind, OomKill, Origin, Process, Relation, Sender, SentSignal};
 
 use crate::abi::{self, BindRecord, CauseRecord, ProcessRecord, SenderRecord, SignalRecord};
@@ -13,13 +13,16 @@ use crate::error::During;
 use crate::ports::from_words;
 use crate::{Error, name, pins};
 
-const BPF_NOEXIST: u64 = 1;
 const SIGSYS: u16 = 31;
 /// The `si_code` of a fault for which the processor gives no address.
 const SI_KERNEL: i32 = 0x80;
 
 /// The records, keyed by cgroup id.
-pub struct CauseRecords(HashMap<MapData, u64, CauseRecord>);
+pub struct CauseRecords {
+    records: HashMap<MapData, u64, CauseRecord>,
+    /// A count rises before its record is made and falls after it is freed, so a crash can leave it only too high.
+    filter: Array<MapData, u32>,
+}
 
 /// Who has last stopped a process of a run, and who has last frozen its cgroup.
 #[derive(Default)]
@@ -30,27 +33,29 @@ pub struct Pauses {
 
 impl CauseRecords {
     pub fn open(bpffs: &Path) -> Result<Self, Error> {
-        pins::open_map(bpffs, "causes").map(Self)
+        Ok(Self { records: pins::open_map(bpffs, "causes")?, filter: pins::open_map(bpffs, "filter")? })
     }
 
     /// Makes an empty record, unless there is one. The programs make none, since they run when memory is short.
     pub fn reserve(&mut self, cgroup: u64) -> Result<(), Error> {
+        if self.records.get(&cgroup, 0).is_ok() {
+            return Ok(());
+        }
         // SAFETY: all zeroes is a valid record.
         let empty: CauseRecord = unsafe { std::mem::zeroed() };
-        match self.0.insert(cgroup, empty, BPF_NOEXIST) {
-            Err(MapError::SyscallError(error))
-                if error.io_error.kind() == std::io::ErrorKind::AlreadyExists =>
-            {
-                Ok(())
-            }
-            other => other.during(|| format!("write the causes of cgroup {cgroup}")),
-        }
+        let reserved = self.count(cgroup, 1).and_then(|()| self.records.insert(cgroup, empty, 0));
+        reserved.during(|| format!("write the causes of cgroup {cgroup}"))
+    }
+
+    fn count(&mut self, cgroup: u64, change: i32) -> Result<(), MapError> {
+        let index = cgroup as u32 % abi::FILTER_SIZE;
+        self.filter.set(index, self.filter.get(&index, 0)?.saturating_add_signed(change), 0)
     }
 
     /// What is recorded for a run. A container's has two cgroups, and the programs use the second once it has a slot.
     pub fn read(&self, cgroups: impl Iterator<Item = u64>) -> Causes {
         let (mut causes, mut earlier_kills) = (Causes::default(), 0);
-        for record in cgroups.filter_map(|cgroup| self.0.get(&cgroup, 0).ok()) {
+        for record in cgroups.filter_map(|cgroup| self.records.get(&cgroup, 0).ok()) {
             let signal = |kind: usize| signal(&record.signals[kind]);
             // A signal that was blocked until the exit has done nothing.
             let taken = |kind| {
@@ -76,7 +81,7 @@ impl CauseRecords {
     }
 
     pub fn pauses(&self, cgroups: impl Iterator<Item = u64>) -> Pauses {
-        let records: Vec<_> = cgroups.filter_map(|cgroup| self.0.get(&cgroup, 0).ok()).collect();
+        let records: Vec<_> = cgroups.filter_map(|cgroup| self.records.get(&cgroup, 0).ok()).collect();
         let latest = |kind: usize| {
             records.iter().filter_map(|it| signal(&it.signals[kind])).max_by_key(|sent| sent.time)
         };
@@ -84,12 +89,12 @@ impl CauseRecords {
     }
 
     pub fn free(&mut self, cgroup: u64) -> Result<(), Error> {
-        pins::tolerate_absence(self.0.remove(&cgroup))
-            .during(|| format!("free the causes of cgroup {cgroup}"))
+        let freed = self.records.remove(&cgroup).and_then(|()| self.count(cgroup, -1));
+        pins::tolerate_absence(freed).during(|| format!("free the causes of cgroup {cgroup}"))
     }
 
     pub fn cgroups(&self) -> Result<Vec<u64>, Error> {
-        self.0.keys().collect::<Result<_, _>>().during(|| "list the records of causes".into())
+        self.records.keys().collect::<Result<_, _>>().during(|| "list the records of causes".into())
     }
 }
 

@@ -150,3 +150,69 @@ tests:
           - exp_labels: {severity: warning, reason: network}
             exp_annotations:
               summary: "A task has waited over 5 minutes for its group's network. Look for a CNI plugin that hangs."
+  - interval: 1m
+    input_series:
+      - {series: 'taskward_job_failures_total{job_id="web",cause="exit"}', values: 0x14 1 2x40}
+      - {series: 'taskward_job_failures_total{job_id="web",cause="signal"}', values: 0x16 1x40}
+      - {series: 'taskward_job_failures_total{job_id="new",cause="start"}', values: '_x40 3x16'}
+    alert_rule_test:
+      - {alertname: TaskwardCrashLoop, eval_time: 16m}
+      - {alertname: TaskwardCrashLoop, eval_time: 35m}
+      - {alertname: TaskwardCrashLoop, eval_time: 55m}
+      - alertname: TaskwardCrashLoop
+        eval_time: 17m
+        exp_alerts:
+          - exp_labels: {severity: warning, job_id: web}
+            exp_annotations:
+              summary: "Tasks of this job have failed 3 times in 10 minutes. `taskward why` has the cause."
+      - alertname: TaskwardCrashLoop
+        eval_time: 41m
+        exp_alerts:
+          - exp_labels: {severity: warning, job_id: new}
+            exp_annotations:
+              summary: "Tasks of this job have failed 3 times in 10 minutes. `taskward why` has the cause."
+  - interval: 1m
+    input_series:
+      - {series: 'taskward_job_oom_kills_total{job_id="web"}', values: 0x14 1x40}
+      - {series: 'taskward_job_oom_kills_total{job_id="new"}', values: '_x40 1x16'}
+    alert_rule_test:
+      - {alertname: TaskwardOutOfMemory, eval_time: 14m}
+      - {alertname: TaskwardOutOfMemory, eval_time: 35m}
+      - {alertname: TaskwardOutOfMemory, eval_time: 55m}
+      - alertname: TaskwardOutOfMemory
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {severity: warning, job_id: web}
+            exp_annotations:
+              summary: "The kernel has killed a process of this job for lack of memory. `taskward why` names the victim and the limit."
+      - alertname: TaskwardOutOfMemory
+        eval_time: 41m
+        exp_alerts:
+          - exp_labels: {severity: warning, job_id: new}
+            exp_annotations:
+              summary: "The kernel has killed a process of this job for lack of memory. `taskward why` names the victim and the limit."
+  - interval: 1m
+    input_series:
+      - {series: 'taskward_job_failing_checks{job_id="web"}', values: 0 1 0 1x10}
+    alert_rule_test:
+      - {alertname: TaskwardCheckFailing, eval_time: 4m}
+      - alertname: TaskwardCheckFailing
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {severity: warning, job_id: web}
+            exp_annotations:
+              summary: "A check of this job has been failing for 2 minutes. `taskward why` has its last result."
+  - interval: 1m
+    input_series:
+      - {series: 'taskward_job_last_success_timestamp_seconds{job_id="backup"}', values: 0 60x3 300x5}
+      - {series: 'taskward_job_last_failure_timestamp_seconds{job_id="backup"}', values: 0x2 180x7}
+    alert_rule_test:
+      - {alertname: TaskwardLaunchFailed, eval_time: 0m}
+      - {alertname: TaskwardLaunchFailed, eval_time: 2m}
+      - {alertname: TaskwardLaunchFailed, eval_time: 5m}
+      - alertname: TaskwardLaunchFailed
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: {severity: warning, job_id: backup}
+            exp_annotations:
+              summary: "The last launch of this periodic or parameterized job has failed. `taskward why` has the cause."

@@ -1,6 +1,8 @@
 //! A narrated tour, in a network namespace and a data directory of its own.
 
+use std::fs::Permissions;
 use std::net::TcpListener;
+use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 use std::sync::Arc;
@@ -43,6 +45,7 @@ pub fn run(args: &Args) -> Result<()> {
         host::run(Command::new("ip").args(["link", "set", "lo", "up"]))?;
         let mut demo = Demo { binary, dir: tempfile::tempdir()?, agent: None, pause, interrupted };
         demo.exit_survives()?;
+        demo.killer_is_named()?;
         demo.collision_is_named()?;
         demo.narrate("That is all. `taskward teardown` now removes every process, cgroup, mount and pin.")
     });
@@ -96,6 +99,27 @@ impl Demo {
         let exit = self.await_event("report", "Terminated")?;
         self.show(&["status", "report"])?;
         ensure!(exit["ExitCode"] == 42, "the exit was not recorded; see `taskward doctor`");
+        Ok(())
+    }
+
+    fn killer_is_named(&mut self) -> Result<()> {
+        self.narrate("Start a service. A script then kills it with SIGKILL, and exits.")?;
+        self.submit("cache", "service", "", "echo ready; exec sleep 60")?;
+        let task =
+            self.await_event("cache", "Started")?["Details"]["pid"].as_str().unwrap_or_default().to_owned();
+        let script = self.dir.path().join("deploy.sh");
+        std::fs::write(&script, "#!/bin/sh\nkill -9 $1\n")?;
+        std::fs::set_permissions(&script, Permissions::from_mode(0o755))?;
+        println!("\n$ ./deploy.sh {task}");
+        host::run(Command::new(script).arg(task))?;
+
+        self.narrate("The kernel has recorded who it was.")?;
+        let exit = self.await_event("cache", "Terminated")?;
+        self.show(&["why", "cache"])?;
+        ensure!(
+            exit["Details"]["sender_command"] == "deploy.sh",
+            "the sender was not recorded; see `taskward doctor`"
+        );
         Ok(())
     }
 

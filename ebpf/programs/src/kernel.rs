@@ -26,7 +26,8 @@ macro_rules! field {
     };
 }
 
-pub(crate) use {field, setting};
+pub(crate) use field;
+pub(crate) use setting;
 
 /// From `linux/sched/signal.h`.
 pub const SIGNAL_GROUP_EXIT: u32 = 0x4;
@@ -70,9 +71,13 @@ pub struct Run {
 
 impl Run {
     /// The nearest cgroup, going up, that has a slot: a task may make cgroups beneath its own. `load` reads a
-    /// word of the kernel's.
+    /// word of the kernel's, and only the ids that pass `is_candidate` are looked up.
     #[inline(always)]
-    pub fn of_cgroup(mut cgroup: u64, load: impl Fn(u64) -> Option<u64>) -> Option<Self> {
+    pub fn of_cgroup(
+        mut cgroup: u64,
+        load: impl Fn(u64) -> Option<u64>,
+        is_candidate: impl Fn(u64) -> bool,
+    ) -> Option<Self> {
         let at = |base: u64, offset: u32| load(base + u64::from(offset));
         for _ in 0..MAX_CGROUP_DEPTH {
             let parent = at(cgroup, setting!(offsets.cgroup_parent_css))?;
@@ -80,7 +85,9 @@ impl Run {
                 break;
             }
             let id = at(at(cgroup, setting!(offsets.cgroup_node))?, setting!(offsets.node_id))?;
-            if let Some(slot) = SLOTS.get_ptr_mut(id) {
+            if is_candidate(id)
+                && let Some(slot) = SLOTS.get_ptr_mut(id)
+            {
                 return Some(Self { cgroup: id, slot });
             }
             cgroup = at(parent, setting!(offsets.css_cgroup))?;
@@ -127,7 +134,7 @@ impl Task {
 
     #[inline(always)]
     pub fn run(self) -> Option<Run> {
-        Run::of_cgroup(self.cgroup(read)?, read)
+        Run::of_cgroup(self.cgroup(read)?, read, |_| true)
     }
 
     #[inline(always)]

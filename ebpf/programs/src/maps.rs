@@ -5,7 +5,8 @@ use aya_ebpf::macros::map;
 use aya_ebpf::maps::{Array, HashMap, PerCpuArray, RingBuf};
 
 use crate::abi::{
-    CauseRecord, MAX_LEASED_PORTS, MAX_RUNS, PortKey, PortLeases, RING_BYTES, Slot, WAKE_RING_BYTES,
+    CauseRecord, FILTER_SIZE, MAX_LEASED_PORTS, MAX_RUNS, PortKey, PortLeases, RING_BYTES, Slot,
+    WAKE_RING_BYTES,
 };
 
 #[map(name = "slots")]
@@ -13,6 +14,10 @@ pub static SLOTS: HashMap<u64, Slot> = HashMap::pinned(MAX_RUNS, BPF_F_NO_PREALL
 
 #[map(name = "causes")]
 pub static CAUSES: HashMap<u64, CauseRecord> = HashMap::pinned(MAX_RUNS, BPF_F_NO_PREALLOC);
+
+/// How many keys of `causes` have each remainder by its size. A zero here saves a search, which costs far more.
+#[map(name = "filter")]
+pub static FILTER: Array<u32> = Array::pinned(FILTER_SIZE, 0);
 
 /// The cgroup id of a run that has had an OOM kill. It only wakes the reader, who finds the kill in `causes`.
 #[map(name = "oom_wakeups")]

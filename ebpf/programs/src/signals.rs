@@ -7,10 +7,11 @@ use aya_ebpf::macros::{btf_tracepoint, raw_tracepoint};
 use aya_ebpf::programs::{BtfTracePointContext, RawTracePointContext};
 
 use crate::abi::{
-    ORIGIN_FAULT, ORIGIN_INIT_ENDED, ORIGIN_KERNEL, ORIGIN_PROCESS, SIGNAL_CRASH, SIGNAL_FATAL,
+    FILTER_SIZE, ORIGIN_FAULT, ORIGIN_INIT_ENDED, ORIGIN_KERNEL, ORIGIN_PROCESS, SIGNAL_CRASH, SIGNAL_FATAL,
     SIGNAL_FREEZE, SIGNAL_HANDLED, SIGNAL_PAUSE, SIGNAL_STOP_REQUEST, SIGNAL_TO_CHILD,
 };
 use crate::kernel::{Run, SIGNAL_GROUP_EXIT, Task, address_of, field, now, read, setting};
+use crate::maps::FILTER;
 use crate::{memory, sender};
 
 const SIGABRT: u32 = 6;
@@ -57,7 +58,8 @@ pub fn record_signal(context: BtfTracePointContext) -> i32 {
     // SAFETY: in this kind of program the verifier checks each load against the kernel's types.
     let load = |address: u64| Some(unsafe { (address as *const u64).read_volatile() });
     let target: *const u8 = context.arg(2);
-    if let Some(run) = Task(target as u64).cgroup(load).and_then(|cgroup| Run::of_cgroup(cgroup, load))
+    if let Some(run) =
+        Task(target as u64).cgroup(load).and_then(|cgroup| Run::of_cgroup(cgroup, load, may_have_causes))
         && let Some(target) = address_of(target)
         && let Some(info) = address_of(context.arg::<*const u8>(1))
     {
@@ -68,7 +70,7 @@ pub fn record_signal(context: BtfTracePointContext) -> i32 {
 
 #[raw_tracepoint(tracepoint = "cgroup_freeze")]
 pub fn record_freeze(context: RawTracePointContext) -> i32 {
-    if let Some(run) = Run::of_cgroup(context.arg(0), read)
+    if let Some(run) = Run::of_cgroup(context.arg(0), read, may_have_causes)
         && let Some(causes) = run.causes()
     {
         let record = &mut causes.signals[SIGNAL_FREEZE];
@@ -76,6 +78,11 @@ pub fn record_freeze(context: RawTracePointContext) -> i32 {
         (record.origin, record.time) = (ORIGIN_PROCESS, now());
     }
     0
+}
+
+#[inline(always)]
+fn may_have_causes(cgroup: u64) -> bool {
+    FILTER.get(cgroup as u32 % FILTER_SIZE).is_some_and(|&count| count != 0)
 }
 
 #[inline(always)]

@@ -42,6 +42,13 @@ fn it_shows_runs_exits_and_conflicts() {
     node.submit(Job::service("worker", flaky).restart(5, "500ms", "1h", "fail"));
     node.submit(Job::batch("backup", Task::shell("sleep 1.5")));
     node.submit(Job::batch("report", Task::shell("sleep 2; kill -SEGV $$")));
+    let check = "check {\nname = \"ready\"\ntype = \"tcp\"\ninterval = \"1s\"\ntimeout = \"1s\"\n}";
+    let service = format!("service {{\nprovider = \"nomad\"\nport = \"http\"\n{check}\n}}");
+    node.submit(
+        Job::service("api", node.puppet_task("api")).port_with("http", "static = 8080").with(service),
+    );
+    node.puppet("api").does("serve tcp 127.0.0.1:8000");
+    node.stranger().does(&format!("kill SIGKILL {}", node.service("cache", &[]).pid()));
     let stranger = node.stranger();
     stranger.does("bind tcp 127.0.0.1:5432");
     node.submit(Job::service("db", node.puppet_task("db")).port_with("sql", "static = 5432"));
@@ -49,12 +56,24 @@ fn it_shows_runs_exits_and_conflicts() {
     node.await_alloc("worker", "run a third time", |alloc| alloc.events("Started").len() == 3);
     assert_eq!(node.await_status("report", "failed").main().exit().1, Signal::SIGSEGV as i32);
     node.await_status("backup", "complete");
+    node.await_why("api", &["127.0.0.1:8000"]);
 
     let screenshot = std::env::var("TASKWARD_SCREENSHOT").map(|path| format!("--screenshot={path}"));
     let page = need!(browse(
         &node,
-        &[screenshot.into_iter().collect(), vec!["--window-size=1240,620".into()]].concat()
+        &[screenshot.into_iter().collect(), vec!["--window-size=1240,960".into()]].concat()
     ));
+    let (problems, page) = page.split_once("<h2>Allocations").unwrap();
+    assert_mentions!(
+        problems,
+        "Killed by SIGKILL from stranger",
+        "but the task listens on 127.0.0.1:8000",
+        "Waiting: port"
+    );
+    assert!(
+        !problems.contains("web.group") && page.find("cache.group") < page.find("web.group"),
+        "problems come first"
+    );
     let row = |name: &str| {
         page.split("<tr").find(|row| row.contains(name)).unwrap_or_else(|| panic!("no {name} in {page}"))
     };

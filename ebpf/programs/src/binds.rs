@@ -13,7 +13,7 @@ use crate::abi::{
     PROBE_MARK, PortKey, PortLeases, TCP, UDP,
 };
 use crate::failed_binds;
-use crate::kernel::{Run, Task, address_of, field, read, setting};
+use crate::kernel::{Run, Task, address_of, current_may_have_causes, field, read, setting};
 use crate::maps::LEASES;
 use crate::report::{Source, report};
 
@@ -71,7 +71,8 @@ fn before_bind(context: &SockAddrContext, side: Side, family: Family) -> Option<
     };
 
     let mut event = BindEvent { netns: netns(context), port, address, ..BindEvent::default() };
-    if port == 0 {
+    let leases = leases_on(&event);
+    if port == 0 || (side == Side::Host && leases.is_none() && !current_may_have_causes()) {
         return None;
     }
     let (socket, run) = (address_of(socket)?, handled_run(side)?);
@@ -79,7 +80,7 @@ fn before_bind(context: &SockAddrContext, side: Side, family: Family) -> Option<
         describe_socket(&mut event, socket, family)?;
         failed_binds::attempted(run, &event, socket);
     }
-    let leases = leases_on(&event)?;
+    let leases = leases?;
     describe_socket(&mut event, socket, family)?;
     let source = describe_source(&mut event, socket, run, true)?;
 
@@ -102,7 +103,7 @@ fn after_bind(context: &SockContext, side: Side, family: Family) -> Option<()> {
     let mut event = BindEvent { netns: netns(context), port, ..BindEvent::default() };
     let leased = leases_on(&event).is_some();
     // Port zero is `IP_BIND_ADDRESS_NO_PORT`, which takes none.
-    if port == 0 {
+    if port == 0 || (side == Side::Host && !leased && !current_may_have_causes()) {
         return None;
     }
     let run = handled_run(side)?;

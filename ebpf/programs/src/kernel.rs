@@ -1,10 +1,11 @@
 //! Reads kernel structures at the offsets that the loader found.
 
 use aya_ebpf::Global;
+use aya_ebpf::helpers::generated::bpf_get_current_ancestor_cgroup_id;
 use aya_ebpf::helpers::{bpf_get_current_task, bpf_ktime_get_boot_ns, bpf_probe_read_kernel};
 
-use crate::abi::{CauseRecord, ProcessRecord, Settings, Slot};
-use crate::maps::{CAUSES, SLOTS};
+use crate::abi::{CauseRecord, FILTER_SIZE, ProcessRecord, Settings, Slot};
+use crate::maps::{CAUSES, FILTER, SLOTS};
 
 #[unsafe(no_mangle)]
 // SAFETY: all zeroes is a valid `Settings`. The loader overwrites them.
@@ -56,6 +57,19 @@ pub fn address_of<T>(pointer: *const T) -> Option<u64> {
 pub fn now() -> u64 {
     // SAFETY: the helper takes no arguments and cannot fail.
     unsafe { bpf_ktime_get_boot_ns() }
+}
+
+#[inline(always)]
+pub fn may_have_causes(cgroup: u64) -> bool {
+    FILTER.get(cgroup as u32 % FILTER_SIZE).is_some_and(|&count| count != 0)
+}
+
+/// Rules out, far more cheaply than [`Task::run`] does, that the current process has a record of causes.
+#[inline(always)]
+pub fn current_may_have_causes() -> bool {
+    // SAFETY: the helper takes a plain number, and returns zero for a level below the process's cgroup.
+    let ids = (1..=MAX_CGROUP_DEPTH as i32).map(|level| unsafe { bpf_get_current_ancestor_cgroup_id(level) });
+    ids.take_while(|&id| id != 0).any(may_have_causes)
 }
 
 /// A thread's `task_struct`.

@@ -7,11 +7,10 @@ use aya_ebpf::macros::{btf_tracepoint, raw_tracepoint};
 use aya_ebpf::programs::{BtfTracePointContext, RawTracePointContext};
 
 use crate::abi::{
-    FILTER_SIZE, ORIGIN_FAULT, ORIGIN_INIT_ENDED, ORIGIN_KERNEL, ORIGIN_PROCESS, SIGNAL_CRASH, SIGNAL_FATAL,
+    ORIGIN_FAULT, ORIGIN_INIT_ENDED, ORIGIN_KERNEL, ORIGIN_PROCESS, SIGNAL_CRASH, SIGNAL_FATAL,
     SIGNAL_FREEZE, SIGNAL_HANDLED, SIGNAL_PAUSE, SIGNAL_STOP_REQUEST, SIGNAL_TO_CHILD,
 };
-use crate::kernel::{Run, SIGNAL_GROUP_EXIT, Task, address_of, field, now, read, setting};
-use crate::maps::FILTER;
+use crate::kernel::{Run, SIGNAL_GROUP_EXIT, Task, address_of, field, may_have_causes, now, read, setting};
 use crate::{memory, sender};
 
 const SIGABRT: u32 = 6;
@@ -78,11 +77,6 @@ pub fn record_freeze(context: RawTracePointContext) -> i32 {
         (record.origin, record.time) = (ORIGIN_PROCESS, now());
     }
     0
-}
-
-#[inline(always)]
-fn may_have_causes(cgroup: u64) -> bool {
-    FILTER.get(cgroup as u32 % FILTER_SIZE).is_some_and(|&count| count != 0)
 }
 
 #[inline(always)]

@@ -126,7 +126,7 @@ fn troubles(overview: &Overview, why: &Why) -> Vec<(Option<Wall>, String)> {
         let is_start = matches!(event.kind, EventKind::DriverFailure(_) | EventKind::SetupFailure(_));
         (
             Some(event.time),
-            if is_start { "It did not start".into() } else { timeline::public_text(&event.kind) },
+            if is_start { "It did not start".into() } else { capitalised(&timeline::public_text(&event.kind)) },
         )
     });
     let wait = why

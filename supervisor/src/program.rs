@@ -36,14 +36,8 @@ impl Flaw {
 pub fn flaw(head: &[u8]) -> Option<Flaw> {
     match head {
         [] => None,
-        [b'#', b'!', ..] => {
-            let (interpreter, _) = interpreter_line(head)?;
-            Some(if has_fatal_crlf(head) {
-                Flaw::Crlf
-            } else {
-                Flaw::Needs(String::from_utf8_lossy(interpreter).into())
-            })
-        }
+        [b'#', b'!', ..] if env_flaw(head) == Some(Flaw::Crlf) => Some(Flaw::Crlf),
+        [b'#', b'!', ..] => Some(needs(interpreter_line(head)?.0)),
         [0xef, 0xbb, 0xbf, b'#', b'!', ..] => Some(Flaw::ByteOrderMark),
         [0x7f, b'E', b'L', b'F', ..] if number(head, 18, 2)? != OWN_MACHINE => Some(Flaw::OtherProcessor),
         [0x7f, b'E', b'L', b'F', ..] => loader(head).map(Flaw::Needs),
@@ -51,13 +45,26 @@ pub fn flaw(head: &[u8]) -> Option<Flaw> {
     }
 }
 
-/// Whether a carriage return is part of the name of the script's interpreter. With `env` the exec succeeds, and
-/// only then is the name not found. This allocates nothing, so a forked child may call it.
-pub fn has_fatal_crlf(head: &[u8]) -> bool {
-    interpreter_line(head).is_some_and(|(interpreter, argument)| {
-        let is_name_for_env = interpreter.ends_with(b"/env") && !argument.starts_with(b"-");
-        interpreter.ends_with(b"\r") || (is_name_for_env && argument.ends_with(b"\r"))
-    })
+/// The program that a script has `env` look for. Its exec succeeds even if there is none. This allocates nothing, so a
+/// forked child may call it.
+pub fn name_for_env(head: &[u8]) -> Option<&[u8]> {
+    let (interpreter, argument) = interpreter_line(head)?;
+    let is_name = !argument.is_empty() && !argument.starts_with(b"-") && !argument.contains(&b'/');
+    let length = argument.len() - argument.iter().rev().take_while(|&&byte| byte == b' ').count();
+    (interpreter.ends_with(b"/env") && is_name).then_some(&argument[..length])
+}
+
+/// What is wrong with a script for which `env` finds no program.
+pub fn env_flaw(head: &[u8]) -> Option<Flaw> {
+    name_for_env(head).map(needs)
+}
+
+fn needs(interpreter: &[u8]) -> Flaw {
+    if interpreter.ends_with(b"\r") {
+        Flaw::Crlf
+    } else {
+        Flaw::Needs(String::from_utf8_lossy(interpreter).into())
+    }
 }
 
 /// The interpreter and its argument, split as the kernel splits them.

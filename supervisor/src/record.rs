@@ -40,6 +40,9 @@ pub struct Record {
     pub relay: RelayState,
     #[serde(default)]
     pub stop: Option<Stop>,
+    /// What is wrong with the program's file. Such a program ends at once, so this is kept only with its end.
+    #[serde(skip)]
+    pub bad_program: Option<String>,
     /// Where BPF does not record OOM kills: the cgroup's count, and when it was seen to rise, on `CLOCK_BOOTTIME`.
     #[serde(default)]
     pub counted_oom_kills: (u64, Duration),

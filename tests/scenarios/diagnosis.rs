@@ -24,6 +24,11 @@ fn a_start_that_fails_names_the_flaw_in_the_program() {
     let cases = [
         ("crlf", "#!/bin/sh\r\ntrue\r\n", "CRLF"),
         ("env-crlf", "#!/usr/bin/env sh\r\ntrue\r\n", "CRLF"),
+        (
+            "env-absent",
+            "#!/usr/bin/env node99\n",
+            "its interpreter \"node99\" is missing from the task's PATH",
+        ),
         ("marked", "\u{feff}#!/bin/sh\ntrue\n", "byte order mark"),
         ("absent", "#!/opt/ruby -w\n", "its interpreter \"/opt/ruby\" is missing"),
         ("bare", "true\n", "does not start with a `#!` line"),
@@ -34,8 +39,13 @@ fn a_start_that_fails_names_the_flaw_in_the_program() {
         let (path, job) = (node.path(&format!("shared/{name}")), format!("{name}-{driver}"));
         write_executable(&path, text);
         node.submit(Job::batch(&job, Task::command(&path.to_string_lossy(), &[]).on(driver, &node)));
-        assert_mentions!(node.await_event(&job, "Driver Failure").display_message, flaw);
+        let kind = if name.starts_with("env") { "Terminated" } else { "Driver Failure" };
+        assert_mentions!(node.await_event(&job, kind).display_message, flaw);
     }
+
+    write_executable(node.path("shared/lacks"), "#!/usr/bin/env sh \nexit 127\n");
+    node.submit(Job::batch("lacks", Task::command(&node.path("shared/lacks").to_string_lossy(), &[])));
+    assert_eq!(node.await_end("lacks").display_message, "Exit Code: 127");
 
     write_executable(node.path("tool"), "#!/bin/sh\n");
     for (name, is_on_host) in [("tool", true), ("typo", false)] {

@@ -70,6 +70,15 @@ fn notes(api: &Operations, state: &JobState<'_>) -> (Option<DeploymentStatus>, V
     }
     let deployment = record.deployment.as_ref().filter(|_| !record.stopped).map(|deployment| {
         let (status, text, advice) = match deployment {
+            Deployment::Running { .. }
+                if job.holds.keys().any(|(_, hold)| matches!(hold, Hold::NotRescheduled(_))) =>
+            {
+                (
+                    DeploymentStatus::Running,
+                    "cannot succeed, and fails at its progress_deadline".to_owned(),
+                    "",
+                )
+            }
             Deployment::Running { .. } => {
                 let is_on_consul = |alloc: &&Alloc| {
                     let services = || alloc.group().into_iter().flat_map(|group| group.lasting_services());

@@ -94,7 +94,7 @@ async fn amend(
         started.zip(finished).is_some_and(|(started, finished)| finished - started < BRIEF.as_nanos() as i64);
     // These are the codes with which runtimes and `env` report a failed exec.
     if is_brief && matches!(code, Some(1 | 126 | 127 | 255)) {
-        finish.bad_program = timeout(BRIEF, program::flaw(engine, &container.id)).await.ok().flatten();
+        finish.causes.bad_program = timeout(BRIEF, program::flaw(engine, &container.id)).await.ok().flatten();
     }
     let exit = match (&finish.outcome, unix_nanos(state.finished_at.as_deref()).zip(code)) {
         (Outcome::Exited(Exit::Unknown(_)), _) if unix_nanos(state.started_at.as_deref()).is_none() => {

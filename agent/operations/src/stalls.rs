@@ -66,12 +66,17 @@ fn condition(host: &Host, records: Option<&CauseRecords>, run: &Cgroup) -> Condi
         let who = freeze
             .as_ref()
             .and_then(|sent| Some(format!(" by {}", Who(sender(sent)?, user(sent).as_deref()))));
-        let advice = "Thaw it as it was frozen: with `docker unpause`, or by writing 0 to `cgroup.freeze`.";
+        let frozen =
+            cgroup.path().ancestors().map(Cgroup::at).find(|it| it.read("cgroup.freeze").trim() == "1");
+        let advice = match frozen.filter(|frozen| cgroup == *run || *frozen != cgroup) {
+            Some(frozen) => format!("Writing 0 to {}/cgroup.freeze thaws it.", frozen.path().display()),
+            None => "If it was paused with `docker pause`, `docker unpause` thaws it.".into(),
+        };
         return paused(
             ProblemKind::Frozen,
             freeze,
             format!("it is frozen{}", who.unwrap_or_default()),
-            advice.into(),
+            advice,
         );
     }
 

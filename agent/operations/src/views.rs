@@ -192,7 +192,7 @@ fn describe_finding(finding: &Finding, add: &mut impl FnMut(&str, &dyn ToString)
         }
         Finding::Daemonised(_) | Finding::BadProgram(_) => add("likely_cause", finding),
         Finding::TimedOut(timeout) => add("kill_timeout", &Span(*timeout)),
-        Finding::Stopped | Finding::OutOfMemory(_) => {}
+        Finding::Stopped | Finding::OutOfMemory(_) | Finding::HandledFault(_) => {}
     }
 }
 

@@ -28,6 +28,7 @@ const LONG_WAIT: Duration = Duration::from_secs(10);
 /// A task that runs again needs attention for this long after a failure.
 const RECENT: Duration = Duration::from_mins(10);
 const MAX_LINES: usize = 10;
+const MAX_LINE_CHARACTERS: usize = 300;
 const MAX_OUTPUT_BYTES: usize = 4096;
 
 /// Who will read the texts of problems.
@@ -65,6 +66,10 @@ impl Operations {
         let host = Arc::clone(&self.host);
         let examine = aside(move || {
             examine(&host, &mut subjects, audience);
+            // What is still going wrong comes before what has ended.
+            subjects.sort_by_key(|subject| {
+                (subject.tasks.iter().all(|why| why.problems.is_empty()), subject.alloc.has_ended())
+            });
             subjects.into_iter().flat_map(|subject| subject.tasks).collect()
         });
         Ok(tokio::time::timeout(DISK_TIMEOUT, examine).await.map_err(|_| Error::Stalled)??)
@@ -195,8 +200,11 @@ impl Subject {
                 |(asked, listeners)| serving::missed_check(&self.alloc, asked, listeners).is_some();
             let is_elsewhere =
                 check.asked.zip(listeners.as_deref().filter(|all| !all.is_empty())).is_some_and(is_missed);
-            let advice = (is_elsewhere && !has_cause)
-                .then(|| "Make it listen on the port in `NOMAD_PORT_<label>`, or give the job's port the number that it uses.".into());
+            let advice = (is_elsewhere && !has_cause).then(|| {
+                "Make it listen for TCP on 0.0.0.0 and the port that the check asks, \
+                 or give the check another port."
+                    .into()
+            });
             found.push((
                 check.task.clone(),
                 Problem { kind: ProblemKind::Check, since: Some(check.since), text, advice },
@@ -256,7 +264,12 @@ fn is_in_trouble(alloc: &Alloc, name: &TaskName, task: &TaskState, why: &Explana
             let harm = task.latest_events().find(|event| is_harm(&event.kind));
             harm.or(alloc.last_failure(name)).is_some_and(|event| is_recent(event.time))
         }
-        None => task.has_failed(),
+        None => {
+            task.has_failed()
+                || task
+                    .latest_events()
+                    .any(|event| matches!(event.kind, EventKind::OutOfMemory(_)) && is_recent(event.time))
+        }
     }
 }
 
@@ -264,9 +277,15 @@ fn last_output(host: &Host, alloc: AllocId, task: &TaskName) -> BTreeMap<String,
     let lines = |stream: Stream| {
         let end = Reader::new(host.layout.clone(), alloc, task, stream).read_end(MAX_OUTPUT_BYTES).ok()?;
         let text = String::from_utf8_lossy(&end);
-        let mut lines: Vec<String> = text.lines().rev().take(MAX_LINES).map(str::to_owned).collect();
+        let mut lines: Vec<String> = text.lines().rev().take(MAX_LINES).map(shortened).collect();
         lines.reverse();
         (!lines.is_empty()).then(|| (stream.to_string(), lines))
     };
     Stream::BOTH.into_iter().filter_map(lines).collect()
+}
+
+fn shortened(line: &str) -> String {
+    line.char_indices()
+        .nth(MAX_LINE_CHARACTERS)
+        .map_or_else(|| line.into(), |(end, _)| format!("{}...", &line[..end]))
 }

@@ -14,8 +14,7 @@ const NEARLY_FULL: f64 = 90.0;
 /// The allocations share this time, so that one with millions of files leaves some for the rest.
 const TIME_LIMIT: Duration = Duration::from_secs(5);
 
-pub const ADVICE: &str =
-    "`taskward gc` frees the directories of ended allocations. A running one must be stopped first.";
+pub const ADVICE: &str = "Delete some of its files, or free them all with `taskward gc` once it has ended.";
 
 pub struct FullDisk {
     percent: f64,

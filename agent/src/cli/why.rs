@@ -107,7 +107,8 @@ fn show_tasks(tasks: &[Why]) {
             why.advice.iter().for_each(|advice| say!("    {}", printable(advice)));
             why.problems.iter().for_each(|problem| show_problem(problem, "    "));
             for (stream, lines) in why.last_output.iter().rev() {
-                say!("    the end of its {stream}:");
+                let flag = if stream == "stderr" { " --stderr" } else { "" };
+                say!("    the end of `taskward logs {} {}{flag}`:", alloc_id.short(), printable(&why.task.0));
                 lines.iter().for_each(|line| say!("      | {}", printable(&line.replace('\t', "    "))));
             }
         }

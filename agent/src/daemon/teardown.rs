@@ -9,6 +9,7 @@ use taskward_hooks::{network, revocation, services};
 use taskward_reconciler::store::{Store, unstored};
 use taskward_supervisor::layout::Layout;
 use taskward_supervisor::main_cgroup;
+use taskward_sys::controllers::Controllers;
 use taskward_sys::{lock, mount};
 
 use super::kernel::remove_tree;
@@ -43,7 +44,10 @@ pub fn run(layout: &Layout) -> Result<bool> {
 
     if let Some(tree) = layout.cgroup_tree()? {
         let external = tree.descendants()?.into_iter().filter_map(|(run, _)| main_cgroup(&run));
-        [tree.clone()].into_iter().chain(external).try_for_each(|cgroup| cgroup.kill_and_wait(TIMEOUT))?;
+        let controllers = Controllers::of(&tree)?;
+        for cgroup in [tree.clone()].into_iter().chain(external) {
+            controllers.thaw(&cgroup).and_then(|()| cgroup.kill_and_wait(TIMEOUT))?;
+        }
         if let Err(error) = taskward_docker::remove_all(layout) {
             eprintln!(
                 "warning: stopped containers remain until an agent or `teardown` runs here again: {error:#}"

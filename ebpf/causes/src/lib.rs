@@ -32,6 +32,8 @@ pub struct Causes {
     pub failed_bind: Option<FailedBind>,
     /// The name of a process that was still running when the main one ended.
     pub left_behind: Option<String>,
+    /// What is wrong with the program's file, though its exec did not fail.
+    pub bad_program: Option<String>,
     /// The latest few, oldest first.
     pub oom_kills: Vec<OomKill>,
 }

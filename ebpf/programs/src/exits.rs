@@ -51,8 +51,11 @@ fn record(task: Task) -> Option<()> {
         | if oom_mm != 0 { EXIT_OOM_VICTIM } else { 0 };
 
     if let Some(causes) = run.causes() {
-        causes.pending_at_exit =
+        let pending: u64 =
             field!(signal, signal_pending).unwrap_or(0) | field!(leader, task_pending).unwrap_or(0);
+        // The signal that ends a process stays pending, and may be one that it has taken before and raised again.
+        let fatal = if status & 0x7f == 0 { 0 } else { 1 << ((status - 1) & 63) };
+        causes.pending_at_exit = pending & !fatal;
         causes.sleeps_at_exit = field!(task.0, task_sleeps).unwrap_or(0);
     }
     // SAFETY: a map value stays valid while the program runs. User space reads the slot only once the process is gone.

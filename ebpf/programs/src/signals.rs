@@ -8,13 +8,14 @@ use aya_ebpf::programs::{BtfTracePointContext, RawTracePointContext};
 
 use crate::abi::{
     ORIGIN_FAULT, ORIGIN_INIT_ENDED, ORIGIN_KERNEL, ORIGIN_PROCESS, SIGNAL_CRASH, SIGNAL_FATAL,
-    SIGNAL_FREEZE, SIGNAL_HANDLED, SIGNAL_PAUSE, SIGNAL_STOP_REQUEST, SIGNAL_TO_CHILD,
+    SIGNAL_FREEZE, SIGNAL_HANDLED, SIGNAL_PAUSE, SIGNAL_STOP_REQUEST, SIGNAL_TO_CHILD, SignalRecord,
 };
 use crate::kernel::{Run, SIGNAL_GROUP_EXIT, Task, address_of, field, may_have_causes, now, read, setting};
 use crate::{memory, sender};
 
 const SIGABRT: u32 = 6;
 const SIGKILL: u32 = 9;
+const SIGPIPE: u32 = 13;
 const SIGSYS: u32 = 31;
 
 // Sets of signals, by their numbers on x86, Arm and RISC-V.
@@ -28,7 +29,7 @@ const WINCH: u64 = bit(28);
 /// ILL, TRAP, BUS, FPE, SEGV and SYS.
 const FAULTS: u64 = bit(4) | bit(5) | bit(7) | bit(8) | bit(11) | bit(SIGSYS);
 /// PIPE, XCPU and XFSZ.
-const REFUSALS: u64 = bit(13) | bit(24) | bit(25);
+const REFUSALS: u64 = bit(SIGPIPE) | bit(24) | bit(25);
 
 // From `trace/events/signal.h`.
 const DELIVERED: u32 = 0;
@@ -115,6 +116,7 @@ fn record(run: Run, target: Task, signal: u32, info: u64, is_for_process: bool, 
     let record = match () {
         () if is_ignored_abort && is_main => &mut causes.signals[SIGNAL_HANDLED],
         () if is_among(PAUSES) => &mut causes.signals[SIGNAL_PAUSE],
+        () if !is_main && is_aftermath(run, &causes.signals[SIGNAL_TO_CHILD], signal, origin) => return None,
         () if !is_main && (is_fatal || is_among(STOP_REQUESTS)) => &mut causes.signals[SIGNAL_TO_CHILD],
         () if !is_main => return None,
         () if is_fatal && causes.signals[SIGNAL_FATAL].is_final != 0 => return None,
@@ -139,6 +141,16 @@ fn record(run: Run, target: Task, signal: u32, info: u64, is_for_process: bool, 
         _ => {}
     }
     Some(())
+}
+
+/// One process's death brings on others', through a broken pipe or a parent that cleans up. The first is the cause.
+#[inline(always)]
+fn is_aftermath(run: Run, earlier: &SignalRecord, signal: u32, origin: u8) -> bool {
+    const AFTERMATH_NANOS: u64 = 1_000_000_000;
+    let is_from_run =
+        || origin == ORIGIN_PROCESS && Task::current().run().is_some_and(|own| own.cgroup == run.cgroup);
+    now() - earlier.time < AFTERMATH_NANOS
+        && (signal == SIGPIPE || (u32::from(earlier.signal) != SIGPIPE && is_from_run()))
 }
 
 // Offsets in a 64-bit `siginfo`, which are part of the kernel's interface.

@@ -31,7 +31,11 @@ impl Run {
         let unseen = dead.zip(self.record.main).filter(|_| seen.is_none() && slot.is_none());
         let zombie = unseen.and_then(|(dead, main)| dead.zombie(main.started.pid?));
 
-        let mut causes = Causes { stop: self.record.stop, ..self.recorded_causes(context) };
+        let mut causes = Causes {
+            stop: self.record.stop,
+            bad_program: self.record.bad_program.clone(),
+            ..self.recorded_causes(context)
+        };
         let (count, (counted, counted_at)) = (self.count_oom_kills(context), self.record.counted_oom_kills);
         if causes.oom_kills.is_empty() {
             causes.oom_kills.extend(self.counted_kill(count.max(counted), context));

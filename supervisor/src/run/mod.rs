@@ -237,6 +237,7 @@ impl Run {
             // The main process may have moved itself out of the cgroup.
             self.signal(libc::SIGKILL, context);
             context.tolerate(self.processes().kill());
+            context.tolerate(context.controllers.thaw(&self.processes()));
             self.record.kill_at = Some(now + KILL_INTERVAL);
             if let Phase::Reserved = self.phase {
                 let outcome =
@@ -260,7 +261,10 @@ impl Run {
             Phase::Forking { gate } => self.await_fork(gate, context),
             Phase::Launching { main, gate } => match gate.progress() {
                 Progress::Pending | Progress::Forked(_) => Phase::Launching { main, gate },
-                Progress::Passed => Phase::Running { main },
+                Progress::Passed => {
+                    self.record.bad_program = gate.flaw();
+                    Phase::Running { main }
+                }
                 Progress::Failed(cause, errno) => {
                     Phase::Failing { main, outcome: exit::start_failure(cause, errno) }
                 }

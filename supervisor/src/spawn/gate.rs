@@ -8,6 +8,7 @@
 use std::io::{self, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::OnceLock;
 
 use rustix::io::Errno;
 use rustix::net::{
@@ -20,10 +21,14 @@ use crate::protocol::Launch;
 const SANDBOX: &str =
     "among the files that an `exec` task sees: its own, its volumes and the host's system directories";
 
+/// Sent with the first bytes of a script for which `env` will find no interpreter. The child executes it all the same.
+pub const ENV_WILL_FAIL: [u8; 4] = [u8::MAX; 4];
+
 pub struct Gate {
     socket: OwnedFd,
     /// Kept only to explain a failure.
     launch: Box<Launch>,
+    flaw: OnceLock<String>,
 }
 
 pub enum Progress {
@@ -96,7 +101,7 @@ impl Gate {
         if launch.sandbox.is_some() {
             rustix::net::sockopt::set_socket_passcred(&socket, true)?;
         }
-        Ok((Self { socket, launch: Box::new(launch.clone()) }, childs_end))
+        Ok((Self { socket, launch: Box::new(launch.clone()), flaw: OnceLock::new() }, childs_end))
     }
 
     /// Lets the child go on. If it is dead already, its pidfd will say so.
@@ -119,12 +124,23 @@ impl Gate {
             (Ok(1), Some(RecvAncillaryMessage::ScmCredentials(sender))) => {
                 Progress::Forked(sender.pid.as_raw_pid().cast_unsigned())
             }
+            (Ok(length @ 4..), _) if message.starts_with(&ENV_WILL_FAIL) => {
+                let flaw =
+                    program::env_flaw(&message[4..length]).map(|flaw| flaw.explain("from the task's PATH"));
+                flaw.into_iter().for_each(|flaw| _ = self.flaw.set(flaw));
+                self.progress()
+            }
             (Ok(length @ 4..), _) => {
                 let [step, errno, low, high, ..] = message;
                 Progress::Failed(self.explain([step, errno, low, high], &message[4..length]), errno)
             }
             _ => Progress::Passed,
         }
+    }
+
+    /// What is wrong with a program that has been executed, and is going to fail.
+    pub fn flaw(&self) -> Option<String> {
+        self.flaw.get().cloned()
     }
 
     fn explain(&self, [step, errno, low, high]: [u8; 4], head: &[u8]) -> String {
@@ -149,18 +165,23 @@ impl Gate {
             format!("execute {}", program.display()),
         ];
         let hint = match i32::from(errno) {
-            libc::ENOENT | libc::ENOEXEC if step == Step::Exec as u8 => {
-                program::flaw(head).map(|flaw| flaw.explain(if sandbox.is_some() { SANDBOX } else { "on this machine" }))
+            libc::ENOENT | libc::ENOEXEC if step == Step::Exec as u8 => program::flaw(head)
+                .map(|flaw| flaw.explain(if sandbox.is_some() { SANDBOX } else { "on this machine" })),
+            libc::ENOENT
+                if step == Step::Search as u8 && sandbox.as_ref().is_some_and(|it| it.host_has_program) =>
+            {
+                Some(
+                    "the host has that file, but an `exec` task cannot see it. Mount its directory \
+                     as a host volume, fetch it as an artifact, or use `raw_exec`"
+                        .into(),
+                )
             }
-            libc::ENOENT if step == Step::Search as u8 && sandbox.as_ref().is_some_and(|it| it.host_has_program) => Some(
-                "the host has that file, but an `exec` task cannot see it. Mount its directory as a host volume, \
-                 fetch it as an artifact, or use `raw_exec`"
-                    .into(),
-            ),
             libc::EACCES if step == Step::Exec as u8 => {
                 Some("the task's user must be allowed to execute it, on a filesystem without `noexec`".into())
             }
-            libc::EROFS if step == Step::Mount as u8 => Some("within a read-only volume the destination must exist".into()),
+            libc::EROFS if step == Step::Mount as u8 => {
+                Some("within a read-only volume the destination must exist".into())
+            }
             _ => None,
         };
         let hint = hint.map(|hint| format!("; {hint}")).unwrap_or_default();

@@ -17,7 +17,7 @@ use rustix::thread::{LinkNameSpaceType, ThreadNameSpaceType};
 use taskward_sys::limits;
 use taskward_sys::process::Pidfd;
 
-use super::gate::{During, Failure, Step, checked};
+use super::gate::{During, ENV_WILL_FAIL, Failure, Step, checked};
 use super::privileges::{self, Account};
 use super::sandbox::Root;
 use super::{Destination, Streams, c_path, c_string};
@@ -31,7 +31,7 @@ const GATE: c_int = 3;
 /// A null-terminated array of C strings.
 struct Strings {
     pointers: Vec<*const c_char>,
-    _owned: Vec<CString>,
+    owned: Vec<CString>,
 }
 
 // SAFETY: its pointers lead only into what it owns.
@@ -40,21 +40,28 @@ unsafe impl Send for Strings {}
 impl Strings {
     fn new(strings: impl Iterator<Item = String>) -> io::Result<Self> {
         let owned = strings.map(|text| c_string(text.as_bytes())).collect::<io::Result<Vec<_>>>()?;
-        Ok(Self { pointers: owned.iter().map(|text| text.as_ptr()).chain([null()]).collect(), _owned: owned })
+        Ok(Self { pointers: owned.iter().map(|text| text.as_ptr()).chain([null()]).collect(), owned })
     }
 }
 
 /// The first bytes of the program, which explain a failed exec. Only the child can see a sandbox's files.
-struct Head<'a> {
-    bytes: &'a mut [u8],
+struct Head {
+    /// The bytes follow the four that say what has failed.
+    message: [u8; 4 + program::HEAD_BYTES],
     length: usize,
 }
 
-impl Head<'_> {
-    fn read(&mut self, program: &CStr) {
+impl Head {
+    fn read(&mut self, program: &CStr) -> &[u8] {
         let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
         let file = rustix::fs::open(program, flags, Mode::empty());
-        self.length = file.and_then(|file| rustix::io::pread(file, &mut *self.bytes, 0)).unwrap_or(0);
+        self.length = file.and_then(|file| rustix::io::pread(file, &mut self.message[4..], 0)).unwrap_or(0);
+        &self.message[4..4 + self.length]
+    }
+
+    fn send(&mut self, failure: [u8; 4]) {
+        self.message[..4].copy_from_slice(&failure);
+        send(&self.message[..4 + self.length]);
     }
 }
 
@@ -148,12 +155,9 @@ impl<'a> Plan<'a> {
             libc::fcntl(GATE, libc::F_SETFD, libc::FD_CLOEXEC);
             libc::syscall(libc::SYS_close_range, GATE + 1, u32::MAX, 0);
         }
-        let mut message = [0; 4 + program::HEAD_BYTES];
-        let mut head = Head { bytes: &mut message[4..], length: 0 };
+        let mut head = Head { message: [0; 4 + program::HEAD_BYTES], length: 0 };
         let Err(failure) = self.start(placed, &mut head);
-        let length = 4 + head.length;
-        message[..4].copy_from_slice(&failure.message());
-        send(&message[..length]);
+        head.send(failure.message());
         exit(failure.errno.raw_os_error())
     }
 
@@ -161,7 +165,7 @@ impl<'a> Plan<'a> {
         self.twins.iter().try_for_each(|tasks| write_file(tasks, b"0")).during(Step::Cgroups)
     }
 
-    fn start(&self, placed: Result<(), Failure>, head: &mut Head<'_>) -> Result<Infallible, Failure> {
+    fn start(&self, placed: Result<(), Failure>, head: &mut Head) -> Result<Infallible, Failure> {
         reset_signals();
         let entered = placed.and_then(|()| self.enter_network());
         let Some(root) = &self.root else {
@@ -251,7 +255,19 @@ impl<'a> Plan<'a> {
         rustix::process::setrlimit(Resource::Nofile, self.open_files).during(Step::Settings)
     }
 
-    fn exec(&self, head: &mut Head<'_>) -> Result<Infallible, Failure> {
+    fn is_on_path(&self, name: &[u8]) -> bool {
+        let path =
+            self.environment.owned.iter().find_map(|variable| variable.as_bytes().strip_prefix(b"PATH="));
+        path.unwrap_or(b"/bin:/usr/bin").split(|&byte| byte == b':').any(|directory| {
+            let (mut file, directory) =
+                ([0; libc::PATH_MAX as usize], if directory.is_empty() { b"." } else { directory });
+            file.iter_mut().zip(directory.iter().chain(b"/").chain(name)).for_each(|(to, &from)| *to = from);
+            CStr::from_bytes_until_nul(&file)
+                .is_ok_and(|file| rustix::fs::access(file, rustix::fs::Access::EXEC_OK).is_ok())
+        })
+    }
+
+    fn exec(&self, head: &mut Head) -> Result<Infallible, Failure> {
         rustix::process::chdir(&*self.directory).during(Step::Directory)?;
         match (self.capabilities, &self.account) {
             (Some(capabilities), account) => privileges::confine(account.as_ref(), capabilities),
@@ -266,9 +282,8 @@ impl<'a> Plan<'a> {
             [] => &self.program,
             candidates => candidates.iter().find(is_file).ok_or(Errno::NOENT).during(Step::Search)?,
         };
-        head.read(program);
-        if program::has_fatal_crlf(&head.bytes[..head.length]) {
-            return Err(Errno::NOENT).during(Step::Exec);
+        if program::name_for_env(head.read(program)).is_some_and(|name| !self.is_on_path(name)) {
+            head.send(ENV_WILL_FAIL);
         }
         let (arguments, environment) = (self.arguments.pointers.as_ptr(), self.environment.pointers.as_ptr());
         // SAFETY: each is a null-terminated string or array that `self` keeps alive.

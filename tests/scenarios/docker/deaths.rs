@@ -35,6 +35,19 @@ fn docker_kill_and_docker_pause_are_named() {
 }
 
 #[test]
+fn a_paused_container_can_be_stopped_and_torn_down() {
+    let node = need!(Node::start(""));
+    let engine = need!(Engine::start(&node));
+    for name in ["stopped", "torn-down"] {
+        service(&node, name);
+        engine.docker(&["pause", &format!("main-{}", node.alloc(name).id)]);
+    }
+    node.cli(&["stop", "stopped"]).success();
+    node.cli(&["teardown"]).success();
+    assert_eq!(engine.containers(), [""; 0]);
+}
+
+#[test]
 fn a_bad_script_a_daemon_and_a_wrong_address_are_named() {
     let node = need!(Node::start_with_bpf(""));
     let _engine = need!(Engine::start(&node));

@@ -110,7 +110,7 @@ pub fn a_handled_signal_is_blamed_only_if_it_led_to_the_exit(node: &Node, driver
 pub fn a_crash_is_explained(node: &Node, driver: Driver) {
     let cases = [
         ("segv", "fault", "segmentation fault on memory that is not mapped, at 0x1234"),
-        ("abort", "signal", "it aborted itself"),
+        ("abort", "signal", "aborted itself"),
         ("seccomp", "signal", "SIGSYS from the kernel: a seccomp filter forbids the system call"),
         ("pipe", "signal", "SIGPIPE from the kernel: it wrote to a pipe"),
         ("file-size", "signal", "SIGXFSZ from the kernel: it wrote past its limit"),
@@ -174,6 +174,20 @@ fn a_signal_is_followed_through_a_handler_a_wrapper_and_an_init() {
     let [(reraised, task)] = start(&node, Driver::RawExec, ["reraised"], "");
     let sender = from_stranger(&node, &format!("kill SIGTERM {}", task.does("reraise SIGTERM").pid()));
     assert_sent(&node.await_end(&reraised), "signal", Signal::SIGTERM, sender);
+
+    // Unlike `raise` in a handler, this signal is fatal as soon as it is sent.
+    let [(resent, task)] = start(&node, Driver::RawExec, ["resent"], "");
+    let pid = task.does("handle SIGTERM").pid();
+    let sender = from_stranger(&node, &format!("kill SIGTERM {pid}"));
+    task.does("default SIGTERM").ends(&format!("kill SIGTERM {pid}"));
+    assert_sent(&node.await_end(&resent), "signal", Signal::SIGTERM, sender);
+
+    for (name, handler, cause) in
+        [("refault", "reraise SIGSEGV", "fault"), ("caught", "exit-on SIGSEGV 2", "exit")]
+    {
+        node.submit(Job::batch(name, Task::workload(&[handler, "crash segv"])));
+        assert_mentions!(node.await_end(name).has("cause", cause).display_message, "at 0x1234");
+    }
 
     let wrapped = node.puppet("wrapped");
     let script = format!("{} '{}'; exit $?", taskward_tests::workload().display(), wrapped.obey());

@@ -1,6 +1,6 @@
 //! A kill by the OOM killer is an event at once, also if the task lives on.
 
-use taskward_tests::{Driver, Event, Node, assert_mentions, need};
+use taskward_tests::{Driver, Event, Job, Node, Task, assert_mentions, need};
 
 use super::deaths::start;
 
@@ -42,6 +42,18 @@ pub fn each_kill_is_reported_once(node: &Node, driver: Driver) {
 fn a_workers_kill_is_reported_at_once_and_also_if_nothing_of_ours_was_alive() {
     let node = need!(Node::start_with_bpf(""));
     [Driver::RawExec, Driver::Exec].into_iter().for_each(|driver| each_kill_is_reported_once(&node, driver));
+}
+
+#[test]
+fn a_kill_in_a_pipeline_is_the_cause_though_it_breaks_the_pipe() {
+    let node = need!(Node::start_with_bpf(""));
+    let script = format!("yes | {} devour", taskward_tests::workload().display());
+    for (name, script) in [("passed-on", script.clone()), ("swallowed", script + "; exit 0")] {
+        node.submit(Job::batch(name, Task::shell(&script).with("resources { memory = 32 }")));
+    }
+    node.await_end("passed-on").has("cause", "oom").has("exit_code", 137);
+    node.await_end("swallowed").has("cause", "exit");
+    assert_eq!(node.cli(&["why"]).success().matches("reached its memory limit").count(), 2);
 }
 
 #[test]

@@ -126,7 +126,11 @@ fn troubles(overview: &Overview, why: &Why) -> Vec<(Option<Wall>, String)> {
         let is_start = matches!(event.kind, EventKind::DriverFailure(_) | EventKind::SetupFailure(_));
         (
             Some(event.time),
-            if is_start { "It did not start".into() } else { capitalised(&timeline::public_text(&event.kind)) },
+            if is_start {
+                "It did not start".into()
+            } else {
+                capitalised(&timeline::public_text(&event.kind))
+            },
         )
     });
     let wait = why
@@ -238,7 +242,8 @@ fn ports(report: &Ports) -> Markup {
                             td { code { (SocketAddr::new(lease.address, lease.port)) } }
                             td.name { (lease.label) }
                             td.name { code.faint { (lease.alloc_id.short()) } " " (lease.alloc_name) }
-                            td { span.failed[matches!(lease.state, LeaseState::Conflict | LeaseState::Unserved)] { (word(lease.state)) } }
+                            @let is_bad = matches!(lease.state, LeaseState::Conflict | LeaseState::Unserved);
+                            td { span.failed[is_bad] { (word(lease.state)) } }
                             td.name { (holders(&lease.holders)) }
                             td.name { (holders(&lease.conflicts)) }
                         }

@@ -62,7 +62,7 @@ fn describe(exit: &Exit, findings: &[Finding]) -> String {
         Some(Finding::Signalled { sent, .. }) => {
             sender(sent).map(|it| format!(" by {}", it.process.command)).unwrap_or_default()
         }
-        Some(Finding::BadProgram(_)) | None => String::new(),
+        Some(Finding::BadProgram(_) | Finding::HandledFault(_)) | None => String::new(),
     };
     end + &cause
 }

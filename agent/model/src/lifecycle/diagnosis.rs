@@ -9,8 +9,10 @@ use super::{Exit, Finish, Witness};
 use crate::job::Signal;
 use crate::ports::Party;
 
-/// A task is taken to need at least this long to stop, even if its `kill_timeout` is shorter.
-const TIME_TO_STOP: Duration = Duration::from_secs(5);
+/// The least time that a task is taken to need after a request to stop. systemd allows a service as much.
+const TIME_TO_STOP: Duration = Duration::from_secs(90);
+/// How long a task may take to act on another signal, or on the end of a child.
+const TIME_TO_REACT: Duration = Duration::from_secs(5);
 /// How long a program may take to give up after a failed bind.
 const TIME_TO_GIVE_UP: Duration = Duration::from_secs(10);
 const AT_ONCE: Duration = Duration::from_secs(1);
@@ -39,10 +41,12 @@ pub enum Finding {
         user: Option<String>,
     },
     OutOfMemory(OomKill),
+    /// The main process had just handled this fault. Some runtimes do that all the time, so it is not the cause.
+    HandledFault(SentSignal),
     FailedBind(FailedBind, BindFailure),
     /// A service has exited with 0, and left a process of this name.
     Daemonised(String),
-    /// What the driver has found wrong with the program's file.
+    /// What is wrong with the program's file.
     BadProgram(String),
 }
 
@@ -50,7 +54,10 @@ pub enum Finding {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Impact {
     Fatal,
-    Handled,
+    /// The process took it, and ended so much later.
+    Handled(Duration),
+    /// It was the `abort` of a pid namespace's first process, which the kernel ignores. A fault ends that instead.
+    Ignored,
     /// It ended a child, whose status the main process passed on.
     OnChild,
 }
@@ -101,10 +108,12 @@ impl Cause {
             (Exit::Unknown(_), _) => Self::Unknown,
             (Exit::OutOfMemory(_), _) | (_, Some(Finding::OutOfMemory(_))) => Self::Oom,
             (_, Some(Finding::Stopped | Finding::TimedOut(_))) => Self::Stopped,
-            (_, Some(Finding::Signalled { sent, impact: Impact::Fatal, .. })) => match sent.origin {
-                Origin::Fault { .. } => Self::Fault,
-                _ => Self::Signal,
-            },
+            (_, Some(Finding::Signalled { sent, impact: Impact::Fatal | Impact::Ignored, .. })) => {
+                match sent.origin {
+                    Origin::Fault { .. } => Self::Fault,
+                    _ => Self::Signal,
+                }
+            }
             (Exit::Signal(..), _) => Self::Signal,
             (Exit::Code(..), _) => Self::Exit,
         }
@@ -189,6 +198,11 @@ pub(super) fn diagnose(exit: &Exit, finish: &Finish, known: &Circumstances) -> V
         _ => false,
     };
     if has_given_up {
+        let fault = causes
+            .crash
+            .as_ref()
+            .filter(|fault| causes.time.saturating_sub(fault.time) <= AT_ONCE && !exit.is_success());
+        findings.extend(fault.cloned().map(Finding::HandledFault));
         let is_recent = |bind: &&FailedBind| {
             causes.time.saturating_sub(bind.time)
                 <= if bind.has_bound_another { AT_ONCE } else { TIME_TO_GIVE_UP }
@@ -196,7 +210,7 @@ pub(super) fn diagnose(exit: &Exit, finish: &Finish, known: &Circumstances) -> V
         let bind = causes.failed_bind.as_ref().filter(is_recent);
         findings.extend(bind.map(|bind| Finding::FailedBind(bind.clone(), BindFailure::Unknown)));
         findings.extend(causes.left_behind.clone().filter(|_| exit.is_success()).map(Finding::Daemonised));
-        findings.extend(finish.bad_program.clone().map(Finding::BadProgram));
+        findings.extend(causes.bad_program.clone().filter(|_| !exit.is_success()).map(Finding::BadProgram));
     }
     findings
 }
@@ -236,29 +250,37 @@ fn blame<'a>(exit: &Exit, causes: &'a Causes, known: &Circumstances) -> Option<(
     let within = |sent: &'a Option<SentSignal>, limit: Duration| {
         sent.as_ref().filter(|sent| causes.time.saturating_sub(sent.time) <= limit)
     };
-    let recent = |sent| within(sent, known.kill_timeout.max(TIME_TO_STOP));
-    let stop_request = || {
-        let own_kind = recent(&causes.handled).filter(|sent| sent.signal == known.kill_signal.0);
-        recent(&causes.stop_request).or(own_kind).map(|sent| (sent, Impact::Handled))
+    let recent = |sent: &'a Option<SentSignal>| within(sent, TIME_TO_REACT);
+    let handled = |sent: &'a SentSignal| (sent, Impact::Handled(causes.time.saturating_sub(sent.time)));
+    let request = || {
+        // SIGQUIT is left out, since it also asks some runtimes for a dump of their threads.
+        let asks_to_stop = |sent: &&SentSignal| {
+            [Signal::TERM, Signal::INT, known.kill_signal].contains(&Signal(sent.signal))
+        };
+        let both = [&causes.stop_request, &causes.handled]
+            .map(|sent| within(sent, known.kill_timeout.max(TIME_TO_STOP)));
+        both.into_iter().flatten().find(asks_to_stop).or(recent(&causes.stop_request))
     };
+    let stop_request = || request().map(handled);
     match *exit {
         Exit::Signal(signal, _) => {
             let is_same = |sent: &&SentSignal| sent.signal == signal;
             // One that was blocked when it came is fatal as soon as it is unblocked.
             let last =
-                [&causes.fatal, &causes.stop_request, &causes.handled].into_iter().flatten().find(is_same)?;
+                [&causes.fatal, &causes.stop_request, &causes.handled].into_iter().flatten().find(is_same);
+            let last = last.or(recent(&causes.crash).filter(is_same))?;
             let on_child = || recent(&causes.to_child).filter(is_same).map(|sent| (sent, Impact::OnChild));
             let earlier = match last.origin {
                 Origin::InitEnded => on_child(),
                 // This is how the `abort` of a container's first process ends.
                 Origin::Fault { .. } => within(&causes.handled, AT_ONCE)
                     .filter(|sent| sent.signal == Signal::ABRT.0 && is_from_inside(sent))
-                    .map(|sent| (sent, Impact::Fatal)),
+                    .map(|sent| (sent, Impact::Ignored)),
                 // Many programs handle a signal, clean up, and then raise it again.
                 Origin::Process(_) if is_from_inside(last) => {
-                    let handled =
-                        [&causes.stop_request, &causes.handled, &causes.crash].into_iter().filter_map(recent);
-                    let original = handled.into_iter().find(is_same).map(|sent| (sent, Impact::Fatal));
+                    let taken = [request(), recent(&causes.handled), recent(&causes.crash)];
+                    let original =
+                        taken.into_iter().flatten().find(is_same).map(|sent| (sent, Impact::Fatal));
                     let passed_on = || on_child().filter(|(sent, _)| !is_from_inside(sent));
                     original
                         .or_else(passed_on)
@@ -271,12 +293,11 @@ fn blame<'a>(exit: &Exit, causes: &'a Causes, known: &Circumstances) -> Option<(
         Exit::Code(code, _) => {
             // By convention this code stands for the signal.
             let is_named = |sent: &&SentSignal| code.checked_sub(128) == Some(sent.signal);
-            let handled = within(&causes.handled, AT_ONCE).filter(|_| causes.exited_at_once);
-            let handled =
-                handled.or(recent(&causes.handled).filter(is_named)).map(|sent| (sent, Impact::Handled));
+            let other = within(&causes.handled, AT_ONCE).filter(|_| causes.exited_at_once);
+            let other = other.or(recent(&causes.handled).filter(is_named)).map(handled);
             let on_child = recent(&causes.to_child).filter(is_named).map(|sent| (sent, Impact::OnChild));
             let is_outsiders = |(sent, _): &(&SentSignal, _)| !is_from_inside(sent);
-            on_child.filter(is_outsiders).or_else(stop_request).or(handled).or(on_child)
+            on_child.filter(is_outsiders).or_else(stop_request).or(other).or(on_child)
         }
         Exit::OutOfMemory(_) | Exit::Unknown(_) => None,
     }
@@ -360,7 +381,7 @@ mod tests {
             ),
             (
                 signal(TERM),
-                Causes { fatal: raised(TERM), stop_request: outside(TERM, 21), ..none() },
+                Causes { fatal: raised(TERM), stop_request: outside(TERM, 91), ..none() },
                 "signal",
                 None,
             ),
@@ -372,11 +393,12 @@ mod tests {
             ),
             (
                 code(0),
-                Causes { stop_request: outside(TERM, 20), handled: outside(HUP, 0), ..none() },
+                Causes { stop_request: outside(TERM, 90), handled: outside(HUP, 0), ..none() },
                 "exit",
                 Some(TERM),
             ),
-            (code(0), Causes { stop_request: outside(TERM, 21), ..none() }, "exit", None),
+            (code(0), Causes { stop_request: outside(TERM, 91), ..none() }, "exit", None),
+            (code(3), Causes { stop_request: outside(3, 6), ..none() }, "exit", None),
             (code(3), Causes { handled: outside(HUP, 0), ..none() }, "exit", None),
             (code(3), Causes { handled: outside(HUP, 0), exited_at_once: true, ..none() }, "exit", Some(HUP)),
             (code(3), Causes { handled: outside(HUP, 2), exited_at_once: true, ..none() }, "exit", None),

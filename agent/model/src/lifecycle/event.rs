@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use taskward_causes::OomKill;
 
-use super::diagnosis::Finding;
+use super::diagnosis::{Cause, Finding};
 use super::wording::OutOfMemory;
 use crate::ids::TaskName;
 use crate::job::Signal;
@@ -174,17 +174,19 @@ impl fmt::Display for EventKind {
             | Self::DriverFailure(text)
             | Self::NotRestarting(text)
             | Self::Notice(text)
-            | Self::CheckFailing(text) | Self::LogGap(text) => f.write_str(text),
-Self::OutOfMemory(kill) => OutOfMemory(kill).fmt(f),
+            | Self::CheckFailing(text)
+            | Self::LogGap(text) => f.write_str(text),
+            Self::OutOfMemory(kill) => OutOfMemory(kill).fmt(f),
             Self::Started { pid: None } => f.write_str("Task started"),
             Self::Started { pid: Some(pid) } => write!(f, "Task started as pid {pid}"),
             Self::Terminated { exit, likely_cause, oom_killed, findings } => {
                 exit.fmt(f)?;
-                if *oom_killed && !matches!(exit, Exit::OutOfMemory(_)) {
-                    f.write_str("; a process of the task was OOM Killed")?;
-                }
                 likely_cause.iter().try_for_each(|collision| write!(f, "; likely cause: {collision}"))?;
-findings.iter().try_for_each(|finding| write!(f, ". {finding}"))
+                findings.iter().try_for_each(|finding| write!(f, ". {finding}"))?;
+                match *oom_killed && Cause::of(exit, findings) != Cause::Oom {
+                    true => f.write_str(". Earlier, a process of the task was OOM Killed"),
+                    false => Ok(()),
+                }
             }
             Self::Restarting { reason, delay } => write!(f, "Restarting in {}: {reason}", Span(*delay)),
             Self::Killing { reason, timeout: None } => write!(f, "Stopping, because {reason}"),
@@ -192,9 +194,10 @@ findings.iter().try_for_each(|finding| write!(f, ". {finding}"))
                 write!(f, "Stopping, because {reason}; it has {} before it is killed", Span(*timeout))
             }
             Self::Killed => f.write_str("Task stopped"),
-            Self::Unhealthy => {
-                f.write_str("A task failed, or they did not all stay up and pass their checks before the healthy_deadline")
-            }
+            Self::Unhealthy => f.write_str(
+                "A task failed, or they did not all stay up and pass their checks \
+                 before the healthy_deadline",
+            ),
             Self::Rejoined => f.write_str("The node is in touch with the servers again"),
             Self::LeaderDead => f.write_str("The group's leader has ended"),
             Self::MainTasksDead => f.write_str("The group's main tasks have ended"),

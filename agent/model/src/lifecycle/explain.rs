@@ -88,15 +88,18 @@ impl Alloc {
         let left =
             task.deadline(world).map(|deadline| Span(whole_seconds(deadline.since(world.now.instant))));
         let left = left.map(|left| left.to_string()).unwrap_or_default();
-        let logs = format!("Read its output with `taskward logs {} {name} --stderr`.", self.state.id.short());
-        let last_remedy = || self.last_failure(name).and_then(|event| remedy(&event.kind));
+        let last_remedy = || task.latest_events().find_map(|event| remedy(&event.kind));
 
         let daemon_check = self.task(name).and_then(|task| task.driver.daemon_check());
         let (wait, text, advice) = match (&task.phase, self.state.stage, world.predecessor) {
             (Phase::Queued | Phase::AwaitingPorts, ..) if world.unconfirmed => (
                 Some(Reason::Servers),
                 "waiting for the servers to say that it is still wanted".into(),
-                Some("The agent's log says why they are out of reach. `taskward.offline_start` starts it without them.".into()),
+                Some(
+                    "The agent's log says why they are out of reach. \
+                     `taskward.offline_start` starts it without them."
+                        .into(),
+                ),
             ),
             (Phase::Queued, Stage::AwaitingPredecessor, Some(earlier)) => (
                 Some(Reason::Predecessor),
@@ -125,9 +128,11 @@ impl Alloc {
                 // Waiting is normal for a poststop task, so it gets no wait reason.
                 ((hook != Some(Hook::Poststop)).then_some(Reason::Sibling), text, None)
             }
-            (Phase::Delaying { .. }, ..) => {
-                (Some(Reason::ShutdownDelay), format!("being stopped; its shutdown_delay has {left} to go"), None)
-            }
+            (Phase::Delaying { .. }, ..) => (
+                Some(Reason::ShutdownDelay),
+                format!("being stopped; its shutdown_delay has {left} to go"),
+                None,
+            ),
             (Phase::Queued, ..) => (
                 Some(Reason::Setup),
                 "waiting for the allocation to be stored and its directory made".into(),
@@ -149,13 +154,25 @@ impl Alloc {
             (Phase::Starting, ..) if let Some(wait) = &task.wait => {
                 let daemon_advice = daemon_check.map(|check| format!("If this lasts, {check}"));
                 let (label, remedy) = match wait.subject {
-                    Awaited::Network => (Reason::Network, "If this lasts, look for a CNI plugin or `iptables` that hangs"),
+                    Awaited::Network => {
+                        (Reason::Network, "If this lasts, look for a CNI plugin or `iptables` that hangs")
+                    }
                     Awaited::Artifact => (Reason::Artifact, "If this is slow, check its server"),
-                    Awaited::Hook => (Reason::Hook, "Create what it waits for, or check the service that has it"),
-                    Awaited::Driver => (Reason::Driver, &*daemon_advice.unwrap_or("Check the task's driver".into())),
-                    Awaited::Image => (Reason::Image, "If this is slow, check the registry, or raise `image_pull_timeout`"),
+                    Awaited::Hook => {
+                        (Reason::Hook, "Create what it waits for, or check the service that has it")
+                    }
+                    Awaited::Driver => {
+                        (Reason::Driver, &*daemon_advice.unwrap_or("Check the task's driver".into()))
+                    }
+                    Awaited::Image => {
+                        (Reason::Image, "If this is slow, check the registry, or raise `image_pull_timeout`")
+                    }
                 };
-                (Some(label), lower_first(wait.text.clone()), Some(format!("{remedy}. The start fails in {left}.")))
+                (
+                    Some(label),
+                    lower_first(wait.text.clone()),
+                    Some(format!("{remedy}. The start fails in {left}.")),
+                )
             }
             (Phase::Starting, ..) => (
                 Some(Reason::Start),
@@ -176,9 +193,10 @@ impl Alloc {
                 )),
             ),
             (Phase::Running, ..) => {
-                let failure = self.last_failure(name).map(|event| format!(". Its last failure: {}", event.kind));
+                let failure =
+                    self.last_failure(name).map(|event| format!(". Its last failure: {}", event.kind));
                 let text = format!("running{}{}", describe_run(task), failure.unwrap_or_default());
-                (None, text, task.latest_events().find_map(|event| remedy(&event.kind)))
+                (None, text, last_remedy())
             }
             (Phase::Stopping { .. }, ..) => (
                 Some(Reason::Stop),
@@ -199,8 +217,8 @@ impl Alloc {
             (Phase::Backoff { .. }, ..) => (
                 Some(Reason::RestartDelay),
                 format!("restarting in {left}, after: {}", last_exit(task)),
-                last_remedy().or(Some(logs)),
-),
+                last_remedy(),
+            ),
             (Phase::Dead { failed: true }, ..) => {
                 let verdict = last(task, |kind| matches!(kind, EventKind::NotRestarting(_)));
                 let text = format!(
@@ -208,12 +226,11 @@ impl Alloc {
                     last_exit(task),
                     verdict.map(|text| format!(". {text}")).unwrap_or_default()
                 );
-                let has_logs = task.process.is_some() && self.state.collection.is_none();
-                (None, text, last_remedy().or(has_logs.then_some(logs)))
+
+                (None, text, last_remedy())
             }
             (Phase::Dead { failed: false }, ..) => {
-                let mut last_run = task
-                    .latest_events();
+                let mut last_run = task.latest_events();
                 let text = last_run.find_map(|event| match &event.kind {
                     EventKind::Killing { reason, timeout: Some(_) } if task.process.is_some() => {
                         Some(format!("stopped, because {reason}: {}", last_exit(task)))
@@ -221,7 +238,7 @@ impl Alloc {
                     EventKind::Killing { reason, .. } => Some(format!("stopped, because {reason}")),
                     _ => None,
                 });
-                (None, text.unwrap_or_else(|| format!("finished: {}", last_exit(task))), None)
+                (None, text.unwrap_or_else(|| format!("finished: {}", last_exit(task))), last_remedy())
             }
         };
         let (wait, text) = match &self.state.collection {
@@ -252,7 +269,16 @@ fn is_end(kind: &EventKind) -> bool {
 }
 
 fn last_exit(task: &TaskState) -> String {
-    last(task, is_end).unwrap_or_default()
+    let end = task.events.iter().rfind(|event| is_end(&event.kind)).map(|event| &event.kind);
+    let has_kill = match end {
+        Some(EventKind::Terminated { exit, findings, oom_killed, .. }) => {
+            *oom_killed && Cause::of(exit, findings) != Cause::Oom
+        }
+        _ => false,
+    };
+    let kill = last(task, |kind| has_kill && matches!(kind, EventKind::OutOfMemory(_)))
+        .map(|kill| format!(": {}", lower_first(kill)));
+    end.map(ToString::to_string).unwrap_or_default() + &kill.unwrap_or_default()
 }
 
 /// What to do about an event, where that is something other than to read the task's output.
@@ -267,9 +293,7 @@ fn remedy(event: &EventKind) -> Option<String> {
             "Free some of the host's memory. A higher limit would not help."
         }
         Finding::OutOfMemory(_) => "Raise the task's `memory`, or make it use less.",
-        Finding::Daemonised(_) => {
-            "Give the program its option for staying in the foreground, and use no `&`."
-        }
+        Finding::Daemonised(_) => "If so, give the program its option for staying in the foreground.",
         _ => return None,
     };
     Some(text.into())
@@ -283,9 +307,7 @@ fn describe_run(task: &TaskState) -> String {
         EventKind::PortCollision(collision) => collision.is_harmful(),
         kind => matches!(kind, EventKind::LogGap(_) | EventKind::OutOfMemory(_)),
     });
-    troubles
-        .next()
-        .map_or(pid.clone(), |event| format!("{pid}; last trouble: {}: {}", event.kind.name(), event.kind))
+    troubles.next().map_or(pid.clone(), |event| format!("{pid}. Its last trouble: {}", event.kind))
 }
 
 fn lower_first(mut text: String) -> String {

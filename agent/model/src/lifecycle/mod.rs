@@ -156,23 +156,12 @@ pub struct Finish {
     pub oom_killed: bool,
     #[serde(default)]
     pub causes: Box<Causes>,
-    /// What its driver has found wrong with the program's file.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub bad_program: Option<String>,
 }
 
 impl Finish {
     /// For an end of which the kernel has told us nothing.
     pub fn unwitnessed(time: Wall, outcome: Outcome) -> Self {
-        Self {
-            process: None,
-            time,
-            outcome,
-            log_gap: false,
-            oom_killed: false,
-            causes: Box::default(),
-            bad_program: None,
-        }
+        Self { process: None, time, outcome, log_gap: false, oom_killed: false, causes: Box::default() }
     }
 
     /// For a run of an earlier boot whose end nobody recorded.

@@ -124,8 +124,8 @@ impl Stepper<'_> {
     fn amend(&mut self, finish: Finish) {
         let Phase::Ending(ending) = &mut self.state.phase else { return };
         let is_news = |known: &Finish| {
-            (&known.outcome, known.oom_killed, &known.bad_program)
-                != (&finish.outcome, finish.oom_killed, &finish.bad_program)
+            (&known.outcome, known.oom_killed, &known.causes)
+                != (&finish.outcome, finish.oom_killed, &finish.causes)
         };
         let is_known = !matches!(finish.outcome, Outcome::Exited(Exit::Unknown(_)));
         if !ending.emptied

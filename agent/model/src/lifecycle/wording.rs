@@ -1,6 +1,7 @@
 //! Puts findings into words.
 
 use std::fmt;
+use std::time::Duration;
 
 use taskward_causes::{FailedBind, OomKill, Origin, Process, Relation, Sender, SentSignal};
 
@@ -20,11 +21,18 @@ impl fmt::Display for Finding {
                 let (child, signal) = (Named(&sent.target), Sent(sent, user.as_deref()));
                 match impact {
                     Impact::Fatal => write!(f, "Killed by {signal}"),
-                    Impact::Handled => write!(f, "It ended after {signal}"),
+                    Impact::Handled(delay) if delay.as_secs() == 0 => write!(f, "It ended after {signal}"),
+                    Impact::Handled(delay) => {
+                        write!(f, "It ended {} after {signal}", Span(Duration::from_secs(delay.as_secs())))
+                    }
+                    Impact::Ignored => {
+                        f.write_str("It aborted itself, which ends a container's first process with a fault")
+                    }
                     Impact::OnChild => write!(f, "Its process {child} was ended by {signal}"),
                 }
             }
             Self::OutOfMemory(kill) => OutOfMemory(kill).fmt(f),
+            Self::HandledFault(fault) => write!(f, "Just before, it had handled {}", Sent(fault, None)),
             Self::FailedBind(bind, failure) => describe_bind(f, bind, failure),
             Self::Daemonised(command) => {
                 write!(
@@ -44,11 +52,17 @@ impl fmt::Display for Sent<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (signal, user) = (Signal(self.0.signal), self.1);
         match &self.0.origin {
+            Origin::Process(sender)
+                if (sender.relation, sender.uid, &*sender.process.command)
+                    == (Relation::Outsider, 0, "taskward") =>
+            {
+                write!(f, "{signal} from Taskward, as `taskward signal` or a `change_mode` asked")
+            }
             Origin::Process(sender) if sender.relation != Relation::SameProcess => {
                 write!(f, "{signal} from {}", Who(sender, user))
             }
             Origin::Process(_) if signal == Signal::ABRT => {
-                write!(f, "{signal}: it aborted itself, as on a failed assertion")
+                write!(f, "{signal}: it aborted itself")
             }
             Origin::Process(_) => write!(f, "{signal}, which it sent to itself"),
             Origin::Fault { code, address } => {
@@ -79,7 +93,7 @@ impl fmt::Display for Who<'_> {
         let user = self.1.map_or_else(|| format!("uid {uid}"), |name| format!("user {name}"));
         write!(f, "{} ({pid}{user}, {}), a child of {parent_command}", process.command, place(self.0))?;
         if matches!(&*process.command, "runc" | "crun") || process.command.starts_with("containerd-shim") {
-            f.write_str(". That is the container runtime, which acts for `docker kill` and `docker stop`")?;
+            f.write_str(". That is the container runtime, which acts for commands such as `docker kill`")?;
         }
         Ok(())
     }
@@ -182,14 +196,17 @@ fn describe_bind(f: &mut fmt::Formatter<'_>, bind: &FailedBind, failure: &BindFa
     write!(f, "It had failed to bind port {port}/{} on {ip}", if bind.is_udp { "udp" } else { "tcp" })?;
     match failure {
         BindFailure::NoSuchAddress => f.write_str(", because its network has no such address"),
-        BindFailure::InOwnNetwork => f.write_str(", in a network of its own, which has no address but the container's and loopback. Bind 0.0.0.0 there"),
-BindFailure::NoPrivilege => {
-            f.write_str(", because so low a port needs a privilege that it lacks: root, or CAP_NET_BIND_SERVICE")
-        }
+        BindFailure::InOwnNetwork => f.write_str(
+            ", in a network of its own, which has no address but the container's and loopback. \
+             Bind 0.0.0.0 there",
+        ),
+        BindFailure::NoPrivilege => f.write_str(
+            ", because so low a port needs a privilege that it lacks: root, or CAP_NET_BIND_SERVICE",
+        ),
         BindFailure::Held(holder) => write!(f, ", which is held by {holder}"),
         BindFailure::Released => f.write_str(
-            ", which no process holds now. It may have held the port itself, or needs SO_REUSEADDR to bind beside \
-             connections in TIME_WAIT",
+            ", which no process holds now. It may have held the port itself, \
+             or needs SO_REUSEADDR to bind beside connections in TIME_WAIT",
         ),
         BindFailure::Unknown => Ok(()),
     }

@@ -1,5 +1,6 @@
 //! Compares where an allocation's tasks listen with where they are expected to.
 
+use std::collections::BTreeSet;
 use std::net::SocketAddr;
 
 use super::{Endpoint, Port, Protocol};
@@ -78,10 +79,14 @@ pub fn missed_check(alloc: &Alloc, asked: SocketAddr, listeners: &[Listener]) ->
 }
 
 fn list(listeners: &[&Listener]) -> String {
-    let mut addresses: Vec<_> = listeners.iter().map(|listener| listener.endpoint.address).collect();
-    addresses.sort();
-    addresses.dedup();
-    let shown: Vec<_> = addresses.iter().take(MAX_LISTED).map(ToString::to_string).collect();
+    let is_v6_only =
+        |it: &Endpoint| it.address.is_ipv6() && it.address.ip().is_unspecified() && !it.dual_stack;
+    let addresses: BTreeSet<_> =
+        listeners.iter().map(|it| (it.endpoint.address, is_v6_only(&it.endpoint))).collect();
+    let show = |(address, is_v6_only): &(SocketAddr, bool)| {
+        format!("{address}{}", if *is_v6_only { " (IPv6 only)" } else { "" })
+    };
+    let shown: Vec<_> = addresses.iter().take(MAX_LISTED).map(show).collect();
     let more = addresses.len().checked_sub(MAX_LISTED + 1).map(|rest| format!(" and {} more", rest + 1));
     let inside =
         if listeners.iter().all(|listener| listener.is_isolated) { " in its own network" } else { "" };

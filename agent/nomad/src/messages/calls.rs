@@ -101,7 +101,7 @@ outgoing! {
     pub struct TaskUsage {
         pub resource_usage: Usage,
         pub timestamp: i64,
-        /// Nomad has no such field. By resource, the percentage of the last 10 seconds in which a process waited for it.
+        /// Ours alone: the percentage of the last 10 seconds in which a process waited, by resource.
         pub pressure: BTreeMap<&'static str, f64>,
     }
 

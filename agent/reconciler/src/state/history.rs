@@ -78,6 +78,11 @@ impl Reconciler {
         }
         forgotten.into_iter().for_each(|id| self.forget(id));
         self.forget_job_counters();
+        let is_held_back =
+            |alloc: &Alloc| is_collected(alloc) && self.store.is_unwritten(&RecordId::Alloc(alloc.state.id));
+        if self.has_room_to_store() && self.allocs().any(is_held_back) {
+            self.collector.look_soon(now);
+        }
     }
 
     fn forget(&mut self, id: RecordId) {

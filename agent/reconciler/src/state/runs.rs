@@ -165,6 +165,5 @@ fn finish(started: Option<Started>, end: End) -> Finish {
         log_gap: end.pipes_unheld,
         oom_killed: end.oom_killed,
         causes: end.causes,
-        bad_program: None,
     }
 }

@@ -86,6 +86,18 @@ impl Controllers {
         }
     }
 
+    /// Lets a SIGKILL take effect. The freezer of version 1, which `docker pause` uses on a hybrid host, holds it back.
+    pub fn thaw(&self, cgroup: &Cgroup) -> crate::Result<()> {
+        let twins =
+            self.twins(cgroup).map(|(_, twin)| twin).filter(|twin| !twin.read("freezer.state").is_empty());
+        for twin in twins {
+            let all = twin.descendants()?.into_iter().map(|(inner, _)| inner).chain([twin]);
+            all.filter(|it| it.read("freezer.self_freezing").trim() == "1")
+                .try_for_each(|it| it.write("freezer.state", "THAWED"))?;
+        }
+        Ok(())
+    }
+
     /// Whether the freezer of either hierarchy holds the cgroup, or is about to.
     pub fn is_frozen(&self, cgroup: &Cgroup) -> bool {
         let is_frozen_in_v1 =

@@ -22,6 +22,7 @@ pub fn step(verb: &str, rest: &str) -> Option<io::Result<()>> {
         // Standard input is a pidfd.
         "kill-stdin" => pidfd_send_signal(io::stdin(), named(parse(rest))).map_err(Into::into),
         "ignore" => set(rest, SigHandler::SigIgn),
+        "default" => set(rest, SigHandler::SigDfl),
         "handle" => set(rest, SigHandler::Handler(go_on)),
         "reraise" => set(rest, SigHandler::Handler(reraise)),
         "exit-on" => {

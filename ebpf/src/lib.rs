@@ -16,7 +16,7 @@ mod pins;
 mod ports;
 mod slots;
 
-pub use abi::{LEASES_PER_PORT, PROBE_MARK};
+pub use abi::{LEASES_PER_PORT, MAX_RUNS, PROBE_MARK};
 pub use causes::{CauseRecords, OomWakeups, Pauses};
 pub use error::Error;
 pub use feature::Feature;

@@ -26,7 +26,10 @@ macro_rules! paths {
 }
 
 paths! {
+    /// A link to the socket in `sockets`.
     api_socket = "api.sock";
+    /// A tmpfs, so that a new agent needs no free inode of the disk to listen.
+    sockets = "sockets";
     agent_pid = "agent.pid";
     supervisor_pid = "supervisor.pid";
     store = "state.db";
@@ -51,6 +54,9 @@ paths! {
     exit_journal = "records/exits.v1.json";
     /// Changes that the store could not take, for the next agent of this boot.
     unstored = "run/unstored-v1.json";
+    /// The job that the agent was working on when it crashed, and all such crashes of this boot.
+    crash_note = "run/crash-v1";
+    crashes = "run/crashes-v1.json";
     /// Where the latest agent read its configuration.
     config_record = "run/config-paths-v1.json";
     /// The end of each collected allocation's output.

@@ -136,6 +136,13 @@ pub struct Launch {
     pub search: Vec<PathBuf>,
 }
 
+impl Launch {
+    /// Whether a request to start this is within [`MAX_LINE`], with room for the run's id.
+    pub fn fits_in_a_request(&self) -> bool {
+        serde_json::to_vec(self).is_ok_and(|line| line.len() + 4096 <= MAX_LINE)
+    }
+}
+
 /// New mount, pid and IPC namespaces for the run. No host path here may pass through a symlink.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Sandbox {

@@ -4,7 +4,8 @@ use std::fs;
 
 use serde_json::{Value, json};
 use taskward_tests::{
-    Cluster, Consul, Job, Release, Signal, Task, Vault, assert_mentions, need, read, wait_for, wait_until,
+    Bystander, Cluster, Consul, Job, Release, Signal, Task, Vault, assert_mentions, need, read, wait_for,
+    wait_until,
 };
 
 use crate::idle;
@@ -181,4 +182,29 @@ fn identities_are_given_and_renewed_and_read_variables_under_acls() {
     cluster.start_agent();
     wait_until("the change", || read(directory.join("local/k")) == "2");
     cluster.await_why("nosy", &["the variable \"private\"", "Permission denied"]);
+}
+
+#[test]
+fn thousands_of_watches_leave_the_session_whole_and_a_job_past_a_limit_fails_alone() {
+    let cluster = need!(Cluster::start(""));
+    cluster.register(Bystander::job(&cluster));
+    let bystander = Bystander::adopt(&cluster);
+    // Each task asks with its own identity, so these are 2,400 watches: more than one job may keep open.
+    let text = r#"{{ range $n := loop 600 }}{{ nomadVarExists (printf "nomad/jobs/many/%d" $n)  }}{{ end }}"#;
+    let task = idle().template("local/seen", text, "change_mode = \"noop\"");
+    cluster.register(Job::service("many", task).with("count = 4"));
+    let allocs = cluster.await_placed("many", 4, "running");
+    let files: Vec<_> = allocs.iter().map(|alloc| cluster.alloc_dir(alloc).join("main/local/seen")).collect();
+    let before = read(&files[0]);
+
+    cluster.nomad(&["var", "put", "nomad/jobs/many/599", "a=b"]).success();
+    cluster.register(Job::batch("long", idle().with(&format!("env {{ V = {:?} }}", "v".repeat(140_000)))));
+
+    wait_until("every task to see the variable", || files.iter().all(|file| read(file) != before));
+    assert_mentions!(
+        cluster.await_one("long", "failed").main().only("Setup Failure").display_message,
+        "V is longer than"
+    );
+    assert_eq!(cluster.sessions(), 1);
+    bystander.assert_unharmed();
 }

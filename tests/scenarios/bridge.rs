@@ -5,7 +5,7 @@ use std::net::{Ipv4Addr, UdpSocket};
 use std::os::unix::fs::symlink;
 
 use taskward_tests::{
-    Driver, Engine, Job, Missing, Node, Signal, Task, add_address, assert_mentions, await_answer,
+    Bystander, Driver, Engine, Job, Missing, Node, Signal, Task, add_address, assert_mentions, await_answer,
     await_datagram, call, mounts_under, need, program, read, wait_until, write_executable,
 };
 
@@ -280,4 +280,51 @@ fn without_the_plugins_a_bridge_is_refused_by_name() {
         "\"loopback\" is not in /nowhere",
         "cni_path"
     );
+}
+
+#[test]
+fn rules_that_a_firewall_reload_has_removed_are_restored_once_with_an_event() {
+    let node = need!(node(""));
+    node.start_agent();
+    let bystander = Bystander::start(&node);
+    node.submit(web(&node, "web"));
+    node.submit(Job::service("other", Task::shell("exec sleep 1000")).bridged().dynamic_ports(2));
+    let (address, sender) = (format!("{HOST}:8080"), UdpSocket::bind((HOST, 0)).unwrap());
+    assert_eq!(await_answer(&address), "web");
+    node.await_status("other", "running");
+    let listed = || {
+        let mut lines: Vec<_> =
+            rules(&node).lines().filter(|line| line.starts_with("-A")).map(String::from).collect();
+        lines.sort();
+        lines
+    };
+    let (before, pid) = (listed(), node.puppet("web").pid());
+    let shell =
+        |script| node.spawn(node.outsider("/bin/sh".as_ref()).args(["-ec", script])).finish().success();
+    let notices = || node.alloc("web").events("Task hook message").len();
+
+    // The first reload comes while no agent runs, and a datagram is sent while no rule forwards it.
+    let _ = node.end_agent(Signal::SIGKILL);
+    shell("printf '*nat\\nCOMMIT\\n*filter\\n:FORWARD DROP\\nCOMMIT\\n' | iptables-restore");
+    shell("iptables -A INPUT -m conntrack --ctstate ESTABLISHED -j ACCEPT");
+    sender.send_to(b"lost", &address).unwrap();
+    assert_eq!(call(&address), None);
+    node.start_agent();
+    assert_eq!([await_answer(&address), await_datagram(&sender, &address)], ["web", "web"]);
+    assert_mentions!(
+        node.await_event("web", "Task hook message").display_message,
+        "firewall",
+        "are restored"
+    );
+    shell("iptables -F INPUT");
+    assert_eq!(listed(), before);
+
+    for damage in ["iptables -t nat -F PREROUTING", "iptables -t nat -F", "iptables -F CNI-FORWARD"] {
+        shell(damage);
+        wait_until("the rules to return", || listed() == before);
+    }
+    assert_eq!((node.puppet("web").pid(), notices()), (pid, 1));
+    bystander.assert_unharmed();
+    ["web", "other"].into_iter().for_each(|job| _ = node.cli(&["stop", job]).success());
+    await_no_trace(&node);
 }

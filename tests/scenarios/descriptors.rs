@@ -1,43 +1,33 @@
 //! The limit on open files.
 
-use std::os::unix::process::CommandExt;
-
-use rustix::process::{Resource, Rlimit, setrlimit};
+use rustix::process::Resource;
 use taskward_tests::{Job, Node, Signal, Task, assert_mentions, need};
 
-fn start_agent(node: &Node, limit: u64) {
-    let mut command = node.command(&["agent"]);
-    let limit = Rlimit { current: Some(limit), maximum: Some(limit) };
-    // SAFETY: between fork and exec this makes one system call.
-    unsafe { command.pre_exec(move || Ok(setrlimit(Resource::Nofile, limit)?)) };
-    node.spawn_agent(&mut command);
-    node.await_agent();
-}
-
 #[test]
-fn near_the_limit_new_tasks_are_refused_and_running_ones_kept() {
+fn near_the_limit_new_tasks_wait_and_running_ones_restart_and_are_replaced() {
     let node = need!(Node::new());
     // Room for 12.
-    start_agent(&node, 200);
-    node.submit(Job::service("web", node.puppet_task("web")).restart(5, "0s", "1h", "fail"));
+    node.start_agent_with_limit(Resource::Nofile, 200);
+    let web = |task: Task| Job::service("web", task).restart(5, "0s", "1h", "fail");
+    node.submit(web(node.puppet_task("web")));
     node.await_status("web", "running");
-    node.submit(Job::service("many", Task::shell("exec sleep 1000")).with("count = 50"));
-    node.await_count("many", 11, "running");
-    let refused = node.await_count("many", 39, "failed");
-    assert_mentions!(
-        refused[0].main().only("Driver Failure").display_message,
-        "room for 12 tasks",
-        "ulimit -Hn"
-    );
 
+    node.submit(Job::service("many", Task::shell("exec sleep 1000")).with("count = 50"));
+
+    node.await_count("many", 11, "running");
+    node.await_why("many", &["room for 12 tasks", "ulimit -Hn", "starts by itself"]);
     let _ = node.end_agent(Signal::SIGKILL);
-    start_agent(&node, 200);
+    node.start_agent_with_limit(Resource::Nofile, 200);
     node.puppet("web").ends("exit 1");
     node.await_alloc("web", "restart", |alloc| alloc.events("Started").len() == 2);
+    node.submit(web(node.puppet_task("next")));
+    node.puppet("next").process();
     node.submit(Job::batch("late", Task::shell("true")));
-    node.await_status("late", "failed");
+    node.await_why("late", &["room for 12 tasks"]);
+    node.await_count("many", 39, "pending");
     node.cli(&["stop", "many"]).success();
-    node.run_short_job("after");
+    node.await_status("late", "complete");
+    node.await_count("many", 50, "complete");
 }
 
 #[test]

@@ -26,6 +26,7 @@ mod kernel;
 mod leases;
 mod load;
 mod logs;
+mod neighbours;
 mod noisy_restarts;
 mod one_copy;
 mod operator;

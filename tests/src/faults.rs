@@ -97,3 +97,13 @@ pub fn bind_mount(source: &Path, target: &Path) -> Result<(), Missing> {
 pub fn unmount(target: &Path) {
     umount2(target, MntFlags::MNT_DETACH).expect("unmount");
 }
+
+/// Fills a new directory with empty files until a small disk has no inode left.
+#[track_caller]
+pub fn fill_inodes(directory: &Path) {
+    let created = (0..5000).map(|index| File::create(directory.join(index.to_string())).map(drop));
+    let error = std::fs::create_dir(directory)
+        .and_then(|()| created.collect::<io::Result<()>>())
+        .expect_err("a small disk");
+    assert_eq!(error.kind(), io::ErrorKind::StorageFull);
+}

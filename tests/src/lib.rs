@@ -10,11 +10,13 @@
 //! | `TASKWARD_NOMAD`, `TASKWARD_NOMAD_OLD` | The two releases of Nomad that a [`Cluster`] runs |
 //! | `TASKWARD_CONSUL`, `_VAULT`, `_NGINX`, `_PROMETHEUS`, `_PROMTOOL` | Those programs |
 //! | `TASKWARD_REGISTRY` | `docker-registry`, if not on the path |
-//! | `TASKWARD_TEST_TIMEOUT` | Multiplies every deadline |
+//! | `TASKWARD_TEST_PATIENCE` | Multiplies every deadline |
 //! | `CI` | A test that cannot run here fails |
 
+mod bystander;
 mod cgroup;
 mod cluster;
+pub mod edges;
 mod engine;
 mod faults;
 mod http;
@@ -37,15 +39,16 @@ use std::io::Write;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
+pub use bystander::Bystander;
 pub use cgroup::Cgroup;
 pub use cluster::{Cluster, Release};
 pub use engine::{Engine, IMAGE};
-pub use faults::{Blocker, bind_mount, fill, mount_small_disk, unmount};
+pub use faults::{Blocker, bind_mount, fill, fill_inodes, mount_small_disk, unmount};
 pub use http::Endpoint;
 pub use job::{Driver, Job, Task};
 pub use namespace::{add_address, ipv6, set_ephemeral_ports};
 pub use nix::sys::signal::Signal;
-pub use node::{Node, mounts_under};
+pub use node::{Node, limited, mounts_under};
 pub use process::{Outcome, Process, Running};
 pub use proxy::Proxy;
 pub use puppet::Puppet;

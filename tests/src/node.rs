@@ -4,6 +4,7 @@ use std::any::Any;
 use std::cell::{Cell, RefCell};
 use std::fs::{self, File, Permissions};
 use std::os::unix::fs::{PermissionsExt, symlink};
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::{PoisonError, RwLock};
@@ -11,6 +12,7 @@ use std::time::Duration;
 
 use nix::mount::{MntFlags, umount2};
 use nix::sys::signal::Signal;
+use rustix::process::{Resource, Rlimit, setrlimit};
 
 use crate::namespace::{PidNamespace, isolate_network};
 use crate::wait::DEADLINE;
@@ -229,6 +231,13 @@ impl Node {
         self.await_agent();
     }
 
+    /// Starts an agent under a resource limit.
+    #[track_caller]
+    pub fn start_agent_with_limit(&self, resource: Resource, most: u64) {
+        self.spawn_agent(limited(&mut self.command(&["agent"]), resource, most));
+        self.await_agent();
+    }
+
     pub fn spawn_agent(&self, command: &mut Command) {
         let agent = self.spawn(command);
         self.agent_logs.borrow_mut().push(agent.stderr.clone());
@@ -380,6 +389,12 @@ impl Drop for Node {
             self.root
         );
     }
+}
+
+pub fn limited(command: &mut Command, resource: Resource, most: u64) -> &mut Command {
+    let limit = Rlimit { current: Some(most), maximum: Some(most) };
+    // SAFETY: between fork and exec this makes one system call.
+    unsafe { command.pre_exec(move || Ok(setrlimit(resource, limit)?)) }
 }
 
 /// The mount points at or beneath a path, oldest first.

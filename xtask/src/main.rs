@@ -8,6 +8,7 @@ mod demo;
 mod docker;
 mod ebpf;
 mod executables;
+mod fuzz;
 mod host;
 mod nomad;
 mod package;
@@ -32,6 +33,8 @@ enum Task {
     Compare(compare::Args),
     /// Take a narrated tour
     Demo(demo::Args),
+    /// Fuzz the parsers of job files, the configuration, interpolation and the wire
+    Fuzz(fuzz::Args),
     /// Build a .deb and a tarball
     Package(package::Args),
     /// Install, upgrade and remove the packages under real systemd, on Debian in QEMU
@@ -51,6 +54,7 @@ fn main() -> ExitCode {
         Task::Chaos(args) => chaos::run(&args),
         Task::Compare(args) => compare::run(&args),
         Task::Demo(args) => demo::run(&args),
+        Task::Fuzz(args) => fuzz::run(&args),
         Task::Package(args) => package::run(&args),
         Task::Systemd => vm::systemd::run(),
         Task::Test(args) => test::run(&args),

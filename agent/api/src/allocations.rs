@@ -13,13 +13,11 @@ use taskward_model::ports::PortKind;
 use taskward_nomad::messages::calls::AllocUsage;
 use taskward_operations::{Operations, views};
 
+use crate::answers::Turn;
 use crate::error::{Error, Result};
 use crate::job_views::{self, set};
-use crate::query::{Scope, Selection, large};
+use crate::query::{Scope, Selection};
 use crate::rollouts;
-
-/// Nomad's default. As in Nomad, nothing enforces it.
-const DEFAULT_DISK_MB: u64 = 300;
 
 pub async fn list(
     State(api): State<Operations>,
@@ -28,6 +26,7 @@ pub async fn list(
     Query(selection): Query<Selection>,
 ) -> Result<(HeaderMap, Response)> {
     let key = job.map(|Path(id)| scope.key(id));
+    let turn = Turn::for_state(key.as_ref()).await?;
     let mut found = api.allocations(key.as_ref()).await?;
     // Nomad's CLI may drop an id's dashes.
     let prefix = selection.prefix.replace('-', "");
@@ -35,15 +34,17 @@ pub async fn list(
         scope.covers(&alloc.namespace)
             && (prefix.is_empty() || alloc.id.0.simple().to_string().starts_with(&prefix))
     });
-    Ok((selection.page(&mut found, |alloc| alloc.id.to_string()), large(found).await?))
+    Ok((selection.page(&mut found, |alloc| alloc.id.to_string()), turn.answer(|| found).await?))
 }
 
 pub async fn read(State(api): State<Operations>, Path(id): Path<AllocId>) -> Result<Response> {
-    large(whole(&api, id).ok_or_else(|| Error::no_alloc(id))?).await
+    let job = api.reconciler.read().alloc(id).map(|alloc| alloc.state.job.clone());
+    let turn = Turn::for_source(&job.ok_or_else(|| Error::no_alloc(id))?).await?;
+    turn.answer(whole(&api, id).ok_or_else(|| Error::no_alloc(id))?).await
 }
 
 /// The full allocation: its list entry, plus its job and its resources.
-fn whole(api: &Operations, id: AllocId) -> Option<Value> {
+fn whole(api: &Operations, id: AllocId) -> Option<impl FnOnce() -> Value + use<>> {
     let reconciler = api.reconciler.read();
     let stored = reconciler.stored_alloc(id)?;
     let (alloc, item) = (stored.alloc, views::allocation(&api.host, &stored));
@@ -70,8 +71,7 @@ fn whole(api: &Operations, id: AllocId) -> Option<Value> {
         })
     };
     let tasks: BTreeMap<_, _> = group.tasks.iter().map(|(name, task)| (name, resources(task))).collect();
-    let written = source["TaskGroups"].as_array()?.iter().find(|written| written["Name"] == group.name.0)?;
-    let disk = written["EphemeralDisk"]["SizeMB"].as_u64().unwrap_or(DEFAULT_DISK_MB);
+    let disk = group.disk_mb;
     let next = job.allocs.iter().find(|other| other.state.previous == Some(id));
 
     let mut json = json!(item);
@@ -80,10 +80,13 @@ fn whole(api: &Operations, id: AllocId) -> Option<Value> {
     let rest = json!({
         "EvalID": rollouts::eval_id(&record.key, record.version), "DeploymentID": rollouts::deployment_id(record),
         "NextAllocation": next.map(|next| next.state.id), "Metrics": {"NodesEvaluated": 1},
-        "Resources": {"DiskMB": disk}, "TaskResources": tasks, "Job": source,
+        "Resources": {"DiskMB": disk}, "TaskResources": tasks,
     });
     set(&mut json, rest);
-    Some(json)
+    Some(move || {
+        json["Job"] = source();
+        json
+    })
 }
 
 pub async fn stats(State(api): State<Operations>, Path(id): Path<AllocId>) -> Result<Json<AllocUsage>> {

@@ -25,6 +25,8 @@ const TO_SEND: Duration = Duration::from_secs(5);
 /// connection has closed by then.
 const TO_READ: Duration = Duration::from_secs(10);
 
+const SMALL_BODY_BYTES: u64 = 128 << 10;
+
 #[derive(Clone, Copy)]
 pub struct Bounds {
     /// The most clients at once. Others wait in the listen queue, so that they cannot use up our descriptors.
@@ -93,7 +95,11 @@ async fn serve_connection(
 }
 
 async fn answer(router: Router, request: Request<Incoming>, bounds: Bounds) -> Result<Response> {
+    /// Bodies are read whole, so only a few large ones are taken at a time.
+    static LARGE_BODIES: Semaphore = Semaphore::const_new(8);
     let (head, body) = request.into_parts();
+    let size = body.size_hint().upper().unwrap_or(u64::MAX).min(bounds.body_bytes as u64);
+    let _turn = if size > SMALL_BODY_BYTES { LARGE_BODIES.acquire().await.ok() } else { None };
     let body = timeout(TO_SEND, Limited::new(body, bounds.body_bytes).collect()).await.map_err(|_| {
         Error::new(StatusCode::REQUEST_TIMEOUT, format!("the body did not come within {TO_SEND:?}"))
     })?;

@@ -55,6 +55,11 @@ fn notes(api: &Operations, state: &JobState<'_>) -> (Option<DeploymentStatus>, V
         notes.push(Note { kind, text, advice: Some(advice.to_owned()).filter(|advice| !advice.is_empty()) })
     };
 
+    if let Some(reason) = job.current.set_aside.as_ref().filter(|_| !record.stopped) {
+        let advice =
+            "Nothing of it is started. Submit the job again to have it tried anew, and report this as a bug.";
+        note(NoteKind::Unplaced, format!("it is set aside, because {reason}"), advice);
+    }
     match &record.origin {
         Origin::Reverted(version) => note(
             NoteKind::Info,

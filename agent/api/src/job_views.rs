@@ -1,9 +1,11 @@
 //! A job in Nomad's JSON: as an item of a list, as a summary, and whole.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use serde_json::{Value, json};
 use taskward_model::ids::GroupName;
+use taskward_model::job::Job;
 use taskward_model::lifecycle::{ClientStatus, JobVersion};
 use taskward_model::planner::{Deployment, Hold};
 use taskward_operations::types::{ChildrenSummary, GroupSummary, JobStub, JobSummary};
@@ -74,19 +76,28 @@ pub fn summary(state: &JobState<'_>) -> JobSummary {
     }
 }
 
-/// The job as it was submitted, plus its state and the defaults that Nomad's CLI relies on.
-pub fn whole(state: &JobState<'_>, record: &JobRecord, version: &JobVersion) -> Value {
-    let (job, mut json) = (&version.job, Value::clone(&record.source));
-    set(
-        &mut json,
-        json!({
-            "ID": job.key.id, "Name": job.name, "Namespace": job.key.namespace, "Region": job.region,
-            "Type": job.kind.as_str(), "Priority": priority(record), "Datacenters": job.datacenters,
-            "NodePool": job.node_pool, "ParentID": parent(version), "Status": views::job_status(state.status),
-            "Stop": record.stopped, "Version": record.shown_version(), "SubmitTime": record.submitted,
-            "Stable": record.deployment == Some(Deployment::Successful),
-        }),
-    );
+/// The job as it was submitted, plus its state and the defaults that Nomad's CLI relies on. Copying a large job takes
+/// long, so that is left to the function that this returns.
+pub fn whole(
+    state: &JobState<'_>,
+    record: &JobRecord,
+    version: &Arc<JobVersion>,
+) -> impl FnOnce() -> Value + use<> {
+    let job = &version.job;
+    let fields = json!({
+        "ID": job.key.id, "Name": job.name, "Namespace": job.key.namespace, "Region": job.region,
+        "Type": job.kind.as_str(), "Priority": priority(record), "Datacenters": job.datacenters,
+        "NodePool": job.node_pool, "ParentID": parent(version), "Status": views::job_status(state.status),
+        "Stop": record.stopped, "Version": record.shown_version(), "SubmitTime": record.submitted,
+        "Stable": record.deployment == Some(Deployment::Successful),
+    });
+    let (source, version) = (Arc::clone(&record.source), Arc::clone(version));
+    move || with_defaults(&source, fields, &version.job)
+}
+
+fn with_defaults(source: &Value, fields: Value, job: &Job) -> Value {
+    let mut json = source.clone();
+    set(&mut json, fields);
     if let (Some(periodic), Some(written)) = (&job.periodic, json.get_mut("Periodic")) {
         set(written, json!({"Enabled": periodic.enabled, "SpecType": "cron"}));
     }

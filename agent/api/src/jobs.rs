@@ -14,10 +14,12 @@ use taskward_operations::Operations;
 use taskward_operations::types::{Accepted, Failure, JobStub, JobSummary};
 use taskward_reconciler::store::Origin;
 use taskward_reconciler::{Change, Command};
-use tokio::task::spawn_blocking;
+use taskward_runtime::blocking::PARSING;
+use taskward_runtime::clock;
 
+use crate::answers::Turn;
 use crate::error::{Error, Result};
-use crate::query::{Scope, Selection, large};
+use crate::query::{Scope, Selection};
 use crate::{admission, job_report, job_views, rollouts};
 
 pub async fn list(
@@ -25,6 +27,7 @@ pub async fn list(
     Extension(scope): Extension<Scope>,
     Query(selection): Query<Selection>,
 ) -> Result<(HeaderMap, Response)> {
+    let turn = Turn::for_state(None).await?;
     api.reconciler.send(Command::CheckSupervisor).await?;
     let mut jobs: Vec<JobStub> =
         api.reconciler.read().job_states().map(|job| job_views::stub(&job)).collect();
@@ -34,7 +37,7 @@ pub async fn list(
         "default" => format!("{} ", job.id),
         other => format!("{} {other}", job.id),
     };
-    Ok((selection.page(&mut jobs, key), large(jobs).await?))
+    Ok((selection.page(&mut jobs, key), turn.answer(|| jobs).await?))
 }
 
 pub async fn read(
@@ -43,12 +46,13 @@ pub async fn read(
     Extension(scope): Extension<Scope>,
 ) -> Result<Response> {
     let key = scope.key(id);
+    let turn = Turn::for_source(&key).await?;
     let job = api
         .reconciler
         .read()
         .job_state(&key)
         .map(|job| job_views::whole(&job, &job.entry.record, &job.entry.current));
-    large(job?).await
+    turn.answer(job?).await
 }
 
 pub async fn summary(
@@ -66,9 +70,11 @@ pub async fn report(
     Extension(scope): Extension<Scope>,
 ) -> Result<Response> {
     let key = scope.key(id);
+    let turn = Turn::for_state(Some(&key)).await?;
     api.reconciler.send(Command::CheckSupervisor).await?;
     api.reconciler.send(Command::PlanNow(key.clone())).await?;
-    large(job_report::report(&api, &key)?).await
+    let report = job_report::report(&api, &key)?;
+    turn.answer(|| report).await
 }
 
 /// Fields that may accompany the job in a submission, and would change its meaning.
@@ -112,10 +118,11 @@ pub async fn submit(
 ) -> Result<Json<Accepted>> {
     let node = api.clone();
     // A large job takes long enough to read that it would delay others.
-    let read = spawn_blocking(move || -> Result<_> {
+    let read = PARSING.run(move || -> Result<_> {
         let source = parse(&body, &scope)?;
         let (job, mut findings) = Job::read_with_drivers(&source, &node.drivers.names());
         findings.extend(admission::check(&node, &job, &source));
+        job.precompute(&node.host.node().facts, clock::now().wall);
         Ok((source, job, findings))
     });
     let (source, job, findings) = read.await.map_err(Error::internal)??;

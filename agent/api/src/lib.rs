@@ -4,6 +4,7 @@
 
 mod admission;
 mod allocations;
+mod answers;
 mod connection;
 mod control;
 mod error;
@@ -24,7 +25,8 @@ mod routes;
 mod variables;
 mod why;
 
-use std::os::unix::fs::PermissionsExt;
+use std::fs::DirBuilder;
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
@@ -86,7 +88,8 @@ impl Listeners {
     }
 }
 
-/// The socket is created where only root can reach it, and moved into place once its mode is set.
+/// The socket is created where only root can reach it, and moved into place once its mode is set. It is in memory, and
+/// `api.sock` is a lasting link to it, so this needs no free inode of the disk.
 fn bind_api(host: &Host) -> Result<std::os::unix::net::UnixListener> {
     let group = host.config.taskward.api_group.as_deref().map(|name| {
         let group = nix::unistd::Group::from_name(name)?;
@@ -99,7 +102,10 @@ fn bind_api(host: &Host) -> Result<std::os::unix::net::UnixListener> {
     });
     let group = group.transpose()?;
 
-    let hidden = host.layout.records().join("api.sock");
+    let (sockets, link) = (host.layout.sockets(), host.layout.api_socket());
+    let (private, socket) = (sockets.join("private"), sockets.join("api.sock"));
+    let hidden = private.join("api.sock");
+    DirBuilder::new().recursive(true).mode(0o700).create(&private).on("create", &private)?;
     let _ = std::fs::remove_file(&hidden);
     let listener =
         with_socket_path("listen on", &hidden, |path| std::os::unix::net::UnixListener::bind(path))?;
@@ -107,7 +113,12 @@ fn bind_api(host: &Host) -> Result<std::os::unix::net::UnixListener> {
     let mode = std::fs::Permissions::from_mode(if group.is_some() { 0o660 } else { 0o600 });
     std::os::unix::fs::chown(&hidden, None, group)
         .and_then(|()| std::fs::set_permissions(&hidden, mode))
-        .and_then(|()| std::fs::rename(&hidden, host.layout.api_socket()))
-        .on("create", host.layout.api_socket())?;
+        .and_then(|()| std::fs::rename(&hidden, &socket))
+        .on("create", &socket)?;
+    let target = socket.strip_prefix(host.layout.root())?;
+    if !std::fs::read_link(&link).is_ok_and(|found| found == target) {
+        let _ = std::fs::remove_file(&link);
+        std::os::unix::fs::symlink(target, &link).on("create", &link)?;
+    }
     Ok(listener)
 }

@@ -2,11 +2,10 @@
 
 use std::time::Duration;
 
-use axum::Json;
 use axum::extract::{FromRequest, Query, Request, State};
 use axum::http::{HeaderMap, HeaderValue, Method, Uri};
 use axum::middleware::Next;
-use axum::response::{IntoResponse, Response};
+use axum::response::Response;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
@@ -150,9 +149,4 @@ impl<S: Sync + Send, T: DeserializeOwned> FromRequest<S> for Body<T> {
             .map(Self)
             .map_err(|error| Error::invalid(format!("read the body: {error}")))
     }
-}
-
-/// Encoding thousands of allocations takes long enough to delay others.
-pub async fn large(value: impl serde::Serialize + Send + 'static) -> Result<Response> {
-    tokio::task::spawn_blocking(move || Json(value).into_response()).await.map_err(Error::internal)
 }

@@ -20,9 +20,10 @@ use taskward_operations::{Operations, views};
 use taskward_reconciler::store::JobRecord;
 use taskward_reconciler::{JobState, Reconciler};
 
+use crate::answers::Turn;
 use crate::error::{Error, Result};
 use crate::job_views;
-use crate::query::{Scope, large};
+use crate::query::Scope;
 
 fn derived_id(kind: &str, key: &JobKey, version: u64) -> String {
     let digest = Sha256::digest(format!("{kind}\0{}\0{}\0{version}", key.namespace, key.id));
@@ -59,6 +60,12 @@ impl<'a> Rollout<'a> {
 
     fn allocs(&self) -> impl Iterator<Item = &'a Alloc> {
         self.job.allocs.iter().copied().filter(|alloc| alloc.state.version == self.record.version)
+    }
+
+    /// An earlier version is known only while an allocation has it, since reading a large job again would take long.
+    fn groups(&self) -> &'a [Group] {
+        let mut versions = [&self.job.entry.current].into_iter().chain(self.allocs().map(|alloc| &alloc.job));
+        versions.find(|it| it.version == self.record.version).map_or(&[], |it| &it.job.groups)
     }
 
     fn evaluation(&self) -> Value {
@@ -99,7 +106,7 @@ impl<'a> Rollout<'a> {
         Some(json!({
             "ID": deployment_id(record), "Namespace": record.key.namespace, "JobID": record.key.id,
             "JobVersion": record.shown_version(), "Status": status, "StatusDescription": description,
-            "TaskGroups": self.progress(&record.read().job.groups),
+            "TaskGroups": self.progress(self.groups()),
         }))
     }
 
@@ -147,11 +154,13 @@ pub async fn deployment(State(api): State<Operations>, Path(id): Path<String>) -
 }
 
 pub async fn allocations(State(api): State<Operations>, Path(id): Path<String>) -> Result<Response> {
+    let job = find(&api, id.clone(), |_, rollout| Some(rollout.record.key.clone()))?;
+    let turn = Turn::for_state(Some(&job)).await?;
     let found = find(&api, id, |reconciler, rollout| {
         let stored = rollout.allocs().filter_map(|alloc| reconciler.stored_alloc(alloc.state.id));
         Some(stored.map(|stored| views::allocation(&api.host, &stored)).collect::<Vec<_>>())
-    });
-    large(found?).await
+    })?;
+    turn.answer(|| found).await
 }
 
 pub async fn evaluations(

@@ -10,7 +10,7 @@ use std::time::Duration;
 use serde_json::{Value, json};
 use taskward_model::cores::Cores;
 use taskward_model::ids::{DeploymentId, GroupName, JobId, TaskName};
-use taskward_model::job::{Job, Kind, Severity};
+use taskward_model::job::{Job, Kind, Severity, limits};
 use taskward_model::lifecycle::{Assignment, HealthRule};
 use taskward_model::ports::{Port, PortKind};
 use taskward_nomad::messages::allocs::Allocation;
@@ -56,6 +56,9 @@ pub fn assigned(alloc: Allocation) -> Option<Assigned> {
     refusals.extend(payload.as_ref().err().map(|error| format!("read the payload: {error}")));
     refusals.extend(ports.as_ref().err().cloned());
     refusals.dedup();
+    // Every later agent reads what is stored, so a job that is refused, perhaps for its size, is stored only in outline.
+    let source = if refusals.is_empty() { source } else { limits::outline(&source) };
+    let job = if refusals.is_empty() { job } else { Job::read_stored(&source) };
 
     let server_status = server_status(&alloc);
     let stop = match (&*alloc.desired_status, &*alloc.desired_description) {

@@ -10,10 +10,9 @@ use std::path::{Path, PathBuf};
 use bollard::models::ImageConfig;
 use rustix::mount::MountFlags;
 use serde_json::{Value, json};
-use taskward_model::environment::Variables;
+use taskward_model::environment::{self, MAX_TOTAL, Variables};
 use taskward_model::job::docker::Settings;
 use taskward_runtime::context::TaskContext;
-use taskward_runtime::error::{MAX_ARGUMENT_BYTES, StartError};
 use taskward_runtime::paths::DEFAULT_PATH;
 use taskward_runtime::staging;
 use taskward_supervisor::ENTRYPOINT;
@@ -109,7 +108,7 @@ fn encode(lists: [&[String]; 3]) -> taskward_runtime::error::Result<Vec<u8>> {
     let items = |list: &[String]| list.iter().map(|item| format!("+{item}\0")).collect::<String>() + "\0";
     let file = lists.map(items).concat().into_bytes();
     // The program keeps a few nulls after the file.
-    if file.len() + 4 > MAX_ARGUMENT_BYTES { Err(StartError::TooLarge) } else { Ok(file) }
+    if file.len() + 4 > MAX_TOTAL { Err(environment::Error::TooLarge.into()) } else { Ok(file) }
 }
 
 /// Writes the program to its own tmpfs, because nothing in the staging directory may be executed.

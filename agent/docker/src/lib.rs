@@ -271,6 +271,7 @@ fn settings(
     let environment = context.inner_environment(&node, Default::default(), address);
     let settings = config.expand(&|text| environment.expand_config(text)).map_err(Error::from)?;
     policy::admit(&context.host, &settings, Some(context))?;
+    environment.check()?;
     Ok((settings, environment.variables))
 }
 

@@ -23,7 +23,6 @@ use taskward_runtime::task_path::TaskPath;
 use taskward_runtime::{account, allocdir, staging};
 use taskward_supervisor::exec::Ends;
 use taskward_supervisor::protocol::{Bind, Launch, Sandbox};
-use tokio::task::spawn_blocking;
 
 use crate::{command, host_names, overlay, process};
 
@@ -55,13 +54,11 @@ impl Driver for Exec {
     }
 
     async fn mount(&self, context: &TaskContext) -> Result<Vec<Bind>> {
-        let context = context.clone();
-        spawn_blocking(move || mounts(&context, context.address())).await?
+        process::blocking(context, |context| mounts(context, context.address())).await
     }
 
     async fn prepare(&self, context: &TaskContext, mounts: Vec<Bind>) -> Result<Prepared> {
-        let context = context.clone();
-        let mut launch = spawn_blocking(move || launch(&context)).await??;
+        let mut launch = process::blocking(context, launch).await?;
         launch.sandbox = launch.sandbox.map(|sandbox| Sandbox { binds: mounts, ..sandbox });
         Ok(Prepared::Launch(Box::new(launch)))
     }

@@ -2,12 +2,15 @@
 
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
 
-use taskward_model::environment::Environment;
+use taskward_model::environment::{self, Environment, MAX_TOTAL};
 use taskward_model::job::{Command, DriverName, NetworkMode};
+use taskward_runtime::budget::Budget;
 use taskward_runtime::context::TaskContext;
+use taskward_runtime::crashes::{Subject, attribute};
 use taskward_runtime::driver::Fingerprint;
-use taskward_runtime::error::{MAX_ARGUMENT_BYTES, Result, StartError};
+use taskward_runtime::error::{Result, StartError};
 use taskward_runtime::host::Host;
 use taskward_runtime::paths::DEFAULT_PATH;
 use taskward_runtime::resources::log_spec;
@@ -36,14 +39,8 @@ pub fn launch(
     denied: &[String],
 ) -> Result<Launch> {
     let mut arguments = Vec::new();
-    let mut bytes: usize = environment.variables.iter().map(|(name, value)| name.len() + value.len()).sum();
     for argument in [&config.command].into_iter().chain(&config.args) {
-        let argument = environment.expand_config(argument)?;
-        bytes += argument.len() + 1;
-        if bytes > MAX_ARGUMENT_BYTES {
-            return Err(StartError::TooLarge);
-        }
-        arguments.push(argument);
+        arguments.push(environment.expand_config(argument)?);
     }
     let directory = match &config.work_dir {
         Some(path) => PathBuf::from(environment.expand_config(path)?),
@@ -54,6 +51,9 @@ pub fn launch(
     }
     environment.deny(&config.denied_envvars);
     environment.deny(denied);
+    if environment.check()? + arguments.iter().map(|argument| argument.len() + 1).sum::<usize>() > MAX_TOTAL {
+        return Err(environment::Error::TooLarge.into());
+    }
 
     let id = context.alloc.state.id;
     Ok(Launch {
@@ -71,6 +71,20 @@ pub fn launch(
         sandbox: None,
         search: Vec::new(),
     })
+}
+
+/// Runs work that may block on the filesystems that a task names. One job cannot take all of the runtime's threads.
+pub async fn blocking<T: Send + 'static>(
+    context: &TaskContext,
+    work: impl FnOnce(&TaskContext) -> Result<T> + Send + 'static,
+) -> Result<T> {
+    static THREADS: LazyLock<Budget> = LazyLock::new(|| Budget::new(16));
+    let (permit, context) = (THREADS.take(&context.alloc.family()).await, context.clone());
+    let work = move || {
+        let _held = (permit, attribute(Subject::of(&context.alloc)));
+        work(&context)
+    };
+    tokio::task::spawn_blocking(work).await?
 }
 
 /// The directories in the task's `PATH`.

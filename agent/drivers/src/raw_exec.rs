@@ -17,7 +17,6 @@ use taskward_runtime::host::Host;
 use taskward_runtime::resources::check_pids;
 use taskward_supervisor::exec::Ends;
 use taskward_supervisor::protocol::{Bind, Launch};
-use tokio::task::spawn_blocking;
 
 use crate::{command, process};
 
@@ -43,12 +42,11 @@ impl Driver for RawExec {
     }
 
     async fn prepare(&self, context: &TaskContext, _mounts: Vec<Bind>) -> Result<Prepared> {
-        let context = context.clone();
-        let prepare = move || {
-            let mut launch = launch(&context)?;
-            find_program(&context, &mut launch).map(|()| Prepared::Launch(Box::new(launch)))
+        let prepare = |context: &TaskContext| {
+            let mut launch = launch(context)?;
+            find_program(context, &mut launch).map(|()| Prepared::Launch(Box::new(launch)))
         };
-        spawn_blocking(prepare).await?
+        process::blocking(context, prepare).await
     }
 
     async fn exec(

@@ -7,19 +7,22 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use taskward_model::ids::TaskName;
-use taskward_model::job::Script;
-use taskward_model::job::service::{Service, Status};
+use taskward_model::job::service::Status;
+use taskward_model::job::{Hook, Script};
 use taskward_model::lifecycle::{Alloc, Input, Phase, StopCause};
 use taskward_model::time::Span;
 use taskward_nomad::messages::calls::CheckResult;
 use taskward_runtime::blocking::AbortOnDrop;
 use taskward_runtime::context::TaskContext;
+use taskward_runtime::crashes::{Subject, on_behalf_of};
 use taskward_runtime::driver::Drivers;
+use taskward_runtime::error::StartError;
 use taskward_runtime::report::Reporter;
 use tokio::sync::watch;
 
 use crate::script;
 use crate::services::checks::{self, CheckContext, CheckOutcome, CheckSpec};
+use crate::services::due::DueServices;
 use crate::services::failing::FailingCheck;
 use crate::services::{self, Registration, Services};
 use crate::task_hooks::{HookRunner, Sources, States};
@@ -27,7 +30,10 @@ use crate::task_hooks::{HookRunner, Sources, States};
 #[derive(Default)]
 pub struct AllocHooks {
     runners: HashMap<TaskName, HookRunner>,
+    services: DueServices,
     checks: BTreeMap<String, RunningCheck>,
+    /// The runs of the running tasks. It is set once the allocation has had a service.
+    running: Option<watch::Sender<Vec<(TaskName, u32)>>>,
     /// The running change scripts. A later change replaces a script that is still running.
     scripts: HashMap<(TaskName, Vec<String>), AbortOnDrop>,
     /// The reasons, already reported, why some services are not registered.
@@ -43,6 +49,7 @@ struct RunningCheck {
 impl AllocHooks {
     pub fn is_empty(&self) -> bool {
         self.runners.is_empty()
+            && self.services.is_empty()
             && self.checks.is_empty()
             && self.scripts.is_empty()
             && self.problems.is_empty()
@@ -80,34 +87,49 @@ impl AllocHooks {
         drivers: &Drivers,
         reporter: &Reporter,
     ) -> Vec<Input> {
-        let id = alloc.state.id;
-        let (registrations, problems) = registrations(alloc, drivers);
-        let specs: Vec<CheckSpec> =
-            registrations.iter().flat_map(|registration| specs(alloc, registration)).collect();
-        registry.catalog.send_if_modified(|catalog| match registrations.is_empty() {
-            true => catalog.remove(&id).is_some(),
-            false => catalog.insert(id, registrations.clone()).is_none_or(|before| before != registrations),
-        });
-
-        self.checks.retain(|_, check| specs.contains(&check.spec));
-        for spec in specs {
-            self.checks.entry(spec.target.id.clone()).or_insert_with(|| {
-                let task =
-                    spec.target.check.task.as_ref().and_then(|task| drivers.running_context(alloc, task));
-                let (sender, outcome) = watch::channel(None);
-                let context = CheckContext {
-                    alloc: alloc.without_tasks(),
-                    reporter: reporter.clone(),
-                    drivers: drivers.clone(),
-                    task,
-                    outcome: sender,
-                };
-                let (registry, followed) = (Arc::clone(registry), spec.clone());
-                let follow = async move { checks::follow(&registry, context, followed).await };
-                RunningCheck { spec, outcome, _task: AbortOnDrop::spawn(follow) }
+        let runs = alloc.state.tasks.iter().filter(|(_, task)| task.phase == Phase::Running);
+        let runs: Vec<_> = runs.map(|(name, task)| (name.clone(), task.run)).collect();
+        let running = self.running.get_or_insert_default().clone();
+        let have_runs_changed = running.send_replace(runs) != *running.borrow();
+        if self.services.update(alloc, &registry.host.node(), drivers) || have_runs_changed {
+            let registrations: Vec<_> = self.services.registrations().cloned().collect();
+            registry.catalog.send_if_modified(|catalog| match registrations.is_empty() {
+                true => catalog.remove(&alloc.state.id).is_some(),
+                false => catalog
+                    .insert(alloc.state.id, registrations.clone())
+                    .is_none_or(|before| before != registrations),
             });
+            let (mut before, oldest) = (std::mem::take(&mut self.checks), oldest_main_task(alloc));
+            for spec in registrations.iter().flat_map(|registration| specs(alloc, registration, oldest)) {
+                let id = spec.target.id.clone();
+                let check = before.remove(&id).filter(|check| check.spec == spec).unwrap_or_else(|| {
+                    let (sender, outcome) = watch::channel(None);
+                    let context = CheckContext {
+                        alloc: alloc.without_tasks(),
+                        reporter: reporter.clone(),
+                        drivers: drivers.clone(),
+                        task: spec
+                            .target
+                            .check
+                            .task
+                            .as_ref()
+                            .and_then(|task| drivers.running_context(alloc, task)),
+                        running: running.subscribe(),
+                        outcome: sender,
+                    };
+                    let (registry, followed) = (Arc::clone(registry), spec.clone());
+                    let follow = async move { checks::follow(&registry, context, followed).await };
+                    RunningCheck {
+                        spec,
+                        outcome,
+                        _task: AbortOnDrop::spawn(on_behalf_of(Subject::of(alloc), follow)),
+                    }
+                });
+                self.checks.insert(id, check);
+            }
         }
 
+        let problems = self.services.problems();
         let mut lasting = alloc.group().into_iter().flat_map(|group| group.lasting_services());
         let pass = problems.is_empty()
             && lasting.all(|service| services::is_due(alloc, service))
@@ -166,34 +188,25 @@ pub fn has_hooks(alloc: &Alloc, task: &TaskName) -> bool {
     alloc.task(task).is_some_and(|task| task.hooks().next().is_some())
 }
 
-/// The services that are due, and why any of those cannot be registered.
-fn registrations(alloc: &Alloc, drivers: &Drivers) -> (Vec<Registration>, Vec<(TaskName, String)>) {
-    let (mut registrations, mut problems) = (Vec::new(), Vec::new());
-    let due = |service: &&Service| services::is_due(alloc, service);
-    for service in alloc.group().into_iter().flat_map(|group| &group.services).filter(due) {
-        let context_of = |task| drivers.context(alloc, task, alloc.state.tasks.get(task)?.run);
-        let Some(context) = service.owner.iter().chain(alloc.state.tasks.keys()).find_map(context_of) else {
-            continue;
-        };
-        match services::register(&context, service) {
-            Ok(registration) => registrations.push(registration),
-            Err(problem) => problems.push((context.name, format!("It is not registered, because {problem}"))),
-        }
-    }
-    (registrations, problems)
-}
-
 async fn change_script(drivers: Drivers, context: TaskContext, script: Script) {
     let (task, node) = (context.name.clone(), context.host.node());
-    let command = script.command.iter().map(|word| context.environment(&node).expand(word)).collect();
+    let (command, expanded) = {
+        let environment = context.environment(&node);
+        let command: Vec<_> = script.command.iter().map(|word| environment.expand(word)).collect();
+        (command, environment.check_expansion())
+    };
+    let result = match expanded {
+        Ok(()) => script::run(&drivers, &context, &command, script.timeout).await,
+        Err(error) => Err(StartError::from(error).into()),
+    };
     // The event omits the script's output, which may reveal the template's contents.
-    let failure = match tokio::time::timeout(script.timeout, script::run(&drivers, context.clone(), command))
-        .await
-    {
-        Ok(Ok((0, _))) => return context.tell(Input::Notice(task, "Its change script has run".into())).await,
-        Ok(Ok((code, _))) => format!("exited with {code}"),
-        Ok(Err(error)) => format!("failed: {error}"),
-        Err(_) => format!("took longer than {}", Span(script.timeout)),
+    let failure = match result {
+        Ok(Some((0, _))) => {
+            return context.tell(Input::Notice(task, "Its change script has run".into())).await;
+        }
+        Ok(Some((code, _))) => format!("exited with {code}"),
+        Ok(None) => format!("took longer than {}", Span(script.timeout)),
+        Err(error) => format!("failed: {error}"),
     };
     let input = match script.fail_on_error {
         true => {
@@ -204,22 +217,26 @@ async fn change_script(drivers: Drivers, context: TaskContext, script: Script) {
     context.tell(input).await;
 }
 
-fn specs<'a>(alloc: &'a Alloc, registration: &'a Registration) -> impl Iterator<Item = CheckSpec> + 'a {
-    registration.checks.iter().map(|target| {
-        let tasks = alloc
-            .state
-            .tasks
-            .iter()
-            .filter(|(name, _)| target.check.task.as_ref().is_none_or(|task| task == *name));
-        let runs = tasks
+/// The running main task that has been up longest.
+fn oldest_main_task(alloc: &Alloc) -> Option<&TaskName> {
+    let is_main = |name| alloc.task(name).is_some_and(|task| task.hook == Hook::Main);
+    let running =
+        alloc.state.tasks.iter().filter(|&(name, task)| task.phase == Phase::Running && is_main(name));
+    running.min_by_key(|(_, task)| task.since.instant).map(|(name, _)| name)
+}
+
+fn specs(
+    alloc: &Alloc,
+    registration: &Registration,
+    oldest: Option<&TaskName>,
+) -> impl Iterator<Item = CheckSpec> {
+    registration.checks.iter().map(move |target| {
+        let task =
+            target.check.task.as_ref().or(oldest).and_then(|name| alloc.state.tasks.get_key_value(name));
+        let run = task
             .filter(|(_, task)| task.phase == Phase::Running)
             .map(|(name, task)| (name.clone(), task.run));
         let service = &registration.service;
-        CheckSpec {
-            target: target.clone(),
-            provider: service.provider,
-            service: service.name.clone(),
-            runs: runs.collect(),
-        }
+        CheckSpec { target: target.clone(), provider: service.provider, service: service.name.clone(), run }
     })
 }

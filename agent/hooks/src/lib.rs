@@ -116,7 +116,12 @@ impl Hooks {
                 .run_task_hooks(&self.sources, context);
             task_hooks::ready(context, states).await?;
         }
-        driver.prepare(context, mounts).await
+        let prepared = driver.prepare(context, mounts).await?;
+        // The supervisor hangs up on a longer request, and would be replaced again and again.
+        match &prepared {
+            Prepared::Launch(launch) if !launch.fits_in_a_request() => Err(StartError::TooLarge),
+            _ => Ok(prepared),
+        }
     }
 
     /// Starts and stops hooks, services and checks to match the allocation's state. Returns inputs for the lifecycle.
@@ -162,8 +167,8 @@ impl Hooks {
         entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
     }
 
-    /// Keeps Consul and the servers up to date, for as long as the agent runs. It removes every service that
-    /// is not in the catalog, so each allocation must have had an [`Hooks::update`] first.
+    /// Keeps Consul, the servers and the firewall up to date, for as long as the agent runs. It removes every service
+    /// that is not in the catalog, so each allocation must have had an [`Hooks::update`] first.
     pub async fn run(&self) {
         let nomad = async {
             if self.host.config.cluster().is_some() {
@@ -173,6 +178,7 @@ impl Hooks {
         tokio::join!(
             services::consul::run(&self.services),
             revocation::run(&self.host.layout, &self.clients),
+            network::repair::run(&self.networks, &self.host.layout, &self.reporter),
             nomad
         );
     }

@@ -9,10 +9,14 @@ use serde_json::Value;
 use taskward_config::Endpoint;
 use taskward_runtime::blocking::aside;
 use taskward_sys::On;
-use tokio::sync::OnceCell;
+use tokio::sync::{OnceCell, Semaphore};
 
 pub const TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_BODY: usize = 16 << 20;
+/// Consul accepts 200 connections from one address, and the node's tasks may need some. Blocking queries have a budget
+/// of their own.
+const MAX_CALLS: usize = 32;
+const MAX_IDLE_CONNECTIONS: usize = 16;
 
 pub struct Api {
     name: &'static str,
@@ -20,6 +24,7 @@ pub struct Api {
     pub endpoint: Endpoint,
     /// Created on first use, since most nodes use neither Consul nor Vault.
     client: OnceCell<Client>,
+    calls: Semaphore,
 }
 
 pub struct Call<'a> {
@@ -30,7 +35,8 @@ pub struct Call<'a> {
     pub token: Option<String>,
     pub headers: Vec<(&'static str, String)>,
     pub body: Option<Value>,
-    pub time_limit: Duration,
+    /// How long the server may hold the call, if it is a blocking query.
+    pub hold: Option<Duration>,
 }
 
 pub struct Reply<T> {
@@ -55,11 +61,23 @@ pub fn is_denial(error: &anyhow::Error) -> bool {
 
 impl Api {
     pub fn consul(endpoint: Endpoint) -> Self {
-        Self { name: "Consul", token_header: "X-Consul-Token", endpoint, client: OnceCell::new() }
+        Self {
+            name: "Consul",
+            token_header: "X-Consul-Token",
+            endpoint,
+            client: OnceCell::new(),
+            calls: Semaphore::new(MAX_CALLS),
+        }
     }
 
     pub fn vault(endpoint: Endpoint) -> Self {
-        Self { name: "Vault", token_header: "X-Vault-Token", endpoint, client: OnceCell::new() }
+        Self {
+            name: "Vault",
+            token_header: "X-Vault-Token",
+            endpoint,
+            client: OnceCell::new(),
+            calls: Semaphore::new(MAX_CALLS),
+        }
     }
 
     /// `path` is beneath `/v1/`, and not escaped.
@@ -73,7 +91,7 @@ impl Api {
             token,
             headers: Vec::new(),
             body: None,
-            time_limit: TIMEOUT,
+            hold: None,
         }
     }
 
@@ -95,6 +113,7 @@ impl Call<'_> {
 
     pub async fn fetch<T: DeserializeOwned>(self) -> Result<Reply<T>> {
         let (name, url) = (self.api.name, self.api.endpoint.url.clone());
+        let _turn = if self.hold.is_none() { Some(self.api.calls.acquire().await?) } else { None };
         let exchange = async {
             let mut response = self.request().await?.send().await.map_err(root_cause)?;
             let index =
@@ -138,7 +157,10 @@ impl Call<'_> {
             .extend(self.path.split('/'));
         let client =
             self.api.client.get_or_try_init(async || aside(move || client(&endpoint)).await?).await?;
-        let mut request = client.request(self.method, url).query(&self.query).timeout(self.time_limit);
+        let mut request = client
+            .request(self.method, url)
+            .query(&self.query)
+            .timeout(TIMEOUT + self.hold.unwrap_or_default());
         for (name, value) in
             self.token.map(|token| (self.api.token_header, token)).into_iter().chain(self.headers)
         {
@@ -155,7 +177,10 @@ impl Call<'_> {
 pub fn client(endpoint: &Endpoint) -> Result<Client> {
     let read = |path| std::fs::read(path).on("read", path);
     // Redirects are not followed, since the token would be sent along.
-    let mut builder = Client::builder().no_proxy().redirect(reqwest::redirect::Policy::none());
+    let mut builder = Client::builder()
+        .pool_max_idle_per_host(MAX_IDLE_CONNECTIONS)
+        .no_proxy()
+        .redirect(reqwest::redirect::Policy::none());
     if let Some(path) = &endpoint.ca_file {
         builder = builder.tls_certs_only(Certificate::from_pem_bundle(&read(path)?)?);
     } else if !endpoint.url.starts_with("https") {

@@ -1,6 +1,7 @@
 //! Which processors tasks have to themselves, and which the rest share.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use crate::ids::TaskName;
 use crate::job::{Group, Hook, Task};
@@ -26,7 +27,7 @@ pub fn choose<'a>(group: &Group, all: &[u16], taken: impl Iterator<Item = (&'a C
     tasks.sort_by_key(|(_, task)| task.hook != Hook::Prestart);
     let mut sidecars = best.iter().rev().copied();
     let mut phases = [best.iter().copied(), best.iter().copied(), best.iter().copied()];
-    let pick = |(name, task): (&TaskName, &Task)| {
+    let pick = |(name, task): (&TaskName, &Arc<Task>)| {
         let from: &mut dyn Iterator<Item = u16> = match task.hook {
             _ if task.sidecar => &mut sidecars,
             Hook::Prestart => &mut phases[0],

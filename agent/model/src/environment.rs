@@ -1,5 +1,6 @@
 //! A task's environment, and `${...}` in its job.
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 
@@ -48,24 +49,38 @@ pub struct Surroundings {
 pub const BRIDGE_INTERFACE: &str = "eth0";
 
 /// The most that Linux takes as one argument or variable.
-const MAX_TEXT: usize = 128 * 1024;
+pub const MAX_TEXT: usize = 128 * 1024;
+/// Linux's default limit on the size of all arguments and variables.
+pub const MAX_TOTAL: usize = 2 << 20;
+/// The most that references may add to all the texts of one task.
+const MAX_EXPANSION: usize = 4 << 20;
 
 #[derive(Debug, PartialEq, thiserror::Error)]
 pub enum Error {
     #[error("the task's config refers to ${{{0}}}, which is not defined on this node")]
     Undefined(String),
     #[error("an argument grows past {MAX_TEXT} bytes, which is more than Linux takes")]
-    TooLong,
+    LongArgument,
+    #[error("the variable {0:.80} is longer than {MAX_TEXT} bytes, which is more than Linux takes")]
+    LongVariable(String),
+    #[error(
+        "the arguments and environment come to more than {MAX_TOTAL} bytes, which is more than Linux takes"
+    )]
+    TooLarge,
+    #[error("the task's references expand to more than the limit of {} MiB", MAX_EXPANSION >> 20)]
+    Expansion,
 }
 
 pub struct Environment<'a> {
     pub variables: Variables,
     facts: &'a Variables,
+    /// How many bytes references have added. Beyond the limit they are no longer replaced.
+    expanded: Cell<usize>,
 }
 
 impl<'a> Environment<'a> {
     pub fn new(alloc: &Alloc, name: &TaskName, task: &Task, node: &'a Node, around: Surroundings) -> Self {
-        let mut this = Self { variables: around.base, facts: &node.facts };
+        let mut this = Self { variables: around.base, facts: &node.facts, expanded: Cell::new(0) };
         let (state, job) = (&alloc.state, &alloc.job.job);
         let own = [
             ("ALLOC_DIR", around.shared),
@@ -93,18 +108,45 @@ impl<'a> Environment<'a> {
         }
 
         this.set_ports(alloc, name, around.address);
-        for (key, value) in &task.meta {
-            let (key, value) = (this.expand(key), this.expand(value));
-            this.set_own(&format!("META_{}", key.to_uppercase()), value.clone());
-            this.set_own(&format!("META_{key}"), value);
-        }
-
-        // Expand every value before adding any, so that the result does not depend on their order.
-        let job_variables: Vec<_> =
-            task.env.iter().map(|(name, value)| (name.clone(), this.expand(value))).collect();
-        this.variables.extend(job_variables);
+        this.set_from_job(task);
         this.variables.extend(around.from_hooks);
         this
+    }
+
+    /// Only the variables from `meta` and `env`, to measure a task that has not been placed.
+    pub(crate) fn from_job_alone(task: &Task, facts: &'a Variables) -> Self {
+        let mut this = Self { variables: Variables::new(), facts, expanded: Cell::new(0) };
+        this.set_from_job(task);
+        this
+    }
+
+    fn set_from_job(&mut self, task: &Task) {
+        for (key, value) in task.meta.merged() {
+            let (key, value) = (self.expand(key), self.expand(value));
+            self.set_own(&format!("META_{}", key.to_uppercase()), value.clone());
+            self.set_own(&format!("META_{key}"), value);
+        }
+        // Expand every value before adding any, so that the result does not depend on their order.
+        let job_variables: Vec<_> =
+            task.env.iter().map(|(name, value)| (name.clone(), self.expand(value))).collect();
+        self.variables.extend(job_variables);
+    }
+
+    /// Fails if a result of [`Environment::expand`] has kept references because of the limit.
+    pub fn check_expansion(&self) -> Result<(), Error> {
+        if self.expanded.get() > MAX_EXPANSION { Err(Error::Expansion) } else { Ok(()) }
+    }
+
+    /// Also fails if Linux would refuse the variables. Returns their size.
+    pub fn check(&self) -> Result<usize, Error> {
+        self.check_expansion()?;
+        // Each has an `=` and a NUL.
+        let mut sizes = self.variables.iter().map(|(name, value)| (name, name.len() + value.len() + 2));
+        sizes.try_fold(0, |total, (name, size)| match total + size {
+            _ if size > MAX_TEXT => Err(Error::LongVariable(name.clone())),
+            total if total > MAX_TOTAL => Err(Error::TooLarge),
+            total => Ok(total),
+        })
     }
 
     fn set_ports(&mut self, alloc: &Alloc, name: &TaskName, inside: Option<IpAddr>) {
@@ -157,25 +199,29 @@ impl<'a> Environment<'a> {
     pub fn expand_config(&self, text: &str) -> Result<String, Error> {
         let mut error = None;
         let expanded = self.substitute(text, true, &mut error);
+        self.check_expansion()?;
+        if expanded.len() > MAX_TEXT.max(text.len()) {
+            return Err(Error::LongArgument);
+        }
         error.map_or(Ok(expanded), Err)
     }
 
     fn substitute(&self, mut rest: &str, escapes: bool, error: &mut Option<Error>) -> String {
         let mut output = String::new();
-        while let Some((before, after)) = rest.split_once("${") {
+        while let Some((before, after)) =
+            rest.split_once("${").filter(|_| self.expanded.get() <= MAX_EXPANSION)
+        {
             output.push_str(before);
-            if output.len() > MAX_TEXT {
-                // The output is left oversized, so that the start fails even if the caller ignores the error.
-                *error = Some(Error::TooLong);
-                return output;
-            }
-            let reference = after.split_once('}');
+            // A name ends before the next reference, so no part of the text is searched twice.
+            let name = after.split("${").next().and_then(|part| Some(part.split_once('}')?.0));
+            let reference = name.map(|name| (name, &after[name.len() + 1..]));
             rest = after;
             if escapes && before.ends_with('$') {
                 output.push('{');
             } else if let Some((value, after)) =
                 reference.and_then(|(name, after)| Some((self.lookup(name)?, after)))
             {
+                self.expanded.set(self.expanded.get() + value.len());
                 output.push_str(value);
                 rest = after;
             } else {
@@ -220,8 +266,11 @@ mod tests {
     #[test]
     fn references_in_a_config_expand_once() {
         let facts = [("attr.kernel.name".to_owned(), "linux".to_owned())].into();
-        let environment =
-            Environment { variables: [("A".to_owned(), "${A}!".to_owned())].into(), facts: &facts };
+        let environment = Environment {
+            variables: [("A".to_owned(), "${A}!".to_owned())].into(),
+            facts: &facts,
+            expanded: Cell::new(0),
+        };
         let cases = [
             ("${A} on ${attr.kernel.name}", "${A}! on linux"),
             ("${env[\"A\"]} ${ A }", "${A}! ${A}!"),

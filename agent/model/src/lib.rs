@@ -7,6 +7,7 @@
 
 pub mod collection;
 pub mod cores;
+pub mod disk;
 pub mod duration;
 pub mod environment;
 pub mod ids;

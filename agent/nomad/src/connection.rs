@@ -16,8 +16,8 @@ use crate::{Error, Tls, codec};
 const TLS: u8 = 0x04;
 const MULTIPLEX: u8 = 0x06;
 
-/// Exceeding this limit ends the connection, so callers must stay well below it.
-const MAX_STREAMS: usize = 1024;
+/// Exceeding this limit ends the connection. Calls for tasks have budgets that keep them well below it.
+const MAX_STREAMS: usize = 8192;
 
 trait Socket: AsyncRead + AsyncWrite + Unpin + Send {}
 impl<T: AsyncRead + AsyncWrite + Unpin + Send> Socket for T {}

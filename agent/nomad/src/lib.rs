@@ -6,7 +6,7 @@
 //! Nomad does not publish this protocol or negotiate a version of it, so only a test against a
 //! release of the servers shows that it works with that release.
 
-mod codec;
+pub mod codec;
 mod connection;
 mod error;
 pub mod messages;

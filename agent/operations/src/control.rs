@@ -7,6 +7,7 @@ use taskward_model::job::{Hook, Signal};
 use taskward_model::lifecycle::TaskState;
 use taskward_reconciler::Command;
 use taskward_runtime::exec;
+use taskward_runtime::exec::Slot;
 use taskward_supervisor::exec::Ends;
 
 use crate::types::Collected;
@@ -42,7 +43,7 @@ impl Operations {
     pub async fn exec(&self, id: AllocId, request: exec::wire::Request) -> Result<(exec::Command, Ends)> {
         let context = self.drivers.running_context(&self.alloc(id)?, &TaskName(request.task.clone()));
         let context = context.ok_or_else(|| exec::Error::NotRunning(id, request.task.clone()))?;
-        Ok(self.drivers.exec(context, request).await?)
+        Ok(self.drivers.exec(context, request, Slot::for_user()?).await?)
     }
 
     /// Collects one ended allocation, or all of them, and returns once each is done or stuck.

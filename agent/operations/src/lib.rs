@@ -70,7 +70,7 @@ impl Error {
         match self {
             Self::UnknownTask(_) | Self::Command(NoSuchJob(_) | NoSuchAlloc(_)) => 404,
             Self::System(error) if error.is(rustix::io::Errno::NOENT) => 404,
-            Self::Unsupported(_) | Self::Invalid(_) | Self::Command(NotDispatchable(_) | Dispatch(_)) => 400,
+            Self::Unsupported(_) | Self::Invalid(_) | Self::Command(NotDispatchable(_)) => 400,
             Self::Command(TypeChanged(..) | NotRunning(_) | InCluster) => 409,
             Self::Command(Busy | Ending | NotStored(_) | StopNotStored(_)) => 503,
             Self::Exec(error) => match error {

@@ -47,9 +47,7 @@ pub fn allocation(host: &Host, stored: &StoredAlloc<'_>) -> Allocation {
         task_states: state
             .tasks
             .iter()
-            .map(|(name, task)| {
-                (name.clone(), task_state(task, alloc.group().and_then(|group| group.tasks.get(name))))
-            })
+            .map(|(name, task)| (name.clone(), task_state(task, alloc.task(name))))
             .collect(),
         create_index: state.sequence,
         modify_index,
@@ -114,9 +112,10 @@ pub fn event(event: &lifecycle::Event) -> Event {
         EventKind::ShutdownDelay(delay) => add("shutdown_delay", &Span(*delay)),
         EventKind::Signaling(signal) => add("task_signal", &Signal(*signal)),
         EventKind::Collected(text) | EventKind::CollectionStuck(text) => add("message", text),
-        EventKind::Setup(text) | EventKind::LogGap(text) | EventKind::CheckFailing(text) => {
-            add("message", text)
-        }
+        EventKind::Setup(text)
+        | EventKind::LogGap(text)
+        | EventKind::CheckFailing(text)
+        | EventKind::DiskExceeded(text) => add("message", text),
         EventKind::OutOfMemory(kill) => describe_oom_kill(kill, &mut add),
         EventKind::SetupFailure(text) => add("setup_error", text),
         EventKind::Driver(text) => add("driver_message", text),

@@ -2,10 +2,13 @@
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
+use std::sync::Arc;
 
-use taskward_model::ids::{AllocId, TaskName};
+use serde_json::Value;
+use taskward_model::ids::{AllocId, JobKey, TaskName};
 use taskward_model::job::{Script, Signal};
 use taskward_model::lifecycle::{Finish, Questions};
+use taskward_model::time::Wall;
 use taskward_runtime::driver::{Boots, Detachment};
 use taskward_supervisor::protocol::{Request, RunId};
 
@@ -56,6 +59,14 @@ pub enum Action {
 
     /// Answered with `DiskMeasured`.
     MeasureDisk,
+    /// Has the allocations' directories measured again once the disk has grown by this many bytes.
+    MeasureAfter(u64),
+    /// Reads a periodic job's child, which takes long if the job is large. Answered with `ChildRead`.
+    ReadChild {
+        parent: JobKey,
+        source: Arc<Value>,
+        launch: Wall,
+    },
     /// Removes an ended allocation's directory. Answered with `Collected`.
     Collect(AllocId),
     RemoveKeptOutput(AllocId),

@@ -1,18 +1,19 @@
 //! The messages that the reconciler receives.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
 use serde_json::Value;
 use taskward_model::collection::Usage;
 use taskward_model::cores::Cores;
+use taskward_model::disk::{Held, Shortage};
 use taskward_model::environment::Node;
 use taskward_model::ids::{AllocId, GroupName, JobKey, TaskName};
-use taskward_model::job::child::DispatchError;
-use taskward_model::job::{Job, Signal};
+use taskward_model::job::{Job, Signal, child};
 use taskward_model::lifecycle::{Answers, Assignment, Finish};
 use taskward_model::ports::Socket;
+use taskward_model::time::Wall;
 use taskward_runtime::driver::Prepared;
 use taskward_runtime::error::StartError;
 use taskward_runtime::report::Report;
@@ -31,6 +32,8 @@ pub enum Message {
     Done(Done),
     /// The node's attributes or metadata have changed.
     NodeChanged(Arc<Node>),
+    /// What each allocation's directory holds, and what the disk lacks if it is about to be full.
+    DiskUse(BTreeMap<AllocId, Held>, Option<Shortage>),
     /// The kernel has binds to report.
     BindsWaiting,
     /// The reconciler's next deadline has passed.
@@ -113,7 +116,16 @@ pub enum Done {
     /// Also holds the socket that has the port of a failed bind, if that is one of the host's ports.
     Investigated(RunId, Answers, Option<Socket>),
     DiskMeasured(Usage),
+    /// The parent, and its child as a job and as JSON.
+    ChildRead(JobKey, Box<Job>, Value),
     Collected(AllocId, Result<(), String>),
+}
+
+impl Done {
+    pub fn child_read(parent: JobKey, source: &Value, launch: Wall) -> Self {
+        let source = child::periodic(&parent.id, source, launch);
+        Self::ChildRead(parent, Box::new(Job::read_stored(&source)), source)
+    }
 }
 
 #[derive(Debug)]
@@ -143,8 +155,7 @@ pub enum CommandError {
     TypeChanged(String, &'static str),
     #[error("the job {0:?} cannot be dispatched: it is stopped, or has no `parameterized` block")]
     NotDispatchable(String),
-    #[error(transparent)]
-    Dispatch(#[from] DispatchError),
+
     #[error("{0}")]
     NotRunning(String),
     #[error("this node is in a cluster, whose servers decide what it runs; use the `nomad` command")]

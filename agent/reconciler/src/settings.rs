@@ -6,6 +6,7 @@ use std::time::Duration;
 use taskward_config::Config;
 use taskward_model::ids::AllocId;
 use taskward_model::time::Moment;
+use taskward_runtime::crashes::Crash;
 use taskward_runtime::host::NodeResources;
 
 pub struct Settings {
@@ -21,6 +22,8 @@ pub struct Settings {
     /// The names of the drivers that start their own processes.
     pub external_drivers: BTreeSet<String>,
     pub process_name: fn(u32) -> Option<String>,
+    /// The crashes of this boot's earlier agents.
+    pub crashes: Vec<Crash>,
     /// Seeds the random choice of ids and dynamic ports.
     pub seed: u64,
 }

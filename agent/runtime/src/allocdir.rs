@@ -60,7 +60,7 @@ pub fn build(
         .group()
         .into_iter()
         .flat_map(|group| &group.tasks)
-        .map(|(name, task)| (name, task, owner(task)))
+        .map(|(name, task)| (name, &**task, owner(task)))
         .collect();
     let mut users = tasks.iter().map(|&(.., owner)| owner).filter(|&owner| owner != ROOT);
     let shared_owner = users.next().unwrap_or(ROOT);

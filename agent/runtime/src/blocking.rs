@@ -6,7 +6,7 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::{Command, ExitStatus, Stdio};
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use rustix::fs::MemfdFlags;
 use taskward_model::time::Span;
 use taskward_sys::children;
@@ -15,8 +15,8 @@ use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::sync::Semaphore;
 
-/// The limit on the data exchanged with a child program.
-const MAX_BYTES: usize = 1 << 20;
+/// The limit on a child program's output.
+const MAX_BYTES: usize = 64 << 20;
 
 /// Runs blocking work on a new thread. The runtime's threads may all be stuck on a stalled disk, and heartbeats and
 /// stops must not wait for them.
@@ -39,6 +39,8 @@ pub static BUILDING: Lane = Lane(Semaphore::const_new(12));
 /// Used for cleaning up after allocations.
 pub static CLEANING: Lane = Lane(Semaphore::const_new(12));
 
+/// Used for reading submitted jobs, each of which may take a second and some tens of MiB.
+pub static PARSING: Lane = Lane(Semaphore::const_new(2));
 /// Used for finding out why binds and checks have failed.
 pub static INVESTIGATING: Lane = Lane(Semaphore::const_new(2));
 /// Used for looking up the users who have sent signals.
@@ -99,7 +101,8 @@ pub fn run(command: &mut Command, input: &[u8], time_limit: Duration) -> Result<
     let status = claim.status().with_context(|| format!("the exit of {name} was not seen"))?;
     let mut output = Vec::new();
     stdout.rewind()?;
-    stdout.take(MAX_BYTES as u64).read_to_end(&mut output)?;
+    stdout.take(MAX_BYTES as u64 + 1).read_to_end(&mut output)?;
+    ensure!(output.len() <= MAX_BYTES, "{name} printed more than {} MiB", MAX_BYTES >> 20);
     Ok((ExitStatus::from_raw(status), output))
 }
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use taskward_model::environment::{Environment, Node, Surroundings, Variables};
 use taskward_model::ids::TaskName;
-use taskward_model::job::{NetworkMode, Task, VolumeMount, matches_pattern};
+use taskward_model::job::{HookId, NetworkMode, Task, VolumeMount, matches_pattern};
 use taskward_model::lifecycle::{Alloc, Input, Wait};
 use taskward_supervisor::protocol::{Limits, RunId};
 use taskward_sys::On;
@@ -30,7 +30,7 @@ pub struct TaskContext {
     pub driver: DriverCapabilities,
     pub alloc: Alloc,
     pub name: TaskName,
-    pub task: Task,
+    pub task: Arc<Task>,
     pub run: u32,
     pub has_artifacts: bool,
 }
@@ -68,12 +68,7 @@ impl TaskContext {
 
     /// The task's environment, without the variables that come from its user or its image.
     pub fn environment<'a>(&self, node: &'a Node) -> Environment<'a> {
-        match self.driver.isolation {
-            Isolation::None => self.outer_environment(node, self.inherited(node)),
-            Isolation::Chroot | Isolation::Image => {
-                self.inner_environment(node, self.inherited(node), self.address())
-            }
-        }
+        self.with_hooks(node, self.surroundings(node))
     }
 
     /// The variables that the task inherits from the agent's environment.
@@ -89,23 +84,16 @@ impl TaskContext {
 
     /// The variables for a template's `env`. Those that templates set are left out, or a template could feed itself.
     pub fn template_variables(&self) -> Variables {
-        let (node, mut context) = (self.host.node(), self.clone());
-        context.task.templates.clear();
-        node.facts.clone().into_iter().chain(context.environment(&node).variables).collect()
+        let node = self.host.node();
+        let tokens = self.task.hooks().filter(|hook_id| !matches!(hook_id, HookId::Template(_)));
+        let around =
+            Surroundings { from_hooks: self.hook_state().variables(tokens), ..self.surroundings(&node) };
+        node.facts.clone().into_iter().chain(self.build(&node, around).variables).collect()
     }
 
     /// The environment with host paths for the task's directories.
     pub fn outer_environment<'a>(&self, node: &'a Node, base: Variables) -> Environment<'a> {
-        let (text, id) = (|path: PathBuf| path.to_string_lossy().into_owned(), self.alloc.state.id);
-        let around = Surroundings {
-            shared: text(self.host.layout.allocs().join(allocdir::shared(id))),
-            local: text(self.task_dir().join("local")),
-            secrets: text(self.task_dir().join("secrets")),
-            base,
-            address: netns::address(&self.host.layout, id),
-            from_hooks: self.hook_state().variables(self.task.hooks()),
-        };
-        Environment::new(&self.alloc, &self.name, &self.task, node, around)
+        self.with_hooks(node, self.outside(base))
     }
 
     /// The environment with the paths that a task sees inside its own root.
@@ -115,14 +103,36 @@ impl TaskContext {
         base: Variables,
         address: Option<IpAddr>,
     ) -> Environment<'a> {
-        let around = Surroundings {
-            shared: "/alloc".into(),
-            local: "/local".into(),
-            secrets: "/secrets".into(),
+        self.with_hooks(node, inside(base, address))
+    }
+
+    fn surroundings(&self, node: &Node) -> Surroundings {
+        match self.driver.isolation {
+            Isolation::None => self.outside(self.inherited(node)),
+            Isolation::Chroot | Isolation::Image => inside(self.inherited(node), self.address()),
+        }
+    }
+
+    fn outside(&self, base: Variables) -> Surroundings {
+        let text = |path: PathBuf| path.to_string_lossy().into_owned();
+        Surroundings {
+            shared: text(self.host.layout.allocs().join(allocdir::shared(self.alloc.state.id))),
+            local: text(self.task_dir().join("local")),
+            secrets: text(self.task_dir().join("secrets")),
             base,
-            address,
-            from_hooks: self.hook_state().variables(self.task.hooks()),
-        };
+            address: self.address(),
+            from_hooks: Variables::new(),
+        }
+    }
+
+    fn with_hooks<'a>(&self, node: &'a Node, around: Surroundings) -> Environment<'a> {
+        self.build(
+            node,
+            Surroundings { from_hooks: self.hook_state().variables(self.task.hooks()), ..around },
+        )
+    }
+
+    fn build<'a>(&self, node: &'a Node, around: Surroundings) -> Environment<'a> {
         Environment::new(&self.alloc, &self.name, &self.task, node, around)
     }
 
@@ -154,4 +164,9 @@ impl TaskContext {
         }
         Ok(volumes)
     }
+}
+
+fn inside(base: Variables, address: Option<IpAddr>) -> Surroundings {
+    let (shared, local, secrets) = ("/alloc".into(), "/local".into(), "/secrets".into());
+    Surroundings { shared, local, secrets, base, address, from_hooks: Variables::new() }
 }

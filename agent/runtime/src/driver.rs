@@ -174,12 +174,12 @@ impl Drivers {
 
     /// `None` if the allocation has no such task.
     pub fn context(&self, alloc: &Alloc, name: &TaskName, run: u32) -> Option<TaskContext> {
-        let task = alloc.task(name)?;
+        let task = alloc.group()?.tasks.get(name)?;
         Some(TaskContext {
             host: Arc::clone(&self.host),
             reporter: self.reporter.clone(),
             driver: self.capabilities(task),
-            task: task.clone(),
+            task: Arc::clone(task),
             alloc: alloc.without_tasks(),
             has_artifacts: alloc.state.tasks.get(name)?.hook_outputs.has_artifacts,
             name: name.clone(),
@@ -192,9 +192,13 @@ impl Drivers {
         self.context(alloc, name, alloc.state.tasks.get(name).filter(|task| task.is_running())?.run)
     }
 
-    /// Starts a command in a running task, within the node's limits on such commands.
-    pub async fn exec(&self, context: TaskContext, request: Request) -> Result<(Command, Ends), exec::Error> {
-        let slot = Slot::take()?;
+    /// Starts a command in a running task.
+    pub async fn exec(
+        &self,
+        context: TaskContext,
+        request: Request,
+        slot: Slot,
+    ) -> Result<(Command, Ends), exec::Error> {
         request.command.first().ok_or(exec::Error::NoCommand)?;
         let driver = self.of(&context.task)?;
         let start = tokio::time::timeout(exec::START_TIMEOUT, driver.exec(context, request, slot));

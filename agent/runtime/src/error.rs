@@ -5,9 +5,6 @@ use std::path::PathBuf;
 use taskward_model::environment;
 use taskward_model::job::Capabilities;
 
-/// Linux's default limit on the size of the arguments and environment.
-pub const MAX_ARGUMENT_BYTES: usize = 2 << 20;
-
 #[derive(Debug, thiserror::Error)]
 pub enum StartError {
     #[error("{0} is turned off in this node's configuration")]
@@ -24,9 +21,9 @@ pub enum StartError {
     RelativeWorkDir(PathBuf),
     #[error(transparent)]
     Expand(#[from] environment::Error),
-    #[error("the arguments and environment come to more than {} bytes", MAX_ARGUMENT_BYTES)]
+    #[error("the start request is larger than the limit of {} MiB", taskward_supervisor::protocol::MAX_LINE >> 20)]
     TooLarge,
-    #[error("the job's record was lost; submit the job again")]
+    #[error("the job's record was lost or set aside; submit the job again")]
     LostJob,
     #[error("this node has no driver named {0:?}")]
     UnknownDriver(String),
@@ -34,10 +31,6 @@ pub enum StartError {
     UnknownVolume(String),
     #[error("the host volume {0:?} is read-only, and the job's `volume` block does not say so")]
     ReadOnlyVolume(String),
-    #[error(
-        "the limit on open files has room for {0} tasks, and they are running; raise `ulimit -Hn` or LimitNOFILE="
-    )]
-    NoDescriptors(u64),
     #[error("{0}")]
     Hook(String),
     #[error("{0}")]
@@ -58,12 +51,9 @@ impl StartError {
     /// Whether a later start could succeed.
     pub fn is_retryable(&self) -> bool {
         match self {
-            Self::UserLookup(..)
-            | Self::NoDescriptors(_)
-            | Self::Hook(_)
-            | Self::Network(_)
-            | Self::System(_)
-            | Self::Thread(_) => true,
+            Self::UserLookup(..) | Self::Hook(_) | Self::Network(_) | Self::System(_) | Self::Thread(_) => {
+                true
+            }
             Self::Driver { is_retryable, .. } => *is_retryable,
             _ => false,
         }

@@ -4,7 +4,7 @@
 
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use taskward_model::environment::Variables;
@@ -14,6 +14,14 @@ use taskward_supervisor::layout::Layout;
 use taskward_supervisor::protocol::TaskId;
 
 use crate::records::{read_record, write_record};
+
+const MAX_BYTES: u64 = 8 << 20;
+/// Few tasks keep more than this.
+const USUAL_BYTES: u64 = 64 << 10;
+
+#[derive(Debug, thiserror::Error)]
+#[error("the memory in which this node keeps its tasks' variables and secrets is used up")]
+pub struct NoRoom;
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct HookState(PathBuf);
@@ -43,8 +51,31 @@ impl HookState {
     }
 
     pub fn put(&self, name: &str, value: &impl Serialize) -> Result<()> {
+        let text = serde_json::to_string(value)?;
         std::fs::create_dir_all(&self.0)?;
-        Ok(write_record(&self.0.join(name), &serde_json::to_string(value)?)?)
+        self.check_room(name, text.len() as u64)?;
+        Ok(write_record(&self.0.join(name), &text)?)
+    }
+
+    /// All tasks and the supervisor share the tmpfs. So tasks that keep much may use only half of it, and the last
+    /// eighth is the supervisor's.
+    fn check_room(&self, name: &str, bytes: u64) -> Result<()> {
+        let tmpfs = rustix::fs::statvfs(&self.0)?;
+        let size =
+            |path: PathBuf| path.metadata().map_or(0, |file| file.len().next_multiple_of(tmpfs.f_frsize));
+        let growth = bytes.next_multiple_of(tmpfs.f_frsize).saturating_sub(size(self.path(name)));
+        if growth == 0 {
+            return Ok(());
+        }
+        let total = growth + std::fs::read_dir(&self.0)?.flatten().map(|file| size(file.path())).sum::<u64>();
+        ensure!(
+            total <= MAX_BYTES,
+            "the task's variables and secrets come to more than the limit of {} MiB",
+            MAX_BYTES >> 20
+        );
+        let reserved = tmpfs.f_blocks / if total > USUAL_BYTES { 2 } else { 8 };
+        ensure!(tmpfs.f_bfree >= reserved + growth / tmpfs.f_frsize, NoRoom);
+        Ok(())
     }
 
     pub fn export(&self, hook_id: HookId, variables: &Variables) -> Result<()> {

@@ -11,15 +11,18 @@
 //! | `log_reader`, `kept_output`, `holder` | a task's output |
 //! | `socket_diag`, `listeners` | open sockets, and where a task listens |
 //! | `blocking`, `helper` | work that must not run on the async runtime |
+//! | `budget`, `crashes` | what keeps one job from using up the node, or from stopping the agent |
 //! | `clock`, `metrics` | the time, and what `/metrics` shows |
 //! | `naming`, `paths`, `records`, `digest` | helpers for names, paths, small files and digests |
 
 pub mod account;
 pub mod allocdir;
 pub mod blocking;
+pub mod budget;
 pub mod capabilities;
 pub mod clock;
 pub mod context;
+pub mod crashes;
 pub mod digest;
 pub mod driver;
 pub mod error;

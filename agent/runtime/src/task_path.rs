@@ -26,7 +26,14 @@ impl TaskPath {
         let (allocs, id) = (context.host.layout.allocs(), context.alloc.state.id);
         let (own, shared) =
             (allocs.join(allocdir::task(id, &context.name)), allocs.join(allocdir::shared(id)));
-        let expanded = context.outer_environment(&context.host.node(), Default::default()).expand(written);
+        // Building the environment takes as long as it is large, and most paths have no reference.
+        let mut expanded = written.to_owned();
+        if written.contains("${") {
+            let node = context.host.node();
+            let environment = context.outer_environment(&node, Default::default());
+            expanded = environment.expand(written);
+            environment.check_expansion()?;
+        }
         let is_whole = Path::new(&expanded).starts_with(allocs.join(id.to_string()));
         let mut path = clean(&own, if is_whole { &expanded } else { expanded.trim_start_matches('/') });
         if let (Isolation::Chroot, Ok(rest)) =

@@ -22,6 +22,7 @@ use taskward_hooks::network::Plugins;
 use taskward_operations::Operations;
 use taskward_reconciler::Executor;
 use taskward_reconciler::store::{Contents, Origin, Store};
+use taskward_runtime::crashes;
 use taskward_runtime::driver::Drivers;
 use taskward_runtime::host::{Host, NodeResources, Starter};
 use taskward_runtime::report::Reporter;
@@ -62,6 +63,8 @@ pub fn run(
     check_mode(&config, &contents)?;
     let membership = Membership::load(&config, paths, &layout)?;
     mount::ensure("tmpfs", &layout.runtime(), "mode=700,size=256m,nr_inodes=200k")?;
+    mount::ensure("tmpfs", &layout.sockets(), "mode=711,size=64k,nr_inodes=64")?;
+    let crashes = crashes::watch(&layout)?;
     Invocation::write(&layout, paths, starter)?;
     if starter == Starter::Systemd {
         systemd::clear_tasks_cgroup()?;
@@ -109,7 +112,7 @@ pub fn run(
     let runtime = runtime::build()?;
     let result = runtime.block_on(async {
         reap_children()?;
-        let (parts, stored) = ((drivers.clone(), Arc::clone(&hooks), reports), (store, contents));
+        let (parts, stored) = ((drivers.clone(), Arc::clone(&hooks), reports), (store, contents, crashes));
         let (executor, reconciler) =
             Executor::new(Arc::clone(&host), parts, stored, purpose == Purpose::ShutDown)?;
         let operations = Operations { host: Arc::clone(&host), reconciler, drivers, hooks };
@@ -123,7 +126,7 @@ pub fn run(
     if purpose == Purpose::ShutDown {
         teardown::withdraw(&host.layout, Some(&host.config), |warning| tracing::warn!("{warning}"));
     }
-    for path in [host.layout.api_socket(), host.layout.agent_pid()] {
+    for path in [host.layout.sockets().join("api.sock"), host.layout.agent_pid()] {
         let _ = fs::remove_file(path);
     }
     result
@@ -180,6 +183,7 @@ fn claim(data_dir: &Path) -> Result<(Layout, Lock)> {
         (layout.runtime(), 0o700),
         (layout.pins(), 0o700),
         (layout.allocs(), 0o711),
+        (layout.sockets(), 0o711),
     ] {
         create(&path, mode)?;
     }

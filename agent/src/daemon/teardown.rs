@@ -65,7 +65,7 @@ pub fn run(layout: &Layout) -> Result<bool> {
         // Unpin first, because a copy of the mount in another namespace would keep the BPF objects alive.
         taskward_ebpf::uninstall(&layout.pins())?;
     }
-    for path in [layout.pins(), layout.runtime()] {
+    for path in [layout.pins(), layout.runtime(), layout.sockets()] {
         while mount::is_mount_point(&path).unwrap_or(false) {
             mount::detach(&path)?;
         }

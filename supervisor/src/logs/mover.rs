@@ -31,8 +31,10 @@ const ORDERS: u64 = 0;
 const PART_OF_A_FLOOD: Range<u64> = 32 << 10..512 << 10;
 const GATHER: Duration = Duration::from_micros(100);
 const STALL_TIMEOUT: Duration = Duration::from_millis(250);
+/// The timeout while another thread is stuck, since its task's neighbours are likely to get stuck as well.
+const NEXT_STALL_TIMEOUT: Duration = Duration::from_millis(20);
 /// Beyond this the disk itself is stuck, and more threads would not help.
-const MAX_THREADS: usize = 32;
+const MAX_THREADS: usize = 1024;
 
 /// Readable when the log thread has stalled.
 pub struct Mover {
@@ -110,7 +112,8 @@ impl Mover {
         let mut events = Vec::with_capacity(64);
         loop {
             let mut moved = 0;
-            self.set_stall_timer(STALL_TIMEOUT)?;
+            let is_alone = self.table().threads == 1;
+            self.set_stall_timer(if is_alone { STALL_TIMEOUT } else { NEXT_STALL_TIMEOUT })?;
             while let Some((number, mut output)) = self.take_due(thread) {
                 moved += output.pump(&self.allocs, &self.news);
                 self.hand_back(number, output)?;

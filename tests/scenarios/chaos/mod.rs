@@ -4,6 +4,7 @@
 //! plan, and not the machine's timing.
 
 mod faults;
+mod full_disk;
 mod jobs;
 mod judge;
 mod ledger;
@@ -17,7 +18,7 @@ use faults::{Fault, Target, await_instant, drift};
 use jobs::Jobs;
 use ledger::Ledger;
 use nix::sys::signal::{SigHandler, signal};
-use taskward_tests::{Alloc, Driver, Engine, Node, Signal, need, program};
+use taskward_tests::{Alloc, Driver, Engine, Node, Signal, edges, need, program};
 
 /// Faults cease after so many kills, and the judge looks. The data directory stays.
 const KILLS_A_ROUND: u64 = 100;
@@ -36,14 +37,19 @@ fn no_container_is_doubled_lost_stuck_or_leaked_whatever_is_killed() {
     chaos(&[Driver::Docker]);
 }
 
-fn chaos(drivers: &'static [Driver]) {
+/// The number of kills, and the seed.
+fn settings() -> (u64, u64) {
     let setting = |name| std::env::var(name).ok().map(|text| text.parse::<u64>().expect(name));
     let kills = setting("TASKWARD_CHAOS_KILLS").unwrap_or(25);
     let seed = setting("TASKWARD_CHAOS_SEED").unwrap_or_else(|| fastrand::u32(..).into());
     eprintln!("chaos: seed {seed}; `cargo xtask chaos --kills {kills} --seed {seed}` repeats it");
+    (kills, seed)
+}
 
+fn chaos(drivers: &'static [Driver]) {
+    let (kills, seed) = settings();
     // Only the chore sets this, and then the process has only these tests.
-    if setting("TASKWARD_CHAOS_KILLS").is_some() {
+    if std::env::var_os("TASKWARD_CHAOS_KILLS").is_some() {
         catch_interrupt();
     }
 
@@ -95,6 +101,7 @@ struct Counts {
     named_senders: usize,
     calls: u64,
     unanswered: u64,
+    edge_jobs: u64,
     allocations: usize,
     runs: usize,
 }
@@ -123,6 +130,7 @@ impl Round<'_> {
         for _ in 0..self.rng.u8(1..=2) {
             calls.extend(self.jobs.call(node, &self.ledger.directory, self.rng.fork(), &calls));
         }
+        self.maybe_submit_an_edge_job();
         self.maybe_end_a_task();
         self.counts.aimed += u64::from(await_instant(node, self.rng.fork()));
 
@@ -170,6 +178,17 @@ impl Round<'_> {
             // This one dies while it recovers.
             drift(&mut self.rng, Duration::from_millis(200));
             self.counts.agent_kills += 1;
+        }
+    }
+
+    /// None of its tasks runs, but every later agent has to restore it.
+    fn maybe_submit_an_edge_job(&mut self) {
+        if self.rng.u8(..10) == 0 {
+            let (job, past) = edges::random("edge", &mut self.rng.fork());
+            let outcome =
+                self.node.cli(&["run", "--detach", &self.node.job_file(serde_json::json!({"Job": job}))]);
+            assert_eq!(outcome.status.success(), past.is_empty(), "past {past:?}: {}", outcome.text());
+            self.counts.edge_jobs += 1;
         }
     }
 

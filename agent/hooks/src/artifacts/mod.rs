@@ -49,6 +49,7 @@ pub async fn fetch(context: &TaskContext) -> taskward_runtime::error::Result<()>
         let texts =
             artifact.options.values_mut().chain(artifact.headers.values_mut()).chain([&mut artifact.source]);
         texts.for_each(|text| *text = environment.expand(text));
+        environment.check_expansion()?;
         let source = Source::read(&artifact).map_err(|error| StartError::BadArtifact(error.to_string()))?;
         let place = TaskPath::new(context, &artifact.destination)
             .map_err(|error| StartError::BadArtifact(error.to_string()))?;

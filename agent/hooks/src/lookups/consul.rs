@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use taskward_template::Query;
 
 use super::{HOLD, Lookups, Seen};
-use crate::web::{Call, TIMEOUT};
+use crate::web::Call;
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
@@ -78,7 +78,7 @@ pub(super) async fn fetch(
                 ("index".into(), index.to_string()),
                 ("wait".into(), format!("{}s", HOLD.as_secs())),
             ]);
-            call.time_limit = HOLD + TIMEOUT;
+            call.hold = Some(HOLD);
         }
         call
     };

@@ -2,6 +2,9 @@
 //!
 //! There is one watch for each query and set of credentials, however many tasks want it. It ends when the last of them
 //! drops it.
+//!
+//! A blocking query holds a connection or a stream, and servers allow only so many. So those have a budget, and a watch
+//! that gets no permit polls instead.
 
 mod consul;
 mod nomad;
@@ -12,12 +15,13 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use serde_json::Value;
-use taskward_model::ids::Namespace;
+use taskward_model::ids::{JobKey, Namespace};
+use taskward_runtime::budget::{Budget, Permit};
 use taskward_runtime::hook_state::HookState;
 use taskward_runtime::host::Host;
 use taskward_template::Query;
 use tokio::sync::watch;
-use tokio::time::{Instant, sleep_until};
+use tokio::time::{Instant, sleep, sleep_until};
 
 use crate::clients::Clients;
 use crate::services::Services;
@@ -29,6 +33,12 @@ use crate::web::Backoff;
 const HOLD: Duration = Duration::from_secs(60);
 /// A query that keeps changing is asked no more often than this.
 const SHORTEST_ROUND: Duration = Duration::from_millis(100);
+/// How long a watch waits for a permit before it polls.
+const POLL: Duration = Duration::from_secs(2);
+/// The least time between the polls of any two watches.
+const POLL_SPACING: Duration = Duration::from_millis(5);
+const MAX_CONSUL_QUERIES: usize = 96;
+const MAX_SERVER_QUERIES: usize = 4096;
 
 /// The credentials with which a query is made.
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -83,6 +93,9 @@ pub struct Lookups {
     /// The variables of a standalone node.
     variables: Arc<Variables>,
     watches: Mutex<HashMap<(Query, Credentials), watch::Sender<Answer>>>,
+    consul_queries: Budget,
+    server_queries: Budget,
+    polls: tokio::sync::Mutex<()>,
 }
 
 impl Lookups {
@@ -92,32 +105,67 @@ impl Lookups {
         services: Arc<Services>,
         variables: Arc<Variables>,
     ) -> Self {
-        Self { host, clients, services, variables, watches: Mutex::default() }
+        Self {
+            host,
+            clients,
+            services,
+            variables,
+            watches: Mutex::default(),
+            consul_queries: Budget::of_descriptors(1, MAX_CONSUL_QUERIES),
+            server_queries: Budget::new(MAX_SERVER_QUERIES),
+            polls: Default::default(),
+        }
+    }
+
+    /// Returns a permit for a blocking query, or `None` when it is time to poll without one.
+    async fn permit_or_poll(&self, job: &JobKey, credentials: &Credentials) -> Option<Permit> {
+        let budget = if let Credentials::Consul(_) = credentials {
+            &self.consul_queries
+        } else {
+            &self.server_queries
+        };
+        let poll = async {
+            sleep(POLL).await;
+            let _turn = self.polls.lock().await;
+            sleep(POLL_SPACING).await;
+        };
+        tokio::select! {
+        biased;
+        permit = budget.take(job) => Some(permit),
+        () = poll => None,
+        }
     }
 }
 
-pub fn watch(lookups: &Arc<Lookups>, query: Query, credentials: Credentials) -> watch::Receiver<Answer> {
+/// A shared watch is charged to the `job` that first asked for it.
+pub fn watch(
+    lookups: &Arc<Lookups>,
+    job: JobKey,
+    query: Query,
+    credentials: Credentials,
+) -> watch::Receiver<Answer> {
     let mut watches = lookups.watches.lock().unwrap_or_else(PoisonError::into_inner);
     let start = |key: &(Query, Credentials)| {
         let answers = watch::Sender::default();
-        tokio::spawn(keep(Arc::clone(lookups), key.clone(), answers.clone()));
+        tokio::spawn(keep(Arc::clone(lookups), job, key.clone(), answers.clone()));
         answers
     };
     watches.entry((query, credentials)).or_insert_with_key(start).subscribe()
 }
 
-async fn keep(lookups: Arc<Lookups>, key: (Query, Credentials), answers: watch::Sender<Answer>) {
+async fn keep(lookups: Arc<Lookups>, job: JobKey, key: (Query, Credentials), answers: watch::Sender<Answer>) {
     // The runtime has one thread, so nobody can subscribe between the last receiver's drop and the removal.
     tokio::select! {
         biased;
         () = answers.closed() => {}
-        () = follow(&lookups, &key.0, &key.1, &answers) => {}
+        () = follow(&lookups, &job, &key.0, &key.1, &answers) => {}
     }
     lookups.watches.lock().unwrap_or_else(PoisonError::into_inner).remove(&key);
 }
 
 async fn follow(
     lookups: &Lookups,
+    job: &JobKey,
     query: &Query,
     credentials: &Credentials,
     answers: &watch::Sender<Answer>,
@@ -126,6 +174,11 @@ async fn follow(
     let publish =
         |answer: Answer| answers.send_if_modified(|known| std::mem::replace(known, answer.clone()) != answer);
     loop {
+        let mut permit = None;
+        if seen.index().is_some() {
+            permit = lookups.permit_or_poll(job, credentials).await;
+            seen = if permit.is_some() { seen } else { Seen::Nothing };
+        }
         let earliest = Instant::now() + SHORTEST_ROUND;
         let fetched = match credentials {
             Credentials::Consul(token) => consul::fetch(lookups, query, token.clone(), seen).await,
@@ -136,6 +189,7 @@ async fn follow(
                 secret::fetch(lookups, query, vault_token, hook_state, seen).await
             }
         };
+        drop(permit);
         match fetched {
             Ok((value, next)) => {
                 publish(Answer { value: Some(Arc::new(value)), trouble: None });

@@ -1,6 +1,7 @@
 //! Nomad's variables and services, as templates see them: the servers', or a standalone node's own.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use anyhow::{Result, bail};
 use serde_json::{Value, json};
@@ -27,13 +28,15 @@ pub(super) async fn fetch(
         _ => &own.0,
     };
     let Some(token) = token else { return Ok(locally(lookups, query, namespace, seen).await) };
+    let _turn = if seen.index().is_none() { lookups.clients.turn_to_call().await } else { None };
     let session = lookups.clients.server().await;
     let blocking = Blocking {
         min_query_index: seen.index().unwrap_or_default(),
         max_query_time: HOLD.as_nanos() as u64,
         allow_stale: false,
     };
-    let time_limit = HOLD + TIMEOUT;
+    // Servers add jitter of up to a sixteenth of the wait.
+    let time_limit = TIMEOUT + seen.index().map_or(Duration::ZERO, |_| HOLD);
     Ok(match query {
         Query::Variable { path, .. } => {
             let found =

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddrV4};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::Duration;
@@ -20,10 +20,10 @@ use taskward_runtime::records::{read_record, write_record};
 use taskward_supervisor::layout::Layout;
 use taskward_sys::On;
 
+use super::rules::{self, ADMIN_CHAIN, Firewall, Rule};
+
 pub const TIMEOUT: Duration = Duration::from_secs(20);
 const SPECIFICATION: &str = "0.4.0";
-/// The same chain name as Nomad's, so that an operator's own rules in it still apply.
-const ADMIN_CHAIN: &str = "NOMAD-ADMIN";
 
 /// The directories that hold the CNI plugins.
 pub struct Plugins(Vec<PathBuf>);
@@ -149,6 +149,45 @@ impl Attachment {
         !self.admission.is_empty()
     }
 
+    pub fn is_on_bridge(&self) -> bool {
+        self.is_complete && self.joins_bridge()
+    }
+
+    pub fn host_ports(&self) -> impl Iterator<Item = SocketAddrV4> {
+        self.mappings.iter().filter_map(|it| {
+            Some(SocketAddrV4::new(
+                it["hostIP"].as_str()?.parse().ok()?,
+                it["hostPort"].as_u64()?.try_into().ok()?,
+            ))
+        })
+    }
+
+    fn rules_in(&self, firewall: &Firewall) -> Result<Vec<Rule>> {
+        let option = |name: &str| {
+            self.admission.iter().skip_while(|&word| word != name).nth(1).context("the record lacks a rule")
+        };
+        let admission = format!("-d {} -o {} -j ACCEPT", option("-d")?, option("-o")?);
+        Ok(firewall.rules_of(&self.id, self.address().context("the group has no address")?, &admission))
+    }
+
+    /// Returns whether they were.
+    pub fn save_rules_if_whole(&self, directory: &Path, firewall: &Firewall) -> Result<bool> {
+        let rules =
+            Some(self.rules_in(firewall)?).filter(|rules| rules::are_whole(rules, self.mappings.len()));
+        rules.map_or(Ok(false), |rules| save_rules(directory, &rules).map(|()| true))
+    }
+
+    /// Runs the plugins that make rules again, for a group that lost its rules before they were saved.
+    pub fn make_rules_again(&self, directory: &Path, lock: &File) -> Result<()> {
+        for plugin in
+            self.chain.iter().filter(|plugin| plugin["type"] == "firewall" || plugin["type"] == "portmap")
+        {
+            self.call("ADD", plugin, lock)?;
+        }
+        self.admit(lock)?;
+        save_rules(directory, &self.rules_in(&read_firewall()?)?)
+    }
+
     /// Runs the plugins. The record is saved first, so that every rule can be found again for cleanup.
     pub fn make(mut self, directory: &Path, lock: &File) -> Result<Option<IpAddr>> {
         for index in 0..self.chain.len() {
@@ -158,13 +197,21 @@ impl Attachment {
             self.result = Some(result).filter(|_| index > 0);
         }
         self.admit(lock)?;
+        if self.joins_bridge() {
+            // If this fails, the next check of the rules saves them.
+            let _ = read_firewall().and_then(|firewall| self.save_rules_if_whole(directory, &firewall));
+        }
         self.is_complete = true;
         self.save(directory)?;
         Ok(self.address())
     }
 
     /// Undoes the plugins in reverse, port mappings first. Each plugin tolerates deleting what was never created.
-    pub fn undo(&self, directory: &Path, lock: &File) -> Result<()> {
+    pub fn undo(mut self, directory: &Path, lock: &File) -> Result<()> {
+        // From here on, missing rules must not be restored.
+        self.is_complete = false;
+        self.save(directory)?;
+        let _ = fs::remove_file(directory.join("rules"));
         for plugin in self.chain.iter().skip(1).rev() {
             // Drop conntrack entries now: no new flow can arrive, and the address has not been reused yet.
             if let (true, Some(IpAddr::V4(address))) = (plugin["type"] == "bridge", self.address()) {
@@ -225,4 +272,28 @@ fn command(program: &Path, lock: &File) -> Result<Command> {
     let mut command = Command::new(program);
     command.env_clear().env("PATH", DEFAULT_PATH).stderr(Stdio::from(lock.try_clone()?));
     Ok(command)
+}
+
+fn save_rules(directory: &Path, rules: &[Rule]) -> Result<()> {
+    Ok(write_record(&directory.join("rules"), &serde_json::to_string(rules)?)?)
+}
+
+pub fn saved_rules(directory: &Path) -> Option<Vec<Rule>> {
+    read_record(&directory.join("rules")).ok()?
+}
+
+pub fn read_firewall() -> Result<Firewall> {
+    Ok(Firewall::parse(&iptables("iptables-save", &[], "")?))
+}
+
+pub fn restore_rules(script: &str) -> Result<()> {
+    iptables("iptables-restore", &["--noflush", "--wait"], script).map(drop)
+}
+
+fn iptables(program: &str, arguments: &[&str], input: &str) -> Result<String> {
+    let mut command = Command::new(program);
+    command.args(arguments).env_clear().env("PATH", DEFAULT_PATH).stderr(Stdio::null());
+    let (status, output) = blocking::run(&mut command, input.as_bytes(), TIMEOUT)?;
+    ensure!(status.success(), "{program} ended with {status}");
+    Ok(String::from_utf8_lossy(&output).into_owned())
 }

@@ -3,7 +3,8 @@
 //! Removing a rule does not. A UDP client that keeps its port would go on being sent to the old
 //! address for as long as it keeps talking.
 
-use std::net::Ipv4Addr;
+use std::collections::HashSet;
+use std::net::{Ipv4Addr, SocketAddrV4};
 
 use rustix::io::Result;
 use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, netlink};
@@ -14,11 +15,31 @@ const GET: u16 = 0x101;
 const DELETE: u16 = 0x102;
 /// The nested attributes that lead to a flow's reply source: the reply tuple, its addresses, the IPv4 source.
 const REPLY_SOURCE: [u16; 3] = [2, 1, 1];
+/// The same for its port: the reply tuple, its protocol, the source port.
+const REPLY_PORT: [u16; 3] = [2, 2, 2];
 /// The netfilter header: the address family, a version and an id.
 const PREAMBLE: [u8; 4] = [libc::AF_INET as u8, 0, 0, 0];
 
 /// Deletes the conntrack entries that forward to this address. This blocks.
 pub fn forget(address: Ipv4Addr) -> Result<()> {
+    delete_where(|flow| find(flow, REPLY_SOURCE) == Some(&address.octets()))
+}
+
+/// Deletes the entries for these ports of the host that were made while no rule forwarded them. This blocks.
+pub fn forget_unforwarded(ports: &[SocketAddrV4]) -> Result<()> {
+    let source = |flow: &[u8]| {
+        let address: [u8; 4] = find(flow, REPLY_SOURCE)?.try_into().ok()?;
+        Some(SocketAddrV4::new(address.into(), u16::from_be_bytes(find(flow, REPLY_PORT)?.try_into().ok()?)))
+    };
+    let ports: HashSet<_> = ports.iter().collect();
+    delete_where(|flow| source(flow).is_some_and(|source| ports.contains(&source)))
+}
+
+fn find(flow: &[u8], path: [u16; 3]) -> Option<&[u8]> {
+    path.into_iter().try_fold(flow.get(PREAMBLE.len()..)?, attribute)
+}
+
+fn delete_where(is_stale: impl Fn(&[u8]) -> bool) -> Result<()> {
     let open = || {
         rustix::net::socket_with(
             AddressFamily::NETLINK,
@@ -39,9 +60,7 @@ pub fn forget(address: Ipv4Addr) -> Result<()> {
             else {
                 return Ok(());
             };
-            let source =
-                flow.get(PREAMBLE.len()..).and_then(|all| REPLY_SOURCE.into_iter().try_fold(all, attribute));
-            if source == Some(&address.octets()) {
+            if is_stale(flow) {
                 rustix::net::send(&delete, &message(DELETE, 0, flow), SendFlags::empty())?;
             }
             rest = rest.get(length.next_multiple_of(4)..).unwrap_or_default();

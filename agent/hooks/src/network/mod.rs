@@ -3,6 +3,7 @@
 //! ```text
 //! run/networks-v1/<alloc>/namespace   the mount that keeps it alive
 //! run/networks-v1/<alloc>/record      what the plugins were asked, and how far they got
+//! run/networks-v1/<alloc>/rules       the firewall rules that they made
 //! run/networks-v1/<alloc>/lock        held by us, and by any plugin that outlives us
 //! ```
 //!
@@ -10,6 +11,8 @@
 
 mod cni;
 mod flows;
+pub(crate) mod repair;
+mod rules;
 
 use std::collections::HashMap;
 use std::fs::{self, File};
@@ -30,7 +33,7 @@ use taskward_runtime::host::Host;
 use taskward_runtime::netns::{directory, namespace};
 use taskward_supervisor::layout::Layout;
 use taskward_sys::{On, mount};
-use tokio::sync::{OwnedMutexGuard, Semaphore};
+use tokio::sync::{Notify, OwnedMutexGuard, Semaphore};
 
 use self::cni::Attachment;
 pub use self::cni::Plugins;
@@ -51,11 +54,12 @@ pub struct Networks {
     /// The CNI plugins, or the reason that bridge networking is unavailable.
     pub plugins: Result<Plugins, String>,
     locks: NetworkLocks,
+    added: Notify,
 }
 
 impl Networks {
     pub fn new(plugins: Result<Plugins, String>) -> Self {
-        Self { plugins, locks: NetworkLocks::default() }
+        Self { plugins, locks: NetworkLocks::default(), added: Notify::new() }
     }
 }
 
@@ -67,9 +71,15 @@ struct NetworkLock(OwnedMutexGuard<()>);
 
 impl NetworkLocks {
     async fn take(&self, alloc: AllocId) -> NetworkLock {
-        let lock_held =
-            Arc::clone(self.0.lock().unwrap_or_else(PoisonError::into_inner).entry(alloc).or_default());
-        NetworkLock(lock_held.lock_owned().await)
+        NetworkLock(self.of(alloc).lock_owned().await)
+    }
+
+    fn try_take(&self, alloc: AllocId) -> Option<NetworkLock> {
+        self.of(alloc).try_lock_owned().ok().map(NetworkLock)
+    }
+
+    fn of(&self, alloc: AllocId) -> Arc<tokio::sync::Mutex<()>> {
+        Arc::clone(self.0.lock().unwrap_or_else(PoisonError::into_inner).entry(alloc).or_default())
     }
 }
 
@@ -144,7 +154,7 @@ async fn build(
         create_namespace(&namespace)?;
         wanted.make(&directory, &lock)
     };
-    lock_held.run(slots, make).await
+    lock_held.run(slots, make).await.inspect(|_| networks.added.notify_one())
 }
 
 /// Removes the network, retrying until that works, since the allocation's ports are not free before then.

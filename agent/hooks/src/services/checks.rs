@@ -2,24 +2,20 @@
 
 use std::time::Duration;
 
-use anyhow::Result;
-use reqwest::Client;
-use taskward_config::Endpoint;
 use taskward_model::ids::TaskName;
 use taskward_model::job::service::{Probe, Provider, Status};
 use taskward_model::lifecycle::{Alloc, Input, StopCause};
-use taskward_model::time::{Span, Wall};
-use taskward_runtime::blocking::aside;
+use taskward_model::time::Wall;
+use taskward_runtime::clock;
 use taskward_runtime::context::TaskContext;
 use taskward_runtime::driver::Drivers;
 use taskward_runtime::report::{Report, Reporter};
-use taskward_runtime::{clock, exec};
-use tokio::sync::{OnceCell, watch};
+use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::failing::{FailingCheck, Streak};
+use super::probe::probe;
 use super::{Services, Target, consul};
-use crate::{script, web};
 
 const MAX_OUTPUT: usize = 1024;
 /// The interval until a check first passes, so that a deployment does not wait out a long interval.
@@ -58,8 +54,9 @@ pub struct CheckSpec {
     pub target: Target,
     pub provider: Provider,
     pub service: String,
-    /// The runs that the check's result applies to.
-    pub runs: Vec<(TaskName, u32)>,
+    /// The run that the check follows: that of its task, or else that of the main task that has been up longest. So a
+    /// task that keeps crashing cannot keep a group's check in its grace period.
+    pub run: Option<(TaskName, u32)>,
 }
 
 /// What a check needs to run a script and to report.
@@ -70,6 +67,8 @@ pub struct CheckContext {
     pub drivers: Drivers,
     /// The context of the check's task, if that task is running.
     pub task: Option<TaskContext>,
+    /// The runs of the group's running tasks, all of which a group's check restarts.
+    pub running: watch::Receiver<Vec<(TaskName, u32)>>,
     /// Where the latest outcome goes.
     pub outcome: watch::Sender<Option<CheckOutcome>>,
 }
@@ -80,10 +79,28 @@ pub async fn follow(registry: &Services, context: CheckContext, spec: CheckSpec)
     let (began, mut failing_since, mut has_passed) = (Instant::now(), None, false);
     let (mut streak, mut is_consul_reported) =
         (Streak::resume(registry, context.alloc.state.id, &spec), false);
+    let mut is_wait_reported = false;
     loop {
         // `None` says nothing about the task's health, so it is no reason to restart the task.
         let mut outcome = if is_ours {
-            probe(&context, &spec.target).await
+            let report_wait = async {
+                if let Some((task, _)) =
+                    spec.run.clone().filter(|_| !std::mem::replace(&mut is_wait_reported, true))
+                {
+                    let text =
+                        "Its checks wait for a turn, since many on this node have not been answered yet";
+                    context
+                        .reporter
+                        .send(Report::Input(context.alloc.state.id, Input::Notice(task, text.into())))
+                        .await;
+                }
+            };
+            // A check that could not be run keeps its last result.
+            let Some(outcome) = probe(&context, &spec.target, report_wait).await else {
+                sleep(EAGER).await;
+                continue;
+            };
+            Some(outcome)
         } else {
             let _ = outcomes.changed().await;
             outcomes.borrow().get(id).cloned()
@@ -94,7 +111,7 @@ pub async fn follow(registry: &Services, context: CheckContext, spec: CheckSpec)
                 streak.report(registry, &context, failing).await;
             }
         } else if let Some((trouble, (task, _))) =
-            registry.consul_trouble(context.alloc.state.id).zip(spec.runs.first())
+            registry.consul_trouble(context.alloc.state.id).zip(spec.run.as_ref())
             && !std::mem::replace(&mut is_consul_reported, true)
         {
             let input = Input::Notice(
@@ -117,7 +134,13 @@ pub async fn follow(registry: &Services, context: CheckContext, spec: CheckSpec)
         if rule.zip(failing_since).is_some_and(|(rule, since)| {
             since.elapsed() >= check.interval.saturating_mul((rule.limit - 1).into())
         }) {
-            for (task, run) in spec.runs.clone() {
+            let is_of_group = check.task.is_none() && spec.run.is_some();
+            let runs = if is_of_group {
+                context.running.borrow().clone()
+            } else {
+                spec.run.iter().cloned().collect()
+            };
+            for (task, run) in runs {
                 let input = Input::StopRun(
                     task,
                     run,
@@ -139,81 +162,4 @@ pub async fn follow(registry: &Services, context: CheckContext, spec: CheckSpec)
             let _ = tokio::join!(timeout(pause, report), sleep(pause));
         }
     }
-}
-
-async fn probe(context: &CheckContext, Target { address, check, .. }: &Target) -> Option<CheckOutcome> {
-    let attempt = async {
-        anyhow::Ok(Some(match &check.probe {
-            Probe::Tcp => tokio::net::TcpStream::connect(address)
-                .await
-                .map(|_| CheckOutcome::new(Status::Passing, "it accepts connections"))?,
-            Probe::Http { is_tls, method, path, headers, body } => {
-                let mut request = client(*is_tls && !check.skips_tls_check)
-                    .await?
-                    .request(method.parse()?, url(*is_tls, address, path));
-                for (name, value) in
-                    headers.iter().flat_map(|(name, values)| values.iter().map(move |value| (name, value)))
-                {
-                    request = request.header(name, value);
-                }
-                // Close the connection each time, since a reused one would not test the listener.
-                let status = request
-                    .header("Connection", "close")
-                    .body(body.clone())
-                    .send()
-                    .await
-                    .map_err(web::root_cause)?
-                    .status();
-                CheckOutcome::new(
-                    if status.as_u16() < 400 { Status::Passing } else { Status::Critical },
-                    &format!("it answers {status}"),
-                )
-            }
-            Probe::Script(command) => {
-                let Some(task) = &check.task else { return Ok(None) };
-                let not_running = || exec::Error::NotRunning(context.alloc.state.id, task.0.clone());
-                match script::run(
-                    &context.drivers,
-                    context.task.clone().ok_or_else(not_running)?,
-                    command.clone(),
-                )
-                .await
-                {
-                    Ok((0, output)) => CheckOutcome::new(Status::Passing, &output),
-                    Ok((1, output)) => CheckOutcome::new(Status::Warning, &output),
-                    Ok((_, output)) => CheckOutcome::new(Status::Critical, &output),
-                    Err(exec::Error::Busy | exec::Error::Stalled) => return Ok(None),
-                    Err(error) => Err(error)?,
-                }
-            }
-            Probe::Grpc { .. } => return Ok(None),
-        }))
-    };
-    match timeout(check.timeout, attempt).await {
-        Ok(Ok(outcome)) => outcome,
-        Ok(Err(error)) => Some(CheckOutcome::new(Status::Critical, &format!("{error:#}"))),
-        Err(_) => {
-            Some(CheckOutcome::new(Status::Critical, &format!("no answer within {}", Span(check.timeout))))
-        }
-    }
-}
-
-pub fn url(is_tls: bool, address: &str, path: &str) -> String {
-    format!(
-        "{}://{address}/{}",
-        if is_tls { "https" } else { "http" },
-        path.strip_prefix('/').unwrap_or(path)
-    )
-}
-
-async fn client(verifies: bool) -> Result<&'static Client> {
-    static CLIENTS: [OnceCell<Client>; 2] = [const { OnceCell::const_new() }; 2];
-    let endpoint = Endpoint {
-        url: if verifies { "https" } else { "http" }.into(),
-        skips_tls_check: !verifies,
-        ..Endpoint::default()
-    };
-    CLIENTS[usize::from(verifies)]
-        .get_or_try_init(async || aside(move || web::client(&endpoint)).await?)
-        .await
 }

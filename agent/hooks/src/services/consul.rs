@@ -3,6 +3,7 @@
 //! Our services carry a marker in their meta, which also shows whether a registration is up to date.
 
 use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -20,7 +21,7 @@ use taskward_supervisor::layout::Layout;
 use tokio::time::timeout;
 
 use super::checks::CheckOutcome;
-use super::{Registration, Services, Target};
+use super::{Catalog, Registration, Services, Target};
 use crate::web::{Api, ApiError, Backoff};
 
 const MARK: &str = "taskward";
@@ -65,12 +66,10 @@ pub async fn run(registry: &Services) {
     let path = record.clone();
     let mut is_noted = aside(move || path.exists()).await.unwrap_or(true);
     let (mut may_have_ours, mut backoff) = (is_noted, Backoff::default());
+    let (instance, mut wanted) = (registry.host.layout.instance(), BTreeMap::new());
+    let mut defined = HashMap::new();
     loop {
-        let instance = registry.host.layout.instance();
-        let wanted: BTreeMap<_, _> = (catalog.borrow_and_update().values().flatten())
-            .filter(|registration| registration.service.provider == Provider::Consul)
-            .map(|registration| (registration.id.clone(), definition(registration, &instance)))
-            .collect();
+        update_definitions(&catalog.borrow_and_update(), &instance, &mut defined, &mut wanted);
         may_have_ours |= !wanted.is_empty();
         if !may_have_ours {
             let _ = catalog.changed().await;
@@ -94,6 +93,24 @@ pub async fn run(registry: &Services) {
             }
         }
     }
+}
+
+/// Makes `wanted` match the catalog. `defined` has the registration behind each definition, so that only changed ones
+/// are encoded again.
+fn update_definitions(
+    catalog: &Catalog,
+    instance: &str,
+    defined: &mut HashMap<String, Arc<Registration>>,
+    wanted: &mut BTreeMap<String, Value>,
+) {
+    let mut before = std::mem::take(defined);
+    for registration in catalog.values().flatten().filter(|it| it.service.provider == Provider::Consul) {
+        if before.remove(&registration.id).is_none_or(|last| !Arc::ptr_eq(&last, registration)) {
+            wanted.insert(registration.id.clone(), definition(registration, instance));
+        }
+        defined.insert(registration.id.clone(), Arc::clone(registration));
+    }
+    before.keys().for_each(|id| _ = wanted.remove(id));
 }
 
 fn note_trouble(registry: &Services, error: Option<(Option<String>, anyhow::Error)>) {
@@ -181,7 +198,7 @@ fn check_definition(Target { id, name, address, check }: &Target) -> Value {
         Probe::Http { is_tls, method, path, headers, body } => {
             let body = Some(body).filter(|body| !body.is_empty());
             [
-                json!({"HTTP": super::checks::url(*is_tls, address, path), "Method": method, "Header": headers, "Body": body}),
+                json!({"HTTP": super::probe::url(*is_tls, address, path), "Method": method, "Header": headers, "Body": body}),
                 timing,
             ]
         }

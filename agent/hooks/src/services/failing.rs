@@ -38,7 +38,7 @@ impl FailingCheck {
         let output = outcome.output.split_whitespace().collect::<Vec<_>>().join(" ");
         Some(Self {
             name: spec.target.name.clone(),
-            task: spec.runs.first().map(|(task, _)| task.clone()),
+            task: spec.run.as_ref().map(|(task, _)| task.clone()),
             since: outcome.failing_since?,
             result: if output.is_empty() { outcome.word().into() } else { output },
             is_private: is_script || spec.provider == Provider::Consul,
@@ -65,18 +65,18 @@ pub(super) struct Streak {
     has_reported: bool,
 }
 
-type Stored = Option<(Vec<(TaskName, u32)>, Wall)>;
+type Stored = Option<((TaskName, u32), Wall)>;
 
 impl Streak {
     pub fn resume(registry: &Services, alloc: AllocId, spec: &CheckSpec) -> Self {
         let state = spec
-            .runs
-            .first()
+            .run
+            .as_ref()
             .map(|(task, _)| HookState::new(&registry.host.layout, &naming::task(alloc, task)));
         let stored = state.as_ref().and_then(|state| state.get::<Stored>(&spec.target.id));
         Self {
             state,
-            since: stored.filter(|(runs, _)| *runs == spec.runs).map(|(_, since)| since),
+            since: stored.filter(|(run, _)| Some(run) == spec.run.as_ref()).map(|(_, since)| since),
             has_reported: false,
         }
     }
@@ -85,7 +85,7 @@ impl Streak {
     pub fn note(&mut self, spec: &CheckSpec, is_failing: bool) -> Option<Wall> {
         if is_failing != self.since.is_some() {
             (self.since, self.has_reported) = (is_failing.then(|| clock::now().wall), false);
-            let stored: Stored = self.since.map(|since| (spec.runs.clone(), since));
+            let stored: Stored = spec.run.clone().zip(self.since);
             // If this fails, the next agent merely counts from its own start.
             self.state.iter().for_each(|state| _ = state.put(&spec.target.id, &stored));
         }

@@ -5,13 +5,16 @@
 
 pub mod checks;
 pub mod consul;
+pub mod due;
 pub mod failing;
 pub mod nomad;
+mod probe;
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
+use taskward_model::environment::Environment;
 use taskward_model::ids::{AllocId, JobKey, TaskName};
 use taskward_model::job::service::{AddressMode, Check, Probe, Provider, Service};
 use taskward_model::lifecycle::{Alloc, Phase, Stage};
@@ -24,7 +27,7 @@ use tokio::sync::watch;
 use crate::clients::Clients;
 
 pub struct Services {
-    host: Arc<Host>,
+    pub(crate) host: Arc<Host>,
     clients: Arc<Clients>,
     /// Only `alloc_hooks` writes it.
     pub catalog: watch::Sender<Catalog>,
@@ -46,7 +49,7 @@ impl Services {
     /// What keeps one of the allocation's services out of Consul.
     pub fn consul_trouble(&self, alloc: AllocId) -> Option<consul::Trouble> {
         let trouble = self.consul_trouble.borrow().clone()?;
-        let is_affected = |it: &Registration| {
+        let is_affected = |it: &Arc<Registration>| {
             it.service.provider == Provider::Consul
                 && trouble.service_id.as_ref().is_none_or(|id| *id == it.id)
         };
@@ -55,7 +58,7 @@ impl Services {
 }
 
 /// What should be registered for each allocation.
-pub type Catalog = BTreeMap<AllocId, Vec<Registration>>;
+pub type Catalog = BTreeMap<AllocId, Vec<Arc<Registration>>>;
 
 #[derive(Clone, PartialEq)]
 pub struct Registration {
@@ -92,9 +95,12 @@ pub fn is_due(alloc: &Alloc, service: &Service) -> bool {
 }
 
 /// `context` is that of the service's task or, for a group service, of any task in the group.
-pub fn register(context: &TaskContext, written: &Service) -> Result<Registration, String> {
-    let (node, alloc) = (context.host.node(), &context.alloc);
-    let environment = context.environment(&node);
+fn register(
+    context: &TaskContext,
+    environment: &Environment<'_>,
+    written: &Service,
+) -> Result<Registration, String> {
+    let alloc = &context.alloc;
     let expand = |text: &String| environment.expand(text);
     let pairs = |pairs: &BTreeMap<String, String>| {
         pairs.iter().map(|(key, value)| (expand(key), expand(value))).collect()
@@ -153,6 +159,7 @@ pub fn register(context: &TaskContext, written: &Service) -> Result<Registration
         })
     };
     let checks = written.checks.iter().enumerate().map(target).collect::<Result<_, String>>()?;
+    environment.check_expansion().map_err(|error| error.to_string())?;
     let address = named.or(ip.map(|ip| ip.to_string())).unwrap_or_default();
     Ok(Registration { id, job: alloc.state.job.clone(), service, address, port, checks })
 }

@@ -2,7 +2,7 @@
 //!
 //! The servers do not list a node's services, so each id is noted on the disk before it is sent.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
 use taskward_model::job::service::Provider;
@@ -78,7 +78,8 @@ async fn reconcile(registry: &Services, noted: &mut Ids, sent: &mut Vec<Instance
         aside(move || write_record(&path, &text)).await?.unwrap_or_else(|error| tracing::warn!("{error}"));
         *noted = ids;
     }
-    let services: Vec<_> = wanted.iter().filter(|instance| !sent.contains(instance)).cloned().collect();
+    let known: BTreeMap<_, _> = sent.iter().map(|instance| (&instance.id, instance)).collect();
+    let services: Vec<_> = wanted.iter().filter(|it| known.get(&it.id) != Some(it)).cloned().collect();
     if !services.is_empty() {
         session.call(&Register { services: &services }, TIMEOUT).await?;
     }

@@ -20,6 +20,7 @@ use taskward_model::job::HookId;
 use taskward_model::lifecycle::{Awaited, Input, Wait};
 use taskward_runtime::blocking::AbortOnDrop;
 use taskward_runtime::context::TaskContext;
+use taskward_runtime::crashes::{Subject, on_behalf_of};
 use taskward_runtime::digest::digest;
 use taskward_runtime::error::StartError;
 use tokio::sync::watch;
@@ -78,7 +79,7 @@ impl HookRunner {
         let hooks: Vec<_> = context.task.hooks().collect();
         let first = hooks.iter().map(|&hook_id| (hook_id, State::Waiting(context.task.describe(hook_id))));
         let (states, vault_token) = (watch::Sender::new(first.collect()), watch::Sender::new(None));
-        let context = watch::Sender::new(context);
+        let (subject, context) = (Subject::of(&context.alloc), watch::Sender::new(context));
         let hook = |hook_id| HookContext {
             sources: Arc::clone(sources),
             hook_id,
@@ -87,7 +88,11 @@ impl HookRunner {
             vault_token: vault_token.clone(),
         };
         let work = join_all(hooks.into_iter().map(hook).map(HookContext::run));
-        Self { context, states: states.subscribe(), _task: AbortOnDrop::spawn(async { _ = work.await }) }
+        Self {
+            context,
+            states: states.subscribe(),
+            _task: AbortOnDrop::spawn(async move { _ = on_behalf_of(subject, work).await }),
+        }
     }
 
     /// Gives the hooks the context of a run that is about to start.

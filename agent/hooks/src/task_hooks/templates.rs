@@ -1,17 +1,23 @@
 //! Renders one template whenever what it uses has changed.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use futures_util::future::select_all;
+use serde_json::Value;
+use taskward_model::environment::MAX_TOTAL;
 use taskward_model::job::{HookId, Source, Template};
 use taskward_model::lifecycle::Input;
+use taskward_runtime::budget::Budget;
 use taskward_runtime::context::TaskContext;
 use taskward_runtime::helper;
+use taskward_runtime::hook_state::NoRoom;
 use taskward_runtime::task_path::TaskPath;
 use taskward_template::{Outcome, Query, Rendering, Request, read_env};
-use tokio::sync::{Semaphore, watch};
+use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use super::{HookContext, Runs, State, consul, identity, source};
@@ -22,12 +28,13 @@ const TIMEOUT: Duration = Duration::from_secs(10);
 const MEMORY_BYTES: u64 = 256 << 20;
 /// A rendering that takes longer is moved to a separate queue, so that it cannot delay the others.
 const QUICKLY: Duration = Duration::from_secs(1);
-static QUICK: Semaphore = Semaphore::const_new(4);
-static SLOW: Semaphore = Semaphore::const_new(2);
+static QUICK: LazyLock<Budget> = LazyLock::new(|| Budget::new(6));
+static SLOW: LazyLock<Budget> = LazyLock::new(|| Budget::new(3));
 /// A short delay, so that answers that arrive together cause one rendering.
 const GATHER: Duration = Duration::from_millis(10);
 /// Failed renderings are retried on a timer, since nothing signals that a full disk has space again.
 const RETRY: Duration = Duration::from_secs(30);
+const RECHECK_ROOM: Duration = Duration::from_secs(10);
 
 type Watches = BTreeMap<Query, (Credentials, watch::Receiver<Answer>)>;
 
@@ -49,7 +56,7 @@ pub(super) async fn run(hook: &HookContext, index: usize) {
     loop {
         let context = contexts.borrow_and_update().clone();
         vault_tokens.mark_unchanged();
-        let mut has_failed = false;
+        let mut retry = None;
         match round(hook, &context, (index, template), &mut watches).await {
             Ok(None) => {
                 has_rendered = true;
@@ -64,9 +71,16 @@ pub(super) async fn run(hook: &HookContext, index: usize) {
             Ok(Some(_)) if has_rendered => hook.set(State::Ready(Runs::UpTo(context.run))),
             Ok(Some(lack)) => hook
                 .set(State::Waiting(format!("{lack}, which the template {:?} uses", template.destination))),
+            Err(error) if error.is::<NoRoom>() && !has_rendered => {
+                retry = Some(RECHECK_ROOM);
+                hook.set(State::Waiting(format!(
+                    "room for the template {:?}: {error}",
+                    template.destination
+                )));
+            }
             Err(error) => {
                 let cause = format!("render the template {:?}: {error:#}", template.destination);
-                has_failed = true;
+                retry = Some(RETRY);
                 hook.set(if has_rendered {
                     State::Ready(Runs::UpTo(context.run))
                 } else {
@@ -87,7 +101,7 @@ pub(super) async fn run(hook: &HookContext, index: usize) {
             () = settled_change(&mut watches, wait) => {}
             Ok(()) = contexts.changed() => {}
             Ok(()) = vault_tokens.changed() => {}
-            () = sleep(RETRY), if has_failed => {}
+            () = sleep(retry.unwrap_or_default()), if retry.is_some() => {}
         }
     }
 }
@@ -113,17 +127,10 @@ async fn round(
     watches: &mut Watches,
 ) -> Result<Option<String>> {
     let text = match &template.source {
-        Source::Text(text) => text.clone(),
-        Source::File(path) => source::read(context, index, path).await?,
+        Source::Text(text) => Cow::from(text),
+        Source::File(path) => source::read(context, index, path).await?.into(),
     };
     let destination = TaskPath::new(context, &template.destination)?;
-    let mut request = Request {
-        text,
-        delimiters: Some(template.delimiters.clone()),
-        error_on_missing_key: template.error_on_missing_key,
-        environment: context.template_variables(),
-        answers: Vec::new(),
-    };
     // A new Vault token needs new leases.
     let vault_token = hook.vault_token.borrow().clone();
     watches.retain(
@@ -134,10 +141,10 @@ async fn round(
     let held: Vec<Query> = hook_state.get(&in_file);
     let (outcome, used) = loop {
         let known = |(query, (_, answers)): (&Query, &mut (Credentials, watch::Receiver<Answer>))| {
-            Some((query.clone(), (**answers.borrow_and_update().value.as_ref()?).clone()))
+            Some((query.clone(), answers.borrow_and_update().value.clone()?))
         };
-        request.answers = watches.iter_mut().filter_map(known).collect();
-        let Rendering { outcome, used } = match render(&request).await {
+        let answers: Vec<_> = watches.iter_mut().filter_map(known).collect();
+        let Rendering { outcome, used } = match render(context, template, &text, &answers).await {
             Ok(rendering) => rendering,
             Err(error) => Rendering {
                 outcome: Outcome::Failed(format!("{error:#}")),
@@ -154,7 +161,12 @@ async fn round(
                 continue;
             }
             let credentials = credentials(hook, context, query, vault_token.as_ref()).await?;
-            let answers = lookups::watch(&hook.sources.lookups, query.clone(), credentials.clone());
+            let answers = lookups::watch(
+                &hook.sources.lookups,
+                context.alloc.family(),
+                query.clone(),
+                credentials.clone(),
+            );
             // The watch may already have an answer, if another task uses the same query.
             has_news |= answers.borrow().value.is_some();
             watches.insert(query.clone(), (credentials, answers));
@@ -171,6 +183,10 @@ async fn round(
             Ok(Some(trouble.map_or(query.to_string(), |trouble| format!("{query} ({trouble})"))))
         }
         Outcome::Text(text) => {
+            ensure!(
+                !template.is_env || text.len() <= MAX_TOTAL,
+                "its variables come to more than {MAX_TOTAL} bytes, which is more than Linux takes"
+            );
             let variables =
                 template.is_env.then(|| read_env(&text)).transpose().map_err(|problem| anyhow!(problem))?;
             destination.write(text.clone(), template.mode, (template.uid, template.gid)).await?;
@@ -209,14 +225,30 @@ async fn credentials(
     })
 }
 
-async fn render(request: &Request) -> Result<Rendering> {
-    let call = || helper::call("render", request, TIMEOUT);
-    let quick = QUICK.acquire().await?;
+async fn render(
+    context: &TaskContext,
+    template: &Template,
+    text: &str,
+    answers: &[(Query, Arc<Value>)],
+) -> Result<Rendering> {
+    // The request is built only once it has a permit, so that waiting templates hold no copies.
+    let call = async || {
+        let request = Request {
+            text: text.to_owned(),
+            delimiters: Some(template.delimiters.clone()),
+            error_on_missing_key: template.error_on_missing_key,
+            environment: context.template_variables(),
+            answers: answers.iter().map(|(query, value)| (query.clone(), Value::clone(value))).collect(),
+        };
+        helper::call("render", &request, TIMEOUT).await
+    };
+    let job = context.alloc.family();
+    let quick = QUICK.take(&job).await;
     if let Ok(rendering) = timeout(QUICKLY, call()).await {
         return rendering;
     }
     drop(quick);
-    let _slow = SLOW.acquire().await?;
+    let _slow = SLOW.take(&job).await;
     call().await
 }
 

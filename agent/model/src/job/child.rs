@@ -26,8 +26,12 @@ pub enum DispatchError {
 }
 
 /// The id depends only on the time of the launch, so a launch cannot happen twice.
+pub fn periodic_id(parent: &JobId, launch: Wall) -> JobId {
+    JobId(format!("{parent}/periodic-{}", launch / 1_000_000_000))
+}
+
 pub fn periodic(parent: &JobId, source: &Value, launch: Wall) -> Value {
-    renamed(source, format!("{parent}/periodic-{}", launch / 1_000_000_000), "Periodic")
+    renamed(source, periodic_id(parent, launch).0, "Periodic")
 }
 
 impl Parameters {

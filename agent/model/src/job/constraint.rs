@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use taskward_jobspec::go_regex;
 
+use super::memo::Memo;
 use super::version::{Dialect, inequality};
 
 const NODE_FACTS: &[&str] =
@@ -17,6 +18,8 @@ pub struct Constraint {
     operand: String,
     right: String,
     test: Test,
+    /// The last two values that were compared, and the result.
+    last: Memo<[Option<String>; 2], bool>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -64,12 +67,26 @@ impl Constraint {
         if !matches!(test, Test::DistinctHosts(_)) {
             check_attribute(operand, left)?;
         }
-        Ok(Self { left: left.into(), operand: operand.into(), right: right.into(), test })
+        Ok(Self {
+            left: left.into(),
+            operand: operand.into(),
+            right: right.into(),
+            test,
+            last: Memo::default(),
+        })
     }
 
     /// `facts` has keys such as `attr.kernel.name`, `meta.rack` and `node.class`.
     pub fn is_met(&self, facts: &BTreeMap<String, String>) -> bool {
-        match (self.test, resolve(&self.left, facts), resolve(&self.right, facts)) {
+        let sides = [resolve(&self.left, facts), resolve(&self.right, facts)];
+        self.last.get(
+            |last, _| last.each_ref().map(Option::as_deref) == sides,
+            || (sides.map(|side| side.map(str::to_owned)), self.compare(sides)),
+        )
+    }
+
+    fn compare(&self, [left, right]: [Option<&str>; 2]) -> bool {
+        match (self.test, left, right) {
             (Test::DistinctHosts(_), ..) => true,
             (Test::IsSet | Test::DistinctProperty(_), left, _) => left.is_some(),
             (Test::IsNotSet, left, _) => left.is_none(),
@@ -100,7 +117,7 @@ impl Constraint {
 
     /// Describes the constraint, and the value that this node has instead.
     pub fn explain(&self, facts: &BTreeMap<String, String>) -> String {
-        let Self { left, operand, right, test } = self;
+        let Self { left, operand, right, test, .. } = self;
         let demand = match test {
             Test::DistinctHosts(true) => return "distinct_hosts allows one allocation on a node".into(),
             Test::DistinctHosts(false) => return "distinct_hosts is off".into(),

@@ -4,40 +4,59 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::ops::RangeInclusive;
+use std::rc::Rc;
 use std::time::Duration;
 
 use serde_json::Value;
 
 use super::{Finding, Severity};
 
+const MAX_MESSAGE_BYTES: usize = 1000;
+
 #[derive(Clone)]
 pub struct Cursor<'a> {
     /// Null where the job has nothing.
     pub value: &'a Value,
-    pointer: String,
+    /// The parent, and the step from there. A pointer is made only for a finding, since keys can be long.
+    path: Option<Rc<(Self, Step)>>,
     findings: &'a RefCell<Vec<Finding>>,
+}
+
+enum Step {
+    Key(String),
+    Index(usize),
 }
 
 impl<'a> Cursor<'a> {
     pub fn root(value: &'a Value, findings: &'a RefCell<Vec<Finding>>) -> Self {
-        Self { value, pointer: String::new(), findings }
+        Self { value, path: None, findings }
     }
 
     pub fn at(&self, key: &str) -> Self {
-        self.child(&key.replace('~', "~0").replace('/', "~1"), &self.value[key])
+        self.child(Step::Key(key.to_owned()), &self.value[key])
     }
 
     pub fn items(&self) -> Vec<Self> {
         let items = self.value.as_array().into_iter().flatten().enumerate();
-        items.map(|(index, item)| self.child(&index, item)).collect()
+        items.map(|(index, item)| self.child(Step::Index(index), item)).collect()
     }
 
     pub fn keys(&self) -> impl Iterator<Item = &'a str> + use<'a> {
         self.value.as_object().into_iter().flat_map(|object| object.keys()).map(String::as_str)
     }
 
-    fn child(&self, step: &dyn Display, value: &'a Value) -> Self {
-        Self { value, pointer: format!("{}/{step}", self.pointer), findings: self.findings }
+    fn child(&self, step: Step, value: &'a Value) -> Self {
+        Self { value, path: Some(Rc::new((self.clone(), step))), findings: self.findings }
+    }
+
+    fn pointer(&self) -> String {
+        match self.path.as_deref() {
+            None => String::new(),
+            Some((parent, Step::Index(index))) => format!("{}/{index}", parent.pointer()),
+            Some((parent, Step::Key(key))) => {
+                format!("{}/{}", parent.pointer(), key.replace('~', "~0").replace('/', "~1"))
+            }
+        }
     }
 
     /// Whether the value asks for anything. Zeroes and empty lists do not, since exported jobs spell them out.
@@ -119,7 +138,10 @@ impl<'a> Cursor<'a> {
     /// Reports every key of a driver's block that is not among these.
     pub fn check_keys(&self, owner: &str, known: &[&str]) {
         for key in self.keys().filter(|key| !known.contains(key)) {
-            let help = match known.iter().find(|known| strsim::damerau_levenshtein(known, key) <= 2) {
+            let help = match known
+                .iter()
+                .find(|known| key.len() <= known.len() + 2 && strsim::damerau_levenshtein(known, key) <= 2)
+            {
                 Some(near) => Some(format!("did you mean `{near}`?")),
                 None => (known.len() < 12).then(|| format!("it has {}", known.join(", "))),
             };
@@ -157,13 +179,21 @@ impl<'a> Cursor<'a> {
     }
 
     pub fn report(&self, severity: Severity, message: impl Into<String>, help: Option<&str>) {
-        let (pointer, message, help) = (self.pointer.clone(), message.into(), help.map(str::to_owned));
-        let finding = Finding { severity, pointer, message, help };
         let mut findings = self.findings.borrow_mut();
         // Cap the findings so that a huge job cannot make this slow. The first of each severity is always kept.
-        let is_new_kind = || !findings.iter().any(|earlier| earlier.severity == severity);
-        if (findings.len() < 200 && !findings.contains(&finding)) || is_new_kind() {
-            findings.push(finding);
+        if findings.len() < 200 || !findings.iter().any(|earlier| earlier.severity == severity) {
+            let mut message = message.into();
+            // A message may quote a value of any size.
+            if message.len() > MAX_MESSAGE_BYTES {
+                let cut = message.floor_char_boundary(MAX_MESSAGE_BYTES / 2)
+                    ..message.ceil_char_boundary(message.len() - MAX_MESSAGE_BYTES / 2);
+                message.replace_range(cut, "...");
+            }
+            let finding =
+                Finding { severity, pointer: self.pointer(), message, help: help.map(str::to_owned) };
+            if !findings.contains(&finding) {
+                findings.push(finding);
+            }
         }
     }
 }

@@ -8,6 +8,9 @@ mod cursor;
 pub mod docker;
 mod driver;
 mod hooks;
+pub mod limits;
+mod memo;
+mod meta;
 mod network;
 mod policy;
 mod read;
@@ -19,6 +22,7 @@ mod version;
 mod volume;
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 pub use artifact::Artifact;
@@ -26,6 +30,7 @@ pub use capabilities::{Capabilities, CapabilityChange};
 pub use constraint::Constraint;
 pub use driver::{Command, DriverConfig, DriverName};
 pub use hooks::{CONSUL_IDENTITY, HookId, Identity, OnChange, Script, Source, Template, Vault};
+pub use meta::Meta;
 pub use network::{Dns, Network, NetworkMode, PortRequest};
 pub use policy::{Growth, Parameters, Periodic, Reschedule, Update};
 pub use schedule::Schedule;
@@ -33,6 +38,7 @@ pub use signal::Signal;
 pub use volume::{Propagation, Volume, VolumeMount};
 
 use crate::ids::{GroupName, JobKey, TaskName};
+use crate::time::Wall;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Job {
@@ -61,13 +67,15 @@ pub struct Group {
     pub name: GroupName,
     pub count: u32,
     /// The constraints of the job, the group and its tasks.
-    pub constraints: Vec<Constraint>,
+    pub constraints: Vec<Arc<Constraint>>,
     pub update: Option<Update>,
     pub reschedule: Option<Reschedule>,
     pub shutdown_delay: Duration,
     /// A replacement takes over its predecessor's data.
     pub sticky: bool,
-    /// The job's record was lost, so how its tasks depend on each other is unknown.
+    /// The size of `ephemeral_disk`.
+    pub disk_mb: u32,
+    /// The job's record was lost or set aside, so how its tasks depend on each other is unknown.
     pub is_stand_in: bool,
     pub network: Network,
     /// The group's own ports, followed by those of its tasks.
@@ -75,7 +83,7 @@ pub struct Group {
     pub volumes: BTreeMap<String, Volume>,
     /// The group's own services, followed by those of its tasks.
     pub services: Vec<service::Service>,
-    pub tasks: BTreeMap<TaskName, Task>,
+    pub tasks: BTreeMap<TaskName, Arc<Task>>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -96,8 +104,7 @@ pub struct Task {
     pub payload_file: Option<String>,
     pub user: Option<String>,
     pub env: BTreeMap<String, String>,
-    /// The `meta` of the job, the group and the task, merged.
-    pub meta: BTreeMap<String, String>,
+    pub meta: Meta,
     pub resources: Resources,
     pub restart: RestartPolicy,
     pub kill_signal: Signal,
@@ -291,7 +298,28 @@ impl Job {
 
     /// Reads Nomad's JSON form. The job may be run only if no finding is worse than a warning.
     pub fn read(json: &serde_json::Value) -> (Self, Vec<Finding>) {
-        read::job(json)
+        read::new_job(json)
+    }
+
+    /// Reads a job that was accepted earlier. The rules and limits of a later release must not reject it.
+    pub fn read_stored(json: &serde_json::Value) -> Self {
+        read::stored_job(json)
+    }
+
+    /// Checks only the limits on sizes, for a dispatched job whose parent was accepted with less `meta`.
+    pub fn check_sizes(&self, json: &serde_json::Value) -> Vec<Finding> {
+        let findings = std::cell::RefCell::default();
+        limits::check_sizes(self, &cursor::Cursor::root(json, &findings));
+        findings.take()
+    }
+
+    /// Does the slow parts of planning ahead of time, so that the planner finds their results remembered.
+    pub fn precompute(&self, facts: &BTreeMap<String, String>, now: Wall) {
+        self.groups
+            .iter()
+            .flat_map(|group| &group.constraints)
+            .for_each(|constraint| _ = constraint.is_met(facts));
+        self.periodic.iter().for_each(|periodic| _ = periodic.schedule.next_after(now));
     }
 
     /// Like `read`, for a node that also has these drivers.

@@ -1,5 +1,6 @@
 //! When a job's allocations are made, updated and replaced: the blocks that the planner follows.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::cursor::Cursor;
@@ -176,13 +177,13 @@ pub(super) fn reschedule(blocks: [Cursor<'_>; 2], kind: Kind) -> Option<Reschedu
     Some(policy)
 }
 
-pub(super) fn constraints(owner: &Cursor<'_>) -> Vec<Constraint> {
+pub(super) fn constraints(owner: &Cursor<'_>) -> Vec<Arc<Constraint>> {
     let read = |item: &Cursor<'_>| {
         let [left, operand, right] =
             ["LTarget", "Operand", "RTarget"].map(|key| item.at(key).text().unwrap_or_default());
         Constraint::new(&left, &operand, &right).map_or_else(|error| item.invalid(error.to_string()), Some)
     };
-    owner.at("Constraints").items().iter().filter_map(read).collect()
+    owner.at("Constraints").items().iter().filter_map(read).map(Arc::new).collect()
 }
 
 pub(super) fn periodic(block: &Cursor<'_>, kind: Kind) -> Option<Periodic> {

@@ -2,33 +2,52 @@
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::cursor::Cursor;
 use super::support::{check_consul, check_rest, refuse};
 use super::{
-    DriverConfig, DriverName, Finding, Group, Hook, Job, Kind, Logs, Resources, RestartMode, RestartPolicy,
-    Severity, Share, Signal, Task, Volume, artifact, hooks, network, policy, service, volume,
+    Constraint, DriverConfig, DriverName, Finding, Group, Hook, Job, Kind, Logs, Meta, Resources,
+    RestartMode, RestartPolicy, Severity, Share, Signal, Task, Volume, artifact, hooks, limits, network,
+    policy, service, volume,
 };
 use crate::ids::{GroupName, JobId, JobKey, Namespace, TaskName};
 use crate::time::Span;
 
-/// This is within the capacity of the BPF map of exit slots.
-const MAX_TASKS: u64 = 10_000;
 /// A task's name must still fit in a file name after it is escaped and given a suffix.
 const MAX_TASK_NAME: usize = 200;
-/// Ids go into URLs, and a child's is longer than its parent's.
-const MAX_ID: usize = 1024;
-
 const MIN_MEMORY_MB: u32 = 10;
 
-type Meta = BTreeMap<String, String>;
+const DEFAULT_DISK_MB: u32 = 300;
 
-pub fn job(json: &serde_json::Value) -> (Job, Vec<Finding>) {
+pub fn new_job(json: &serde_json::Value) -> (Job, Vec<Finding>) {
     let findings = RefCell::default();
-    let job = Cursor::root(json, &findings);
+    let root = Cursor::root(json, &findings);
+    limits::check_counts(&root);
+    if findings.borrow().iter().any(|finding| finding.severity == Severity::Unsupported) {
+        return (stored_job(&limits::outline(json)), findings.take());
+    }
+    let job = job(&root);
+    limits::check_sizes(&job, &root);
+    (job, findings.take())
+}
+
+pub fn stored_job(json: &serde_json::Value) -> Job {
+    job(&Cursor::root(json, &RefCell::default()))
+}
+
+/// What a job's groups share.
+struct Shared {
+    kind: Kind,
+    name: String,
+    meta: Meta,
+    constraints: Vec<Arc<Constraint>>,
+}
+
+fn job(job: &Cursor<'_>) -> Job {
     #[rustfmt::skip]
-    check_rest(&job, &[
+    check_rest(job, &[
         "ID", "Name", "Namespace", "Type", "Region", "Datacenters", "NodePool", "Meta", "TaskGroups",
         "Constraints", "Update", "Reschedule", "Periodic", "ParameterizedJob",
     ]);
@@ -38,11 +57,6 @@ pub fn job(json: &serde_json::Value) -> (Job, Vec<Finding>) {
     let id = id.unwrap_or_default();
     if id.contains(' ') {
         job.at("ID").invalid::<()>("a job's ID cannot contain a space");
-    }
-    for (key, text) in [("ID", &id), ("Namespace", &text_or(&job.at("Namespace"), ""))] {
-        if text.len() > MAX_ID {
-            refuse(&job.at(key), &format!("a name of more than {MAX_ID} bytes"));
-        }
     }
     let kind = match job.at("Type").text().as_deref() {
         None | Some("service") => Kind::Service,
@@ -56,13 +70,15 @@ pub fn job(json: &serde_json::Value) -> (Job, Vec<Finding>) {
         }
     };
 
-    let groups = named(&job, "TaskGroups", "group", |name, cursor| group(name, cursor, &job, kind));
-    let tasks: u64 = groups.iter().map(|group| u64::from(group.count) * group.tasks.len() as u64).sum();
-    if tasks > MAX_TASKS {
-        refuse(&job.at("TaskGroups"), &format!("more than {MAX_TASKS} tasks in a job, and this has {tasks}"));
-    }
-    let job = Job {
+    let shared = Shared {
+        kind,
         name: job.at("Name").text().unwrap_or_else(|| id.clone()),
+        meta: Meta::default().with(job.at("Meta").text_map()),
+        constraints: policy::constraints(job),
+    };
+    let groups = named(job, "TaskGroups", "group", |name, cursor| group(name, cursor, job, &shared));
+    Job {
+        name: shared.name,
         key: JobKey { namespace: Namespace(text_or(&job.at("Namespace"), "default")), id: JobId(id) },
         kind,
         region: text_or(&job.at("Region"), "global"),
@@ -73,8 +89,7 @@ pub fn job(json: &serde_json::Value) -> (Job, Vec<Finding>) {
         periodic: policy::periodic(&job.at("Periodic"), kind),
         parameters: policy::parameters(&job.at("ParameterizedJob"), kind),
         groups,
-    };
-    (job, findings.into_inner())
+    }
 }
 
 fn text_or(field: &Cursor<'_>, default: &str) -> String {
@@ -103,11 +118,8 @@ fn named<T>(parent: &Cursor<'_>, key: &str, what: &str, read: impl Fn(String, &C
     items.iter().map(read_one).collect()
 }
 
-fn merged(outer: &Meta, inner: &Cursor<'_>) -> Meta {
-    outer.clone().into_iter().chain(inner.at("Meta").text_map()).collect()
-}
-
-fn group(name: String, group: &Cursor<'_>, job: &Cursor<'_>, kind: Kind) -> Group {
+fn group(name: String, group: &Cursor<'_>, job: &Cursor<'_>, shared: &Shared) -> Group {
+    let kind = shared.kind;
     #[rustfmt::skip]
     check_rest(group, &[
         "Name", "Count", "Meta", "Networks", "RestartPolicy", "Tasks", "Constraints", "Update",
@@ -122,11 +134,11 @@ fn group(name: String, group: &Cursor<'_>, job: &Cursor<'_>, kind: Kind) -> Grou
     let default = RestartPolicy { attempts, interval, delay, mode: RestartMode::Fail };
     let restart = restart_policy(&group.at("RestartPolicy"), default);
 
-    let meta = merged(&job.at("Meta").text_map(), group);
+    let meta = shared.meta.with(group.at("Meta").text_map());
     let volumes = volume::volumes(&group.at("Volumes"));
     let (network, ports) = network::read(group);
     let tasks = named(group, "Tasks", "task", |name, cursor| {
-        (task_name(name, cursor), task(cursor, restart, &meta, &volumes))
+        (task_name(name, cursor), Arc::new(task(cursor, restart, &meta, &volumes)))
     });
     for (cursor, (name, task)) in group.at("Tasks").items().iter().zip(&tasks) {
         if let DriverConfig::Docker(docker) = &task.driver {
@@ -141,24 +153,23 @@ fn group(name: String, group: &Cursor<'_>, job: &Cursor<'_>, kind: Kind) -> Grou
 
     let disk = group.at("EphemeralDisk");
     check_rest(&disk, &["Sticky", "Migrate", "SizeMB"]);
-    if disk.at("SizeMB").is_set() {
-        disk.report(Severity::Warning, "the size of `ephemeral_disk` is not enforced", None);
-    }
-    let constrained = [job.clone(), group.clone()].into_iter().chain(group.at("Tasks").items());
+    let disk_mb =
+        disk.at("SizeMB").number("the size of `ephemeral_disk`", 0..=u32::MAX).filter(|&size| size > 0);
+    let own = [group.clone()]
+        .into_iter()
+        .chain(group.at("Tasks").items())
+        .flat_map(|owner| policy::constraints(&owner));
     Group {
         name: GroupName(name),
         count: count.unwrap_or(1),
-        constraints: constrained.flat_map(|owner| policy::constraints(&owner)).collect(),
+        constraints: shared.constraints.iter().cloned().chain(own).collect(),
         update: policy::update([job.at("Update"), group.at("Update")], kind),
         reschedule: policy::reschedule([job.at("Reschedule"), group.at("ReschedulePolicy")], kind),
         shutdown_delay: group.at("ShutdownDelay").duration("shutdown_delay").unwrap_or_default(),
         sticky: disk.at("Sticky").is_set() || disk.at("Migrate").is_set(),
+        disk_mb: disk_mb.unwrap_or(DEFAULT_DISK_MB),
         is_stand_in: false,
-        services: service::read(
-            group,
-            &job.at("Name").text().or_else(|| job.at("ID").text()).unwrap_or_default(),
-            &ports,
-        ),
+        services: service::read(group, &shared.name, &ports),
         network,
         ports,
         volumes,
@@ -257,7 +268,7 @@ fn task(task: &Cursor<'_>, restart: RestartPolicy, meta: &Meta, volumes: &BTreeM
         payload_file: file.text(),
         user: task.at("User").text(),
         env,
-        meta: merged(meta, task),
+        meta: meta.with(task.at("Meta").text_map()),
         resources: resources(&task.at("Resources")),
         restart: restart_policy(&task.at("RestartPolicy"), restart),
         kill_signal: kill_signal.unwrap_or(default_signal),

@@ -5,6 +5,10 @@ use croner::parser::CronParser;
 use jiff::tz::TimeZone;
 use jiff::{SignedDuration, Timestamp};
 
+use super::memo::Memo;
+
+/// No two offsets differ by more than this.
+const LARGEST_SHIFT: SignedDuration = SignedDuration::from_hours(48);
 const NANOS: i64 = 1_000_000_000;
 
 const LONG_NAMES: &str = "JANUARY FEBRUARY MARCH APRIL JUNE JULY AUGUST SEPTEMBER OCTOBER NOVEMBER DECEMBER \
@@ -12,7 +16,8 @@ const LONG_NAMES: &str = "JANUARY FEBRUARY MARCH APRIL JUNE JULY AUGUST SEPTEMBE
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Schedule {
-    crons: Vec<Cron>,
+    /// Each expression, with its last search. One that never matches takes milliseconds to say so.
+    crons: Vec<(Cron, Memo<Timestamp, Option<Timestamp>>)>,
     zone: TimeZone,
 }
 
@@ -33,7 +38,9 @@ impl Schedule {
             return Err(ScheduleError::Empty);
         }
         let read = |spec: &String| {
-            parse(spec).map_err(|problem| ScheduleError::Spec { spec: spec.clone(), problem })
+            parse(spec)
+                .map(|cron| (cron, Memo::default()))
+                .map_err(|problem| ScheduleError::Spec { spec: spec.clone(), problem })
         };
         let crons = specs.iter().map(read).collect::<Result<_, _>>()?;
         let zone = match time_zone {
@@ -49,21 +56,32 @@ impl Schedule {
     /// A launch is any instant at which the zone's clocks show a matching time. So, as in Nomad, a time
     /// that daylight saving skips is skipped, and one that it repeats launches twice.
     pub fn next_after(&self, unix_nanos: i64) -> Option<i64> {
-        let mut from = Timestamp::from_second(unix_nanos.div_euclid(NANOS) + 1).ok()?;
-        // Each pass searches one stretch of constant offset.
-        loop {
+        let from = Timestamp::from_second(unix_nanos.div_euclid(NANOS) + 1).ok()?;
+        let holds = |&searched: &Timestamp, next: Option<Timestamp>| {
+            searched <= from && next.is_none_or(|next| from <= next)
+        };
+        let each =
+            self.crons.iter().filter_map(|(cron, last)| last.get(holds, || (from, self.search(cron, from))));
+        each.min()?.as_second().checked_mul(NANOS)
+    }
+
+    fn search(&self, cron: &Cron, mut from: Timestamp) -> Option<Timestamp> {
+        // Each pass searches as if the offset never changed. The search ends where nanoseconds no longer fit.
+        while from.as_second() <= i64::MAX / NANOS {
             let offset = self.zone.to_offset(from);
-            let clock = offset.to_datetime(from);
-            let next =
-                self.crons.iter().filter_map(|cron| cron.find_next_occurrence(&clock, true).ok()).min();
+            let next = cron.find_next_occurrence(&offset.to_datetime(from), true).ok();
             let next = next.and_then(|next| offset.to_timestamp(next).ok());
+            let soon = from.checked_add(LARGEST_SHIFT).ok()?;
             // With no later match at this offset, only clocks being set back soon can produce one.
-            let horizon = next.or(from.checked_add(SignedDuration::from_hours(24)).ok())?;
-            match self.zone.following(from).next().map(|change| change.timestamp()) {
-                Some(change) if change <= horizon => from = change,
-                _ => return next?.as_second().checked_mul(NANOS),
-            }
+            let change = self.zone.following(from).next().map(|change| change.timestamp());
+            let Some(change) = change.filter(|&change| change <= next.unwrap_or(soon)) else { return next };
+            from = match next {
+                // No offset gives a match between here and just before that one, so the changes between are skipped.
+                Some(next) if change > soon => change.max(next.checked_sub(LARGEST_SHIFT).ok()?),
+                _ => change,
+            };
         }
+        None
     }
 }
 
@@ -164,6 +182,18 @@ mod tests {
     fn a_schedule_may_never_come() {
         assert_eq!(launches(&["0 0 30 2 *"], "Europe/Paris", "2026-01-01T00:00:00Z", 1), [""; 0]);
         assert_eq!(schedule(&["@daily"], "").unwrap().next_after(i64::MAX), None);
+    }
+
+    #[test]
+    fn a_launch_far_away_is_found_across_many_changes_of_offset() {
+        let after = "2026-01-01T00:00:00Z";
+        assert_eq!(launches(&["0 0 30 2 *", "0 0 1 1 * 4999"], "Europe/Paris", after, 1), [""; 0]);
+        assert_eq!(
+            launches(&["0 0 30 2 *", "0 0 1 7 * 2200"], "Europe/Paris", after, 2),
+            ["2200-06-30T22:00:00Z"]
+        );
+        // This time is skipped in every year.
+        assert_eq!(launches(&["30 2 * 3 SUN#2"], "America/New_York", after, 1), [""; 0]);
     }
 
     #[test]

@@ -25,6 +25,8 @@ pub struct JobVersion {
     /// The periodic or parameterized job that it came from.
     pub parent: Option<JobId>,
     pub payload: Vec<u8>,
+    /// The reason that `job` is only a placeholder, if the real one has been set aside.
+    pub set_aside: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -189,12 +191,18 @@ impl Alloc {
         format!("{}.{}[{}]", self.state.job.id, self.state.group, self.state.index)
     }
 
+    /// The job whose share of the node's budgets this uses. The children of a job share their parent's.
+    pub fn family(&self) -> JobKey {
+        let id = self.job.parent.as_ref().unwrap_or(&self.state.job.id);
+        JobKey { namespace: self.state.job.namespace.clone(), id: id.clone() }
+    }
+
     pub fn group(&self) -> Option<&Group> {
         self.job.job.group(&self.state.group)
     }
 
     pub fn task(&self, name: &TaskName) -> Option<&Task> {
-        self.group()?.tasks.get(name)
+        self.group()?.tasks.get(name).map(Arc::as_ref)
     }
 
     /// The allocation's ports, each with the request for it.

@@ -27,6 +27,8 @@ pub enum StopCause {
     FailingCheck,
     /// A change script failed. This fails the task.
     FailedScript,
+    /// The group is over its size, and the disk is about to be full. This fails the task.
+    FullDisk,
     /// The machine is going down. That is no fault of a service, so it costs a service no attempt.
     Shutdown,
 }

@@ -122,6 +122,7 @@ pub enum EventKind {
     LogGap(String),
     OutOfMemory(Box<OomKill>),
     CheckFailing(String),
+    DiskExceeded(String),
     Unhealthy,
     Rejoined,
     Notice(String),
@@ -153,6 +154,7 @@ impl EventKind {
             Self::LogGap(_) => "Log Gap",
             Self::OutOfMemory(_) => "Out of Memory",
             Self::CheckFailing(_) => "Check Failing",
+            Self::DiskExceeded(_) => "Disk Resources Exceeded",
             Self::Unhealthy => "Alloc Unhealthy",
             Self::Rejoined => "Reconnected",
             Self::Notice(_) => "Task hook message",
@@ -175,6 +177,7 @@ impl fmt::Display for EventKind {
             | Self::NotRestarting(text)
             | Self::Notice(text)
             | Self::CheckFailing(text)
+            | Self::DiskExceeded(text)
             | Self::LogGap(text) => f.write_str(text),
             Self::OutOfMemory(kill) => OutOfMemory(kill).fmt(f),
             Self::Started { pid: None } => f.write_str("Task started"),

@@ -41,6 +41,7 @@ reasons! {
     Sibling = "sibling",
     Port = "port",
     Network = "network",
+    Shortage = "shortage",
     Artifact = "artifact",
     Hook = "supply",
     Driver = "engine",
@@ -157,6 +158,7 @@ impl Alloc {
                     Awaited::Network => {
                         (Reason::Network, "If this lasts, look for a CNI plugin or `iptables` that hangs")
                     }
+                    Awaited::Shortage => (Reason::Shortage, "It starts by itself as soon as it can"),
                     Awaited::Artifact => (Reason::Artifact, "If this is slow, check its server"),
                     Awaited::Hook => {
                         (Reason::Hook, "Create what it waits for, or check the service that has it")
@@ -168,11 +170,8 @@ impl Alloc {
                         (Reason::Image, "If this is slow, check the registry, or raise `image_pull_timeout`")
                     }
                 };
-                (
-                    Some(label),
-                    lower_first(wait.text.clone()),
-                    Some(format!("{remedy}. The start fails in {left}.")),
-                )
+                let limit = if left.is_empty() { left } else { format!(" The start fails in {left}.") };
+                (Some(label), lower_first(wait.text.clone()), Some(format!("{remedy}.{limit}")))
             }
             (Phase::Starting, ..) => (
                 Some(Reason::Start),
@@ -305,7 +304,7 @@ fn describe_run(task: &TaskState) -> String {
     let this_run = task.latest_events();
     let mut troubles = this_run.filter(|event| match &event.kind {
         EventKind::PortCollision(collision) => collision.is_harmful(),
-        kind => matches!(kind, EventKind::LogGap(_) | EventKind::OutOfMemory(_)),
+        kind => matches!(kind, EventKind::LogGap(_) | EventKind::OutOfMemory(_) | EventKind::DiskExceeded(_)),
     });
     troubles.next().map_or(pid.clone(), |event| format!("{pid}. Its last trouble: {}", event.kind))
 }

@@ -11,7 +11,7 @@
 //!
 //! [`Alloc::step`] notes one input, then moves everything as far as the facts and the time allow.
 //! Inputs are levels, so one that is repeated changes nothing. Each wait has a deadline, at which
-//! the agent calls `step` again.
+//! the agent calls `step` again, unless it is a wait for something that the node is short of.
 
 mod alloc;
 mod assignment;
@@ -123,6 +123,10 @@ pub enum Input {
     StopRun(TaskName, u32, StopCause, String),
     /// A message from a hook. It becomes an event, and changes nothing else.
     Notice(TaskName, String),
+    /// The same, for every task that has not ended.
+    GroupNotice(String),
+    /// The allocation holds more than its `ephemeral_disk` size, as this text says.
+    DiskExceeded(String),
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -13,6 +13,9 @@ use crate::ids::TaskName;
 use crate::job::{Hook, Signal};
 use crate::time::Wall;
 
+const FULL_DISK: &str =
+    "It was stopped because its group exceeded its ephemeral_disk size, and the disk was about to be full";
+
 impl Stepper<'_> {
     /// Applies the supervisor's report about a run.
     pub fn observe(&mut self, run: u32, status: RunStatus) {
@@ -253,6 +256,7 @@ impl Stepper<'_> {
                 match stop_cause {
                     StopCause::FailingCheck => self.apply_restart_policy(finish.time),
                     StopCause::FailedScript => self.give_up("Its change script failed".into(), finish.time),
+                    StopCause::FullDisk => self.give_up(FULL_DISK.into(), finish.time),
                     StopCause::Shutdown if finish.outcome == Outcome::NeverRan => self.enter(Phase::Queued),
                     StopCause::Shutdown if done => self.die(false, finish.time),
                     StopCause::Shutdown if self.ends_on_success() => self.apply_restart_policy(finish.time),

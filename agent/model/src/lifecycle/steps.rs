@@ -140,6 +140,14 @@ impl Alloc {
             Input::Notice(task, text) => {
                 self.each_task(Some(&task), world, effects, |task| task.notice(&text))
             }
+            Input::GroupNotice(text) => self.each_task(None, world, effects, |task| task.notice(&text)),
+            Input::DiskExceeded(text) => self.each_task(None, world, effects, |task| {
+                let is_known =
+                    task.state.events.iter().any(|event| matches!(event.kind, EventKind::DiskExceeded(_)));
+                if !is_known && !task.state.is_dead() {
+                    task.record(EventKind::DiskExceeded(text.clone()));
+                }
+            }),
             Input::Stop(_)
             | Input::Restart(_)
             | Input::Collected(_)

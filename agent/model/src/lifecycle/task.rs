@@ -88,6 +88,14 @@ pub enum Awaited {
     #[serde(rename = "Supply")]
     Hook,
     Network,
+    /// The node is short of something. That is not the task's fault, so the wait has no time limit.
+    Shortage,
+}
+
+impl Wait {
+    pub fn for_shortage(text: String) -> Self {
+        Self { subject: Awaited::Shortage, text, time_limit: Duration::ZERO }
+    }
 }
 
 /// A port that the current run bound.
@@ -189,6 +197,10 @@ impl TaskState {
         self.run > 0
     }
 
+    pub fn waits_for_shortage(&self) -> bool {
+        self.wait.as_ref().is_some_and(|wait| wait.subject == Awaited::Shortage)
+    }
+
     pub fn is_dead(&self) -> bool {
         matches!(self.phase, Phase::Dead { .. })
     }
@@ -213,6 +225,7 @@ impl TaskState {
     pub(super) fn deadline(&self, world: &World) -> Option<Instant> {
         match &self.phase {
             Phase::AwaitingPorts => Some(self.since.instant + world.port_wait),
+            Phase::Starting if self.waits_for_shortage() => None,
             // Time the start from `able_since` at the earliest, since a new agent has to repeat the start's work.
             Phase::Starting => {
                 let time_limit = self.wait.as_ref().map_or(START_TIMEOUT, |wait| wait.time_limit);

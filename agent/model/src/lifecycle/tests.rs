@@ -30,7 +30,7 @@ impl Rig {
         let (job, _) =
             Job::read(&json!({"ID": "j", "Type": kind, "TaskGroups": [{"Name": "g", "Tasks": [task]}]}));
         let (job, id, now) = (
-            Arc::new(JobVersion { job, version: 0, parent: None, payload: Vec::new() }),
+            Arc::new(JobVersion { job, version: 0, parent: None, payload: Vec::new(), set_aside: None }),
             AllocId(uuid::Uuid::nil()),
             Moment::default(),
         );
@@ -195,7 +195,7 @@ fn a_predecessor_is_given_the_time_that_its_own_stop_may_take() {
     let group = json!({"Name": "g", "ShutdownDelay": 50_000_000_000_u64, "Tasks": [task("a", true), task("b", false)]});
     let mut alloc = Rig::starting("service").alloc;
     let job = Job::read(&json!({"ID": "j", "TaskGroups": [group]})).0;
-    alloc.job = Arc::new(JobVersion { job, version: 0, parent: None, payload: Vec::new() });
+    alloc.job = Arc::new(JobVersion { job, version: 0, parent: None, payload: Vec::new(), set_aside: None });
     assert_eq!(alloc.as_predecessor(Duration::from_secs(30)).time_limit.as_secs(), 50 + 2 * 105 + 30);
 }
 

@@ -66,7 +66,8 @@ const REPLACED: &str = "a new version of the job replaces it";
 
 pub fn plan(situation: &Situation<'_>) -> Plan {
     let job = &situation.job.job;
-    let mut planner = Planner { situation, free: situation.free, plan: Plan::default() };
+    let mut planner =
+        Planner { situation, free: situation.free, plan: Plan::default(), barriers: BTreeMap::new() };
     let mut places: BTreeMap<(&GroupName, u32), &Alloc> = BTreeMap::new();
     for &alloc in &situation.allocs {
         let state = &alloc.state;
@@ -100,7 +101,12 @@ struct Planner<'a> {
     situation: &'a Situation<'a>,
     free: Share,
     plan: Plan,
+    /// What the constraints allow, by job version and group, so that they are not checked again for each index.
+    barriers: BTreeMap<(u64, GroupName), Option<Barrier>>,
 }
+
+/// The first index that the constraints do not allow, and the reason.
+type Barrier = (u32, Hold);
 
 fn is_wanted_and_live(alloc: &Alloc) -> bool {
     alloc.state.stop.is_none() && !alloc.has_ended()
@@ -142,6 +148,13 @@ impl Planner<'_> {
             .update
             .map_or(usize::MAX, |update| (update.max_parallel as usize).saturating_sub(unproven.count()));
 
+        // Comparing two versions of a group takes as long as they are large.
+        let mut compared = BTreeMap::new();
+        let mut runs_the_same = |alloc: &Alloc| {
+            *compared
+                .entry(alloc.state.version)
+                .or_insert_with(|| alloc.runs_the_same_as(&current.job, group))
+        };
         for (index, &occupant) in (0..).zip(occupants) {
             let Some(alloc) = occupant.filter(|alloc| alloc.state.stop.is_none()) else {
                 self.place(current, group, index, occupant, Vec::new());
@@ -152,7 +165,7 @@ impl Planner<'_> {
             } else if !is_serving(alloc) {
                 // Replacing it takes nothing out of service, so it need not wait its turn.
                 self.place(current, group, index, occupant, Vec::new());
-            } else if alloc.runs_the_same_as(&current.job, group) && self.unmet(group, index).is_none() {
+            } else if runs_the_same(alloc) && self.unmet(current, group, index).is_none() {
                 self.plan.actions.push(Action::Keep(alloc.state.id));
             } else if turns == 0 {
                 self.hold(group, Hold::Rollout);
@@ -187,13 +200,17 @@ impl Planner<'_> {
         }
     }
 
-    fn unmet(&self, group: &Group, index: u32) -> Option<Hold> {
+    fn unmet(&mut self, job: &JobVersion, group: &Group, index: u32) -> Option<Hold> {
         let facts = self.situation.facts;
-        let mut constraints = group.constraints.iter();
-        let unmet = constraints.find(|constraint| {
-            !constraint.is_met(facts) || constraint.limit().is_some_and(|limit| index >= limit)
+        let barrier = self.barriers.entry((job.version, group.name.clone())).or_insert_with(|| {
+            let limits = group
+                .constraints
+                .iter()
+                .filter_map(|it| Some((if it.is_met(facts) { it.limit()? } else { 0 }, it)));
+            let (limit, constraint) = limits.min_by_key(|&(limit, _)| limit)?;
+            Some((limit, Hold::Constraint(constraint.explain(facts))))
         });
-        unmet.map(|constraint| Hold::Constraint(constraint.explain(facts)))
+        barrier.as_ref().filter(|(limit, _)| index >= *limit).map(|(_, hold)| hold.clone())
     }
 
     /// Stops the previous allocation only if its replacement fits. Returns whether it does.
@@ -215,7 +232,7 @@ impl Planner<'_> {
         let short = short.map(|(unit, wanted, free)| {
             Hold::Capacity(format!("it needs {wanted} {unit}, and the node has {free} free"))
         });
-        if let Some(hold) = self.unmet(group, index).or(short) {
+        if let Some(hold) = self.unmet(job, group, index).or(short) {
             self.hold(group, hold);
             return false;
         }

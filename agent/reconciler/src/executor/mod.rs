@@ -2,6 +2,7 @@
 //!
 //! It never waits for an action. Work that can block goes to another task or thread, and returns as a message.
 
+mod disk_watch;
 mod perform;
 
 use std::collections::{HashMap, VecDeque};
@@ -14,6 +15,7 @@ use taskward_ebpf::Feature;
 use taskward_hooks::Hooks;
 use taskward_model::environment::Node;
 use taskward_model::time::Moment;
+use taskward_runtime::crashes::Crash;
 use taskward_runtime::driver::Drivers;
 use taskward_runtime::host::Host;
 use taskward_runtime::metrics::METRICS;
@@ -24,6 +26,7 @@ use taskward_sys::{limits, mount};
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::task::JoinSet;
 
+use self::disk_watch::DiskWatch;
 use crate::handle::Handle;
 use crate::link::{self, LinkEvent, Requests};
 use crate::message::{Command, Done, Message, Reply, SupervisorEvent};
@@ -48,6 +51,7 @@ pub struct Executor {
     supervisor: Option<Requests>,
     batches: mpsc::Sender<Batch>,
     written: mpsc::Receiver<Result<Written, String>>,
+    disk: DiskWatch,
     guard: Option<Guard>,
     /// `None` while a scan is using the scanner.
     scanner: Option<Scanner>,
@@ -84,7 +88,7 @@ impl Executor {
     pub fn new(
         host: Arc<Host>,
         (drivers, hooks, reports): (Drivers, Arc<Hooks>, Reports),
-        (store, mut contents): (Store, Contents),
+        (store, mut contents, crashes): (Store, Contents, Vec<Crash>),
         is_shutting_down: bool,
     ) -> Result<(Self, Handle)> {
         let external = drivers.all().iter().filter(|driver| driver.capabilities().is_external);
@@ -97,6 +101,7 @@ impl Executor {
             room_for_tasks: limits::room_for_tasks(),
             external_drivers: external.map(|driver| driver.name().into()).collect(),
             process_name: taskward_sys::process::command,
+            crashes,
             // Allocations' ids must differ between agents, which a seed from the clock would not ensure.
             seed: uuid::Uuid::new_v4().as_u64_pair().1,
         };
@@ -127,6 +132,7 @@ impl Executor {
             supervisor: None,
             batches,
             written,
+            disk: DiskWatch::start(host.layout.allocs())?,
             guard,
             scanner: Some(Scanner::new(host.tree.clone())),
             work: JoinSet::new(),
@@ -168,6 +174,7 @@ impl Executor {
             Some(finished) = self.work.join_next() => self.on_finished(finished?),
             written = self.written.recv() => self.handle(Message::Stored(written.context("the store's thread has ended")?)),
             Ok(()) = self.node.changed() => self.handle(Message::NodeChanged(self.host.node())),
+            Some((held, shortage)) = self.disk.results.recv() => self.handle(Message::DiskUse(held, shortage)),
             Some(()) = OptionFuture::from(guard.map(Guard::ready)) => self.handle(Message::BindsWaiting),
             () = clock::sleep_until(deadline) => self.handle(Message::Timer),
         }

@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use futures_util::future::OptionFuture;
@@ -10,6 +11,7 @@ use taskward_model::job::Signal;
 use taskward_model::lifecycle::{Answers, Questions};
 use taskward_runtime::blocking::{BUILDING, CLEANING, INVESTIGATING, NAMING, aside};
 use taskward_runtime::context::TaskContext;
+use taskward_runtime::crashes::{Subject, attribute, on_behalf_of};
 use taskward_runtime::report::Report;
 use taskward_runtime::{account, allocdir, kept_output, naming};
 use taskward_supervisor::protocol::RunId;
@@ -51,8 +53,15 @@ impl Executor {
             Action::External(run, action) => self.ask_driver(run, action),
 
             Action::UpdateHooks(id) => {
-                let inputs =
-                    self.state.borrow().alloc(id).map(|alloc| self.hooks.update(alloc)).unwrap_or_default();
+                let inputs = self
+                    .state
+                    .borrow()
+                    .alloc(id)
+                    .map(|alloc| {
+                        let _attribution = attribute(Subject::of(alloc));
+                        self.hooks.update(alloc)
+                    })
+                    .unwrap_or_default();
                 answers.extend(inputs.into_iter().map(|input| Message::Report(Report::Input(id, input))));
             }
             Action::RunScript(id, task, script) => self
@@ -99,6 +108,17 @@ impl Executor {
                 let allocs = self.host.layout.allocs();
                 self.work
                     .spawn_blocking(move || Finished::Done(Done::DiskMeasured(allocdir::usage(&allocs))));
+            }
+            Action::MeasureAfter(growth) => self.disk.headroom.store(growth, Ordering::Relaxed),
+            Action::ReadChild { parent, source, launch } => {
+                let node = self.host.node();
+                self.work.spawn_blocking(move || {
+                    let done = Done::child_read(parent, &source, launch);
+                    if let Done::ChildRead(_, child, _) = &done {
+                        child.precompute(&node.facts, launch);
+                    }
+                    Finished::Done(done)
+                });
             }
             Action::Collect(id) => self.collect(id),
             Action::RemoveKeptOutput(id) => {
@@ -162,7 +182,13 @@ impl Executor {
     fn build_directory(&mut self, id: AllocId, sticky: Vec<AllocId>) {
         let Some(alloc) = self.state.borrow().alloc(id).cloned() else { return };
         let (allocs, drivers) = (self.host.layout.allocs(), self.drivers.clone());
-        let build = move || Ok(allocdir::build(&allocs, &alloc, &sticky, |task| drivers.capabilities(task))?);
+        let size = alloc.group().map_or(u64::MAX, |group| u64::from(group.disk_mb) << 20);
+        // What a sticky disk brings along is no growth, so it has to be measured.
+        self.disk.headroom.fetch_min(if sticky.is_empty() { size } else { 0 }, Ordering::Relaxed);
+        let build = move || {
+            let _attribution = attribute(Subject::of(&alloc));
+            Ok(allocdir::build(&allocs, &alloc, &sticky, |task| drivers.capabilities(task))?)
+        };
         self.spawn(async move {
             Done::DirectoryBuilt(id, BUILDING.run(build).await.flatten().map_err(|error| error.to_string()))
         });
@@ -170,8 +196,9 @@ impl Executor {
 
     fn prepare_run(&mut self, run: RunId) {
         let (Some(context), hooks) = (self.context(&run), Arc::clone(&self.hooks)) else { return };
-        let cancel = self
-            .spawn_cancellable(async move { Done::RunPrepared(context.id(), hooks.prepare(&context).await) });
+        let subject = Subject::of(&context.alloc);
+        let prepare = async move { Done::RunPrepared(context.id(), hooks.prepare(&context).await) };
+        let cancel = self.spawn_cancellable(on_behalf_of(subject, prepare));
         self.preparations.insert(run, cancel);
     }
 
@@ -188,20 +215,22 @@ impl Executor {
     fn ask_driver(&mut self, run: RunId, action: ExternalAction) {
         let Some(context) = self.context(&run) else { return };
         let Ok(driver) = self.drivers.of(&context.task).cloned() else { return };
+        let subject = Subject::of(&context.alloc);
+        let _attribution = attribute(subject);
         match action {
             ExternalAction::Start { is_wanted } => {
                 let (wanted, wishes) = watch::channel(is_wanted);
                 let start =
                     async move { Done::ExternalStarted(context.id(), driver.start(&context, wishes).await) };
-                let cancel = self.spawn_cancellable(start);
+                let cancel = self.spawn_cancellable(on_behalf_of(subject, start));
                 self.external.insert(run, (cancel, wanted));
             }
             ExternalAction::Conclude { finish, boots, is_wanted } => {
                 let ((wanted, wishes), own) = (watch::channel(is_wanted), run.clone());
-                let cancel = self.spawn_cancellable(async move {
+                let cancel = self.spawn_cancellable(on_behalf_of(subject, async move {
                     let finish = driver.conclude(&own, finish, boots, wishes).await;
                     Done::ExternalConcluded(own, finish)
-                });
+                }));
                 self.external.insert(run, (cancel, wanted));
             }
             ExternalAction::Hurry => {

@@ -79,6 +79,7 @@ impl Sim {
             room_for_tasks: None,
             external_drivers: [driver::NAME.into()].into(),
             process_name: |_| None,
+            crashes: Vec::new(),
             seed: self.random.u64(..),
         }
     }
@@ -204,7 +205,8 @@ impl Sim {
             }
             Action::Investigate(run, _) => self.work(3, Work::Done(Done::Investigated(run, Default::default(), None))),
 Action::ConfineCpus(..) => self.work(1, Work::Done(Done::CpusConfined)),
-            Action::MeasureDisk => self.work(1, Work::Done(Done::DiskMeasured(Usage::default()))),
+            Action::ReadChild { parent, source, launch } => self.work(1, Work::Done(Done::child_read(parent, &source, launch))),
+Action::MeasureDisk => self.work(1, Work::Done(Done::DiskMeasured(Usage::default()))),
             Action::Collect(id) => {
                 self.judge_collection(id);
                 let result = self.disk_result();
@@ -217,7 +219,7 @@ Action::ConfineCpus(..) => self.work(1, Work::Done(Done::CpusConfined)),
             | Action::UpdateHooks(_)
             | Action::RunScript(..)
             | Action::ForgetIdentities(_)
-            | Action::DropSecrets(_)
+            | Action::DropSecrets(_) | Action::MeasureAfter(_)
             | Action::RemoveKeptOutput(_) => {}
         }
     }

@@ -71,7 +71,7 @@ pub fn task_of(run: &RunKey) -> TaskKey {
 
 impl Ledger {
     /// As placed. An update in place may change policies, but no task's hook.
-    pub fn tasks(&self, alloc: AllocId) -> &BTreeMap<TaskName, Task> {
+    pub fn tasks(&self, alloc: AllocId) -> &BTreeMap<TaskName, Arc<Task>> {
         &jobs::group(&self.placements[&alloc].version.job).tasks
     }
 

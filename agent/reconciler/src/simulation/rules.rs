@@ -160,7 +160,10 @@ impl Sim {
                 "work that the servers stopped before a reboot does not return",
                 is_poststop || stopped.is_none_or(|at| at >= self.machine.booted),
             ),
-            ("a task starts after those that it follows", tasks.iter().all(is_ready)),
+            (
+                "a task starts after those that it follows",
+                tasks.iter().all(|(name, task)| is_ready((name, task))),
+            ),
             ("a poststop task runs alone", !is_poststop || siblings().next().is_none()),
         ];
         self.require(run, rules);
@@ -268,7 +271,8 @@ impl Sim {
             !matches!((input, &task.phase), (Input::Reconnected(_), Phase::Stopping { .. }))
                 || effects.iter().any(|effect| matches!(effect, Effect::Stop { task, .. } if task == name))
         };
-        let needs_deadline = alloc.state.tasks.values().any(|task| is_our_wait(&task.phase));
+        let needs_deadline =
+            alloc.state.tasks.values().any(|task| is_our_wait(&task.phase) && !task.waits_for_shortage());
         let rules = [
             ("a report about a task does not move it", !is_only_news || is_unmoved()),
             ("an overdue stop is forced", *input != Input::Tick || before.tasks.iter().all(is_forced)),

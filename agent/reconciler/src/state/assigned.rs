@@ -102,15 +102,28 @@ impl Reconciler {
             group,
             index,
             previous,
-            assignment,
+            mut assignment,
             cores,
             stop,
             server_status,
         } = assigned;
+        let key = job.key.clone();
+        self.drop_left_out(&key);
         let (is_known, now) = (self.allocs.contains_key(&id), self.clock.now());
         if is_known {
+            // A job that we refuse is not applied, so that the allocation can still restart what it runs.
+            if let (Some(refusal), Some(alloc)) =
+                (&assignment.refusal, self.alloc(id).filter(|alloc| alloc.has_run()))
+            {
+                assignment.ports.clone_from(&alloc.state.ports);
+                self.step(
+                    id,
+                    Input::GroupNotice(format!("It goes on as it was, since its job is refused: {refusal}")),
+                );
+            }
             // A stop may come with a newer job than the one that the allocation runs, so that job is ignored.
-            let job = stop.is_none().then(|| self.version_of(job, source, origin));
+            let job = (stop.is_none() && assignment.refusal.is_none())
+                .then(|| self.version_of(job, source, origin));
             self.allocs.entry(id).and_modify(|entry| entry.alloc.reassign(job, assignment, now.instant));
         } else if matches!(server_status, ServerStatus::Live | ServerStatus::Unknown) {
             // Create it even if it is already stopped, since the servers keep it pending until we report its end.
@@ -137,6 +150,7 @@ impl Reconciler {
             self.step(id, Input::Rejoined);
         }
         self.step(id, stop.map_or(Input::Tick, Input::Stop));
+        self.forget_old_versions(&key);
     }
 
     /// Returns the stored version for a job. Allocations of the same group and version share one.
@@ -149,7 +163,10 @@ impl Reconciler {
             if is_same(&&known.record) {
                 return Arc::clone(&known.current);
             } else if let Some(record) = known.earlier.values().rfind(is_same) {
-                return record.with_job(job);
+                // An allocation's copy is shared, and may be a placeholder.
+                let mut allocs = known.allocs.iter().filter_map(|&id| self.alloc(id));
+                let shared = allocs.find(|alloc| alloc.state.version == record.version);
+                return shared.map_or_else(|| record.with_job(job), |alloc| Arc::clone(&alloc.job));
             }
         }
         let now = self.clock.now().wall;

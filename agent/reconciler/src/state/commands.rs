@@ -29,7 +29,9 @@ impl Reconciler {
 
     fn restart(&mut self, id: AllocId, task: Option<TaskName>) -> Result<(), CommandError> {
         if self.alloc(id).and_then(|alloc| alloc.group()).is_some_and(|group| group.is_stand_in) {
-            return Err(CommandError::NotRunning("the job's record was lost; submit the job again".into()));
+            return Err(CommandError::NotRunning(
+                "the job's record was lost or set aside; submit the job again".into(),
+            ));
         }
         let is_stopping = self.alloc(id).is_some_and(|alloc| alloc.is_stopping());
         self.require(id, task.as_ref(), |task| {

@@ -1,7 +1,7 @@
 //! Carries out the lifecycle's effects, and handles their results.
 
 use taskward_model::ids::{AllocId, TaskName};
-use taskward_model::lifecycle::{Effect, Event, EventKind, Input};
+use taskward_model::lifecycle::{Effect, Event, EventKind, Input, Wait};
 use taskward_runtime::metrics::METRICS;
 use taskward_runtime::naming;
 use taskward_supervisor::protocol::Request;
@@ -34,6 +34,12 @@ impl Reconciler {
             Effect::Kill { task, run } => {
                 self.actions.push(Action::Kill(naming::run(id, &task, run)));
                 self.send(Request::Ping);
+            }
+            Effect::Start { durable, ref task, run } if !self.may_start_unstored(id, task) => {
+                let wait =
+                    Wait::for_shortage("Waiting for the store to record the ends of its earlier runs".into());
+                self.step(id, Input::Waiting(task.clone(), run, Some(wait)));
+                self.defer(id, effect, durable);
             }
             // An external run's exit may be known to the agent alone, so the next run waits for the store.
             Effect::Start { durable: false, ref task, .. }
@@ -108,6 +114,7 @@ impl Reconciler {
             Done::Scanned(sockets) => self.on_scanned(sockets),
             Done::Investigated(run, answers, holder) => self.on_investigated(&run, answers, holder),
             Done::DiskMeasured(usage) => self.on_measured(usage),
+            Done::ChildRead(parent, child, source) => self.on_child_read(&parent, child, source),
             Done::Collected(id, result) => self.on_collected(id, result),
         }
     }
@@ -127,6 +134,7 @@ impl Reconciler {
             | EventKind::CollectionStuck(_)
             | EventKind::OutOfMemory(_)
             | EventKind::CheckFailing(_)
+            | EventKind::DiskExceeded(_)
             | EventKind::LogGap(_) => {
                 tracing::warn!(alloc, name, task = task.0, "{}: {kind}", kind.name());
             }

@@ -1,10 +1,10 @@
 //! Keeps new tasks from using up the descriptors that running ones need to rotate logs and to restart.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 
 use taskward_model::ids::AllocId;
 use taskward_model::lifecycle::Alloc;
-use taskward_runtime::error::{Result, StartError};
+use taskward_supervisor::protocol::RunId;
 
 /// An allocation counts with all its tasks, from its first start to its end.
 pub struct FdBudget {
@@ -12,22 +12,28 @@ pub struct FdBudget {
     room: Option<u64>,
     holders: BTreeMap<AllocId, u64>,
     taken: u64,
+    /// The runs that have been refused, oldest first. Some may no longer be wanted.
+    pub waiting: VecDeque<RunId>,
 }
 
 impl FdBudget {
     pub fn new(room: Option<u64>) -> Self {
-        Self { room, holders: BTreeMap::new(), taken: 0 }
+        Self { room, holders: BTreeMap::new(), taken: 0, waiting: VecDeque::new() }
     }
 
-    pub fn request(&mut self, alloc: &Alloc) -> Result<()> {
+    /// If there is no room, the error says how many tasks there is room for in all.
+    pub fn request(&mut self, alloc: &Alloc) -> Result<(), u64> {
         let is_short = |room: &u64| self.taken + alloc.state.tasks.len() as u64 > *room;
         match self.room.filter(is_short) {
-            Some(room) if !self.holders.contains_key(&alloc.state.id) => {
-                return Err(StartError::NoDescriptors(room));
-            }
+            Some(room) if !self.holders.contains_key(&alloc.state.id) => return Err(room),
             _ => self.take(alloc),
         }
         Ok(())
+    }
+
+    /// Whether a request of the allocation's could succeed.
+    pub fn has_room_for(&self, id: AllocId) -> bool {
+        self.room.is_none_or(|room| self.taken < room) || self.holders.contains_key(&id)
     }
 
     /// Counts the allocation's tasks, even if that exceeds the budget.

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use taskward_model::ids::AllocId;
+use taskward_model::ids::{AllocId, JobKey};
 use taskward_model::lifecycle::{Alloc, AllocState};
 use taskward_model::time::Instant;
 
@@ -11,6 +11,9 @@ use super::collect::is_collected;
 use super::{JobEntry, Reconciler};
 use crate::action::Action;
 use crate::store::{Origin, RecordId};
+
+/// A command may still be following the deployment of a version that has just been replaced.
+const RECENT_VERSIONS: usize = 5;
 
 impl Reconciler {
     pub(super) fn is_over(&self, job: &JobEntry) -> bool {
@@ -44,10 +47,15 @@ impl Reconciler {
             })
         };
         let (mut forgotten, last_successes) = (Vec::new(), self.last_successes());
-        for job in self.jobs.values().filter(|job| !last_successes.contains(&job.record.key)) {
+        for job in self
+            .jobs
+            .values()
+            .filter(|job| !last_successes.contains(&job.record.key) && !self.left_out.has(&job.record.key))
+        {
             let is_stale =
                 now.since(job.changed) >= history && self.children(&job.record.key).next().is_none();
             if is_stale
+                && (job.record.stopped || job.current.set_aside.is_none())
                 && self.is_over(job)
                 && !self.store.is_unwritten(&job.record.id())
                 && job.allocs.iter().all(is_old)
@@ -65,16 +73,7 @@ impl Reconciler {
             forgotten.extend(
                 allocs().filter(|alloc| is_spent(alloc)).map(|alloc| RecordId::Alloc(alloc.state.id)),
             );
-            let needed: BTreeSet<u64> = allocs()
-                .map(|alloc| alloc.state.version)
-                .chain(job.last_stable().map(|stable| stable.version))
-                .collect();
-            forgotten.extend(
-                job.earlier
-                    .values()
-                    .filter(|record| !needed.contains(&record.version))
-                    .map(|record| record.id()),
-            );
+            forgotten.extend(self.unneeded_versions(job));
         }
         forgotten.into_iter().for_each(|id| self.forget(id));
         self.forget_job_counters();
@@ -83,6 +82,24 @@ impl Reconciler {
         if self.has_room_to_store() && self.allocs().any(is_held_back) {
             self.collector.look_soon(now);
         }
+    }
+
+    /// The earlier versions that no allocation has, and that no revert needs. The oldest comes first.
+    fn unneeded_versions(&self, job: &JobEntry) -> Vec<RecordId> {
+        let used = job.allocs.iter().filter_map(|&id| self.alloc(id)).map(|alloc| alloc.state.version);
+        let needed: BTreeSet<u64> = used.chain(job.last_stable().map(|stable| stable.version)).collect();
+        job.earlier
+            .values()
+            .filter(|record| !needed.contains(&record.version))
+            .map(|record| record.id())
+            .collect()
+    }
+
+    /// A job that is only ever updated in place has no collection that would lead to [`Self::forget_old`].
+    pub(super) fn forget_old_versions(&mut self, key: &JobKey) {
+        let mut unneeded = self.jobs.get(key).map(|job| self.unneeded_versions(job)).unwrap_or_default();
+        unneeded.truncate(unneeded.len().saturating_sub(RECENT_VERSIONS));
+        unneeded.into_iter().for_each(|id| self.forget(id));
     }
 
     fn forget(&mut self, id: RecordId) {

@@ -3,8 +3,9 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use serde_json::Value;
 use taskward_model::ids::{AllocId, GroupName, JobKey};
-use taskward_model::job::Job;
+use taskward_model::job::{Job, Parameters};
 use taskward_model::lifecycle::JobVersion;
 use taskward_model::planner::{Deployment, Hold};
 use taskward_model::time::Instant;
@@ -42,6 +43,11 @@ impl JobEntry {
         self.earlier.values().rfind(|record| record.deployment == Some(Deployment::Successful))
     }
 
+    /// Whether the job's record was lost or set aside.
+    pub fn is_placeholder(&self) -> bool {
+        self.record.origin == Origin::StandIn || self.current.set_aside.is_some()
+    }
+
     fn unchanged(&self) -> (JobRecord, Arc<JobVersion>) {
         (self.record.clone(), Arc::clone(&self.current))
     }
@@ -56,29 +62,20 @@ impl Reconciler {
         }
     }
 
-    /// Turns a dispatch of a parameterized job into the submission of a child job.
-    pub fn dispatch(
-        &self,
-        key: JobKey,
-        meta: BTreeMap<String, String>,
-        payload: Vec<u8>,
-    ) -> Result<Change, CommandError> {
-        let Some(parent) = self.jobs.get(&key) else { return Err(CommandError::NoSuchJob(key)) };
-        let parameters = parent.current.job.parameters.as_ref().filter(|_| !parent.record.stopped);
-        let parameters = parameters.ok_or_else(|| CommandError::NotDispatchable(key.id.0.clone()))?;
-        let unique = format!("{}-{:08x}", self.clock.now().wall / 1_000_000_000, fastrand::u32(..));
-        let source = parameters.dispatch(&key.id, &parent.record.source, meta, &payload, &unique)?;
-        Ok(Change::Submit(
-            Box::new(Job::read(&source).0),
-            Arc::new(source),
-            Origin::Child { parent: key.id, payload },
+    /// The JSON and the parameters of a job that may be dispatched.
+    pub fn dispatchable(&self, key: &JobKey) -> Result<(Arc<Value>, Parameters), CommandError> {
+        let parent = self.jobs.get(key).ok_or_else(|| CommandError::NoSuchJob(key.clone()))?;
+        let parameters = parent.current.job.parameters.clone().filter(|_| !parent.record.stopped);
+        Ok((
+            Arc::clone(&parent.record.source),
+            parameters.ok_or_else(|| CommandError::NotDispatchable(key.id.0.clone()))?,
         ))
     }
 
     /// What the job would be after the change.
     pub(super) fn propose(&self, change: Change) -> Result<(JobRecord, Arc<JobVersion>), CommandError> {
         let existing = self.jobs.get(change.key());
-        let running = existing.filter(|job| !job.record.stopped && job.record.origin != Origin::StandIn);
+        let running = existing.filter(|job| !job.record.stopped && !job.is_placeholder());
         let (job, source, origin) = match (change, existing) {
             (Change::Stop(key) | Change::Revert(key, _), None) => return Err(CommandError::NoSuchJob(key)),
             (Change::Stop(_), Some(job)) => {
@@ -87,7 +84,7 @@ impl Reconciler {
             (Change::Revert(_, failed), Some(job)) => {
                 match job.revert_target().filter(|_| job.record.version == failed) {
                     Some(stable) => (
-                        Job::read(&stable.source).0,
+                        Job::read_stored(&stable.source),
                         Arc::clone(&stable.source),
                         Origin::Reverted(stable.version),
                     ),
@@ -139,7 +136,9 @@ impl Reconciler {
         }
         tracing::info!(job = key.id.0, "job {}", if stopped { "stopped" } else { "accepted" });
         self.raise_index();
+        self.drop_left_out(&key);
         self.plan(&key);
+        self.forget_old_versions(&key);
         if self.jobs.get(&key).is_some_and(|job| job.allocs.is_empty()) {
             self.collector.look_soon(self.clock.now().instant);
         }

@@ -12,6 +12,8 @@
 //! | `cpusets` | `CpusetManager` | processors that tasks have to themselves |
 //! | `fd_budget` | `FdBudget` | how many tasks there are descriptors for |
 //! | `collect`, `history`, `sticky` | `Collector` | ended allocations' directories and records |
+//! | `disk` | | groups that exceed their `ephemeral_disk` |
+//! | `set_aside` | `LeftOut` | stored jobs that have crashed the agent |
 //! | `job_counters` | `JobCounters` | failures and restarts, for the metrics |
 //! | `startup`, `reboot` | `Startup` | from the stored state to the kernel's |
 //! | `effects`, `starts`, `release`, `timing` | | what the lifecycle asks for |
@@ -21,6 +23,7 @@ mod assigned;
 mod collect;
 mod commands;
 mod cpusets;
+mod disk;
 mod effects;
 mod external;
 mod fd_budget;
@@ -34,6 +37,7 @@ mod queries;
 mod reboot;
 mod release;
 mod runs;
+mod set_aside;
 mod starts;
 mod startup;
 mod sticky;
@@ -46,6 +50,7 @@ use taskward_model::environment::Node;
 use taskward_model::ids::{AllocId, JobKey, TaskName};
 use taskward_model::lifecycle::{Alloc, Effect, Input, Stage, World};
 use taskward_model::time::{Instant, Wall};
+use taskward_runtime::crashes::{Subject, attribute};
 use taskward_runtime::report::Report;
 use taskward_supervisor::protocol::Request;
 use tokio::sync::watch;
@@ -63,6 +68,7 @@ use self::planning::Plans;
 use self::ports::PortManager;
 pub use self::queries::{JobState, JobStatus, StoredAlloc};
 use self::runs::SupervisorView;
+use self::set_aside::LeftOut;
 use self::startup::Startup;
 use crate::action::Action;
 use crate::message::Message;
@@ -110,6 +116,7 @@ pub struct Reconciler {
     collector: Collector,
     job_counters: BTreeMap<JobKey, JobCounters>,
     server_sync: ServerSync,
+    left_out: LeftOut,
     /// When the supervisor last reconnected or the store last recovered.
     recovered: Instant,
 
@@ -145,6 +152,7 @@ impl Reconciler {
                 self.node = node;
                 self.plan_constrained();
             }
+            Message::DiskUse(held, shortage) => self.on_disk_use(&held, shortage),
             Message::BindsWaiting => self.ports.read_binds_soon(self.clock.now().instant),
             Message::Timer => {}
         }
@@ -235,7 +243,8 @@ impl Reconciler {
 
     /// Feeds one input to an allocation's lifecycle. Nothing else advances a lifecycle.
     fn step(&mut self, id: AllocId, input: Input) {
-        let Some(world) = self.allocs.get(&id).map(|entry| self.world(&entry.alloc)) else { return };
+        let Some(alloc) = self.alloc(id) else { return };
+        let (_attribution, world) = (attribute(Subject::of(alloc)), self.world(alloc));
         let Some(entry) = self.allocs.get_mut(&id) else { return };
         let health = entry.alloc.state.health;
         #[cfg(test)]

@@ -4,11 +4,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
+use serde_json::Value;
 use taskward_model::ids::{AllocId, JobKey};
 use taskward_model::job::{Job, Share, child};
 use taskward_model::lifecycle::{Alloc, Input};
 use taskward_model::planner::{self, Action, Deployment, Hold, Situation};
 use taskward_model::time::Instant;
+use taskward_runtime::crashes::{Subject, attribute};
 use tokio::sync::oneshot;
 
 use super::Reconciler;
@@ -31,6 +33,8 @@ pub struct Plans {
     crowded_out: BTreeSet<JobKey>,
     /// The cached total of the resources that live allocations use. A change to any allocation clears it.
     pub used: Option<Share>,
+    /// The periodic jobs whose next child is being read.
+    launching: BTreeSet<JobKey>,
 }
 
 impl Reconciler {
@@ -69,7 +73,8 @@ impl Reconciler {
         }
         let free = self.settings.resources.capacity - self.used();
         let Some(job) = self.jobs.get(key) else { return };
-        let current = Arc::clone(&job.current);
+        let (current, _attribution) =
+            (Arc::clone(&job.current), attribute(Subject::new(key, job.record.version)));
         let plan = planner::plan(&Situation {
             job: &current,
             stopped: job.record.stopped,
@@ -170,18 +175,24 @@ impl Reconciler {
             return self.plan_at(key, now.instant + wait.min(SCHEDULE_POLL));
         }
 
-        let source = child::periodic(&key.id, &job.record.source, launch);
-        let child = Job::read(&source).0;
+        let child = JobKey { namespace: key.namespace.clone(), id: child::periodic_id(&key.id, launch) };
         let overlaps = job.current.job.periodic.as_ref().is_some_and(|periodic| periodic.prohibit_overlap)
             && self.children(key).any(|child| self.is_alive(child));
-        match self.jobs.contains_key(&child.key) {
+        match self.jobs.contains_key(&child) {
             true => {}
             false if overlaps => {
                 tracing::info!(job = key.id.0, "launch skipped, since an earlier one has not ended")
             }
             false => {
-                let origin = Origin::Child { parent: key.id.clone(), payload: job.current.payload.clone() };
-                return self.propose_own(key, Change::Submit(Box::new(child), Arc::new(source), origin));
+                if !self.store.has_change_for(&child) && self.plans.launching.insert(key.clone()) {
+                    let source = Arc::clone(&job.record.source);
+                    self.actions.push(crate::action::Action::ReadChild {
+                        parent: key.clone(),
+                        source,
+                        launch,
+                    });
+                }
+                return self.plan_at(key, now.instant + RECHECK);
             }
         }
         if let Some(job) = self.jobs.get_mut(key) {
@@ -189,6 +200,16 @@ impl Reconciler {
             self.store.dirty.insert(job.record.id());
         }
         self.plan_soon(key);
+    }
+
+    /// The child is dropped if its launch is no longer the one that is due, as after a change to its parent.
+    pub(super) fn on_child_read(&mut self, parent: &JobKey, child: Box<Job>, source: Value) {
+        self.plans.launching.remove(parent);
+        let Some(job) = self.jobs.get(parent) else { return };
+        if job.next_launch().is_some_and(|launch| child::periodic_id(&parent.id, launch) == child.key.id) {
+            let origin = Origin::Child { parent: parent.id.clone(), payload: job.current.payload.clone() };
+            self.propose_own(parent, Change::Submit(child, Arc::new(source), origin));
+        }
     }
 
     /// Whether any allocation of the job is live, or will start without a user's action.
@@ -201,9 +222,10 @@ impl Reconciler {
 }
 
 impl JobEntry {
-    /// Jobs from the servers, and jobs whose record was lost, are planned here only to stop them.
+    /// Jobs from the servers, and jobs whose record was lost or set aside, are planned here only to stop them.
     fn is_planned_here(&self) -> bool {
-        self.record.stopped || !matches!(self.record.origin, Origin::StandIn | Origin::Servers { .. })
+        self.record.stopped
+            || !(self.is_placeholder() || matches!(self.record.origin, Origin::Servers { .. }))
     }
 
     /// The next periodic launch. If the job is also parameterized, its dispatched children follow the schedule instead.

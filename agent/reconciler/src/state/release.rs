@@ -33,11 +33,11 @@ impl Reconciler {
         self.actions.extend(starts.map(|(task, run)| Action::CancelPreparation(naming::run(id, &task, run))));
         self.actions.extend([Action::ForgetIdentities(id), Action::DropSecrets(id)]);
         self.actions.extend((!leaves_nothing(&entry.alloc)).then_some(Action::Release(id)));
-        self.fd_budget.give_up(id);
         self.cpusets.note(&entry.alloc);
         if !may_forward_ports(&entry.alloc) {
             self.lease(id, Vec::new());
         }
+        self.pass_on_descriptors(id);
     }
 
     /// An earlier agent may have died between an allocation's end and its release.

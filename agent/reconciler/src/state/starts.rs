@@ -1,7 +1,7 @@
 //! Has a run prepared, and hands it to the supervisor.
 
 use taskward_model::ids::{AllocId, TaskName};
-use taskward_model::lifecycle::{Finish, Input, Outcome, Phase, RunStatus};
+use taskward_model::lifecycle::{Finish, Input, Outcome, Phase, RunStatus, TaskState, Wait};
 use taskward_runtime::driver::Prepared;
 use taskward_runtime::error::StartError;
 use taskward_runtime::naming;
@@ -9,6 +9,9 @@ use taskward_supervisor::protocol::{Request, RunId};
 
 use super::Reconciler;
 use crate::action::Action;
+
+const MAX_UNSTORED_RUNS: usize = 16;
+const EXIT_SLOTS: usize = taskward_ebpf::MAX_RUNS as usize;
 
 impl Reconciler {
     pub(super) fn is_starting(&self, id: AllocId, task: &TaskName, run: u32) -> bool {
@@ -22,13 +25,49 @@ impl Reconciler {
         let Some(entry) = self.allocs.get_mut(&id).filter(|entry| is_due(entry.starts.get(&task))) else {
             return;
         };
-        if let Err(error) = self.fd_budget.request(&entry.alloc) {
-            return self.on_run_prepared(run, Err(error));
+        let was_waiting = entry.alloc.state.tasks.get(&task).is_some_and(TaskState::waits_for_shortage);
+        if let Err(room) = self.fd_budget.request(&entry.alloc) {
+            if !self.fd_budget.waiting.contains(&run) {
+                self.fd_budget.waiting.push_back(run);
+            }
+            let text = format!(
+                "Waiting for another task to end, since the agent's limit on open files has room for {room} tasks; raise `ulimit -Hn` or LimitNOFILE="
+            );
+            return self.step(id, Input::Waiting(task, number, Some(Wait::for_shortage(text))));
         }
-        if let Some(earlier) = entry.starts.insert(task, number) {
+        if let Some(earlier) = entry.starts.insert(task.clone(), number) {
             self.actions.push(Action::CancelPreparation(RunId { number: earlier, ..run.clone() }));
         }
         self.actions.push(Action::PrepareRun(run));
+        if was_waiting {
+            self.step(id, Input::Waiting(task, number, None));
+        }
+    }
+
+    /// Passes on the descriptors of an allocation that has ended: to its replacement first, or else to those that wait.
+    pub(super) fn pass_on_descriptors(&mut self, ended: AllocId) {
+        self.fd_budget.give_up(ended);
+        for successor in
+            self.successors.get(&ended).into_iter().flatten().filter_map(|id| self.allocs.get(id))
+        {
+            if !successor.alloc.has_ended() {
+                let _ = self.fd_budget.request(&successor.alloc);
+            }
+        }
+        for run in std::mem::take(&mut self.fd_budget.waiting) {
+            match naming::parse_task(&run.task) {
+                Some((id, task)) if self.fd_budget.has_room_for(id) => self.prepare_run(id, task, run.number),
+                _ => self.fd_budget.waiting.push_back(run),
+            }
+        }
+    }
+
+    /// Whether the task may start again before the ends of its earlier runs are stored. Each of those keeps its cgroup
+    /// and its exit slot until then, so a task that keeps crashing while the store fails would use them up.
+    pub(super) fn may_start_unstored(&self, id: AllocId, task: &TaskName) -> bool {
+        let own = self.supervisor.runs.range(naming::run(id, task, 0)..=naming::run(id, task, u32::MAX));
+        let (own, all) = (own.count(), self.supervisor.runs.len());
+        (own <= MAX_UNSTORED_RUNS && all < EXIT_SLOTS / 2) || (own <= 1 && all < EXIT_SLOTS * 7 / 8)
     }
 
     /// Cancels the preparation of a run that is being stopped.

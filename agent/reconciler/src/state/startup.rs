@@ -80,6 +80,7 @@ impl Reconciler {
             collector: Default::default(),
             job_counters: Default::default(),
             server_sync: Default::default(),
+            left_out: Default::default(),
             recovered: now,
             effects: Default::default(),
             stepped: Default::default(),
@@ -92,9 +93,9 @@ impl Reconciler {
         };
         this.store.dirty = unstored;
 
-        let mut versions = BTreeMap::new();
+        let (mut versions, mut states) = (BTreeMap::new(), contents.allocs);
         for mut record in contents.jobs {
-            let version = record.read();
+            let version = this.read_stored(&record, &mut states);
             versions.insert((record.key.clone(), record.version), Arc::clone(&version));
             if let (true, Some(Deployment::Running { since })) = (rebooted, &mut record.deployment) {
                 *since = now;
@@ -102,7 +103,6 @@ impl Reconciler {
             }
             this.insert_job(record, version);
         }
-        let mut states = contents.allocs;
         states.sort_by_key(|state| state.sequence);
         for state in states {
             let version = versions.get(&(state.job.clone(), state.version));
@@ -141,6 +141,7 @@ impl Reconciler {
         }
         self.resynchronise(runs, groups);
         ids.iter().for_each(|&id| self.step(id, Input::Tick));
+        ids.iter().for_each(|&id| self.announce_set_aside(id));
         self.release_leftovers(leftovers);
         self.collector.look_soon(self.clock.now().instant);
     }

@@ -123,19 +123,31 @@ impl JobRecord {
         }
     }
 
-    /// Ignores validation errors: the job was valid when accepted, and a later release's rules must not reject it.
     pub fn read(&self) -> Arc<JobVersion> {
-        self.with_job(Job::read(&self.source).0)
+        self.with_job(Job::read_stored(&self.source))
     }
 
-    pub fn with_job(&self, mut job: Job) -> Arc<JobVersion> {
-        job.groups.iter_mut().for_each(|group| group.is_stand_in = self.origin == Origin::StandIn);
+    pub fn with_job(&self, job: Job) -> Arc<JobVersion> {
+        self.version_of(job, None)
+    }
+
+    /// A placeholder that names only the tasks of this version's allocations, for a job that must not be read.
+    pub fn set_aside(&self, allocs: &[AllocState], reason: String) -> Arc<JobVersion> {
+        self.version_of(
+            Job::read_stored(&recovery::placeholder(&self.key, self.version, allocs)),
+            Some(reason),
+        )
+    }
+
+    fn version_of(&self, mut job: Job, set_aside: Option<String>) -> Arc<JobVersion> {
+        let is_stand_in = self.origin == Origin::StandIn || set_aside.is_some();
+        job.groups.iter_mut().for_each(|group| group.is_stand_in = is_stand_in);
         let (parent, payload) = match &self.origin {
             Origin::Child { parent, payload } => (Some(parent.clone()), payload.clone()),
             Origin::Servers { parent, payload, .. } => (parent.clone(), payload.clone()),
             Origin::Submitted | Origin::Reverted(_) | Origin::StandIn => (None, Vec::new()),
         };
-        Arc::new(JobVersion { job, version: self.version, parent, payload })
+        Arc::new(JobVersion { job, version: self.version, parent, payload, set_aside })
     }
 }
 

@@ -1,10 +1,11 @@
 //! Recovers from a database that is damaged, or older than the copies.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use serde_json::json;
+use serde_json::{Value, json};
+use taskward_model::ids::JobKey;
 use taskward_model::lifecycle::{AllocState, TaskState};
 use taskward_sys::On;
 
@@ -68,32 +69,33 @@ fn stand_ins(contents: &Contents) -> Vec<JobRecord> {
             orphan.version,
             orphan.job.id.0
         );
-        let mut groups = std::collections::BTreeMap::new();
-        for alloc in contents
-            .allocs
-            .iter()
-            .filter(|alloc| (&alloc.job, alloc.version) == (&orphan.job, orphan.version))
-        {
-            // A task that has not run yet could only fail, so it is made to wait until the others end.
-            let task = |(name, task): (_, &TaskState)| json!({"Name": name, "Lifecycle": (!task.has_run()).then(|| json!({"Hook": "poststop"}))});
-            let tasks: Vec<_> = alloc.tasks.iter().map(task).collect();
-            groups.insert(
-                &alloc.group,
-                json!({"Name": alloc.group, "RestartPolicy": {"Attempts": 0}, "Tasks": tasks}),
-            );
-        }
-        let groups: Vec<_> = groups.into_values().collect();
-        let source = json!({"ID": orphan.job.id, "Namespace": orphan.job.namespace, "Type": "batch", "TaskGroups": groups});
         JobRecord {
             key: orphan.job.clone(),
             version: orphan.version,
             stopped: false,
             submitted: orphan.created,
-            source: Arc::new(source),
+            source: Arc::new(placeholder(&orphan.job, orphan.version, &contents.allocs)),
             origin: Origin::StandIn,
             deployment: None,
             launched_until: orphan.created,
         }
     };
     orphans.map(stand_in).collect()
+}
+
+/// A job that has only the names of the tasks that this version's allocations have.
+pub fn placeholder(key: &JobKey, version: u64, allocs: &[AllocState]) -> Value {
+    let mut groups = BTreeMap::new();
+    for alloc in allocs.iter().filter(|alloc| (&alloc.job, alloc.version) == (key, version)) {
+        // A task that has not run yet could only fail, so it is made to wait until the others end.
+        let hook = |task: &TaskState| (!task.has_run()).then(|| json!({"Hook": "poststop"}));
+        let tasks: Vec<_> =
+            alloc.tasks.iter().map(|(name, task)| json!({"Name": name, "Lifecycle": hook(task)})).collect();
+        groups.insert(
+            &alloc.group,
+            json!({"Name": alloc.group, "RestartPolicy": {"Attempts": 0}, "Tasks": tasks}),
+        );
+    }
+    let groups: Vec<_> = groups.into_values().collect();
+    json!({"ID": key.id, "Namespace": key.namespace, "Type": "batch", "TaskGroups": groups})
 }

@@ -12,9 +12,10 @@ use tokio::sync::{Semaphore, SemaphorePermit, oneshot, watch};
 
 use self::wire::Size;
 use crate::blocking::register;
+use crate::budget::{Permit, is_shortage};
 use crate::error::StartError;
 
-/// An upgraded connection no longer counts as an API client, so commands have a limit of their own.
+/// An upgraded connection no longer counts as an API client, so users' commands have a limit of their own.
 const MAX_COMMANDS: usize = 64;
 static SLOTS: Semaphore = Semaphore::const_new(MAX_COMMANDS);
 pub(crate) const START_TIMEOUT: Duration = Duration::from_secs(30);
@@ -44,13 +45,27 @@ pub enum Error {
 }
 
 /// A permit for one of the commands that may run at the same time.
-pub struct Slot {
-    _permit: SemaphorePermit<'static>,
+pub enum Slot {
+    User(SemaphorePermit<'static>),
+    /// A job's scripts wait for a permit of their own budget, so users and jobs cannot lock each other out.
+    Script(Permit),
 }
 
 impl Slot {
-    pub(crate) fn take() -> Result<Self, Error> {
-        Ok(Self { _permit: SLOTS.try_acquire().map_err(|_| Error::Busy)? })
+    pub fn for_user() -> Result<Self, Error> {
+        SLOTS.try_acquire().map(Self::User).map_err(|_| Error::Busy)
+    }
+}
+
+impl Error {
+    /// Whether the command could not be run for a reason of this node's, which says nothing about the task.
+    pub fn is_shortage(&self) -> bool {
+        match self {
+            Self::Busy | Self::Stalled => true,
+            Self::System(error) | Self::Driver(StartError::System(error)) => is_shortage(error),
+            Self::Watch(error) => is_shortage(error),
+            _ => false,
+        }
     }
 }
 

@@ -28,10 +28,12 @@ pub mod web;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use rustix::io::Errno;
 use taskward_model::ids::{AllocId, TaskName};
 use taskward_model::job::Script;
-use taskward_model::lifecycle::{Alloc, Input};
+use taskward_model::lifecycle::{Alloc, Input, Wait};
 use taskward_nomad::messages::calls::CheckResult;
+use taskward_runtime::budget::is_shortage;
 use taskward_runtime::context::TaskContext;
 use taskward_runtime::driver::{Drivers, Prepared};
 use taskward_runtime::error::{Result, StartError};
@@ -49,6 +51,7 @@ use self::services::failing::FailingCheck;
 use self::task_hooks::Sources;
 pub use self::task_hooks::templates::serve as serve_rendering;
 use self::variables::Variables;
+use self::web::Backoff;
 
 pub struct Hooks {
     host: Arc<Host>,
@@ -100,7 +103,23 @@ impl Hooks {
     }
 
     /// Runs every step that precedes a run, in order. Dropping the future cancels this, with nothing started.
+    ///
+    /// While the node is short of something that a step needs, this waits and tries again.
     pub async fn prepare(&self, context: &TaskContext) -> Result<Prepared> {
+        let mut backoff = Backoff::default();
+        loop {
+            match self.prepare_once(context).await {
+                Err(StartError::System(error)) if is_shortage(&error) || error.is(Errno::NOSPC) => {
+                    let text = format!("Waiting for room on this node, since it could not {error}");
+                    context.report_wait(Some(Wait::for_shortage(text))).await;
+                    backoff.pause().await;
+                }
+                other => return other,
+            }
+        }
+    }
+
+    async fn prepare_once(&self, context: &TaskContext) -> Result<Prepared> {
         let driver = self.drivers.of(&context.task)?;
         driver.admit(&context.task)?;
         network::ensure(&self.networks, context).await.map_err(StartError::Network)?;

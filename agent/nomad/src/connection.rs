@@ -60,8 +60,9 @@ impl Connection {
 
         // Keep windows from growing, or a server would send frames larger than the library accepts.
         let mut config = yamux::Config::default();
-        config.set_max_num_streams(MAX_STREAMS);
+
         config.set_max_connection_receive_window(Some(MAX_STREAMS * yamux::DEFAULT_CREDIT as usize));
+        config.set_max_num_streams(MAX_STREAMS);
         let streams = yamux::Connection::new(socket.compat(), config, yamux::Mode::Client);
         let (sender, opens) = mpsc::channel(1);
         Ok((Self { opens: sender }, Driver { streams, opens, opening: None }))

@@ -11,7 +11,7 @@ use std::fs;
 use std::io::{self, Read};
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::Path;
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, LazyLock, Weak};
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Result, anyhow, bail};
@@ -21,6 +21,7 @@ use sha2::{Digest, Sha256};
 use taskward_model::job::Artifact;
 use taskward_model::lifecycle::{Awaited, Input, Wait};
 use taskward_runtime::blocking::aside;
+use taskward_runtime::budget::Budget;
 use taskward_runtime::context::TaskContext;
 use taskward_runtime::error::StartError;
 use taskward_runtime::helper;
@@ -36,6 +37,8 @@ const CACHE_BYTES: u64 = 2 << 30;
 /// Extra time for the copy, added to the child's timeout.
 const SLACK: Duration = Duration::from_mins(10);
 const MAX_DEPTH: u32 = 64;
+/// Each download is a process, for which the agent holds a few descriptors.
+static DOWNLOADS: LazyLock<Budget> = LazyLock::new(|| Budget::of_descriptors(8, 64));
 
 /// Does nothing if the task already has its artifacts. Dropping the future cancels the download.
 pub async fn fetch(context: &TaskContext) -> taskward_runtime::error::Result<()> {
@@ -82,6 +85,9 @@ fn remove(path: &Path) -> Option<()> {
 async fn one(context: &TaskContext, artifact: Artifact, source: Source, place: TaskPath) -> Result<()> {
     let (layout, limits) = (context.host.layout.clone(), context.host.config.artifacts);
     let time_limit = if source.protocol == Protocol::Git { limits.git_timeout } else { limits.http_timeout };
+    let crowded =
+        Wait::for_shortage("Waiting for a turn to download, since many downloads are under way".into());
+    let _permit = DOWNLOADS.take_or_report(&context.alloc.family(), context.report_wait(Some(crowded))).await;
     // End the previous wait, since each artifact has its own timeout.
     context.report_wait(None).await;
     context

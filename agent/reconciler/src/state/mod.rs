@@ -48,7 +48,7 @@ use std::sync::Arc;
 
 use taskward_model::environment::Node;
 use taskward_model::ids::{AllocId, JobKey, TaskName};
-use taskward_model::lifecycle::{Alloc, Effect, Input, Stage, World};
+use taskward_model::lifecycle::{Alloc, Effect, Input, Stage, TaskState, World};
 use taskward_model::time::{Instant, Wall};
 use taskward_runtime::crashes::{Subject, attribute};
 use taskward_runtime::report::Report;
@@ -219,7 +219,9 @@ impl Reconciler {
     fn insert(&mut self, alloc: Alloc) {
         let id = alloc.state.id;
         self.cpusets.note(&alloc);
-        if !alloc.has_ended() && alloc.has_run() {
+        let has_begun =
+            |task: &TaskState| task.has_run() && (task.restarts > 0 || !task.waits_for_shortage());
+        if !alloc.has_ended() && alloc.state.tasks.values().any(has_begun) {
             self.fd_budget.take(&alloc);
         }
         if let Some(job) = self.jobs.get_mut(&alloc.state.job) {

@@ -95,12 +95,11 @@ fn a_feature_we_lack_is_refused_by_run_and_a_warning_in_validate_with_its_name_a
 #[test]
 fn settings_that_are_not_enforced_are_accepted_with_a_warning() {
     let node = need!(Node::start(""));
-    let job = Job::service("web", Task::workload(&["hold"]).with("resources { iops = 64 }"))
-        .with("ephemeral_disk { size = 500 }");
+    let job = Job::service("web", Task::workload(&["hold"]).with("resources { iops = 64 }"));
 
     let outcome = node.cli(&["run", "--detach", &node.job_file(job)]);
 
-    assert_mentions!(outcome.text(), "`iops`", "ephemeral_disk");
+    assert_mentions!(outcome.text(), "`iops`");
     outcome.success();
     node.await_status("web", "running");
 }

@@ -136,13 +136,16 @@ fn another_user_can_neither_plant_a_command_in_a_tasks_directories_nor_read_its_
 fn arguments_that_expand_beyond_what_linux_takes_fail_the_start_and_nothing_else() {
     let node = need!(Node::start(""));
     let supervisor = node.supervisor();
-    let task = Task::command("/bin/true", &["${BIG}"; 200])
-        .with(&format!("env {{\nBIG = {:?}\n}}", "x".repeat(100_000)));
+    let task = Task::command("/bin/true", &["${BIG}"; 200]).template(
+        "local/env",
+        &format!("BIG={}", "x".repeat(100_000)),
+        "env = true",
+    );
 
     node.submit(Job::batch("job", task));
 
     let alloc = node.await_status("job", "failed");
-    assert_mentions!(alloc.main().only("Driver Failure").display_message, "bytes");
+    assert_mentions!(alloc.main().only("Driver Failure").display_message, "limit of 4 MiB");
     assert!(supervisor.is_alive());
 }
 

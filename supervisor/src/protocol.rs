@@ -137,9 +137,9 @@ pub struct Launch {
 }
 
 impl Launch {
-    /// Whether a request to start this is within [`MAX_LINE`], with room for the run's id.
-    pub fn fits_in_a_request(&self) -> bool {
-        serde_json::to_vec(self).is_ok_and(|line| line.len() + 4096 <= MAX_LINE)
+    /// The size of a request to start this, with room for the run's id.
+    pub fn request_bytes(&self) -> usize {
+        serde_json::to_vec(self).map_or(usize::MAX, |line| line.len() + 4096)
     }
 }
 

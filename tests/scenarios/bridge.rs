@@ -283,7 +283,7 @@ fn without_the_plugins_a_bridge_is_refused_by_name() {
 }
 
 #[test]
-fn rules_that_a_firewall_reload_has_removed_are_restored_once_with_an_event() {
+fn rules_that_a_firewall_reload_has_removed_are_restored_with_an_event() {
     let node = need!(node(""));
     node.start_agent();
     let bystander = Bystander::start(&node);
@@ -323,7 +323,8 @@ fn rules_that_a_firewall_reload_has_removed_are_restored_once_with_an_event() {
         shell(damage);
         wait_until("the rules to return", || listed() == before);
     }
-    assert_eq!((node.puppet("web").pid(), notices()), (pid, 1));
+    wait_until("an event for each repair", || notices() == 4);
+    assert_eq!(node.puppet("web").pid(), pid);
     bystander.assert_unharmed();
     ["web", "other"].into_iter().for_each(|job| _ = node.cli(&["stop", job]).success());
     await_no_trace(&node);

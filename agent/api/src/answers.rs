@@ -7,8 +7,8 @@ use axum::body::Bytes;
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use serde::Serialize;
-use taskward_model::ids::{JobId, JobKey, Namespace};
-use taskward_runtime::budget::{Budget, Permit};
+use taskward_model::ids::JobKey;
+use taskward_runtime::budget::{Budget, Permit, no_job};
 use tokio::sync::{Semaphore, SemaphorePermit};
 
 use crate::error::{Error, Result};
@@ -43,8 +43,8 @@ impl Turn {
     /// For an answer about the state of one job, or of all. Commands rely on these, so they have their own budget.
     pub async fn for_state(job: Option<&JobKey>) -> Result<Self> {
         static STATES: LazyLock<Budget> = LazyLock::new(|| Budget::new(8));
-        let all = JobKey { namespace: Namespace(String::new()), id: JobId(String::new()) };
-        Self::take(&STATES, job.unwrap_or(&all)).await
+
+        Self::take(&STATES, job.unwrap_or(&no_job())).await
     }
 
     async fn take(budget: &Budget, job: &JobKey) -> Result<Self> {

@@ -27,6 +27,8 @@ use crate::services::failing::FailingCheck;
 use crate::services::{self, Registration, Services};
 use crate::task_hooks::{HookRunner, Sources, States};
 
+const MAX_RECORDED_CHECKS: usize = 32;
+
 #[derive(Default)]
 pub struct AllocHooks {
     runners: HashMap<TaskName, HookRunner>,
@@ -99,13 +101,15 @@ impl AllocHooks {
                     .insert(alloc.state.id, registrations.clone())
                     .is_none_or(|before| before != registrations),
             });
+            let shared = Arc::new(alloc.without_tasks());
             let (mut before, oldest) = (std::mem::take(&mut self.checks), oldest_main_task(alloc));
             for spec in registrations.iter().flat_map(|registration| specs(alloc, registration, oldest)) {
                 let id = spec.target.id.clone();
                 let check = before.remove(&id).filter(|check| check.spec == spec).unwrap_or_else(|| {
                     let (sender, outcome) = watch::channel(None);
                     let context = CheckContext {
-                        alloc: alloc.without_tasks(),
+                        alloc: Arc::clone(&shared),
+                        is_recorded: self.checks.len() < MAX_RECORDED_CHECKS,
                         reporter: reporter.clone(),
                         drivers: drivers.clone(),
                         task: spec
@@ -113,12 +117,13 @@ impl AllocHooks {
                             .check
                             .task
                             .as_ref()
-                            .and_then(|task| drivers.running_context(alloc, task)),
+                            .and_then(|task| drivers.running_context(alloc, task))
+                            .map(Box::new),
                         running: running.subscribe(),
                         outcome: sender,
                     };
                     let (registry, followed) = (Arc::clone(registry), spec.clone());
-                    let follow = async move { checks::follow(&registry, context, followed).await };
+                    let follow = Box::pin(async move { checks::follow(&registry, context, followed).await });
                     RunningCheck {
                         spec,
                         outcome,

@@ -7,7 +7,8 @@ use anyhow::{Context, Result};
 use taskward_config::Config;
 use taskward_nomad::messages::Request;
 use taskward_nomad::{Caller, Connection};
-use tokio::sync::{Semaphore, SemaphorePermit, watch};
+use taskward_runtime::budget::Budget;
+use tokio::sync::watch;
 use tokio::time::timeout;
 
 use crate::web::Api;
@@ -17,8 +18,9 @@ pub struct Clients {
     pub vault: Option<Api>,
     /// Set by the cluster client while it has joined a cluster's servers.
     pub servers: watch::Sender<Option<ServerRpc>>,
-    /// Limits the calls to the servers that are made for tasks, other than blocking queries.
-    server_calls: Semaphore,
+    /// The calls to the servers that are made for tasks, other than blocking queries. Thousands at once would delay the
+    /// node's heartbeats.
+    pub(crate) server_calls: Budget,
 }
 
 /// A connection to one of Nomad's servers.
@@ -36,13 +38,8 @@ impl Clients {
             consul: Api::consul(config.consul.endpoint.clone()),
             vault: config.vault.as_ref().map(|vault| Api::vault(vault.endpoint.clone())),
             servers: watch::Sender::default(),
-            server_calls: Semaphore::new(64),
+            server_calls: Budget::new(64),
         }
-    }
-
-    /// Waits for a turn to make a short call for a task. Thousands at once would delay the node's heartbeats.
-    pub async fn turn_to_call(&self) -> Option<SemaphorePermit<'_>> {
-        self.server_calls.acquire().await.ok()
     }
 
     /// Waits until there is a connection.

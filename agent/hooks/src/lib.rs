@@ -26,14 +26,15 @@ mod vault;
 pub mod web;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 
 use rustix::io::Errno;
 use taskward_model::ids::{AllocId, TaskName};
 use taskward_model::job::Script;
 use taskward_model::lifecycle::{Alloc, Input, Wait};
 use taskward_nomad::messages::calls::CheckResult;
-use taskward_runtime::budget::is_shortage;
+use taskward_runtime::budget::{Budget, is_shortage};
 use taskward_runtime::context::TaskContext;
 use taskward_runtime::driver::{Drivers, Prepared};
 use taskward_runtime::error::{Result, StartError};
@@ -41,6 +42,7 @@ use taskward_runtime::hook_state::HookState;
 use taskward_runtime::host::Host;
 use taskward_runtime::report::Reporter;
 use taskward_runtime::{naming, staging};
+use taskward_supervisor::protocol::MAX_LINE;
 
 use self::alloc_hooks::{AllocHooks, has_hooks};
 use self::clients::Clients;
@@ -136,11 +138,10 @@ impl Hooks {
             task_hooks::ready(context, states).await?;
         }
         let prepared = driver.prepare(context, mounts).await?;
-        // The supervisor hangs up on a longer request, and would be replaced again and again.
-        match &prepared {
-            Prepared::Launch(launch) if !launch.fits_in_a_request() => Err(StartError::TooLarge),
-            _ => Ok(prepared),
+        if let Prepared::Launch(launch) = &prepared {
+            pace(context, launch.request_bytes()).await?;
         }
+        Ok(prepared)
     }
 
     /// Starts and stops hooks, services and checks to match the allocation's state. Returns inputs for the lifecycle.
@@ -237,4 +238,24 @@ impl Hooks {
     fn allocs(&self) -> MutexGuard<'_, HashMap<AllocId, AllocHooks>> {
         self.allocs.lock().unwrap_or_else(PoisonError::into_inner)
     }
+}
+
+/// All requests reach the supervisor through one socket. So large ones are spaced out, and a small one never has many
+/// of them before it.
+async fn pace(context: &TaskContext, request_bytes: usize) -> Result<()> {
+    const LARGE: usize = 64 << 10;
+    const BYTES_PER_SECOND: f64 = 16e6;
+    static TURNS: LazyLock<Budget> = LazyLock::new(|| Budget::new(2));
+    // The supervisor would hang up, and be replaced again and again.
+    if request_bytes > MAX_LINE {
+        return Err(StartError::TooLarge);
+    }
+    if request_bytes > LARGE {
+        let wait = Wait::for_shortage(
+            "Waiting for a turn, since many tasks with large environments are starting".into(),
+        );
+        let _turn = TURNS.take_or_report(&context.alloc.family(), context.report_wait(Some(wait))).await;
+        tokio::time::sleep(Duration::from_secs_f64(request_bytes as f64 / BYTES_PER_SECOND)).await;
+    }
+    Ok(())
 }

@@ -7,9 +7,11 @@ use reqwest::{Certificate, Client, Identity, Method, RequestBuilder, StatusCode,
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::Value;
 use taskward_config::Endpoint;
+use taskward_model::ids::JobKey;
 use taskward_runtime::blocking::aside;
+use taskward_runtime::budget::{Budget, no_job};
 use taskward_sys::On;
-use tokio::sync::{OnceCell, Semaphore};
+use tokio::sync::OnceCell;
 
 pub const TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_BODY: usize = 16 << 20;
@@ -24,7 +26,7 @@ pub struct Api {
     pub endpoint: Endpoint,
     /// Created on first use, since most nodes use neither Consul nor Vault.
     client: OnceCell<Client>,
-    calls: Semaphore,
+    calls: Budget,
 }
 
 pub struct Call<'a> {
@@ -37,6 +39,8 @@ pub struct Call<'a> {
     pub body: Option<Value>,
     /// How long the server may hold the call, if it is a blocking query.
     pub hold: Option<Duration>,
+    /// Whose share of the calls this takes.
+    job: JobKey,
 }
 
 pub struct Reply<T> {
@@ -66,7 +70,7 @@ impl Api {
             token_header: "X-Consul-Token",
             endpoint,
             client: OnceCell::new(),
-            calls: Semaphore::new(MAX_CALLS),
+            calls: Budget::new(MAX_CALLS),
         }
     }
 
@@ -76,7 +80,7 @@ impl Api {
             token_header: "X-Vault-Token",
             endpoint,
             client: OnceCell::new(),
-            calls: Semaphore::new(MAX_CALLS),
+            calls: Budget::new(MAX_CALLS),
         }
     }
 
@@ -92,6 +96,7 @@ impl Api {
             headers: Vec::new(),
             body: None,
             hold: None,
+            job: no_job(),
         }
     }
 
@@ -106,6 +111,10 @@ impl Call<'_> {
         Self { body: Some(body), ..self }
     }
 
+    pub fn for_job(self, job: &JobKey) -> Self {
+        Self { job: job.clone(), ..self }
+    }
+
     /// Sends the request and discards the response body.
     pub async fn send(self) -> Result<()> {
         self.fetch::<IgnoredAny>().await.map(drop)
@@ -113,7 +122,7 @@ impl Call<'_> {
 
     pub async fn fetch<T: DeserializeOwned>(self) -> Result<Reply<T>> {
         let (name, url) = (self.api.name, self.api.endpoint.url.clone());
-        let _turn = if self.hold.is_none() { Some(self.api.calls.acquire().await?) } else { None };
+        let _turn = if self.hold.is_none() { Some(self.api.calls.take(&self.job).await) } else { None };
         let exchange = async {
             let mut response = self.request().await?.send().await.map_err(root_cause)?;
             let index =

@@ -213,7 +213,9 @@ impl<'a> Environment<'a> {
         {
             output.push_str(before);
             // A name ends before the next reference, so no part of the text is searched twice.
-            let name = after.split("${").next().and_then(|part| Some(part.split_once('}')?.0));
+            let bytes = after.as_bytes();
+            let end = (0..bytes.len()).find(|&at| bytes[at] == b'}' || bytes[at..].starts_with(b"${"));
+            let name = end.filter(|&at| bytes[at] == b'}').map(|at| &after[..at]);
             let reference = name.map(|name| (name, &after[name.len() + 1..]));
             rest = after;
             if escapes && before.ends_with('$') {

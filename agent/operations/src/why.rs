@@ -13,7 +13,7 @@ use taskward_reconciler::{Command, CommandError, Reconciler};
 use taskward_runtime::blocking::aside;
 use taskward_runtime::clock;
 use taskward_runtime::driver::Fingerprint;
-use taskward_runtime::full_disk::{self, FullDisk};
+use taskward_runtime::full_disk::FullDisk;
 use taskward_runtime::host::Host;
 use taskward_runtime::listeners::Listeners;
 use taskward_runtime::log_reader::Reader;
@@ -96,7 +96,7 @@ impl Operations {
         let disk = match read_disk(move || Ok(FullDisk::find(&allocs))).await {
             Ok(disk) => disk.map(|disk| {
                 let text = disk.describe(|id| self.reconciler.read().alloc(id).map(Alloc::name));
-                problem(ProblemKind::Disk, text, full_disk::ADVICE)
+                problem(ProblemKind::Disk, text, disk.advice())
             }),
             Err(error) => {
                 Some(problem(ProblemKind::Disk, error.to_string(), "Check the data directory's disk."))

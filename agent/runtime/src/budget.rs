@@ -9,22 +9,29 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 use std::time::Duration;
 
-use taskward_model::ids::JobKey;
+use taskward_model::ids::{JobId, JobKey, Namespace};
 use tokio::sync::watch;
+use tokio::time::Instant;
 
 /// Shorter waits are not worth an event.
 const NOTICEABLE: Duration = Duration::from_secs(5);
 
+/// How far a job may get ahead of its rate. Timers are too coarse to space single permits.
+const BURST: Duration = Duration::from_millis(20);
+
 pub struct Budget {
     free: watch::Sender<usize>,
     accounts: Mutex<HashMap<JobKey, Weak<Account>>>,
+    /// The least time, on average, between two permits for one job.
+    spacing: Duration,
 }
 
 #[derive(Default)]
 struct Account {
     held: AtomicUsize,
     /// Keeps the job's waiters in order. Only the first of them is woken when a permit is returned.
-    queue: tokio::sync::Mutex<()>,
+    /// It holds the time from which the job may have its next permit.
+    queue: tokio::sync::Mutex<Option<Instant>>,
 }
 
 pub struct Permit {
@@ -34,7 +41,12 @@ pub struct Permit {
 
 impl Budget {
     pub fn new(permits: usize) -> Self {
-        Self { free: watch::Sender::new(permits), accounts: Mutex::default() }
+        Self { free: watch::Sender::new(permits), accounts: Mutex::default(), spacing: Duration::ZERO }
+    }
+
+    /// Also limits each job's rate, for work that is over so quickly that it would keep the main thread busy.
+    pub fn with_rate(self, per_second: u32) -> Self {
+        Self { spacing: Duration::from_secs(1) / per_second, ..self }
     }
 
     /// A budget for work that holds this many descriptors. It takes at most an eighth of the limit on open files.
@@ -46,7 +58,15 @@ impl Budget {
     /// Cancel-safe.
     pub async fn take(&self, job: &JobKey) -> Permit {
         let account = self.account(job);
-        let (first, mut returns) = (account.queue.lock().await, self.free.subscribe());
+        let (mut first, mut returns) = (account.queue.lock().await, self.free.subscribe());
+        if !self.spacing.is_zero() {
+            let now = Instant::now();
+            let due = first.map_or(now, |due| due.max(now));
+            if due > now + BURST {
+                tokio::time::sleep_until(due).await;
+            }
+            *first = Some(due + self.spacing);
+        }
         while !self.try_take(&account) {
             let _ = returns.changed().await;
         }
@@ -95,6 +115,11 @@ impl Drop for Permit {
     }
 }
 
+/// Stands for work that is the node's own, or is for all jobs.
+pub fn no_job() -> JobKey {
+    JobKey { namespace: Namespace(String::new()), id: JobId(String::new()) }
+}
+
 /// Whether the error says that this machine is short of something, and so nothing about a task.
 pub fn is_shortage(error: &(dyn std::error::Error + 'static)) -> bool {
     use rustix::io::Errno;
@@ -112,8 +137,6 @@ pub fn is_shortage(error: &(dyn std::error::Error + 'static)) -> bool {
 #[cfg(test)]
 mod tests {
     use std::task::{Context, Poll, Waker};
-
-    use taskward_model::ids::{JobId, Namespace};
 
     use super::*;
 

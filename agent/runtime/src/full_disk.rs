@@ -16,8 +16,6 @@ const NEARLY_FULL: f64 = 90.0;
 
 const TIME_LIMIT: Duration = Duration::from_secs(5);
 
-pub const ADVICE: &str = "Delete some of its files, or free them all with `taskward gc` once it has ended.";
-
 pub struct FullDisk {
     percent: f64,
     is_short_of_inodes: bool,
@@ -34,14 +32,30 @@ impl FullDisk {
         let is_short_of_inodes = usage.inode_percent > usage.disk_percent;
         let weight = |held: Held| if is_short_of_inodes { held.files } else { held.bytes };
         let largest = measure(allocs, TIME_LIMIT).into_iter().max_by_key(|&(_, held)| weight(held));
+        // One that holds less than a hundredth of what is used has not filled the disk.
+        let disk = rustix::fs::statvfs(allocs).ok()?;
+        let used = match is_short_of_inodes {
+            true => disk.f_files.saturating_sub(disk.f_ffree),
+            false => disk.f_blocks.saturating_sub(disk.f_bfree) * disk.f_frsize,
+        };
+        let largest = largest.filter(|&(_, held)| weight(held) >= used / 100);
         Some(Self { percent, is_short_of_inodes, largest })
+    }
+
+    pub fn advice(&self) -> &'static str {
+        match self.largest {
+            Some(_) => "Delete some of its files, or free them all with `taskward gc` once it has ended.",
+            None => {
+                "Look for large files outside the allocations, or free those that have ended with `taskward gc`."
+            }
+        }
     }
 
     /// `name_of` gives the name of an allocation, if that is known.
     pub fn describe(&self, name_of: impl Fn(AllocId) -> Option<String>) -> String {
         let kind = if self.is_short_of_inodes { "inodes" } else { "space" };
         let largest =
-            self.largest.map_or("No allocation has files there".into(), |(id, Held { bytes, files })| {
+            self.largest.map_or("No allocation holds much of it".into(), |(id, Held { bytes, files })| {
                 let name = name_of(id).map(|name| format!(" ({name})")).unwrap_or_default();
                 format!(
                     "Of the allocations, {}{name} holds the most: {} in {files} files",

@@ -9,7 +9,7 @@ use taskward_config::{BpfMode, Config, Loaded};
 use taskward_docker::{self, Engine, Health};
 use taskward_hooks::network::Plugins;
 use taskward_operations::types::{AgentInfo, Allocation};
-use taskward_runtime::full_disk::{self, FullDisk};
+use taskward_runtime::full_disk::FullDisk;
 use taskward_runtime::host::Bpf;
 use taskward_runtime::socket_diag;
 use taskward_supervisor::layout::Layout;
@@ -150,7 +150,8 @@ pub fn run(data_dir: Option<PathBuf>, paths: &[PathBuf], json: bool) -> Result<(
         reachable(&data_dir),
         "run `chmod o+x` on it, or tasks with a `user` cannot reach their files",
     );
-    report.want("disk", disk(&data_dir), full_disk::ADVICE);
+    let full = Layout::open(&data_dir).ok().and_then(|layout| FullDisk::find(&layout.allocs()));
+    report.want("disk", disk(&data_dir, full.as_ref()), full.as_ref().map_or("", FullDisk::advice));
     for warning in warnings {
         report.want("configuration", Err(anyhow::anyhow!("{warning}")), "change or remove the setting");
     }
@@ -208,8 +209,8 @@ fn open_files() -> Result<String> {
     if limit < 4096 { bail!(text) } else { Ok(text) }
 }
 
-fn disk(data_dir: &Path) -> Result<String> {
-    let Some(full) = Layout::open(data_dir).ok().and_then(|layout| FullDisk::find(&layout.allocs())) else {
+fn disk(data_dir: &Path, full: Option<&FullDisk>) -> Result<String> {
+    let Some(full) = full else {
         return Ok("not known to be short of room".into());
     };
     let allocs: Vec<Allocation> =

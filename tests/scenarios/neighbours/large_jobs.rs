@@ -10,16 +10,12 @@ use taskward_tests::{
     Bystander, Endpoint, Job, Node, Signal, Task, assert_mentions, limited, names, need, wait_until,
 };
 
-use super::sleeper;
+use super::{peak_megabytes, sleeper};
 
 const MEMORY_CAP: u64 = 512 << 20;
 
 fn submit(node: &Node, job: &Value) -> Result<String, String> {
     Endpoint::Socket(node.api_socket()).try_call("POST", "/v1/jobs", &json!({"Job": job}).to_string())
-}
-
-fn peak_megabytes(node: &Node) -> u64 {
-    node.agent().status("VmHWM").trim_end_matches(" kB").parse::<u64>().expect("a size") >> 10
 }
 
 #[test]

@@ -7,7 +7,7 @@ use taskward_tests::{
     Alloc, Blocker, Bystander, Consul, Job, Node, Task, assert_mentions, need, read, wait_until,
 };
 
-use super::sleeper;
+use super::{peak_megabytes, sleeper};
 
 fn has_notice(alloc: &Alloc, text: &str) -> bool {
     alloc.events("Task hook message").iter().any(|event| event.display_message.contains(text))
@@ -149,4 +149,49 @@ fn many_log_files_that_hang_hold_up_the_output_of_no_other_task() {
     node.puppet("bystander").does("say unhindered");
     node.await_output("bystander", "unhindered\n");
     bystander.assert_unharmed();
+}
+
+#[test]
+fn a_jobs_lookups_hold_up_no_other_jobs_and_fail_it_past_their_limit() {
+    let node = need!(Node::alone());
+    let consul = need!(Consul::start(&node));
+    node.start_agent();
+    let bystander = Bystander::start(&node);
+    consul.put("kv/word", "here");
+    let lookups = |task: Task, number| {
+        let text = format!(
+            r#"{{{{ range $n := loop 1000 }}}}{{{{ keyOrDefault (printf "{number}/%d" $n) "" }}}}{{{{ end }}}}"#
+        );
+        task.template(&format!("local/{number}"), &text, "")
+    };
+
+    node.submit(Job::service("many", (0..20).fold(sleeper(), lookups)));
+    node.await_why("many", &["waiting for the Consul key"]);
+    let small = Task::shell("cat local/word").template("local/word", r#"{{ key "word" }}"#, "");
+    assert_eq!(node.output_of(Job::batch("small", small)), "here");
+    node.submit(Job::service("many", (0..21).fold(sleeper(), lookups)));
+    assert_mentions!(
+        node.await_event("many", "Driver Failure").display_message,
+        "limit of 20000 different lookups"
+    );
+    bystander.assert_unharmed();
+}
+
+#[test]
+fn thousands_of_failing_checks_take_little_memory_and_leave_no_files() {
+    let node = need!(Node::alone());
+    node.start_agent();
+    let (bystander, before) = (Bystander::start(&node), peak_megabytes(&node));
+    let checks = "check {\ntype = \"tcp\"\ninterval = \"1s\"\ntimeout = \"1s\"\n}\n".repeat(1999);
+    let service = format!("service {{\nname = \"closed\"\nprovider = \"nomad\"\nport = \"d0\"\n{checks}}}");
+
+    node.submit(Job::service("many", sleeper()).with(service).dynamic_ports(1).with("count = 5"));
+
+    let allocs = node.await_count("many", 5, "running");
+    node.await_why("many", &["is failing"]);
+    bystander.assert_unharmed();
+    assert!(peak_megabytes(&node) < before + 100, "from {before} to {} MiB", peak_megabytes(&node));
+    node.cli(&["stop", "many"]).success();
+    let hook_state = node.data_dir().join("run/supplies-v1");
+    wait_until("their files to go", || allocs.iter().all(|alloc| !hook_state.join(&alloc.id).exists()));
 }

@@ -8,6 +8,7 @@ use reqwest::Method;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
+use taskward_model::ids::JobKey;
 use taskward_template::Query;
 
 use super::{HOLD, Lookups, Seen};
@@ -65,12 +66,13 @@ struct Check {
 
 pub(super) async fn fetch(
     lookups: &Lookups,
+    job: &JobKey,
     query: &Query,
     token: Option<String>,
     seen: Seen,
 ) -> Result<(Value, Seen)> {
     let get = |path: String, datacenter: &Option<String>| {
-        let mut call = lookups.clients.consul.call(Method::GET, path);
+        let mut call = lookups.clients.consul.call(Method::GET, path).for_job(job);
         call.token = token;
         call.query.extend(datacenter.clone().map(|name| ("dc".into(), name)));
         if let Some(index) = seen.index() {

@@ -11,9 +11,11 @@ mod nomad;
 mod secret;
 
 use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
+use anyhow::{Result, ensure};
 use serde_json::Value;
 use taskward_model::ids::{JobKey, Namespace};
 use taskward_runtime::budget::{Budget, Permit};
@@ -39,6 +41,9 @@ const POLL: Duration = Duration::from_secs(2);
 const POLL_SPACING: Duration = Duration::from_millis(5);
 const MAX_CONSUL_QUERIES: usize = 96;
 const MAX_SERVER_QUERIES: usize = 4096;
+/// The limits on what the templates of one job look up on this node: in all, and counting each query once.
+const MAX_LOOKUPS: usize = 200_000;
+const MAX_WATCHES: usize = 20_000;
 
 /// The credentials with which a query is made.
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -86,6 +91,20 @@ impl Seen {
     }
 }
 
+/// A job's lookups and watches each hold a clone of one of these, so the number of clones is their count.
+#[derive(Default)]
+struct Counts {
+    lookups: Arc<()>,
+    watches: Arc<()>,
+}
+
+/// One template's use of a watch.
+pub struct Lookup {
+    pub credentials: Credentials,
+    pub answers: watch::Receiver<Answer>,
+    _count: Arc<()>,
+}
+
 pub struct Lookups {
     host: Arc<Host>,
     clients: Arc<Clients>,
@@ -93,6 +112,7 @@ pub struct Lookups {
     /// The variables of a standalone node.
     variables: Arc<Variables>,
     watches: Mutex<HashMap<(Query, Credentials), watch::Sender<Answer>>>,
+    counts: Mutex<HashMap<JobKey, Counts>>,
     consul_queries: Budget,
     server_queries: Budget,
     polls: tokio::sync::Mutex<()>,
@@ -111,6 +131,7 @@ impl Lookups {
             services,
             variables,
             watches: Mutex::default(),
+            counts: Mutex::default(),
             consul_queries: Budget::of_descriptors(1, MAX_CONSUL_QUERIES),
             server_queries: Budget::new(MAX_SERVER_QUERIES),
             polls: Default::default(),
@@ -138,22 +159,43 @@ impl Lookups {
 }
 
 /// A shared watch is charged to the `job` that first asked for it.
-pub fn watch(
-    lookups: &Arc<Lookups>,
-    job: JobKey,
-    query: Query,
-    credentials: Credentials,
-) -> watch::Receiver<Answer> {
+pub fn watch(lookups: &Arc<Lookups>, job: JobKey, query: Query, credentials: Credentials) -> Result<Lookup> {
     let mut watches = lookups.watches.lock().unwrap_or_else(PoisonError::into_inner);
-    let start = |key: &(Query, Credentials)| {
-        let answers = watch::Sender::default();
-        tokio::spawn(keep(Arc::clone(lookups), job, key.clone(), answers.clone()));
-        answers
+    let mut counts = lookups.counts.lock().unwrap_or_else(PoisonError::into_inner);
+    if !counts.contains_key(&job) {
+        counts
+            .retain(|_, counts| Arc::strong_count(&counts.lookups) + Arc::strong_count(&counts.watches) > 2);
+    }
+    let counts = counts.entry(job.clone()).or_default();
+    let count = |counter: &Arc<()>, most: usize, what: &str| {
+        ensure!(
+            Arc::strong_count(counter) <= most,
+            "the job's templates make more than the limit of {most} {what} on this node"
+        );
+        Ok(Arc::clone(counter))
     };
-    watches.entry((query, credentials)).or_insert_with_key(start).subscribe()
+    let _count = count(&counts.lookups, MAX_LOOKUPS, "lookups")?;
+    let answers = match watches.entry((query, credentials.clone())) {
+        Entry::Occupied(known) => known.get().subscribe(),
+        Entry::Vacant(new) => {
+            let (held, (sender, answers)) = (
+                count(&counts.watches, MAX_WATCHES, "different lookups")?,
+                watch::channel(Answer::default()),
+            );
+            tokio::spawn(keep(Arc::clone(lookups), (job, held), new.key().clone(), sender.clone()));
+            new.insert(sender);
+            answers
+        }
+    };
+    Ok(Lookup { credentials, answers, _count })
 }
 
-async fn keep(lookups: Arc<Lookups>, job: JobKey, key: (Query, Credentials), answers: watch::Sender<Answer>) {
+async fn keep(
+    lookups: Arc<Lookups>,
+    (job, _count): (JobKey, Arc<()>),
+    key: (Query, Credentials),
+    answers: watch::Sender<Answer>,
+) {
     // The runtime has one thread, so nobody can subscribe between the last receiver's drop and the removal.
     tokio::select! {
         biased;
@@ -180,13 +222,16 @@ async fn follow(
             seen = if permit.is_some() { seen } else { Seen::Nothing };
         }
         let earliest = Instant::now() + SHORTEST_ROUND;
+        // Each is boxed, so that a watch that waits for a permit holds little memory.
         let fetched = match credentials {
-            Credentials::Consul(token) => consul::fetch(lookups, query, token.clone(), seen).await,
+            Credentials::Consul(token) => {
+                Box::pin(consul::fetch(lookups, job, query, token.clone(), seen)).await
+            }
             Credentials::Workload(namespace, token) => {
-                nomad::fetch(lookups, query, namespace, token.as_deref(), seen).await
+                Box::pin(nomad::fetch(lookups, job, query, namespace, token.as_deref(), seen)).await
             }
             Credentials::Vault(vault_token, hook_state) => {
-                secret::fetch(lookups, query, vault_token, hook_state, seen).await
+                Box::pin(secret::fetch(lookups, job, query, vault_token, hook_state, seen)).await
             }
         };
         drop(permit);

@@ -5,17 +5,18 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 use serde_json::{Value, json};
-use taskward_model::ids::Namespace;
+use taskward_model::ids::{JobKey, Namespace};
 use taskward_nomad::messages::Blocking;
 use taskward_nomad::messages::workloads::{FindService, Instance, ListServices, ListVariables, ReadVariable};
 use taskward_template::Query;
 
 use super::{HOLD, Lookups, Seen};
-use crate::services;
+use crate::services::{self, Registration};
 use crate::web::TIMEOUT;
 
 pub(super) async fn fetch(
     lookups: &Lookups,
+    job: &JobKey,
     query: &Query,
     own: &Namespace,
     token: Option<&str>,
@@ -28,7 +29,8 @@ pub(super) async fn fetch(
         _ => &own.0,
     };
     let Some(token) = token else { return Ok(locally(lookups, query, namespace, seen).await) };
-    let _turn = if seen.index().is_none() { lookups.clients.turn_to_call().await } else { None };
+    let _turn =
+        if seen.index().is_none() { Some(lookups.clients.server_calls.take(job).await) } else { None };
     let session = lookups.clients.server().await;
     let blocking = Blocking {
         min_query_index: seen.index().unwrap_or_default(),
@@ -68,20 +70,19 @@ async fn locally(lookups: &Lookups, query: &Query, namespace: &str, seen: Seen) 
     let (mut variables, mut catalog) =
         (lookups.variables.stored.subscribe(), lookups.services.catalog.subscribe());
     loop {
-        let registered = || {
-            services::nomad::instances(&lookups.services)
-                .into_iter()
-                .filter(|instance| instance.namespace == namespace)
+        let registered = |name: Option<&String>| {
+            let is_wanted = |it: &Registration| {
+                it.job.namespace.0 == namespace && name.is_none_or(|name| it.service.name == *name)
+            };
+            services::nomad::instances(&lookups.services, is_wanted)
         };
         let value = match query {
             Query::Variable { path, .. } => {
                 json!(lookups.variables.get(namespace, path).map(|variable| variable.items))
             }
             Query::Variables { prefix, .. } => json!(lookups.variables.list(namespace, prefix)),
-            Query::NomadService { name } => {
-                instances(registered().filter(|instance| instance.service_name == *name).collect())
-            }
-            _ => names(registered().map(|instance| (instance.service_name, instance.tags))),
+            Query::NomadService { name } => instances(registered(Some(name))),
+            _ => names(registered(None).into_iter().map(|instance| (instance.service_name, instance.tags))),
         };
         let digest = Seen::Digest(taskward_runtime::digest::digest(&[&value.to_string()]));
         if digest != seen {

@@ -9,6 +9,7 @@ use anyhow::{Result, bail};
 use reqwest::Method;
 use serde::Deserialize;
 use serde_json::{Value, json};
+use taskward_model::ids::JobKey;
 use taskward_runtime::hook_state::HookState;
 use taskward_template::Query;
 use tokio::time::sleep;
@@ -35,6 +36,7 @@ struct MountOptions {
 
 pub(super) async fn fetch(
     lookups: &Lookups,
+    job: &JobKey,
     query: &Query,
     vault_token: &VaultToken,
     hook_state: &HookState,
@@ -56,7 +58,7 @@ pub(super) async fn fetch(
                 .call(&lookups.clients, Method::PUT, "sys/leases/renew")?
                 .with(json!({"lease_id": secret["LeaseID"]}));
             let is_renewed = lease.is_renewable
-                && match renewal.fetch::<Response>().await {
+                && match renewal.for_job(job).fetch::<Response>().await {
                     Ok(reply) => lease.extend(reply.body.unwrap_or_default().lease_duration),
                     Err(error) if is_denial(&error) => false,
                     Err(error) => return Err(error),
@@ -77,7 +79,8 @@ pub(super) async fn fetch(
     let is_deleted = |reply: &Response| {
         input.is_empty() && reply.data["data"].is_null() && reply.data["metadata"].is_object()
     };
-    let Some(reply) = request(lookups, vault_token, path, input).await?.filter(|reply| !is_deleted(reply))
+    let Some(reply) =
+        request(lookups, job, vault_token, path, input).await?.filter(|reply| !is_deleted(reply))
     else {
         return Ok((Value::Null, Seen::NoSecret));
     };
@@ -107,6 +110,7 @@ pub(super) async fn fetch(
 
 async fn request(
     lookups: &Lookups,
+    job: &JobKey,
     vault_token: &VaultToken,
     path: &str,
     input: &[(String, String)],
@@ -115,7 +119,7 @@ async fn request(
     // Version 2 of the key-value store has `data` in its routes, which a template may leave out.
     let find_mount =
         vault_token.call(&lookups.clients, Method::GET, &format!("sys/internal/ui/mounts/{path}"))?;
-    let mount = match find_mount.fetch::<MountReply>().await {
+    let mount = match find_mount.for_job(job).fetch::<MountReply>().await {
         Err(error) if is_denial(&error) => None,
         other => other?.body.map(|reply| reply.data),
     };
@@ -145,5 +149,5 @@ async fn request(
         .collect();
     let input: Option<Value> = (!input.is_empty()).then(|| input.iter().cloned().collect());
     call.body = input.map(|input| if within.is_some() { json!({"data": input}) } else { input });
-    Ok(call.fetch().await?.body)
+    Ok(call.for_job(job).fetch().await?.body)
 }

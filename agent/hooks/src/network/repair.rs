@@ -25,7 +25,7 @@ const LONGEST_PAUSE: Duration = Duration::from_mins(5);
 
 /// Runs for as long as the agent does. It does not wake while no group has a network.
 pub async fn run(networks: &Networks, layout: &Layout, reporter: &Reporter) {
-    let mut pause = INTERVAL;
+    let (mut pause, mut repairs) = (INTERVAL, 0);
     loop {
         while attached(layout).is_empty() {
             networks.added.notified().await;
@@ -43,10 +43,12 @@ pub async fn run(networks: &Networks, layout: &Layout, reporter: &Reporter) {
         let (told, text) = match repair(networks, layout, &damaged).await {
             Ok(repaired) => {
                 pause = INTERVAL;
+                repairs += u64::from(!repaired.is_empty());
+                // The count also keeps the event from being dropped as a repeat.
+                let cause = "had been removed, as by a reload of the firewall";
                 (
                     repaired,
-                    "Its firewall rules had been removed, as by a reload of the firewall, and are restored"
-                        .into(),
+                    format!("Its firewall rules {cause}, and are restored (repair {repairs} of this agent)"),
                 )
             }
             Err(error) => {

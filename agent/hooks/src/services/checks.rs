@@ -1,5 +1,6 @@
 //! Follows one check. We run Nomad checks and script checks, and Consul runs its other checks itself.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use taskward_model::ids::TaskName;
@@ -62,11 +63,13 @@ pub struct CheckSpec {
 /// What a check needs to run a script and to report.
 pub struct CheckContext {
     /// The allocation, without its tasks' states.
-    pub alloc: Alloc,
+    pub alloc: Arc<Alloc>,
+    /// Whether a failure gets an event and outlives the agent. With thousands of checks that would cost too much.
+    pub is_recorded: bool,
     pub reporter: Reporter,
     pub drivers: Drivers,
     /// The context of the check's task, if that task is running.
-    pub task: Option<TaskContext>,
+    pub task: Option<Box<TaskContext>>,
     /// The runs of the group's running tasks, all of which a group's check restarts.
     pub running: watch::Receiver<Vec<(TaskName, u32)>>,
     /// Where the latest outcome goes.
@@ -77,15 +80,16 @@ pub async fn follow(registry: &Services, context: CheckContext, spec: CheckSpec)
     let (Target { id, name, check, .. }, mut outcomes) = (&spec.target, registry.consul_outcomes.subscribe());
     let is_ours = spec.provider == Provider::Nomad || matches!(check.probe, Probe::Script(_));
     let (began, mut failing_since, mut has_passed) = (Instant::now(), None, false);
-    let (mut streak, mut is_consul_reported) =
-        (Streak::resume(registry, context.alloc.state.id, &spec), false);
+    let (mut streak, mut is_consul_reported) = (Streak::resume(registry, &context, &spec), false);
     let mut is_wait_reported = false;
     loop {
         // `None` says nothing about the task's health, so it is no reason to restart the task.
         let mut outcome = if is_ours {
             let report_wait = async {
-                if let Some((task, _)) =
-                    spec.run.clone().filter(|_| !std::mem::replace(&mut is_wait_reported, true))
+                if let Some((task, _)) = spec
+                    .run
+                    .clone()
+                    .filter(|_| context.is_recorded && !std::mem::replace(&mut is_wait_reported, true))
                 {
                     let text =
                         "Its checks wait for a turn, since many on this node have not been answered yet";
@@ -108,7 +112,7 @@ pub async fn follow(registry: &Services, context: CheckContext, spec: CheckSpec)
         if let Some(outcome) = &mut outcome {
             outcome.failing_since = streak.note(&spec, outcome.status != Status::Passing);
             if let Some(failing) = FailingCheck::new(&spec, outcome) {
-                streak.report(registry, &context, failing).await;
+                Box::pin(streak.report(registry, &context, failing)).await;
             }
         } else if let Some((trouble, (task, _))) =
             registry.consul_trouble(context.alloc.state.id).zip(spec.run.as_ref())
@@ -156,7 +160,7 @@ pub async fn follow(registry: &Services, context: CheckContext, spec: CheckSpec)
                 // The check may not be registered yet. Errors are ignored, since `consul::run` reports trouble with
                 // Consul.
                 let _ = outcomes.wait_for(|outcomes| outcomes.contains_key(id)).await.map(drop);
-                let _ = consul::report(registry, id, &outcome).await;
+                let _ = Box::pin(consul::report(registry, context.alloc.family(), id, &outcome)).await;
             };
             let pause = if has_passed || began.elapsed() > check.interval { check.interval } else { EAGER };
             let _ = tokio::join!(timeout(pause, report), sleep(pause));

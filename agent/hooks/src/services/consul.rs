@@ -11,6 +11,7 @@ use reqwest::Method;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use taskward_config::Endpoint;
+use taskward_model::ids::JobKey;
 use taskward_model::job::service::{Probe, Provider, Status};
 use taskward_model::time::Wall;
 use taskward_runtime::blocking::{aside, block_on};
@@ -212,9 +213,16 @@ fn check_definition(Target { id, name, address, check }: &Target) -> Value {
 }
 
 /// Tells Consul what a script found.
-pub async fn report(registry: &Services, id: &str, outcome: &CheckOutcome) -> Result<()> {
+pub async fn report(registry: &Services, job: JobKey, id: &str, outcome: &CheckOutcome) -> Result<()> {
     let body = json!({"Status": outcome.word(), "Output": outcome.output});
-    registry.clients.consul.call(Method::PUT, format!("agent/check/update/{id}")).with(body).send().await
+    registry
+        .clients
+        .consul
+        .call(Method::PUT, format!("agent/check/update/{id}"))
+        .with(body)
+        .for_job(&job)
+        .send()
+        .await
 }
 
 /// Deregisters the services of a data directory that has no running agent. This blocks.

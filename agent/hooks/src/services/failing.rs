@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use taskward_model::ids::{AllocId, TaskName};
+use taskward_model::ids::TaskName;
 use taskward_model::job::service::{Probe, Provider};
 use taskward_model::lifecycle::{Alloc, Input};
 use taskward_model::ports::serving::{self, Listener};
@@ -68,10 +68,12 @@ pub(super) struct Streak {
 type Stored = Option<((TaskName, u32), Wall)>;
 
 impl Streak {
-    pub fn resume(registry: &Services, alloc: AllocId, spec: &CheckSpec) -> Self {
+    pub fn resume(registry: &Services, context: &CheckContext, spec: &CheckSpec) -> Self {
+        let alloc = context.alloc.state.id;
         let state = spec
             .run
             .as_ref()
+            .filter(|_| context.is_recorded)
             .map(|(task, _)| HookState::new(&registry.host.layout, &naming::task(alloc, task)));
         let stored = state.as_ref().and_then(|state| state.get::<Stored>(&spec.target.id));
         Self {
@@ -95,7 +97,10 @@ impl Streak {
     /// Gives the task an event once the check has failed for a while.
     pub async fn report(&mut self, registry: &Services, context: &CheckContext, check: FailingCheck) {
         let is_due = clock::now().wall - check.since >= EVENT_DELAY.as_nanos() as Wall;
-        let Some(task) = check.task.clone().filter(|_| is_due && !self.has_reported) else { return };
+        let Some(task) = check.task.clone().filter(|_| is_due && context.is_recorded && !self.has_reported)
+        else {
+            return;
+        };
         self.has_reported = true;
         let (host, id) = (registry.host.clone(), context.alloc.state.id);
         let listeners = INVESTIGATING.run(move || Listeners::new(&host).of(id)).await.ok().flatten();

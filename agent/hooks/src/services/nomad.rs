@@ -10,31 +10,33 @@ use taskward_nomad::messages::workloads::{Deregister, Instance, Register};
 use taskward_runtime::blocking::aside;
 use taskward_runtime::records::{read_record, write_record};
 
-use super::Services;
+use super::{Registration, Services};
 use crate::web::{Backoff, TIMEOUT};
 
 /// Service registrations, as (namespace, id) pairs.
 type Ids = BTreeSet<(String, String)>;
 
-pub fn instances(registry: &Services) -> Vec<Instance> {
+pub fn instances(registry: &Services, is_wanted: impl Fn(&Registration) -> bool) -> Vec<Instance> {
     let (node, catalog) = (registry.host.node(), registry.catalog.borrow());
     let all = catalog.iter().flat_map(|(alloc, registrations)| {
         registrations.iter().map(move |registration| (alloc, registration))
     });
-    all.filter(|(_, registration)| registration.service.provider == Provider::Nomad)
-        .map(|(alloc, registration)| Instance {
-            id: registration.id.clone(),
-            service_name: registration.service.name.clone(),
-            namespace: registration.job.namespace.0.clone(),
-            node_id: node.fact("node.unique.id"),
-            datacenter: node.fact("node.datacenter"),
-            job_id: registration.job.id.0.clone(),
-            alloc_id: alloc.to_string(),
-            tags: registration.service.tags.clone(),
-            address: registration.address.clone(),
-            port: registration.port,
-        })
-        .collect()
+    all.filter(|(_, registration)| {
+        registration.service.provider == Provider::Nomad && is_wanted(registration)
+    })
+    .map(|(alloc, registration)| Instance {
+        id: registration.id.clone(),
+        service_name: registration.service.name.clone(),
+        namespace: registration.job.namespace.0.clone(),
+        node_id: node.fact("node.unique.id"),
+        datacenter: node.fact("node.datacenter"),
+        job_id: registration.job.id.0.clone(),
+        alloc_id: alloc.to_string(),
+        tags: registration.service.tags.clone(),
+        address: registration.address.clone(),
+        port: registration.port,
+    })
+    .collect()
 }
 
 /// Syncs services with the servers for as long as the agent runs.
@@ -64,7 +66,7 @@ pub async fn run(registry: &Services) {
 }
 
 async fn reconcile(registry: &Services, noted: &mut Ids, sent: &mut Vec<Instance>) -> Result<()> {
-    let (session, wanted) = (registry.clients.server().await, instances(registry));
+    let (session, wanted) = (registry.clients.server().await, instances(registry, |_| true));
     let ids: Ids = wanted.iter().map(|instance| (instance.namespace.clone(), instance.id.clone())).collect();
     for (namespace, id) in noted.difference(&ids) {
         match session.call(&Deregister { id, namespace }, TIMEOUT).await {

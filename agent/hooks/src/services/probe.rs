@@ -19,7 +19,7 @@ use super::Target;
 use super::checks::{CheckContext, CheckOutcome};
 use crate::{script, web};
 
-static CONNECTIONS: LazyLock<Budget> = LazyLock::new(|| Budget::of_descriptors(1, 4096));
+static CONNECTIONS: LazyLock<Budget> = LazyLock::new(|| Budget::of_descriptors(1, 4096).with_rate(1000));
 
 /// Returns `None` if the check could not be run, which says nothing about the task. `report_wait` runs if the check has
 /// to wait long for its turn.
@@ -29,21 +29,22 @@ pub(super) async fn probe(
     report_wait: impl Future<Output = ()>,
 ) -> Option<CheckOutcome> {
     let Target { address, check, .. } = target;
+    // The large futures are boxed, so that a check holds little memory between its runs.
     let outcome = match &check.probe {
-        Probe::Script(command) => run_script(context, target, command).await,
+        Probe::Script(command) => Box::pin(run_script(context, target, command)).await,
         probe => {
             let _permit = CONNECTIONS.take_or_report(&context.alloc.family(), report_wait).await;
             let attempt = match probe {
                 Probe::Http { is_tls, method, path, headers, body } => {
-                    let client = client(*is_tls && !check.skips_tls_check).await;
+                    let client = Box::pin(client(*is_tls && !check.skips_tls_check)).await;
                     let client = client.inspect_err(|error| tracing::warn!("run a check: {error:#}")).ok()?;
                     timeout(
                         check.timeout,
-                        request(client, method, url(*is_tls, address, path), headers, body),
+                        Box::pin(request(client, method, url(*is_tls, address, path), headers, body)),
                     )
                     .await
                 }
-                _ => timeout(check.timeout, connect(address)).await,
+                _ => timeout(check.timeout, Box::pin(connect(address))).await,
             };
             attempt.ok().transpose()
         }

@@ -30,7 +30,7 @@ pub(super) async fn sign(hook: &HookContext, context: &TaskContext, identity_nam
             task: &context.name.0,
         }],
     };
-    let _turn = hook.sources.clients.turn_to_call().await;
+    let _turn = hook.sources.clients.server_calls.take(&context.alloc.family()).await;
     let mut signed = hook.sources.clients.server().await.call(&request, TIMEOUT).await?;
     if let Some(rejection) = signed.rejections.pop() {
         bail!("the servers will not sign the identity {identity_name:?}: {}", rejection.reason);

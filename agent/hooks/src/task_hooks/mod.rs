@@ -36,8 +36,16 @@ const BRIEF: Duration = Duration::from_millis(500);
 #[derive(Clone, PartialEq)]
 pub enum State {
     Waiting(String),
+    /// It waits for something that the node is short of.
+    Short(String),
     Failed(String),
     Ready(Runs),
+}
+
+impl State {
+    fn has_failed(&self) -> bool {
+        matches!(self, Self::Failed(_))
+    }
 }
 
 /// The runs for which a hook's output is valid.
@@ -143,9 +151,16 @@ pub async fn ready(
     mut states: watch::Receiver<States>,
 ) -> taskward_runtime::error::Result<()> {
     let is_ready = |state: &State| matches!(state, State::Ready(runs) if *runs >= Runs::UpTo(context.run));
-    let _ = tokio::time::timeout(BRIEF, states.wait_for(|states| states.values().all(is_ready))).await;
+    let are_all_ready = |states: &States| states.values().all(is_ready);
     loop {
-        let blocker = states.borrow_and_update().values().find(|state| !is_ready(state)).cloned();
+        // This also keeps a wait that changes quickly from flooding the events.
+        let _ = tokio::time::timeout(BRIEF, states.wait_for(are_all_ready)).await;
+        let blocker = states
+            .borrow_and_update()
+            .values()
+            .filter(|state| !is_ready(state))
+            .min_by_key(|state| !state.has_failed())
+            .cloned();
         match blocker {
             None => break,
             Some(State::Failed(cause)) => return Err(StartError::Hook(cause)),
@@ -157,6 +172,9 @@ pub async fn ready(
                         time_limit: TIMEOUT,
                     }))
                     .await
+            }
+            Some(State::Short(text)) => {
+                context.report_wait(Some(Wait::for_shortage(format!("Waiting for {text}")))).await
             }
             Some(State::Ready(_)) => {}
         }

@@ -17,11 +17,10 @@ use taskward_runtime::helper;
 use taskward_runtime::hook_state::NoRoom;
 use taskward_runtime::task_path::TaskPath;
 use taskward_template::{Outcome, Query, Rendering, Request, read_env};
-use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use super::{HookContext, Runs, State, consul, identity, source};
-use crate::lookups::{self, Answer, Credentials};
+use crate::lookups::{self, Credentials, Lookup};
 use crate::vault::VaultToken;
 
 const TIMEOUT: Duration = Duration::from_secs(10);
@@ -36,7 +35,7 @@ const GATHER: Duration = Duration::from_millis(10);
 const RETRY: Duration = Duration::from_secs(30);
 const RECHECK_ROOM: Duration = Duration::from_secs(10);
 
-type Watches = BTreeMap<Query, (Credentials, watch::Receiver<Answer>)>;
+type Watches = BTreeMap<Query, Lookup>;
 
 pub(super) async fn run(hook: &HookContext, index: usize) {
     let (mut contexts, mut vault_tokens, mut watches) =
@@ -73,10 +72,7 @@ pub(super) async fn run(hook: &HookContext, index: usize) {
                 .set(State::Waiting(format!("{lack}, which the template {:?} uses", template.destination))),
             Err(error) if error.is::<NoRoom>() && !has_rendered => {
                 retry = Some(RECHECK_ROOM);
-                hook.set(State::Waiting(format!(
-                    "room for the template {:?}: {error}",
-                    template.destination
-                )));
+                hook.set(State::Short(format!("room for the template {:?}: {error}", template.destination)));
             }
             Err(error) => {
                 let cause = format!("render the template {:?}: {error:#}", template.destination);
@@ -110,7 +106,7 @@ async fn change(watches: &mut Watches) {
     if watches.is_empty() {
         return std::future::pending().await;
     }
-    let _ = select_all(watches.values_mut().map(|(_, answers)| Box::pin(answers.changed()))).await;
+    let _ = select_all(watches.values_mut().map(|lookup| Box::pin(lookup.answers.changed()))).await;
 }
 
 async fn settled_change(watches: &mut Watches, (quiet, most): (Duration, Duration)) {
@@ -134,13 +130,13 @@ async fn round(
     // A new Vault token needs new leases.
     let vault_token = hook.vault_token.borrow().clone();
     watches.retain(
-        |_, (credentials, _)| !matches!(credentials, Credentials::Vault(held, _) if Some(&*held) != vault_token.as_ref()),
+        |_, Lookup { credentials, .. }| !matches!(credentials, Credentials::Vault(held, _) if Some(&*held) != vault_token.as_ref()),
     );
     // The task uses these secrets until its file is replaced, so their leases are renewed whatever this rendering does.
     let (hook_state, in_file) = (context.hook_state(), format!("secrets-{index}"));
     let held: Vec<Query> = hook_state.get(&in_file);
     let (outcome, used) = loop {
-        let known = |(query, (_, answers)): (&Query, &mut (Credentials, watch::Receiver<Answer>))| {
+        let known = |(query, Lookup { answers, .. }): (&Query, &mut Lookup)| {
             Some((query.clone(), answers.borrow_and_update().value.clone()?))
         };
         let answers: Vec<_> = watches.iter_mut().filter_map(known).collect();
@@ -161,15 +157,11 @@ async fn round(
                 continue;
             }
             let credentials = credentials(hook, context, query, vault_token.as_ref()).await?;
-            let answers = lookups::watch(
-                &hook.sources.lookups,
-                context.alloc.family(),
-                query.clone(),
-                credentials.clone(),
-            );
+            let lookup =
+                lookups::watch(&hook.sources.lookups, context.alloc.family(), query.clone(), credentials)?;
             // The watch may already have an answer, if another task uses the same query.
-            has_news |= answers.borrow().value.is_some();
-            watches.insert(query.clone(), (credentials, answers));
+            has_news |= lookup.answers.borrow().value.is_some();
+            watches.insert(query.clone(), lookup);
         }
         if !has_news {
             break (outcome, used);
@@ -179,7 +171,7 @@ async fn round(
         Outcome::Failed(cause) => bail!(cause),
         Outcome::Absent(query) => Ok(Some(format!("{query} to exist"))),
         Outcome::Unanswered(query) => {
-            let trouble = watches.get(&query).and_then(|(_, answers)| answers.borrow().trouble.clone());
+            let trouble = watches.get(&query).and_then(|lookup| lookup.answers.borrow().trouble.clone());
             Ok(Some(trouble.map_or(query.to_string(), |trouble| format!("{query} ({trouble})"))))
         }
         Outcome::Text(text) => {

@@ -50,7 +50,7 @@ pub enum ConstraintError {
     NoValue(String),
     #[error("the operator {0:?} takes no value")]
     Value(String),
-    #[error("{0:?} is not a regular expression: {1}")]
+    #[error("{0:?} cannot be used as a regular expression: {1}")]
     Regexp(String, String),
     #[error("{0:?} is not a version requirement such as \">= 1.2, < 2\"")]
     Version(String),
@@ -329,7 +329,7 @@ mod tests {
             ("${meta.a", "=", "b", "not a node attribute"),
             ("a", ">", "", "needs a value"),
             ("a", "is_set", "true", "takes no value"),
-            ("a", "regexp", "(", "not a regular expression"),
+            ("a", "regexp", "(", "cannot be used as a regular expression"),
             ("a", "version", "> 1, =< 2", "not a version requirement"),
             ("a", "version", "1..2", "not a version requirement"),
             ("a", "version", "", "not a version requirement"),

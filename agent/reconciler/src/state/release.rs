@@ -18,6 +18,7 @@ fn may_forward_ports(alloc: &Alloc) -> bool {
 fn leaves_nothing(alloc: &Alloc) -> bool {
     alloc.group().is_some_and(|group| {
         group.network.mode == NetworkMode::Host
+            && group.services.is_empty()
             && group
                 .tasks
                 .values()

@@ -22,6 +22,8 @@ pub fn run() -> Result<()> {
     host::run(Command::new("cp").arg("--archive").arg(debian()?).arg(&root))?;
 
     // From the last commit, and with the dependencies that are built already. The packages hold it too.
+    // Cargo takes what it built from any earlier commit of a repository for current, so our own crates are removed.
+    host::run(host::cargo().args(["clean", "--release", "--workspace"]))?;
     let mut install = host::cargo();
     install.args([
         "install",

@@ -90,16 +90,7 @@ impl Stepper<'_> {
         let stopped = match &self.state.phase {
             Phase::Ending(_) => return self.amend(finish),
             Phase::Stopping { failure: Some(failure), .. } => {
-                // It may have run, and even finished, before we heard that it had started.
-                let is_our_doing = match finish.outcome {
-                    Outcome::Exited(Exit::Signal(signal, _)) => {
-                        [Signal::KILL, self.spec.kill_signal].contains(&Signal(signal))
-                    }
-                    Outcome::Exited(Exit::Unknown(_)) => finish.process.is_none(),
-                    Outcome::Exited(_) => false,
-                    _ => true,
-                };
-                if is_our_doing {
+                if self.is_our_doing(&finish) {
                     finish.outcome = Outcome::Hindered(failure.clone());
                 }
                 false
@@ -119,23 +110,39 @@ impl Stepper<'_> {
             is_forced,
             findings: None,
             is_investigated: false,
+            is_of_earlier_boot: false,
         };
         self.enter(Phase::Ending(Box::new(ending)));
     }
 
+    /// Whether a start that we gave up on ended for that reason. It may have run, and even finished, before we heard
+    /// that it had started.
+    fn is_our_doing(&self, finish: &Finish) -> bool {
+        match finish.outcome {
+            Outcome::Exited(Exit::Signal(signal, _)) => {
+                [Signal::KILL, self.spec.kill_signal].contains(&Signal(signal))
+            }
+            Outcome::Exited(Exit::Unknown(_)) => finish.process.is_none(),
+            Outcome::Exited(_) => false,
+            _ => true,
+        }
+    }
+
     /// A driver that started the process may know more of its end than the kernel kept.
     fn amend(&mut self, finish: Finish) {
+        let is_our_doing = self.is_our_doing(&finish);
         let Phase::Ending(ending) = &mut self.state.phase else { return };
         let is_news = |known: &Finish| {
             (&known.outcome, known.oom_killed, &known.causes)
                 != (&finish.outcome, finish.oom_killed, &finish.causes)
         };
         let is_known = !matches!(finish.outcome, Outcome::Exited(Exit::Unknown(_)));
-        if !ending.emptied
-            && matches!(ending.finish.outcome, Outcome::Exited(_))
-            && is_known
-            && is_news(&ending.finish)
-        {
+        let may_change = match ending.finish.outcome {
+            Outcome::Exited(_) => true,
+            Outcome::Hindered(_) => !is_our_doing,
+            Outcome::Failed(_) | Outcome::NeverRan => false,
+        };
+        if !ending.emptied && may_change && is_known && is_news(&ending.finish) {
             ending.finish = finish;
             self.save();
         }
@@ -310,6 +317,12 @@ impl Stepper<'_> {
         self.state.hook_outputs.has_artifacts = false;
         let name = self.name;
         let own = || ends.iter().filter(|(task, ..)| task == name);
+        // A service's restart does not wait for the store, so a later run may have begun and ended in the last boot.
+        let latest = own().map(|(_, run, _)| *run).fold(self.state.run, u32::max);
+        if latest > self.state.run && self.state.has_open_run() {
+            self.conclude(true);
+            self.begin_run(latest);
+        }
         let (finish, is_final) = match own().find(|(_, run, _)| *run == self.state.run) {
             Some((.., RunStatus::Ended(finish))) => (finish.clone(), true),
             Some((.., RunStatus::Emptying(finish))) => (finish.clone(), false),
@@ -342,6 +355,9 @@ impl Stepper<'_> {
             | Phase::Ending(_) => {
                 self.state.since = self.world.now;
                 self.main_is_gone(finish);
+                if let Phase::Ending(ending) = &mut self.state.phase {
+                    ending.is_of_earlier_boot = true;
+                }
                 if is_final || runs_again {
                     self.emptied();
                 }
@@ -349,8 +365,8 @@ impl Stepper<'_> {
             }
         }
         if !self.state.has_open_run() {
-            // A service's restart does not wait for the store, and no number may be used twice.
-            self.state.run = own().map(|(_, run, _)| *run).fold(self.state.run, u32::max);
+            // No number may be used twice.
+            self.state.run = latest;
         }
         if self.state.phase == (Phase::Dead { failed: false }) && runs_again {
             self.state.finished = None;

@@ -65,6 +65,9 @@ pub struct Ending {
     /// We wait for the answer to [`Effect::Investigate`], and then for the inspection.
     #[serde(default)]
     pub is_investigated: bool,
+    /// The run began before the machine was restarted.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_of_earlier_boot: bool,
 }
 
 /// Something external that a start is waiting for.

@@ -177,9 +177,15 @@ impl Sim {
         self.agent.is_some()
     }
 
+    /// Until the agent has heard of a new connection, it writes to the one that has closed.
+    fn knows_the_connection(&self) -> bool {
+        let is_news = |event: &Event| matches!(event, Event::Supervisor(SupervisorEvent::Connected(..)));
+        self.supervisor.is_connected && !self.queue.values().any(is_news)
+    }
+
     fn perform(&mut self, action: Action) {
         match action {
-            Action::Supervisor(request) if self.supervisor.is_connected => self.in_order(Event::Request(request)),
+            Action::Supervisor(request) if self.knows_the_connection() => self.in_order(Event::Request(request)),
             Action::Store(batch) => {
                 let worst = if self.one_in(4) { 150 } else { 1 };
                 self.work(worst, Work::Commit(batch));
@@ -268,6 +274,9 @@ Action::MeasureDisk => self.work(1, Work::Done(Done::DiskMeasured(Usage::default
 
     /// A task is given its ports as its arguments.
     fn prepare(&mut self, run: RunKey) {
+        // Preparing rebuilds the run's mounts, which would change them under a run that the supervisor has.
+        let is_handed_over = self.knows_the_connection() && self.supervisor.runs.contains_key(&run);
+        self.require(&run, [("a run that the supervisor has is not prepared again", !is_handed_over)]);
         let prepared = match self.ledger.is_external(&run) {
             true => Prepared::Reserve(Limits::default()),
             false => {

@@ -31,6 +31,9 @@ use self::ledger::Breach;
 use self::sim::Sim;
 
 const SEEDS: u64 = 120;
+/// Later seeds that reach rare orders of events: an agent that dies just after a reboot, a run that is asked for twice,
+/// a power cut before a restart is stored, and a start that is given up on though it has finished.
+const RARE_SEEDS: [u64; 4] = [369, 460, 611, 2243];
 
 /// Unless all of these happen, the seeds prove too little.
 const EXPECTED: [&str; 13] = [
@@ -64,7 +67,7 @@ fn the_rules_hold_under_faults() {
     let seeds =
         replay.map_or(0..=variable("TASKWARD_SEEDS").unwrap_or(SEEDS).max(SEEDS) - 1, |seed| seed..=seed);
     let (mut broken, mut seen) = (BTreeMap::new(), BTreeSet::new());
-    for seed in seeds {
+    for seed in seeds.chain(RARE_SEEDS.into_iter().filter(|_| replay.is_none())) {
         let mut ledger = simulate(seed, replay.is_some()).ledger;
         seen.append(&mut ledger.seen);
         if let Some(Breach { rule, detail }) = ledger.breach {

@@ -112,12 +112,16 @@ impl Reconciler {
         let RunStatus::Ended(finish) = status else { return status };
         let state = self.alloc(id).and_then(|alloc| alloc.state.tasks.get(task));
         let is_current = state.is_some_and(|state| state.run == run.number && state.has_open_run());
+        // The agent that saw the reboot may have died before it had asked the driver.
+        let is_of_earlier_boot = state
+            .is_some_and(|state| matches!(&state.phase, Phase::Ending(ending) if ending.is_of_earlier_boot));
         match self.external.stages.get(run) {
             Some(Stage::Concluded(finish)) => RunStatus::Ended(finish.clone()),
             _ if !is_current => RunStatus::Ended(finish),
             Some(_) => RunStatus::Emptying(finish),
             None => {
                 let is_wanted = self.alloc(id).is_some_and(|alloc| !alloc.is_stopping());
+                self.external.unread.extend(is_of_earlier_boot.then(|| run.clone()));
                 let boots = if self.external.unread.contains(run) { Boots::Any } else { Boots::This };
                 self.external.stages.insert(run.clone(), Stage::Concluding);
                 self.ask_driver(run, ExternalAction::Conclude { finish: finish.clone(), boots, is_wanted });

@@ -20,7 +20,9 @@ impl Reconciler {
     }
 
     pub(super) fn prepare_run(&mut self, id: AllocId, task: TaskName, number: u32) {
-        let (run, is_starting) = (naming::run(id, &task, number), self.is_starting(id, &task, number));
+        let run = naming::run(id, &task, number);
+        // Preparing rebuilds a run's mounts, so it must not happen under a run that has been handed over.
+        let is_starting = self.is_starting(id, &task, number) && !self.supervisor.runs.contains(&run);
         let is_due = |starts: Option<&u32>| is_starting && starts != Some(&number);
         let Some(entry) = self.allocs.get_mut(&id).filter(|entry| is_due(entry.starts.get(&task))) else {
             return;
@@ -99,7 +101,7 @@ impl Reconciler {
         let Some((id, task)) = naming::parse_task(&run.task) else { return };
         let number = run.number;
         self.forget_start(id, &task, number);
-        // A run may be prepared twice, and a failure of the second says nothing of the first.
+        // A new supervisor may have found the run meanwhile, and then a failure here says nothing of it.
         let is_due = self.is_starting(id, &task, number) && !self.supervisor.runs.contains(&run);
         let Some(alloc) = self.alloc(id).filter(|_| is_due && self.supervisor.is_connected) else { return };
         let request = match prepared {

@@ -133,9 +133,15 @@ job "stack" {
             server {
               listen {{ env "NOMAD_PORT_http" }};
               location / { proxy_pass http://web; }
-            }
+                        }
           }
         EOT
+
+        # The default of 5 s would outlast a server's shutdown_delay.
+        wait {
+          min = "100ms"
+          max = "500ms"
+        }
       }
 
       # It may start before Consul lists a server. The deployment waits until it reaches one.

@@ -60,7 +60,15 @@ fn interpolation(input: &[u8]) {
         (Alloc::place(AllocId(Default::default()), placement, 0, Default::default()), TaskName("t".into()));
     let node = Node { facts: [("attr.a".into(), "${A}".into())].into(), ..Node::default() };
     let (shared, local, secrets, base, from_hooks) = Default::default();
-    let around = Surroundings { shared, local, secrets, base, address: None, from_hooks };
+    let around = Surroundings {
+        shared,
+        local,
+        secrets_dir: secrets,
+        secrets: Default::default(),
+        base,
+        address: None,
+        from_hooks,
+    };
     let environment = Environment::new(&alloc, &name, alloc.task(&name).expect("the task"), &node, around);
     for line in lines {
         let (loose, strict) = (environment.expand(line), environment.expand_config(line));

@@ -4,12 +4,11 @@ use std::fs;
 
 use serde_json::{Value, json};
 use taskward_tests::{
-    Bystander, Cluster, Consul, Job, Release, Signal, Task, Vault, assert_mentions, need, read, wait_for,
-    wait_until,
+    Bystander, Cluster, Consul, Job, Proxy, Release, Signal, Task, Vault, assert_mentions, need, read,
+    wait_for, wait_until,
 };
 
 use crate::idle;
-use crate::parity::drain;
 
 pub const VAULT: &str = "vault {\nenabled = true\naddress = \"http://127.0.0.1:8200\"\n}\n";
 pub const SIGNS_FOR_VAULT: &str =
@@ -27,59 +26,66 @@ pub fn trust_the_servers(vault: &Vault) {
     vault.put("auth/jwt-nomad/role/tasks", role);
 }
 
+/// Replaces text in the next frame from the servers that has it, with text of the same length.
+fn rewrite_once(proxy: &Proxy, from: &'static str, to: &'static str) {
+    proxy.edit_once(move |frame| {
+        let found = frame.windows(from.len()).position(|bytes| bytes == from.as_bytes());
+        found
+            .map(|at| frame[at..at + from.len()].copy_from_slice(format!("{to:0$}", from.len()).as_bytes()))
+            .is_some()
+    });
+}
+
 #[test]
-fn a_template_renders_byte_for_byte_as_on_nomads_client() {
+fn a_denial_for_a_service_that_is_gone_holds_up_no_other() {
     let cluster = need!(Cluster::new(Release::Current));
-    let (consul, vault) = (need!(Consul::start(&cluster)), need!(Vault::start(&cluster, &[])));
-    cluster.start_servers(1, SIGNS_FOR_VAULT);
-    trust_the_servers(&vault);
-    vault.put("secret/data/app", json!({"data": {"word": "s<e>cret", "count": 3}}));
-    for (key, value) in
-        [("name", "shop"), ("json", r#"{"a": "<b>", "list": [1, 2.5, true], "map": {}}"#), ("deep/er", "x")]
-    {
-        consul.put(&format!("kv/app/{key}"), value);
-    }
-    for service in [
-        json!({"ID": "two", "Name": "db", "Port": 2, "Tags": ["b", "a"], "Address": "192.0.2.2", "Meta": {"zone": "z"}}),
-        json!({"ID": "one", "Name": "db", "Port": 1, "Tags": ["a"], "Meta": {"zone": "y"}}),
-        json!({"ID": "down", "Name": "db", "Check": {"TTL": "1h"}}),
-    ] {
-        consul.put("agent/service/register", &service.to_string());
-    }
-    cluster.nomad(&["var", "put", "nomad/jobs/render", "user=ada", "word=a&\"b"]).success();
-
-    let render = |round: usize| {
-        let service =
-            "service {\nname = \"native\"\nprovider = \"nomad\"\nport = \"http\"\ntags = [\"y\", \"x\"]\n}";
-        cluster.register(Job::service("native", idle()).with(service).port_with("http", "static = 8001"));
-        wait_until("its service", || cluster.api("GET", "/v1/service/native")[0].is_object());
-        let file = cluster.path(&format!("rendered-{round}"));
-        let task = Task::shell(&format!("(cat local/out; echo \"$A|$B|$C\") > {file:?}")).with("vault {}");
-        let task = task.template("local/env", "A=\"a\\tb\" # c\nexport B = 'x y'\nC=1\"2\"", "env = true");
-        let task = task.template("local/out", include_str!("comparison.tpl"), "");
-        cluster.register(Job::batch("render", task.with(&format!("meta {{ round = {round} }}"))));
-        wait_until("it to render", || {
-            let placed = cluster.placed("render");
-            assert!(placed.iter().all(|alloc| alloc.client_status != "failed"), "{placed:#?}");
-            placed.iter().filter(|alloc| alloc.client_status == "complete").count() == round
-        });
-        read(file)
+    cluster.start_servers(1, "");
+    let proxy = Proxy::between(&cluster, "");
+    let register = |name: &str| {
+        cluster.register(
+            Job::service(name, idle()).with(format!("service {{\nname = {name:?}\nprovider = \"nomad\"\n}}")),
+        );
+        wait_for("its service", || {
+            Some(cluster.api("GET", &format!("/v1/service/{name}"))[0]["ID"].as_str()?.to_owned())
+        })
     };
-    cluster
-        .configure_either(&format!("{VAULT}client {{\ntemplate {{ function_denylist = [\"plugin\"] }}\n}}"));
-    let client = cluster.start_nomads_client();
-    let theirs = render(1);
-    drain(&cluster);
-    // A forced drain is over as soon as the servers have asked for the stop.
-    cluster.await_one("native", "complete");
-    drop(client);
+    cluster.api("DELETE", &format!("/v1/service/first/{}", register("first")));
 
-    cluster.start_agent();
+    // This is what servers answer from Nomad 2.0.1.
+    rewrite_once(&proxy, "service registration not found", "Permission denied");
+    cluster.nomad(&["job", "stop", "-detach", "first"]).success();
+    proxy.await_edit();
+    register("second");
+    assert!(!cluster.agent_log().contains("services may be out of date"));
+}
+
+#[test]
+fn a_field_of_a_later_nomad_gives_an_event_and_the_job_runs() {
+    let cluster = need!(Cluster::new(Release::Current));
+    cluster.start_servers(1, "");
+    let proxy = Proxy::between(&cluster, "");
+    rewrite_once(&proxy, "KillTimeout", "Forthcoming");
+    cluster.register(Job::batch("new", Task::shell("true")));
+    assert_mentions!(
+        cluster.await_one("new", "complete").main().only("Task hook message").display_message,
+        "Forthcoming"
+    );
+}
+
+#[test]
+fn a_node_that_is_ineligible_by_default_stays_eligible_once_it_is_made_so() {
+    let cluster = need!(Cluster::start("client { default_ineligible = true }"));
+    let eligibility = || cluster.await_node(&cluster, "ready")["SchedulingEligibility"].take();
+    assert_eq!(eligibility(), "ineligible");
+    wait_until("the reason to be logged", || {
+        cluster.agent_log().contains("Consul could not be fingerprinted")
+    });
+
     cluster.nomad(&["node", "eligibility", "-enable", &Cluster::node_id(&cluster)]).success();
-    let ours = render(2);
-    assert!(theirs.lines().count() > 20, "{theirs}");
-    ours.lines().zip(theirs.lines()).for_each(|(ours, theirs)| assert_eq!(ours, theirs));
-    assert_eq!(ours, theirs);
+    cluster.end_agent(Signal::SIGTERM).success();
+    cluster.start_agent();
+    wait_until("a second session", || cluster.sessions() == 2);
+    assert_eq!(eligibility(), "eligible");
 }
 
 #[test]

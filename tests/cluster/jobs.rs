@@ -126,10 +126,10 @@ fn what_we_lack_goes_elsewhere_or_fails_by_name() {
     let service = "service {\nname = \"b\"\n}";
     assert_mentions!(plan(Job::service("b", idle()).with(service).to_string()), "consul.version");
 
-    cluster.register(Job::service("c", idle().with("artifact { source = \"s3::x\" }")));
+    cluster.register(Job::service("c", idle().with("artifact { source = \"gcs::x\" }")));
 
     let failed = cluster.await_one("c", "failed");
-    assert_mentions!(failed.main().only("Setup Failure").display_message, "`s3`");
+    assert_mentions!(failed.main().only("Driver Failure").display_message, "`gcs`");
 
     let action = idle().with("action \"greet\" { command = \"true\" }");
     cluster.register(

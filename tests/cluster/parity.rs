@@ -21,7 +21,7 @@ const ONLY_NOMAD: [&str; 7] = [
     "main/executor.out",
 ];
 
-pub fn drain(cluster: &Cluster) {
+fn drain(cluster: &Cluster) {
     cluster.drain(cluster, &["-force"]);
     cluster.await_drained(cluster);
 }

@@ -1,5 +1,6 @@
 //! Scenarios that drive the real binary on a real kernel. They need root.
 
+mod as_in_nomad;
 mod blocked_on_previous;
 mod bridge;
 mod chaos;

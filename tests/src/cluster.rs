@@ -12,7 +12,7 @@ use nix::sched::{CloneFlags, unshare};
 use serde_json::Value;
 
 use crate::node::excerpt;
-use crate::queries::request;
+use crate::queries::{request, request_with};
 use crate::{Alloc, Missing, Node, Outcome, Running, read, wait_for, wait_until, write};
 
 /// Keeps an agent of Nomad's from calling any other host.
@@ -156,12 +156,20 @@ impl Cluster {
         let confine = || {
             const NONE: Option<&std::ffi::CStr> = None;
             unshare(CloneFlags::CLONE_NEWNS)?;
-            mount(NONE, c"/", NONE, MsFlags::MS_REC | MsFlags::MS_PRIVATE, NONE)?;
+            mount(NONE, c"/", NONE, MsFlags::MS_REC | MsFlags::MS_SLAVE, NONE)?;
             Ok(umount2(c"/sys/fs/cgroup", MntFlags::MNT_DETACH)?)
         };
         // SAFETY: between fork and exec this only makes system calls, on constant strings.
         unsafe { command.pre_exec(confine) };
         self.spawn(&mut command)
+    }
+
+    /// Starts our agent in the environment that Nomad's client is given.
+    pub fn spawn_agent_as_nomads_client(&self) {
+        let (nomad, mut agent) = (self.program(), self.command(&["agent"]));
+        self.spawn_agent(
+            agent.env_clear().envs(nomad.get_envs().filter_map(|(name, value)| Some((name, value?)))),
+        );
     }
 
     /// The same, and waits until it is ready.
@@ -211,6 +219,8 @@ impl Cluster {
             ("NOMAD_TOKEN", &self.token.borrow()),
         ]);
         command.env("NOMAD_ADDR", format!("http://127.0.0.1:{}", self.port()));
+        // Never the machine's own Engine.
+        command.env("DOCKER_HOST", self.docker_host());
         command
     }
 
@@ -229,6 +239,14 @@ impl Cluster {
     #[track_caller]
     pub fn api(&self, method: &str, path: &str) -> Value {
         wait_for(path, || self.try_api(method, path))
+    }
+
+    /// The answer, or the text of the refusal.
+    pub fn post(&self, path: &str, body: &Value) -> Result<Value, String> {
+        let header = format!("X-Nomad-Token: {}", self.token.borrow());
+        let (_, text) = request_with(self.port(), "POST", path, &header, &body.to_string())
+            .expect("an answer from the server");
+        serde_json::from_str(&text).map_err(|_| text)
     }
 
     /// The status and body of one request, made with this token.

@@ -204,8 +204,9 @@ impl Task {
 
     /// A change in it is acted on at once.
     pub fn template(self, destination: &str, data: &str, hcl: &str) -> Self {
+        let wait = if hcl.contains("wait") { "" } else { "wait { min = \"0s\" }" };
         self.with(&format!(
-            "template {{\ndestination = {destination:?}\ndata = {data:?}\nsplay = \"0s\"\n{hcl}\n}}"
+            "template {{\ndestination = {destination:?}\ndata = {data:?}\nsplay = \"0s\"\n{wait}\n{hcl}\n}}"
         ))
     }
 

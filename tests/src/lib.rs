@@ -8,7 +8,7 @@
 //! |---|---|
 //! | `TASKWARD_BIN`, `TASKWARD_WORKLOAD` | The executables, if not those that Cargo built |
 //! | `TASKWARD_NOMAD`, `TASKWARD_NOMAD_OLD` | The two releases of Nomad that a [`Cluster`] runs |
-//! | `TASKWARD_CONSUL`, `_VAULT`, `_NGINX`, `_PROMETHEUS`, `_PROMTOOL` | Those programs |
+//! | `TASKWARD_CONSUL`, `_VAULT`, `_NGINX`, `_PROMETHEUS`, `_PROMTOOL`, `_SSHD` | Those programs |
 //! | `TASKWARD_REGISTRY` | `docker-registry`, if not on the path |
 //! | `TASKWARD_TEST_PATIENCE` | Multiplies every deadline |
 //! | `CI` | A test that cannot run here fails |

@@ -8,7 +8,7 @@ use serde_json::json;
 use crate::{Engine, Missing, Node, Running, names, program, wait_until, write};
 
 /// [`Registry::PASSWORD`], by bcrypt.
-const HASH: &str = "$2a$04$a.23RXi4d05BNVz4AwmsretyqHt.65a363LT0vKx3LbiPN6HnOXde";
+const HASH: &str = "$2a$04$a.23RXi4d05BNVz4AwmsrelsZgZT8qNnWo/eodjXYrzg8FXAi3cuG";
 
 pub struct Registry {
     storage: PathBuf,
@@ -18,11 +18,12 @@ pub struct Registry {
 impl Registry {
     pub const ADDRESS: &str = "127.0.0.1:5000";
     pub const USER: &str = "puller";
-    pub const PASSWORD: &str = "open-sesame";
+    /// Wherever it stands in a text, the two alphabets of Base64 spell it differently.
+    pub const PASSWORD: &str = "pas???word>>>";
 
     /// The Docker CLI's `config.json` for it.
     pub fn credentials() -> String {
-        json!({"auths": {Self::ADDRESS: {"auth": "cHVsbGVyOm9wZW4tc2VzYW1l"}}}).to_string()
+        json!({"auths": {Self::ADDRESS: {"auth": "cHVsbGVyOnBhcz8/P3dvcmQ+Pj4="}}}).to_string()
     }
 
     pub fn start(node: &Node) -> Result<Self, Missing> {

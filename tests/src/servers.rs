@@ -36,11 +36,12 @@ impl Consul {
         Ok(consul)
     }
 
-    fn start_with(node: &Node, config: &str) -> Result<Self, Missing> {
+    /// The same, with this added to its configuration.
+    pub fn start_with(node: &Node, config: &str) -> Result<Self, Missing> {
         let mut command = node.outsider(&installed("TASKWARD_CONSUL")?);
         command.args(["agent", "-dev", "-node=test", "-bind=127.0.0.1", "-log-level=warn"]);
         command
-            .args(["-hcl", &format!("disable_update_check = true\nconnect {{ enabled = false }}\n{config}")])
+            .args(["-hcl", "disable_update_check = true\nconnect { enabled = false }", "-hcl", config])
             .env("CHECKPOINT_DISABLE", "1");
         let consul = Self(node.spawn(&mut command));
         wait_until("Consul to have a leader", || call(8500, "PUT", "kv/up", "").is_some());

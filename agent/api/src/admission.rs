@@ -87,6 +87,7 @@ pub fn check(node: &Operations, job: &Job, source: &Value) -> Vec<Finding> {
                     "remove the block",
                 );
             }
+            warnings.extend(task.warn_of_kill_timeout(config.client.max_kill_timeout, &place));
             let asked = task.resources.declared;
             let needs = [
                 (Controller::Memory, asked.memory_mb),

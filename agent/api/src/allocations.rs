@@ -94,5 +94,5 @@ pub async fn stats(State(api): State<Operations>, Path(id): Path<AllocId>) -> Re
 }
 
 pub async fn checks(State(api): State<Operations>, Path(id): Path<AllocId>) -> Result<Response> {
-    Ok(Json(api.checks(id)?).into_response())
+    Ok(Json(api.checks(id, None)?).into_response())
 }

@@ -121,6 +121,7 @@ pub async fn submit(
     let read = PARSING.run(move || -> Result<_> {
         let source = parse(&body, &scope)?;
         let (job, mut findings) = Job::read_with_drivers(&source, &node.drivers.names());
+        findings.extend(taskward_hooks::precheck::check(&job, &source));
         findings.extend(admission::check(&node, &job, &source));
         job.precompute(&node.host.node().facts, clock::now().wall);
         Ok((source, job, findings))

@@ -55,8 +55,12 @@ pub async fn put(
     _: Query<Parameters>,
     Body(Variable { items, .. }): Body<Variable>,
 ) -> Result<Json<Variable>> {
-    let variable =
-        Variable { namespace: namespace(&api, &scope)?.into(), path: path.trim_matches('/').into(), items };
+    let variable = Variable {
+        namespace: namespace(&api, &scope)?.into(),
+        path: path.trim_matches('/').into(),
+        items,
+        ..Variable::default()
+    };
     if variable.namespace == "*" {
         return Err(Error::invalid("a variable is put in one namespace, not in \"*\""));
     }

@@ -65,8 +65,11 @@ async fn advance(session: &Session, drain: &Drain, is_requested: &mut bool) -> R
     }
     // An allocation that we have not seen yet would stay pending for ever.
     let listed = follow::list(session, Blocking::default()).await?;
-    // An empty list has the index of the whole cluster's allocations.
-    let is_current = listed.allocs.is_empty() || listed.index <= *member.followed.borrow();
+    // The list's own index will not do, since from Nomad 2.0.5 it is that of the whole cluster's allocations.
+    let is_followed = |(id, index): (&String, &u64)| {
+        id.parse().map_or(true, |id| member.followed.borrow().get(&id).is_some_and(|seen| seen >= index))
+    };
+    let is_current = listed.allocs.iter().all(is_followed);
     let may_stay =
         |alloc: &Alloc| ignore_system_jobs && alloc.job.job.kind == Kind::System && !alloc.is_stopping();
     Ok(is_current && member.reconciler().unsettled().all(may_stay))

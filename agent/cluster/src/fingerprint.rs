@@ -89,6 +89,10 @@ impl<'a> Fingerprint<'a> {
             datacenter: node.fact("node.datacenter"),
             node_class: node.fact("node.class"),
             node_pool: node.fact("node.pool"),
+            scheduling_eligibility: match host.config.cluster() {
+                Some(cluster) if cluster.default_ineligible => "ineligible".into(),
+                _ => "eligible".into(),
+            },
             attributes: family("attr."),
             meta: family("meta."),
             drivers,

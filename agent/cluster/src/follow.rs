@@ -110,7 +110,7 @@ impl Follower {
         }
         // Never lower the index: a purge can lower the list's, and a lagging follower's list must still be recognised.
         self.index = self.index.max(listed.index);
-        session.member.followed.send_replace(self.index);
+        session.member.followed.send_replace(self.seen.clone());
         Ok(true)
     }
 

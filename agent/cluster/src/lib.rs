@@ -7,7 +7,7 @@
 //! |---|---|
 //! | `identity`, `takeover` | who the node is, and whether Nomad's own client still is |
 //! | `servers`, `join`, `session` | which server to dial, and one connection's life |
-//! | `fingerprint`, `versions`, `meta` | what the servers know of the node |
+//! | `fingerprint`, `meta` | what the servers know of the node |
 //! | `follow`, `translate` | from the servers' allocations to ours |
 //! | `report` | from ours back to the servers' |
 //! | `calls`, `acl` | what servers ask for a user |
@@ -26,14 +26,15 @@ mod servers;
 mod session;
 pub mod takeover;
 mod translate;
-mod versions;
 
+use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use taskward_config::Config;
+use taskward_model::ids::AllocId;
 use taskward_nomad::{Tls, TlsFiles};
 use taskward_operations::Operations;
 use taskward_reconciler::{Command, Reconciler, ServerCommand};
@@ -72,8 +73,8 @@ pub struct Member {
     tls: watch::Sender<Option<Tls>>,
     /// When a server last accepted a heartbeat or, before the first, when the agent started.
     contact: watch::Sender<Instant>,
-    /// The servers' index up to which the reconciler has their allocations.
-    followed: watch::Sender<u64>,
+    /// The servers' allocations that have been given to the reconciler, each with its index.
+    followed: watch::Sender<HashMap<AllocId, u64>>,
 }
 
 impl Membership {
@@ -121,16 +122,12 @@ impl Member {
             config_paths,
             tls: watch::Sender::new(tls),
             contact: watch::Sender::new(Instant::now()),
-            followed: watch::Sender::new(0),
+            followed: watch::Sender::default(),
         })
     }
 
     pub async fn run(self: Arc<Self>) {
-        tokio::join!(
-            self.stay_connected(),
-            self.stop_when_cut_off(),
-            versions::watch(&self.host, &self.operations.hooks.clients)
-        );
+        tokio::join!(self.stay_connected(), self.stop_when_cut_off());
     }
 
     async fn stay_connected(self: &Arc<Self>) {

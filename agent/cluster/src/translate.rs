@@ -43,7 +43,11 @@ pub fn server_status(alloc: &Allocation) -> ServerStatus {
 }
 
 /// Returns `None` if the allocation's id is not a UUID.
-pub fn assigned(alloc: Allocation) -> Option<Assigned> {
+pub fn assigned(mut alloc: Allocation) -> Option<Assigned> {
+    if let Some(Value::Array(groups)) = alloc.job.json.get_mut("TaskGroups") {
+        groups.retain(|group| group["Name"] == alloc.task_group);
+    }
+    let unknown_fields = taskward_jobspec::take_unknown_fields(&mut alloc.job.json);
     let original = &alloc.job.json;
     let mut groups = original["TaskGroups"].as_array().into_iter().flatten();
     let group = groups.find(|group| group["Name"] == alloc.task_group).unwrap_or(&Value::Null);
@@ -80,6 +84,7 @@ pub fn assigned(alloc: Allocation) -> Option<Assigned> {
             stop_after_disconnect: duration(&group["Disconnect"]["StopOnClientAfter"])
                 .or(duration(&group["StopAfterClientDisconnect"]))
                 .filter(|limit| !limit.is_zero()),
+            unknown_fields,
             refusal: (!refusals.is_empty()).then(|| refusals.join("; ")),
         },
         origin: Origin::Servers {
@@ -127,9 +132,14 @@ fn source(alloc: &Allocation, group: &Value) -> Value {
     let mut group = trimmed(group);
     group.extend([("Name".into(), alloc.task_group.clone().into()), ("Tasks".into(), tasks)]);
     let job = &alloc.job.json;
+    // An optional key of a dispatched job is defined even when nobody has given it.
+    let optional =
+        job["ParameterizedJob"]["MetaOptional"].as_array().into_iter().flatten().filter_map(Value::as_str);
+    let given = job["Meta"].as_object().cloned().unwrap_or_default();
+    let meta: serde_json::Map<_, _> = optional.map(|key| (key.to_owned(), "".into())).chain(given).collect();
     json!({
         "ID": alloc.job_id, "Namespace": alloc.namespace, "Name": job["Name"], "Type": job["Type"],
-        "Meta": job["Meta"], "TaskGroups": [group],
+        "Meta": (!meta.is_empty()).then_some(meta), "TaskGroups": [group],
     })
 }
 

@@ -57,6 +57,7 @@ pub struct Config {
     /// `None` unless Vault is enabled.
     pub vault: Option<Vault>,
     pub artifacts: ArtifactLimits,
+    pub templates: crate::Templates,
     pub taskward: Taskward,
 }
 
@@ -77,6 +78,8 @@ pub struct Cluster {
     pub tls: Option<Tls>,
     pub acl: bool,
     pub disable_remote_exec: bool,
+    /// A node that is new to the servers takes no work until an operator makes it eligible.
+    pub default_ineligible: bool,
     pub drain: Option<Drain>,
 }
 
@@ -243,6 +246,7 @@ impl Default for Config {
             consul: Consul::default(),
             vault: None,
             artifacts: ArtifactLimits::default(),
+            templates: Default::default(),
             taskward: Taskward::default(),
         }
     }

@@ -13,6 +13,7 @@ mod ranges;
 mod services;
 mod settings;
 mod syntax;
+mod templates;
 
 use std::path::PathBuf;
 
@@ -23,6 +24,7 @@ pub use drivers::{Accounts, Docker, Exec, RawExec};
 pub use error::{Error, Location};
 pub use ranges::{Ranges, RangesError};
 pub use services::{ArtifactLimits, Consul, Endpoint, Vault};
+pub use templates::Templates;
 
 #[derive(Clone, Debug)]
 pub struct Loaded {

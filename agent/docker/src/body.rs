@@ -158,7 +158,7 @@ fn resources(context: &DockerTask, settings: &Settings) -> Result<Value> {
         settings.ulimits.iter().map(|(name, (soft, hard))| json!({"Name": name, "Soft": soft, "Hard": hard}));
     Ok(json!({
         "Memory": memory, "MemorySwap": memory, "MemoryReservation": reserved,
-        "CpuShares": limits.cpu_shares.clamp(2, 262_144), "CpusetCpus": limits.cpus,
+        "CpuShares": limits.cpu_shares.clamp(2, 262_144), "CpusetCpus": limits.cpus.as_ref().or(settings.cpuset_cpus.as_ref()),
         "CpuPeriod": settings.cpu_period, "CpuQuota": settings.cpu_period.map(quota),
         "PidsLimit": limits.pids, "ShmSize": settings.shm_size, "Ulimits": ulimits.collect::<Vec<_>>(),
         "OomScoreAdj": settings.oom_score_adj.map(i64::from).or(context.host.config.docker.oom_score_adj.map(i64::from)),

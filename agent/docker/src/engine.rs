@@ -9,6 +9,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 use std::time::Duration;
 
+use bollard::BollardRequest;
 use bollard::errors::Error as CallError;
 use bollard::models::{
     ContainerInspectResponse, ContainerState, ContainerStateStatusEnum, ContainerSummary,
@@ -53,6 +54,8 @@ pub struct Engine {
     instance: String,
     boot_id: String,
     health: watch::Sender<Health>,
+    /// The version of the API that we and the Engine have agreed on, once it has answered.
+    api_version: Mutex<Option<ApiVersion>>,
     /// Each clone of this is held by something that currently depends on the Engine.
     interested: Arc<()>,
     interest_began: Notify,
@@ -68,6 +71,17 @@ pub struct Container {
     pub is_running: bool,
     /// Needed because run numbers may be reused after a power cut.
     pub is_of_this_boot: bool,
+}
+
+type ApiVersion = (usize, usize);
+
+/// The version of the API that is nearest to ours among those that the Engine speaks.
+fn negotiate(oldest: Option<&str>, newest: Option<&str>) -> Option<ApiVersion> {
+    let read = |text: &str| {
+        text.split_once('.').and_then(|(major, minor)| major.parse().ok().zip(minor.parse().ok()))
+    };
+    let ours = (bollard::API_DEFAULT_VERSION.major_version, bollard::API_DEFAULT_VERSION.minor_version);
+    Some(ours.max(oldest.and_then(read).unwrap_or(ours)).min(read(newest?)?))
 }
 
 pub fn socket(config: &taskward_config::Docker) -> PathBuf {
@@ -102,6 +116,7 @@ impl Engine {
             instance,
             boot_id,
             health: watch::Sender::new(Health::Unknown),
+            api_version: Mutex::default(),
             interested: Arc::default(),
             interest_began: Notify::new(),
             locks: Mutex::default(),
@@ -124,7 +139,7 @@ impl Engine {
         Arc::clone(&self.interested)
     }
 
-    pub fn client(&self) -> Result<bollard::Docker, CallError> {
+    fn unversioned_client(&self) -> Result<bollard::Docker, CallError> {
         const A_YEAR: u64 = 365 * 86_400;
         bollard::Docker::connect_with_unix(
             &self.socket.to_string_lossy(),
@@ -133,10 +148,36 @@ impl Engine {
         )
     }
 
+    pub fn client(&self) -> Result<bollard::Docker, CallError> {
+        Ok(self.amending(self.unversioned_client()?, |request| request))
+    }
+
+    /// Makes the client change each request. It also names the API's version, which the library leaves out, so that a
+    /// newer Engine keeps the meanings that we know.
+    pub fn amending(
+        &self,
+        client: bollard::Docker,
+        amend: impl Fn(BollardRequest) -> BollardRequest + Send + Sync + 'static,
+    ) -> bollard::Docker {
+        let version = *self.api_version.lock().unwrap_or_else(PoisonError::into_inner);
+        client.with_request_modifier(move |mut request| {
+            let mut parts = request.uri().clone().into_parts();
+            if let Some(((major, minor), path)) = version.zip(parts.path_and_query.as_ref()) {
+                parts.path_and_query = format!("/v{major}.{minor}{path}").parse().ok();
+                parts.try_into().into_iter().for_each(|uri| *request.uri_mut() = uri);
+            }
+            amend(request)
+        })
+    }
+
     pub async fn probe(&self) -> Health {
         let at = self.socket.display();
-        match timeout(PROBE_TIMEOUT, async { self.client()?.version().await }).await {
-            Ok(Ok(version)) => Health::Up(version.version.unwrap_or_default()),
+        match timeout(PROBE_TIMEOUT, async { self.unversioned_client()?.version().await }).await {
+            Ok(Ok(found)) => {
+                let agreed = negotiate(found.min_api_version.as_deref(), found.api_version.as_deref());
+                *self.api_version.lock().unwrap_or_else(PoisonError::into_inner) = agreed;
+                Health::Up(found.version.unwrap_or_default())
+            }
             Ok(Err(CallError::SocketNotFoundError(_))) => Health::Down(format!("there is no socket at {at}")),
             Ok(Err(error)) => Health::Down(format!("{at} cannot be used: {}", cause(&error))),
             Err(_) => Health::Down(format!("{at} does not answer within {}", Span(PROBE_TIMEOUT))),
@@ -281,8 +322,8 @@ impl Engine {
     pub async fn create(&self, name: &str, body: &Value) -> Option<Result<String, Error>> {
         let bytes = axum::body::Bytes::from(body.to_string());
         let create = async |docker: bollard::Docker| {
-            let docker = docker
-                .with_request_modifier(move |request| request.map(|_| bollard::body_full(bytes.clone())));
+            let docker =
+                self.amending(docker, move |request| request.map(|_| bollard::body_full(bytes.clone())));
             let options = CreateContainerOptions { name: Some(name.into()), ..Default::default() };
             Ok(docker.create_container(Some(options), Default::default()).await?.id)
         };
@@ -356,4 +397,17 @@ pub fn unix_nanos(time: Option<&str>) -> Option<i64> {
 /// The Engine gives 0 for a process that is not running.
 pub fn pid(given: Option<i64>) -> Option<u32> {
     given?.try_into().ok().filter(|&pid| pid > 0)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_api_is_ours_unless_the_engine_is_too_old_or_too_new_for_it() {
+        let ours = bollard::API_DEFAULT_VERSION;
+        assert_eq!(negotiate(Some("1.12"), Some("1.41")), Some((1, 41)));
+        assert_eq!(negotiate(Some("1.24"), Some("1.100")), Some((ours.major_version, ours.minor_version)));
+        assert_eq!(negotiate(Some("1.99"), Some("1.100")), Some((1, 99)));
+    }
 }

@@ -44,8 +44,7 @@ pub async fn set_command(
         [secret, plain].map(|pairs| pairs.iter().map(|(name, value)| format!("{name}={value}")).collect());
     body["Env"] = plain.into();
     if from_hooks.is_empty() {
-        // An empty list would replace the image's own.
-        body["Entrypoint"] = json!(Some(&settings.entrypoint).filter(|words| !words.is_empty()));
+        body["Entrypoint"] = json!(settings.entrypoint);
         body["Cmd"] = json!(Some(&settings.command).filter(|words| !words.is_empty()));
         return Ok(());
     }
@@ -90,14 +89,15 @@ pub fn secret_variables(context: &TaskContext) -> Vec<String> {
 
 /// Chooses the command as the Engine would: a task's own entrypoint also discards the image's command.
 fn command(settings: &Settings, image: &ImageConfig) -> Vec<String> {
-    let own_or = |own: &Vec<String>, of_image: &Option<Vec<String>>| match own.is_empty() {
-        true if settings.entrypoint.is_empty() => of_image.clone().unwrap_or_default(),
-        _ => own.clone(),
+    let has_own = settings.entrypoint.as_ref().is_some_and(|words| !words.is_empty());
+    let command = match settings.command.is_empty() && !has_own {
+        true => image.cmd.clone().unwrap_or_default(),
+        false => settings.command.clone(),
     };
-    let entrypoint = own_or(&settings.entrypoint, &image.entrypoint);
+    let entrypoint = settings.entrypoint.clone().or(image.entrypoint.clone()).unwrap_or_default();
     // A single empty string means no entrypoint at all.
     let entrypoint = if entrypoint == [""] { Vec::new() } else { entrypoint };
-    [entrypoint, own_or(&settings.command, &image.cmd)].concat()
+    [entrypoint, command].concat()
 }
 
 /// The format is described in the program's source.

@@ -5,22 +5,24 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+use base64::prelude::{BASE64_URL_SAFE, Engine as _};
 use bollard::auth::DockerCredentials;
 use bollard::errors::Error as CallError;
 use bollard::models::CreateImageInfo;
-use bollard::query_parameters::{CreateImageOptions, RemoveImageOptions};
-use futures_util::StreamExt;
+use bollard::query_parameters::{CreateImageOptions, ImportImageOptions, RemoveImageOptions};
+use futures_util::{StreamExt, TryStreamExt};
 use taskward_model::ids::AllocId;
 use taskward_model::job::docker::{Image, Settings};
 use taskward_model::lifecycle::{Awaited, Wait};
 use taskward_model::time::Span;
 use taskward_runtime::blocking::aside;
-use taskward_runtime::context::TaskContext;
 use taskward_runtime::records::{read_record, write_record};
+use taskward_runtime::task_path::TaskPath;
 use taskward_supervisor::layout::Layout;
 use tokio::sync::Notify;
 use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep, timeout};
+use tokio_util::io::ReaderStream;
 
 use crate::engine::{Engine, absent_is_none};
 use crate::{DockerTask, Error, auth, report_while};
@@ -159,6 +161,10 @@ pub async fn ensure(context: &DockerTask, settings: &Settings) -> Result<(), Err
         if before.is_some() && !settings.force_pull && !image.is_latest() {
             return Ok(());
         }
+        if let Some(file) = &settings.load {
+            load(context, settings, file).await?;
+            return docker.images.adopt(&docker.engine, &name, before).await;
+        }
         let mut progress = Progress {
             context,
             image,
@@ -180,6 +186,39 @@ pub async fn ensure(context: &DockerTask, settings: &Settings) -> Result<(), Err
     }
 }
 
+async fn load(context: &DockerTask, settings: &Settings, file: &str) -> Result<(), Error> {
+    let (engine, image, task) = (&context.docker.engine, &settings.image, context.context.clone());
+    let (path, failed) =
+        (format!("local/{file}"), |cause| format!("load the image {image} from {file:?}: {cause}"));
+    let time_limit = settings.image_pull_timeout.unwrap_or(context.host.config.docker.image_pull_timeout);
+    context
+        .report_wait(Some(Wait {
+            subject: Awaited::Image,
+            text: format!("Loading image {image}"),
+            time_limit,
+        }))
+        .await;
+
+    let opened = aside(move || TaskPath::new(&task, &path)?.open()).await.flatten();
+    let archive = ReaderStream::new(tokio::fs::File::from_std(
+        opened.map_err(|error| Error::Fatal(failed(format!("{error:#}"))))?,
+    ));
+    let send = async |client: bollard::Docker| {
+        client
+            .import_image_stream(ImportImageOptions::default(), archive, None)
+            .try_for_each(async |_| Ok(()))
+            .await
+    };
+    engine
+        .try_once(&failed("the Engine says".into()), send)
+        .await
+        .ok_or_else(|| Error::Retryable(failed("the Engine did not answer".into())))??;
+    inspect(engine, &image.to_string())
+        .await?
+        .map(drop)
+        .ok_or_else(|| Error::Fatal(failed("the file holds no such image".into())))
+}
+
 async fn credentials(context: &DockerTask, settings: &Settings) -> Result<Option<DockerCredentials>, Error> {
     let (host, wanted) = (Arc::clone(&context.host), settings.clone());
     match aside(move || auth::find(&host.config.docker, &wanted)).await.flatten() {
@@ -192,7 +231,7 @@ async fn credentials(context: &DockerTask, settings: &Settings) -> Result<Option
 }
 
 struct Progress<'a> {
-    context: &'a TaskContext,
+    context: &'a DockerTask,
     image: &'a Image,
     /// The lifecycle keeps this deadline, and drops the pull when it has passed.
     time_limit: Duration,
@@ -211,8 +250,18 @@ impl Progress<'_> {
             tag: Some(self.image.version.clone()),
             ..Default::default()
         };
+        // The Engine wants the URL-safe alphabet, and the library would send the standard one.
+        let header =
+            credentials.and_then(|it| BASE64_URL_SAFE.encode(serde_json::to_vec(&it).ok()?).parse().ok());
+        let client = self.context.docker.engine.amending(client, move |mut request| {
+            header
+                .clone()
+                .into_iter()
+                .for_each(|value| _ = request.headers_mut().insert("X-Registry-Auth", value));
+            request
+        });
         let (mut news, silence) = (
-            client.create_image(Some(options), None, credentials).boxed(),
+            client.create_image(Some(options), None, None).boxed(),
             self.context.host.config.docker.pull_activity_timeout,
         );
         let (mut interval, mut reported, mut heard) = (FIRST_REPORT, Instant::now(), Instant::now());

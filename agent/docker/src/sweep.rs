@@ -18,6 +18,7 @@ const INTERVAL: Duration = Duration::from_mins(1);
 /// The Engine can fail a removal by writing to the container's directory meanwhile, and may still be
 /// carrying out a dead agent's requests. After either, the pause between sweeps doubles from this.
 const SOON: Duration = Duration::from_secs(2);
+const DETAILS_TIMEOUT: Duration = Duration::from_secs(3);
 const TEARDOWN_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// Monitors and sweeps the Engine for as long as the agent runs.
@@ -50,7 +51,8 @@ async fn publish(docker: &Docker) {
                 let facts = facts
                     .into_iter()
                     .filter_map(|(name, value)| Some((format!("attr.driver.docker{name}"), value?)));
-                docker.host.node.send_modify(|node| Arc::make_mut(node).facts.extend(facts));
+                let details = timeout(DETAILS_TIMEOUT, details(docker)).await.unwrap_or_default();
+                docker.host.node.send_modify(|node| Arc::make_mut(node).facts.extend(facts.chain(details)));
             }
             Health::Down(cause) if was_up => {
                 tracing::warn!("the docker driver is unhealthy, because {cause}; containers run on")
@@ -58,6 +60,20 @@ async fn publish(docker: &Docker) {
             Health::Down(_) | Health::Unknown => {}
         }
     }
+}
+
+/// The attributes that take calls of their own. One that the Engine does not give is left out.
+async fn details(docker: &Docker) -> Vec<(String, String)> {
+    let Ok(client) = docker.engine.client() else { return Vec::new() };
+    let runtimes = client.info().await.ok().and_then(|info| {
+        let mut names: Vec<_> = info.runtimes?.into_keys().collect();
+        names.sort();
+        Some(names.join(","))
+    });
+    let bridge = client.inspect_network("bridge", None).await.ok();
+    let gateway = bridge.and_then(|bridge| bridge.ipam?.config?.into_iter().next()?.gateway);
+    let all = [("runtimes", runtimes), ("bridge_ip", gateway)];
+    all.into_iter().filter_map(|(name, value)| Some((format!("attr.driver.docker.{name}"), value?))).collect()
 }
 
 /// Sweeps periodically, and whenever the Engine comes back.

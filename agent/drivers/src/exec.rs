@@ -58,7 +58,10 @@ impl Driver for Exec {
     }
 
     async fn prepare(&self, context: &TaskContext, mounts: Vec<Bind>) -> Result<Prepared> {
-        let mut launch = process::blocking(context, launch).await?;
+        let prepare = |context: &TaskContext| {
+            launch(context).inspect(|it| process::make_executable(context, &it.arguments[0]))
+        };
+        let mut launch = process::blocking(context, prepare).await?;
         launch.sandbox = launch.sandbox.map(|sandbox| Sandbox { binds: mounts, ..sandbox });
         Ok(Prepared::Launch(Box::new(launch)))
     }
@@ -107,7 +110,12 @@ fn launch(context: &TaskContext) -> Result<Launch> {
     // As in Nomad, the task's own directories are searched before `PATH`.
     let on_path =
         process::path(&launch).filter(|dir| dir.is_absolute() && !launch.arguments[0].contains('/'));
-    launch.search = ["/local".into(), "/".into()].into_iter().chain(on_path).collect();
+    let mut is_seen = std::collections::HashSet::new();
+    launch.search = ["/local".into(), "/".into()]
+        .into_iter()
+        .chain(on_path)
+        .filter(|it: &PathBuf| is_seen.insert(it.clone()))
+        .collect();
     let host_has_program = launch.program.is_absolute() && launch.program.is_file();
     let sandbox = Sandbox { root: context.task_dir(), binds: Vec::new(), capabilities, host_has_program };
     Ok(Launch { sandbox: Some(sandbox), ..launch })

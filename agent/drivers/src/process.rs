@@ -1,6 +1,6 @@
 //! What `raw_exec` and `exec` have in common: a command, run by the supervisor itself.
 
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
@@ -14,6 +14,7 @@ use taskward_runtime::error::{Result, StartError};
 use taskward_runtime::host::Host;
 use taskward_runtime::paths::DEFAULT_PATH;
 use taskward_runtime::resources::log_spec;
+use taskward_runtime::task_path::TaskPath;
 use taskward_runtime::{naming, netns};
 use taskward_supervisor::protocol::{Launch, User};
 
@@ -87,10 +88,28 @@ pub async fn blocking<T: Send + 'static>(
     tokio::task::spawn_blocking(work).await?
 }
 
-/// The directories in the task's `PATH`.
+/// As in Nomad, a command among the task's own files is made executable. A file of the host's is never changed.
+pub fn make_executable(context: &TaskContext, command: &str) {
+    let open = |path: String| TaskPath::new(context, &path).ok()?.open().ok();
+    let may_be_own = !context.task.templates.is_empty()
+        || !context.task.artifacts.is_empty()
+        || command.contains("alloc/")
+        || context.task.payload_file.is_some();
+    if let Some(file) = may_be_own.then(|| open(format!("local/{command}")).or_else(|| open(command.into()))).flatten()
+        && let Ok(found) = file.metadata()
+        // A file with another name may be a hard link to one of the host's.
+        && found.nlink() == 1
+        && found.mode() & 0o555 != 0o555
+    {
+        // If this fails, the start says that the program cannot be executed.
+        let _ = file.set_permissions(PermissionsExt::from_mode(found.mode() & 0o777 | 0o555));
+    }
+}
+
+/// The directories in the task's `PATH`, and then the usual ones, which Nomad searches whatever the task's `PATH` is.
 pub fn path(launch: &Launch) -> impl Iterator<Item = PathBuf> {
     let path = launch.environment.iter().find(|(name, _)| name == "PATH");
-    std::env::split_paths(path.map_or(DEFAULT_PATH, |(_, path)| path))
+    path.map(|(_, path)| &**path).into_iter().chain([DEFAULT_PATH]).flat_map(std::env::split_paths)
 }
 
 pub fn is_executable(file: &Path) -> bool {

@@ -79,7 +79,10 @@ fn launch(context: &TaskContext) -> Result<Launch> {
 /// As in Nomad, the task's own directories are searched before `PATH`.
 fn find_program(context: &TaskContext, launch: &mut Launch) -> Result<()> {
     let (command, task_dir) = (&launch.arguments[0], context.task_dir());
-    let mut own = [task_dir.join("local").join(command), task_dir.join(command)].into_iter();
+    process::make_executable(context, command);
+    // An absolute path that the host lacks may be one in the task's directories.
+    let places = |command: &str| [task_dir.join("local").join(command), task_dir.join(command)];
+    let mut own = [places(command), places(command.trim_start_matches('/'))].into_iter().flatten();
     let on_path = || {
         let directories = process::path(launch).filter(|dir| dir.is_absolute() && !command.contains('/'));
         directories.map(|dir| dir.join(command)).find(|file| process::is_executable(file))

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use taskward_model::ids::TaskName;
-use taskward_model::job::service::Status;
+use taskward_model::job::service::{Provider, Status};
 use taskward_model::job::{Hook, Script};
 use taskward_model::lifecycle::{Alloc, Input, Phase, StopCause};
 use taskward_model::time::Span;
@@ -25,7 +25,7 @@ use crate::services::checks::{self, CheckContext, CheckOutcome, CheckSpec};
 use crate::services::due::DueServices;
 use crate::services::failing::FailingCheck;
 use crate::services::{self, Registration, Services};
-use crate::task_hooks::{HookRunner, Sources, States};
+use crate::task_hooks::{HookRunner, Sources};
 
 const MAX_RECORDED_CHECKS: usize = 32;
 
@@ -57,14 +57,11 @@ impl AllocHooks {
             && self.problems.is_empty()
     }
 
-    /// Runs the task's hooks for a run that is about to start.
-    pub fn run_task_hooks(
-        &mut self,
-        sources: &Arc<Sources>,
-        context: &TaskContext,
-    ) -> watch::Receiver<States> {
-        let runner = self.runners.entry(context.name.clone());
-        runner.or_insert_with(|| HookRunner::start(sources, context.clone())).serve(context.clone())
+    /// The task's hooks, which are started if they are not running yet.
+    pub fn runner(&mut self, sources: &Arc<Sources>, context: &TaskContext) -> &HookRunner {
+        self.runners
+            .entry(context.name.clone())
+            .or_insert_with(|| HookRunner::start(sources, context.clone()))
     }
 
     /// Resumes the hooks of tasks that an earlier agent started, and ends those of dead tasks.
@@ -74,7 +71,7 @@ impl AllocHooks {
             if !self.runners.contains_key(name)
                 && let Some(context) = drivers.running_context(alloc, name)
             {
-                self.runners.insert(name.clone(), HookRunner::start(sources, context));
+                self.runner(sources, &context).serve(context);
             }
         }
         self.runners.retain(|name, _| tasks.get(name).is_some_and(|task| !task.is_dead()));
@@ -147,7 +144,7 @@ impl AllocHooks {
         inputs
     }
 
-    pub fn check_results(&self, alloc: &Alloc) -> BTreeMap<String, CheckResult> {
+    pub fn check_results(&self, alloc: &Alloc, only: Option<Provider>) -> BTreeMap<String, CheckResult> {
         let result = |(id, RunningCheck { spec, outcome, .. }): (&String, &RunningCheck)| {
             let outcome = outcome.borrow();
             let (check, status) = (&spec.target.check, outcome.as_ref().map(|outcome| outcome.status));
@@ -157,6 +154,7 @@ impl AllocHooks {
                 status: status
                     .map_or("pending", |status| if status == Status::Passing { "success" } else { "failure" })
                     .into(),
+                status_code: outcome.as_ref().map_or(0, |outcome| outcome.status_code),
                 output: outcome.as_ref().map(|outcome| outcome.output.clone()).unwrap_or_default(),
                 timestamp: outcome.as_ref().map_or(0, |outcome| outcome.time / 1_000_000_000),
                 group: alloc.name(),
@@ -166,7 +164,11 @@ impl AllocHooks {
             };
             (id.clone(), result)
         };
-        self.checks.iter().map(result).collect()
+        self.checks
+            .iter()
+            .filter(|(_, check)| only.is_none_or(|only| only == check.spec.provider))
+            .map(result)
+            .collect()
     }
 
     pub fn failing_checks(&self) -> Vec<FailingCheck> {

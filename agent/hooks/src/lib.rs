@@ -15,8 +15,10 @@
 mod alloc_hooks;
 pub mod artifacts;
 pub mod clients;
+mod fingerprint;
 mod lookups;
 pub mod network;
+pub mod precheck;
 pub mod revocation;
 mod script;
 pub mod services;
@@ -31,7 +33,8 @@ use std::time::Duration;
 
 use rustix::io::Errno;
 use taskward_model::ids::{AllocId, TaskName};
-use taskward_model::job::Script;
+use taskward_model::job::service::Provider;
+use taskward_model::job::{HookId, Script};
 use taskward_model::lifecycle::{Alloc, Input, Wait};
 use taskward_nomad::messages::calls::CheckResult;
 use taskward_runtime::budget::{Budget, is_shortage};
@@ -43,6 +46,7 @@ use taskward_runtime::host::Host;
 use taskward_runtime::report::Reporter;
 use taskward_runtime::{naming, staging};
 use taskward_supervisor::protocol::MAX_LINE;
+use tokio::sync::watch;
 
 use self::alloc_hooks::{AllocHooks, has_hooks};
 use self::clients::Clients;
@@ -50,8 +54,8 @@ use self::lookups::Lookups;
 use self::network::{Networks, Plugins};
 use self::services::Services;
 use self::services::failing::FailingCheck;
-use self::task_hooks::Sources;
 pub use self::task_hooks::templates::serve as serve_rendering;
+use self::task_hooks::{HookRunner, Sources, States};
 use self::variables::Variables;
 use self::web::Backoff;
 
@@ -125,17 +129,21 @@ impl Hooks {
         let driver = self.drivers.of(&context.task)?;
         driver.admit(&context.task)?;
         network::ensure(&self.networks, context).await.map_err(StartError::Network)?;
+        let has_hooks = context.task.hooks().next().is_some();
+        let runner = |act: &dyn Fn(&HookRunner) -> watch::Receiver<States>| {
+            act(self.allocs().entry(context.alloc.state.id).or_default().runner(&self.sources, context))
+        };
+        // Tokens and secrets come first, since an artifact may need them.
+        if has_hooks && artifacts::are_due(context) {
+            task_hooks::ready(context, runner(&HookRunner::states), ..HookId::Template(0)).await?;
+        }
         artifacts::fetch(context).await?;
         // Artifacts may add to a system directory, and templates are written through its overlay.
         let mounts = driver.mount(context).await?;
-        // Identities, then tokens, then templates: each waits for those before it in `Task::hooks`.
-        if context.task.hooks().next().is_some() {
-            let states = self
-                .allocs()
-                .entry(context.alloc.state.id)
-                .or_default()
-                .run_task_hooks(&self.sources, context);
-            task_hooks::ready(context, states).await?;
+        if has_hooks {
+            let states = runner(&|runner| runner.serve(context.clone()));
+            task_hooks::ready(context, states, ..).await?;
+            context.tell(Input::UpToDate(context.name.clone(), context.run)).await;
         }
         let prepared = driver.prepare(context, mounts).await?;
         if let Prepared::Launch(launch) = &prepared {
@@ -197,6 +205,7 @@ impl Hooks {
         };
         tokio::join!(
             services::consul::run(&self.services),
+            fingerprint::run(&self.host, &self.clients),
             revocation::run(&self.host.layout, &self.clients),
             network::repair::run(&self.networks, &self.host.layout, &self.reporter),
             nomad
@@ -213,8 +222,8 @@ impl Hooks {
         }
     }
 
-    pub fn check_results(&self, alloc: &Alloc) -> BTreeMap<String, CheckResult> {
-        self.allocs().get(&alloc.state.id).map(|hooks| hooks.check_results(alloc)).unwrap_or_default()
+    pub fn check_results(&self, alloc: &Alloc, only: Option<Provider>) -> BTreeMap<String, CheckResult> {
+        self.allocs().get(&alloc.state.id).map(|hooks| hooks.check_results(alloc, only)).unwrap_or_default()
     }
 
     pub fn failing_checks(&self, alloc: AllocId) -> Vec<FailingCheck> {

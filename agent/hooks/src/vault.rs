@@ -36,6 +36,7 @@ impl VaultToken {
 pub struct Response {
     /// The fields depend on the secrets engine.
     pub data: Value,
+    pub request_id: String,
     pub lease_id: String,
     pub lease_duration: u64,
     pub renewable: bool,
@@ -71,6 +72,11 @@ impl Lease {
         let due =
             (seconds > 0).then(|| clock::now().instant + life.mul_f64(if is_renewable { 0.5 } else { 0.8 }));
         Self { is_renewable, due, seconds }
+    }
+
+    /// For a secret that is to be read again in exactly so many seconds.
+    pub fn until_rotation(seconds: u64) -> Self {
+        Self { is_renewable: false, due: Some(clock::now().instant + Duration::from_secs(seconds)), seconds }
     }
 
     /// Applies a renewal, and returns whether the lease is still valid. A lease that was granted less time than before

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use reqwest::redirect::Policy;
 use reqwest::{Certificate, Client, Identity, Method, RequestBuilder, StatusCode, Url};
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::Value;
@@ -24,6 +25,7 @@ pub struct Api {
     name: &'static str,
     token_header: &'static str,
     pub endpoint: Endpoint,
+    redirects: fn() -> Policy,
     /// Created on first use, since most nodes use neither Consul nor Vault.
     client: OnceCell<Client>,
     calls: Budget,
@@ -44,10 +46,12 @@ pub struct Call<'a> {
 }
 
 pub struct Reply<T> {
-    /// `None` if the server answered "not found".
+    /// `None` if the server answered a read with "not found".
     pub body: Option<T>,
     /// Consul's index, for the next blocking query.
     pub index: u64,
+    /// How long ago the Consul server that answered last heard from its leader.
+    pub lag: Duration,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -60,7 +64,9 @@ pub struct ApiError {
 
 /// Whether the server understood the request and refused it, so that retrying would not help.
 pub fn is_denial(error: &anyhow::Error) -> bool {
-    error.downcast_ref::<ApiError>().is_some_and(|refusal| matches!(refusal.status.as_u16(), 400 | 401 | 403))
+    error
+        .downcast_ref::<ApiError>()
+        .is_some_and(|refusal| matches!(refusal.status.as_u16(), 400 | 401 | 403 | 404))
 }
 
 impl Api {
@@ -68,6 +74,8 @@ impl Api {
         Self {
             name: "Consul",
             token_header: "X-Consul-Token",
+            // The token would be sent along.
+            redirects: Policy::none,
             endpoint,
             client: OnceCell::new(),
             calls: Budget::new(MAX_CALLS),
@@ -78,6 +86,7 @@ impl Api {
         Self {
             name: "Vault",
             token_header: "X-Vault-Token",
+            redirects: to_active_vault,
             endpoint,
             client: OnceCell::new(),
             calls: Budget::new(MAX_CALLS),
@@ -121,22 +130,25 @@ impl Call<'_> {
     }
 
     pub async fn fetch<T: DeserializeOwned>(self) -> Result<Reply<T>> {
-        let (name, url) = (self.api.name, self.api.endpoint.url.clone());
+        let (name, url, is_read) = (self.api.name, self.api.endpoint.url.clone(), self.method == Method::GET);
         let _turn = if self.hold.is_none() { Some(self.api.calls.take(&self.job).await) } else { None };
         let exchange = async {
             let mut response = self.request().await?.send().await.map_err(root_cause)?;
-            let index =
-                response.headers().get("X-Consul-Index").and_then(|index| index.to_str().ok()?.parse().ok());
+            let number = |name| {
+                response.headers().get(name).and_then(|it| it.to_str().ok()?.parse().ok()).unwrap_or(0)
+            };
+            let (index, lag) =
+                (number("X-Consul-Index"), Duration::from_millis(number("X-Consul-LastContact")));
             let mut body = Vec::new();
             while let Some(chunk) = response.chunk().await.map_err(root_cause)? {
                 body.extend(chunk);
                 ensure!(body.len() <= MAX_BODY, "its answer is larger than {} MiB", MAX_BODY >> 20);
             }
-            Ok((response.status(), index.unwrap_or_default(), body))
+            Ok((response.status(), index, lag, body))
         };
-        let (status, index, body) = exchange.await.with_context(|| format!("ask {name} at {url}"))?;
+        let (status, index, lag, body) = exchange.await.with_context(|| format!("ask {name} at {url}"))?;
         let body = match status {
-            StatusCode::NOT_FOUND => None,
+            StatusCode::NOT_FOUND if is_read => None,
             _ if !status.is_success() => {
                 bail!(ApiError {
                     api: name,
@@ -150,11 +162,11 @@ impl Call<'_> {
                 parsed.ok().with_context(|| format!("that is not an answer of {name}'s"))?
             }
         };
-        Ok(Reply { body, index })
+        Ok(Reply { body, index, lag })
     }
 
     async fn request(self) -> Result<RequestBuilder> {
-        let endpoint = self.api.endpoint.clone();
+        let (endpoint, redirects) = (self.api.endpoint.clone(), self.api.redirects);
         let mut url = Url::parse(&endpoint.url)?;
         // A job writes parts of the path, and must not steer our token to another route.
         ensure!(!self.path.split('/').any(|part| part == ".."), "a path cannot hold `..`");
@@ -164,8 +176,11 @@ impl Call<'_> {
             .pop_if_empty()
             .push("v1")
             .extend(self.path.split('/'));
-        let client =
-            self.api.client.get_or_try_init(async || aside(move || client(&endpoint)).await?).await?;
+        let client = self
+            .api
+            .client
+            .get_or_try_init(async || aside(move || client(&endpoint, redirects())).await?)
+            .await?;
         let mut request = client
             .request(self.method, url)
             .query(&self.query)
@@ -182,14 +197,24 @@ impl Call<'_> {
     }
 }
 
+/// A standby redirects once, to the active server. The token goes along, so TLS must not be lost on the way.
+fn to_active_vault() -> Policy {
+    Policy::custom(|attempt| match attempt.previous() {
+        [first]
+            if attempt.status() == StatusCode::TEMPORARY_REDIRECT
+                && (first.scheme() == "http" || attempt.url().scheme() == "https") =>
+        {
+            attempt.follow()
+        }
+        _ => attempt.stop(),
+    })
+}
+
 /// Builds the HTTP client. This blocks while reading certificate files.
-pub fn client(endpoint: &Endpoint) -> Result<Client> {
+pub fn client(endpoint: &Endpoint, redirects: Policy) -> Result<Client> {
     let read = |path| std::fs::read(path).on("read", path);
-    // Redirects are not followed, since the token would be sent along.
-    let mut builder = Client::builder()
-        .pool_max_idle_per_host(MAX_IDLE_CONNECTIONS)
-        .no_proxy()
-        .redirect(reqwest::redirect::Policy::none());
+    let mut builder =
+        Client::builder().pool_max_idle_per_host(MAX_IDLE_CONNECTIONS).no_proxy().redirect(redirects);
     if let Some(path) = &endpoint.ca_file {
         builder = builder.tls_certs_only(Certificate::from_pem_bundle(&read(path)?)?);
     } else if !endpoint.url.starts_with("https") {

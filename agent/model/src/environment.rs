@@ -1,11 +1,11 @@
 //! A task's environment, and `${...}` in its job.
 
 use std::cell::Cell;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
 
 use crate::ids::TaskName;
-use crate::job::{DriverConfig, Task, matches_pattern};
+use crate::job::{Meta, Task, matches_pattern};
 use crate::lifecycle::Alloc;
 
 pub type Variables = BTreeMap<String, String>;
@@ -36,13 +36,15 @@ pub struct Surroundings {
     /// The task's directories, as it sees them.
     pub shared: String,
     pub local: String,
-    pub secrets: String,
+    pub secrets_dir: String,
     /// The initial variables, such as the agent's and the user's `HOME`. The job can override them.
     pub base: Variables,
     /// The group's address on the bridge.
     pub address: Option<IpAddr>,
     /// The variables from hooks, such as tokens and templates. They override all others.
     pub from_hooks: Variables,
+    /// The values of `secret` blocks. References can use them, and they are not variables.
+    pub secrets: Variables,
 }
 
 /// The interface's name inside a group's network namespace.
@@ -74,62 +76,102 @@ pub enum Error {
 pub struct Environment<'a> {
     pub variables: Variables,
     facts: &'a Variables,
+    secrets: Variables,
     /// How many bytes references have added. Beyond the limit they are no longer replaced.
     expanded: Cell<usize>,
 }
 
 impl<'a> Environment<'a> {
     pub fn new(alloc: &Alloc, name: &TaskName, task: &Task, node: &'a Node, around: Surroundings) -> Self {
-        let mut this = Self { variables: around.base, facts: &node.facts, expanded: Cell::new(0) };
-        let (state, job) = (&alloc.state, &alloc.job.job);
+        let mut this = Self { variables: around.base, secrets: around.secrets, ..Self::empty(&node.facts) };
+        this.set_from_alloc(alloc, node);
         let own = [
             ("ALLOC_DIR", around.shared),
             ("TASK_DIR", around.local),
-            ("SECRETS_DIR", around.secrets),
+            ("SECRETS_DIR", around.secrets_dir),
+            ("TASK_NAME", name.to_string()),
+            ("CPU_LIMIT", task.resources.compute_mhz(node.mhz_a_core()).to_string()),
+            ("MEMORY_LIMIT", task.resources.memory_mb.to_string()),
+        ];
+        let memory_max = task.resources.memory_max_mb.map(|mb| ("MEMORY_MAX_LIMIT", mb.to_string()));
+        let cores = alloc.cpu_list(name).map(|list| ("CPU_CORES", list));
+        own.into_iter().chain(memory_max).chain(cores).for_each(|(name, value)| this.set_own(name, value));
+        this.set_ports(alloc, Some(name), around.address);
+        this.set_meta(&task.meta);
+        // `env` may use a token, but not what a template sets, and a hook's variables override its own.
+        let tokens = around
+            .from_hooks
+            .iter()
+            .filter(|(name, _)| ["VAULT_", "NOMAD_TOKEN"].iter().any(|it| name.starts_with(it)));
+        this.variables.extend(tokens.map(|(name, value)| (name.clone(), value.clone())));
+        this.set_from_env(&task.env);
+        this.variables.extend(around.from_hooks);
+        this
+    }
+
+    /// What a group's own services see, which is nothing of any task's.
+    pub fn of_group(alloc: &Alloc, node: &'a Node, address: Option<IpAddr>) -> Self {
+        let mut this = Self::empty(&node.facts);
+        this.set_from_alloc(alloc, node);
+        this.set_ports(alloc, None, address);
+        alloc.group().into_iter().for_each(|group| this.set_meta(&group.meta));
+        this
+    }
+
+    /// Only the variables from `meta` and `env`, to measure a task that has not been placed.
+    pub(crate) fn from_job_alone(task: &Task, facts: &'a Variables) -> Self {
+        let mut this = Self::empty(facts);
+        this.set_meta(&task.meta);
+        this.set_from_env(&task.env);
+        this
+    }
+
+    fn empty(facts: &'a Variables) -> Self {
+        Self { variables: Variables::new(), facts, secrets: Variables::new(), expanded: Cell::new(0) }
+    }
+
+    fn set_from_alloc(&mut self, alloc: &Alloc, node: &Node) {
+        let (state, job) = (&alloc.state, &alloc.job.job);
+        let own = [
             ("ALLOC_ID", state.id.to_string()),
             ("SHORT_ALLOC_ID", state.id.short()),
             ("ALLOC_NAME", alloc.name()),
             ("ALLOC_INDEX", state.index.to_string()),
-            ("TASK_NAME", name.to_string()),
             ("GROUP_NAME", state.group.to_string()),
             ("JOB_ID", job.key.id.to_string()),
             ("JOB_NAME", job.name.clone()),
             ("NAMESPACE", job.key.namespace.to_string()),
             ("DC", node.fact("node.datacenter")),
             ("REGION", node.fact("node.region")),
-            ("CPU_LIMIT", task.resources.compute_mhz(node.mhz_a_core()).to_string()),
-            ("MEMORY_LIMIT", task.resources.memory_mb.to_string()),
         ];
         let parent = alloc.job.parent.as_ref().map(|parent| ("JOB_PARENT_ID", parent.to_string()));
-        let memory_max = task.resources.memory_max_mb.map(|mb| ("MEMORY_MAX_LIMIT", mb.to_string()));
-        let cores = alloc.cpu_list(name).map(|list| ("CPU_CORES", list));
-        for (name, value) in own.into_iter().chain(memory_max).chain(cores).chain(parent) {
-            this.set_own(name, value);
-        }
-
-        this.set_ports(alloc, name, around.address);
-        this.set_from_job(task);
-        this.variables.extend(around.from_hooks);
-        this
+        own.into_iter().chain(parent).for_each(|(name, value)| self.set_own(name, value));
     }
 
-    /// Only the variables from `meta` and `env`, to measure a task that has not been placed.
-    pub(crate) fn from_job_alone(task: &Task, facts: &'a Variables) -> Self {
-        let mut this = Self { variables: Variables::new(), facts, expanded: Cell::new(0) };
-        this.set_from_job(task);
-        this
-    }
-
-    fn set_from_job(&mut self, task: &Task) {
-        for (key, value) in task.meta.merged() {
+    fn set_meta(&mut self, meta: &Meta) {
+        for (key, value) in meta.merged() {
             let (key, value) = (self.expand(key), self.expand(value));
             self.set_own(&format!("META_{}", key.to_uppercase()), value.clone());
             self.set_own(&format!("META_{key}"), value);
         }
-        // Expand every value before adding any, so that the result does not depend on their order.
-        let job_variables: Vec<_> =
-            task.env.iter().map(|(name, value)| (name.clone(), self.expand(value))).collect();
-        self.variables.extend(job_variables);
+    }
+
+    /// A variable is set after those that it refers to. Its own name, and one in a circle, mean what they did before.
+    fn set_from_env(&mut self, env: &Variables) {
+        let (mut is_seen, mut stack) = (BTreeSet::new(), Vec::new());
+        let siblings = |name: &String| {
+            let references = env[name].split("${").skip(1).filter_map(|rest| rest.split_once('}'));
+            references.filter_map(|(name, _)| env.get_key_value(name)).map(|(name, _)| (name, false))
+        };
+        stack.extend(env.keys().rev().map(|name| (name, false)));
+        while let Some((name, are_siblings_set)) = stack.pop() {
+            if are_siblings_set {
+                self.variables.insert(name.clone(), self.expand(&env[name]));
+            } else if is_seen.insert(name) {
+                stack.push((name, true));
+                stack.extend(siblings(name));
+            }
+        }
     }
 
     /// Fails if a result of [`Environment::expand`] has kept references because of the limit.
@@ -149,28 +191,34 @@ impl<'a> Environment<'a> {
         })
     }
 
-    fn set_ports(&mut self, alloc: &Alloc, name: &TaskName, inside: Option<IpAddr>) {
+    fn set_ports(&mut self, alloc: &Alloc, name: Option<&TaskName>, inside: Option<IpAddr>) {
         for (request, port) in alloc.ports() {
-            let owner = request.task.as_ref();
-            let mapped = match owner.and_then(|owner| alloc.task(owner)).map(|task| &task.driver) {
-                Some(DriverConfig::Docker(docker)) if owner == Some(name) => {
-                    docker.settings.port_map.get(&port.label).copied()
-                }
-                _ => None,
-            };
-            let (address, ip, number) = (port.address, port.address.ip(), port.address.port());
-            let to = mapped.or(request.to).unwrap_or(number);
-            let label = match owner {
-                Some(other) if other != name => format!("{other}_{}", port.label),
-                _ => port.label.clone(),
-            };
+            let (owner, address) = (request.task.as_ref(), port.address);
+            let is_others = owner.is_some() && owner != name;
+            let mapped = owner
+                .filter(|_| !is_others)
+                .and_then(|owner| alloc.task(owner)?.driver.mapped_port(&port.label));
+            let to = mapped.or(request.to).unwrap_or(address.port());
+            let label = owner
+                .filter(|_| is_others)
+                .map_or_else(|| port.label.clone(), |other| format!("{other}_{}", port.label));
             let mut set = |kind: &str, value: &dyn ToString| {
                 self.set_own(&format!("{kind}_{label}"), value.to_string())
             };
-            ["ADDR", "HOST_ADDR"].into_iter().for_each(|kind| set(kind, &address));
-            ["IP", "HOST_IP"].into_iter().for_each(|kind| set(kind, &ip));
-            ["PORT", "ALLOC_PORT"].into_iter().for_each(|kind| set(kind, &to));
-            set("HOST_PORT", &number);
+            set("ADDR", &address);
+            set("IP", &address.ip());
+            set("PORT", &to);
+            if is_others {
+                continue;
+            }
+            set("HOST_PORT", &address.port());
+            if owner.is_some() {
+                set(if address.is_ipv4() { "IPv4" } else { "IPv6" }, &address.ip());
+                continue;
+            }
+            set("HOST_ADDR", &address);
+            set("HOST_IP", &address.ip());
+            set("ALLOC_PORT", &to);
             if let Some(inside) = inside {
                 set("ALLOC_INTERFACE", &BRIDGE_INTERFACE);
                 set("ALLOC_IP", &inside);
@@ -180,8 +228,7 @@ impl<'a> Environment<'a> {
     }
 
     fn set_own(&mut self, name: &str, value: String) {
-        let name = name.replace(|c: char| !c.is_ascii_alphanumeric() && c != '.', "_");
-        self.variables.insert(format!("NOMAD_{name}"), value);
+        self.variables.insert(exported(&format!("NOMAD_{name}")), value);
     }
 
     /// Drops the variables whose names match any of the patterns.
@@ -194,11 +241,11 @@ impl<'a> Environment<'a> {
         self.substitute(text, false, &mut None)
     }
 
-    /// Interpolates a driver's config. `$${` is a literal `${`. An unknown reference is left for the task's shell,
-    /// unless it has one of Nomad's own prefixes.
+    /// Interpolates a driver's config, which may also hold expressions. `$${` and `%%{` are a literal `${` and `%{`. An
+    /// unknown reference is left for the task's shell, unless it has one of Nomad's own prefixes.
     pub fn expand_config(&self, text: &str) -> Result<String, Error> {
         let mut error = None;
-        let expanded = self.substitute(text, true, &mut error);
+        let expanded = self.substitute(&text.replace("%%{", "%{"), true, &mut error);
         self.check_expansion()?;
         if expanded.len() > MAX_TEXT.max(text.len()) {
             return Err(Error::LongArgument);
@@ -220,11 +267,10 @@ impl<'a> Environment<'a> {
             rest = after;
             if escapes && before.ends_with('$') {
                 output.push('{');
-            } else if let Some((value, after)) =
-                reference.and_then(|(name, after)| Some((self.lookup(name)?, after)))
-            {
-                self.expanded.set(self.expanded.get() + value.len());
-                output.push_str(value);
+            } else if let Some((value, after)) = reference.and_then(|(name, after)| {
+                Some((self.lookup(name).or_else(|| escapes.then(|| self.evaluate(name))?)?, after))
+            }) {
+                output.push_str(&value);
                 rest = after;
             } else {
                 output.push_str("${");
@@ -236,15 +282,39 @@ impl<'a> Environment<'a> {
         output + rest
     }
 
-    fn lookup(&self, reference: &str) -> Option<&String> {
-        let name = reference.trim().replace("[\"", ".").replace("\"]", "");
-        self.facts.get(&name).or_else(|| self.variables.get(name.strip_prefix("env.").unwrap_or(&name)))
+    /// What is found counts against the limit on expansion.
+    fn lookup(&self, name: &str) -> Option<String> {
+        let found = self
+            .facts
+            .get(name)
+            .or_else(|| self.secrets.get(name))
+            .or_else(|| self.variables.get(&exported(name)));
+        let found = found.or_else(|| self.variables.get(name))?;
+        self.expanded.set(self.expanded.get() + found.len());
+        Some(found.clone())
+    }
+
+    fn evaluate(&self, expression: &str) -> Option<String> {
+        taskward_jobspec::evaluate_at_start(expression, &mut |name| {
+            self.check_expansion().ok()?;
+            let alias = name.strip_prefix("env.").or(name.strip_prefix("node."));
+            self.lookup(name).or_else(|| self.lookup(alias?))
+        })
+    }
+}
+
+/// The name that a variable has in the environment. Nomad replaces unusual characters in these families only.
+fn exported(name: &str) -> String {
+    let family = name.strip_prefix("NOMAD_").unwrap_or_default();
+    match ["ADDR_", "IP_", "PORT_", "HOST_PORT_", "META_"].iter().any(|start| family.starts_with(start)) {
+        true => name.replace(|c: char| !c.is_ascii_alphanumeric() && c != '.', "_"),
+        false => name.into(),
     }
 }
 
 /// Whether a reference is to one of Nomad's names. Shell expansions such as `${NOMAD_X:-default}` are not.
 fn is_nomads(name: &str) -> bool {
-    ["NOMAD_", "node.", "attr.", "meta."].iter().any(|family| name.starts_with(family))
+    ["NOMAD_", "node.", "attr.", "meta.", "secret."].iter().any(|family| name.starts_with(family))
         && !name.contains([':', '%', '#', '/', '+', '?', '='])
 }
 
@@ -270,13 +340,16 @@ mod tests {
         let facts = [("attr.kernel.name".to_owned(), "linux".to_owned())].into();
         let environment = Environment {
             variables: [("A".to_owned(), "${A}!".to_owned())].into(),
-            facts: &facts,
-            expanded: Cell::new(0),
+            ..Environment::empty(&facts)
         };
         let cases = [
             ("${A} on ${attr.kernel.name}", "${A}! on linux"),
             ("${env[\"A\"]} ${ A }", "${A}! ${A}!"),
-            ("$${A} $A $$", "${A} $A $$"),
+            ("$${A} $A $$ %%{a}", "${A} $A $$ %{a}"),
+            (
+                "${upper(node.attr.kernel.name)} ${strlen(A) + 1} ${1} ${A%.x} ${file(A)}",
+                "LINUX 6 ${1} ${A%.x} ${file(A)}",
+            ),
             ("${i} ${i:-${A}} ${NOMAD_X:-1} ${", "${i} ${i:-${A}!} ${NOMAD_X:-1} ${"),
         ];
         for (text, expected) in cases {
@@ -287,5 +360,25 @@ mod tests {
             Err(Error::Undefined("NOMAD_PORT_htp".into()))
         );
         assert_eq!(environment.expand("${NOMAD_PORT_htp}"), "${NOMAD_PORT_htp}");
+    }
+
+    #[test]
+    fn a_variable_sees_its_siblings_whatever_their_order() {
+        let pairs =
+            |all: &[(&str, &str)]| all.iter().map(|&(name, value)| (name.into(), value.into())).collect();
+        let facts = Variables::new();
+        let mut environment =
+            Environment { variables: pairs(&[("PATH", "/bin")]), ..Environment::empty(&facts) };
+        let env =
+            [("A", "${Z}!"), ("Z", "${PATH}"), ("PATH", "/opt:${PATH}"), ("X", "${Y}"), ("Y", "<${X}>")];
+        environment.set_from_env(&pairs(&env));
+        let expected = [
+            ("A", "/opt:/bin!"),
+            ("Z", "/opt:/bin"),
+            ("PATH", "/opt:/bin"),
+            ("X", "<${X}>"),
+            ("Y", "<${X}>"),
+        ];
+        assert_eq!(environment.variables, pairs(&expected));
     }
 }

@@ -15,4 +15,6 @@ pub mod job;
 pub mod lifecycle;
 pub mod planner;
 pub mod ports;
+pub mod serving;
+mod size;
 pub mod time;

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use taskward_model::ids::{AllocId, JobKey};
+use taskward_model::job::service::Provider;
 use taskward_nomad::messages::calls::{AllocUsage, CheckResult};
 use taskward_reconciler::Command;
 
@@ -27,8 +28,8 @@ impl Operations {
         Ok(usage::of(&self.host, &alloc, named_task(&alloc, task)?).await?)
     }
 
-    pub fn checks(&self, id: AllocId) -> Result<BTreeMap<String, CheckResult>> {
-        Ok(self.hooks.check_results(&self.alloc(id)?))
+    pub fn checks(&self, id: AllocId, only: Option<Provider>) -> Result<BTreeMap<String, CheckResult>> {
+        Ok(self.hooks.check_results(&self.alloc(id)?, only))
     }
 
     /// What keeps the node from doing its work, if anything does.

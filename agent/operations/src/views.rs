@@ -61,6 +61,9 @@ pub fn client_description(alloc: &Alloc) -> String {
         (ClientStatus::Pending, Some(obstacle)) => format!("Waiting, because {obstacle}"),
         (ClientStatus::Pending, None) => "No task is running yet".into(),
         (ClientStatus::Running, _) => "A task is running".into(),
+        (ClientStatus::Complete, _) if alloc.state.is_timed_out => {
+            "allocation exceeded max_run_duration".into()
+        }
         (ClientStatus::Complete, _) => "Every task has ended".into(),
         (ClientStatus::Failed, _) => "A task has failed".into(),
     }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use taskward_hooks::services::failing::FailingCheck;
 use taskward_model::ids::{AllocId, TaskName};
 use taskward_model::lifecycle::{Alloc, EventKind, Explanation, Phase, Reason, TaskState};
-use taskward_model::ports::serving;
+use taskward_model::serving;
 use taskward_model::time::{Moment, Wall};
 use taskward_reconciler::{Command, CommandError, Reconciler};
 use taskward_runtime::blocking::aside;

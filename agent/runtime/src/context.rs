@@ -86,9 +86,11 @@ impl TaskContext {
     pub fn template_variables(&self) -> Variables {
         let node = self.host.node();
         let tokens = self.task.hooks().filter(|hook_id| !matches!(hook_id, HookId::Template(_)));
-        let around =
-            Surroundings { from_hooks: self.hook_state().variables(tokens), ..self.surroundings(&node) };
-        node.facts.clone().into_iter().chain(self.build(&node, around).variables).collect()
+        node.facts
+            .clone()
+            .into_iter()
+            .chain(self.build(&node, self.surroundings(&node), tokens).variables)
+            .collect()
     }
 
     /// The environment with host paths for the task's directories.
@@ -118,7 +120,8 @@ impl TaskContext {
         Surroundings {
             shared: text(self.host.layout.allocs().join(allocdir::shared(self.alloc.state.id))),
             local: text(self.task_dir().join("local")),
-            secrets: text(self.task_dir().join("secrets")),
+            secrets_dir: text(self.task_dir().join("secrets")),
+            secrets: Variables::new(),
             base,
             address: self.address(),
             from_hooks: Variables::new(),
@@ -126,14 +129,26 @@ impl TaskContext {
     }
 
     fn with_hooks<'a>(&self, node: &'a Node, around: Surroundings) -> Environment<'a> {
-        self.build(
-            node,
-            Surroundings { from_hooks: self.hook_state().variables(self.task.hooks()), ..around },
-        )
+        self.build(node, around, self.task.hooks())
     }
 
-    fn build<'a>(&self, node: &'a Node, around: Surroundings) -> Environment<'a> {
-        Environment::new(&self.alloc, &self.name, &self.task, node, around)
+    fn build<'a>(
+        &self,
+        node: &'a Node,
+        around: Surroundings,
+        hooks: impl Iterator<Item = HookId>,
+    ) -> Environment<'a> {
+        let (secrets, others): (Vec<_>, Vec<_>) =
+            hooks.partition(|hook_id| matches!(hook_id, HookId::Secret(_)));
+        let [secrets, from_hooks] =
+            [secrets, others].map(|hooks| self.hook_state().variables(hooks.into_iter()));
+        Environment::new(
+            &self.alloc,
+            &self.name,
+            &self.task,
+            node,
+            Surroundings { secrets, from_hooks, ..around },
+        )
     }
 
     pub fn limits(&self, own_pids: Option<u32>) -> Limits {
@@ -167,6 +182,14 @@ impl TaskContext {
 }
 
 fn inside(base: Variables, address: Option<IpAddr>) -> Surroundings {
-    let (shared, local, secrets) = ("/alloc".into(), "/local".into(), "/secrets".into());
-    Surroundings { shared, local, secrets, base, address, from_hooks: Variables::new() }
+    let (shared, local, secrets_dir) = ("/alloc".into(), "/local".into(), "/secrets".into());
+    Surroundings {
+        shared,
+        local,
+        secrets_dir,
+        secrets: Variables::new(),
+        base,
+        address,
+        from_hooks: Variables::new(),
+    }
 }

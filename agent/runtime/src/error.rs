@@ -11,6 +11,8 @@ pub enum StartError {
     Disabled(String),
     #[error("unknown user {0:?}: this machine has no such account")]
     UnknownUser(String),
+    #[error("unknown group {0:?}: this machine has no such group")]
+    UnknownGroup(String),
     #[error("look up the user {0:?}: {1}")]
     UserLookup(String, nix::Error),
     #[error("this node's configuration does not let {0} tasks {1}")]
@@ -33,8 +35,9 @@ pub enum StartError {
     ReadOnlyVolume(String),
     #[error("{0}")]
     Hook(String),
+    /// An artifact, a template or a secret that cannot work as the job has it.
     #[error("{0}")]
-    BadArtifact(String),
+    Faulty(String),
     #[error("set up the group's network: {0:#}")]
     Network(anyhow::Error),
     #[error("{message}")]

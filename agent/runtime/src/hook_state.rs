@@ -82,6 +82,10 @@ impl HookState {
         self.put(&exports(hook_id), variables)
     }
 
+    pub fn has_exported(&self, hook_id: HookId) -> bool {
+        self.path(&exports(hook_id)).exists()
+    }
+
     /// The variables that these hooks add to the environment. Later hooks override earlier ones.
     pub fn variables(&self, hooks: impl Iterator<Item = HookId>) -> Variables {
         hooks.flat_map(|hook_id| self.get::<Variables>(&exports(hook_id))).collect()
@@ -93,6 +97,7 @@ fn exports(hook_id: HookId) -> String {
         HookId::Identity(index) => format!("env-identity-{index}"),
         HookId::VaultToken => "env-vault".into(),
         HookId::ConsulToken => "env-consul".into(),
+        HookId::Secret(index) => format!("secret-{index}"),
         HookId::Template(index) => format!("env-template-{index}"),
     }
 }

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::os::unix::fs::MetadataExt;
 
 use taskward_model::ids::AllocId;
-use taskward_model::ports::serving::Listener;
+use taskward_model::serving::Listener;
 use taskward_supervisor::main_cgroup;
 use taskward_supervisor::protocol::RunId;
 use taskward_sys::cgroup::Cgroup;

@@ -48,6 +48,10 @@ impl TaskPath {
         Ok(Self { context: context.clone(), path: path.strip_prefix(allocs)?.into() })
     }
 
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
     pub fn is_secret(&self) -> bool {
         self.path.starts_with(allocdir::task(self.context.alloc.state.id, &self.context.name).join("secrets"))
     }
@@ -89,16 +93,28 @@ impl TaskPath {
         Ok(found)
     }
 
-    /// Reads the file. This blocks.
-    pub fn contents(&self) -> Result<String> {
+    /// Opens the file. This blocks.
+    pub fn open(&self) -> Result<std::fs::File> {
         let (parent, name) = self.parent(None)?;
-        let text = std::io::read_to_string(parent.read_file(name)?.take(MAX_OUTPUT as u64 + 1))?;
-        ensure!(text.len() <= MAX_OUTPUT, "{name} is larger than {} MiB", MAX_OUTPUT >> 20);
+        Ok(parent.read_file(name)?)
+    }
+
+    /// Reads the file. This blocks.
+    pub fn contents(&self) -> Result<Vec<u8>> {
+        let mut text = Vec::new();
+        self.open()?.take(MAX_OUTPUT as u64 + 1).read_to_end(&mut text)?;
+        ensure!(text.len() <= MAX_OUTPUT, "the file is larger than {} MiB", MAX_OUTPUT >> 20);
         Ok(text)
     }
 
     /// Writes the file, unless it already has these contents, since programs watch their files for changes.
-    pub async fn write(self, text: String, mode: u32, (uid, gid): (Option<u32>, Option<u32>)) -> Result<()> {
+    pub async fn write(
+        self,
+        text: impl Into<Vec<u8>>,
+        mode: u32,
+        (uid, gid): (Option<u32>, Option<u32>),
+    ) -> Result<()> {
+        let text = text.into();
         let write = move || {
             if self.contents().is_ok_and(|found| found == text) {
                 return Ok(());
@@ -113,7 +129,7 @@ impl TaskPath {
             }
             Ok(parent.replace_file(
                 name,
-                text.as_bytes(),
+                &text[..],
                 mode,
                 (uid.unwrap_or(owner.0), gid.unwrap_or(owner.1)),
             )?)

@@ -41,16 +41,27 @@ impl JobFile {
         let parsed =
             taskward_jobspec::parse_file(&args.file, &options).map_err(|error| anyhow!("{error}"))?;
         parsed.warnings().iter().for_each(|warning| remark!("{warning}"));
-        let (job, findings) = Job::read(&parsed.job);
+        let (job, mut findings) = Job::read(&parsed.job);
+        findings.extend(taskward_hooks::precheck::check(&job, &parsed.job));
         Ok(Self { job, parsed, findings })
     }
 
-    /// An unsupported feature is only a warning here, since the job may be meant for another node.
-    pub fn validate(&self, json: bool) -> Result<()> {
+    /// Unless it `is_strict`, an unsupported feature is only a warning, since the job may be meant for another node.
+    pub fn validate(&self, json: bool, is_strict: bool) -> Result<()> {
         if json {
             say!("{:#}", serde_json::json!({ "Job": self.parsed.job }));
         }
-        self.show(&self.findings, &[Severity::Invalid])?;
+        let usual = taskward_config::Client::default().max_kill_timeout;
+        let cuts = self
+            .job
+            .tasks_at(&self.parsed.job)
+            .filter_map(|(place, task)| task.warn_of_kill_timeout(usual, &place));
+        self.show(&cuts.collect::<Vec<_>>(), &[])?;
+        if is_strict {
+            self.check()?
+        } else {
+            self.show(&self.findings, &[Severity::Invalid])?
+        }
         if self.findings.iter().any(|finding| finding.severity == Severity::Unsupported) {
             remark!("The job is valid, but Taskward would refuse to run it.");
         } else if !json {
@@ -76,7 +87,10 @@ impl JobFile {
         if let Some(Refused(failure)) = result.as_ref().err().and_then(|error| error.downcast_ref()) {
             self.show(&failure.findings, &[Severity::Invalid, Severity::Unsupported])?;
         }
-        Ok(result?.version)
+        let accepted = result?;
+        let is_news = |warning: &&str| self.findings.iter().all(|finding| finding.message != *warning);
+        accepted.warnings.lines().filter(is_news).for_each(|warning| remark!("warning: {warning}"));
+        Ok(accepted.version)
     }
 
     fn show(&self, findings: &[Finding], fatal: &[Severity]) -> Result<()> {

@@ -194,6 +194,9 @@ enum Command {
         /// Print the job as Nomad's JSON, before defaults
         #[arg(long)]
         json: bool,
+        /// Also fail if the job uses something that Taskward would refuse
+        #[arg(long)]
+        strict: bool,
     },
     /// Check what this host supports, and say how to fix what it lacks
     Doctor {
@@ -261,7 +264,7 @@ fn dispatch(Cli { data_dir: given, command }: Cli, drivers: MakeDrivers) -> Resu
         Command::Completions { shell } => manual::completions(shell),
         Command::Man { directory } => manual::pages(&directory),
         Command::Dev { file, config } => dev::run(&file, &config.paths, given),
-        Command::Validate { file, json } => JobFile::read(&file)?.validate(json),
+        Command::Validate { file, json, strict } => JobFile::read(&file)?.validate(json, strict),
         Command::Doctor { config, json } => doctor::run(given, &config.paths, json),
         Command::Exec(args) => std::process::exit(block_on(exec::run(&client, args))?),
         Command::Stats { target, json } => block_on(stats::run(&client, &target, json)),

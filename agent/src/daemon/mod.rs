@@ -1,5 +1,6 @@
 //! `taskward agent`: prepares the machine, restores the state, and serves until told to end.
 
+mod facts;
 mod kernel;
 mod node;
 mod runtime;
@@ -81,7 +82,6 @@ pub fn run(
         membership.as_ref().map_or_else(|| node::identity(&layout), |membership| Ok(membership.node_id()))?;
     let total = node::total(&config.client, &cpus);
     let plugins = Plugins::find(&config.client.bridge);
-    let node = watch::Sender::new(Arc::new(node::describe(id, &config, &pool, total, plugins.as_ref().ok())));
     let capacity = total - node::reserved(&config.client);
     let disk = rustix::fs::statvfs(layout.allocs()).on("measure", layout.allocs())?;
     let disk_mb = disk.f_blocks.saturating_mul(disk.f_frsize) >> 20;
@@ -93,6 +93,13 @@ pub fn run(
         tracing::warn!("{name} is not read; set `address` and `token` in the `consul` block");
     }
     let resources = NodeResources { cpus, pool, total, capacity, disk_mb };
+    let node = watch::Sender::new(Arc::new(facts::describe(
+        id,
+        &config,
+        &layout,
+        &resources,
+        plugins.as_ref().ok(),
+    )));
     let host = Arc::new(Host {
         config,
         starter,

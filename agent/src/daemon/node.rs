@@ -1,85 +1,32 @@
-//! What this machine is and has, as jobs see it.
+//! What this machine has to give to jobs.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use anyhow::{Context, Result, ensure};
-use taskward_config::{Client, Config, Ranges};
-use taskward_hooks::network::Plugins;
-use taskward_model::environment::{Node, is_private};
-use taskward_model::job::{Share, Signal, matches_pattern};
+use taskward_config::{Client, Ranges};
+use taskward_model::job::Share;
 use taskward_model::ports::{HostNetwork, Pool};
 use taskward_reconciler::ports::ephemeral_ports;
 use taskward_runtime::records::write_record;
 use taskward_supervisor::layout::Layout;
 use taskward_sys::On;
 
-pub fn describe(id: String, config: &Config, pool: &Pool, total: Share, plugins: Option<&Plugins>) -> Node {
-    let uname = rustix::system::uname();
-    let text = |value: &std::ffi::CStr| value.to_string_lossy().into_owned();
-    let os_release = std::fs::read_to_string("/etc/os-release").unwrap_or_default();
-    let os = |key: &str| {
-        os_release.lines().find_map(|line| Some(line.strip_prefix(key)?.trim_matches('"').to_owned()))
-    };
-    let architecture = match std::env::consts::ARCH {
-        "x86_64" => "amd64",
-        "aarch64" => "arm64",
-        other => other,
-    };
-    let address = pool.networks.get("default").and_then(|network| network.address);
-
-    let facts = [
-        ("node.unique.id", Some(id)),
-        ("node.unique.name", config.name.clone().or_else(|| Some(text(uname.nodename())))),
-        ("node.datacenter", Some(config.datacenter.clone())),
-        ("node.region", Some(config.region.clone())),
-        ("node.class", Some(config.client.node_class.clone())),
-        ("node.pool", Some(config.client.node_pool.clone())),
-        ("attr.unique.hostname", Some(text(uname.nodename()))),
-        ("attr.unique.network.ip-address", address.map(|address| address.to_string())),
-        ("attr.kernel.name", Some("linux".to_owned())),
-        ("attr.kernel.version", Some(text(uname.release()))),
-        ("attr.kernel.arch", Some(text(uname.machine()))),
-        ("attr.cpu.arch", Some(architecture.to_owned())),
-        ("attr.cpu.numcores", Some(total.cores.to_string())),
-        ("attr.cpu.totalcompute", Some(total.cpu_mhz.to_string())),
-        ("attr.memory.totalbytes", Some((total.memory_mb << 20).to_string())),
-        ("attr.os.name", os("ID=")),
-        ("attr.os.version", os("VERSION_ID=")),
-        (
-            "attr.os.signals",
-            Some(Signal::all().map(|signal| signal.to_string()).collect::<Vec<_>>().join(",")),
-        ),
-        ("attr.taskward.version", Some(env!("CARGO_PKG_VERSION").to_owned())),
-        ("attr.nomad.version", config.cluster().map(|_| taskward_cluster::NOMAD_VERSION.to_owned())),
-        ("attr.nomad.service_discovery", Some("true".to_owned())),
-        ("attr.driver.raw_exec", config.raw_exec.enabled.then(|| "1".to_owned())),
-        ("attr.driver.exec", config.exec.enabled.then(|| "1".to_owned())),
-        ("attr.nomad.bridge.hairpin_mode", plugins.map(|_| config.client.bridge.hairpin.to_string())),
-    ];
-    let facts = facts.into_iter().filter_map(|(name, value)| Some((name.to_owned(), value?)));
-    // Only the servers' scheduler needs the plugins' versions, and finding them runs five programs.
-    let versions = plugins.filter(|_| config.cluster().is_some()).into_iter().flat_map(Plugins::versions);
-    let facts =
-        facts.chain(versions.map(|(name, version)| (format!("attr.plugins.cni.version.{name}"), version)));
-    let meta = config.client.meta.iter().map(|(key, value)| (format!("meta.{key}"), value.clone()));
-
-    let is_denied = |name: &str| {
-        is_private(name) || config.client.env_denylist.iter().any(|denied| matches_pattern(denied, name))
-    };
-    let variables = std::env::vars_os()
-        .filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)));
-    Node {
-        facts: facts.chain(meta).collect(),
-        inherited: variables.filter(|(name, _)| !is_denied(name)).collect(),
-    }
-}
-
 pub fn total(client: &Client, cpus: &[u16]) -> Share {
     let cores = match cpus.len() {
         0 => std::thread::available_parallelism().map_or(1, |cores| cores.get() as u64),
         count => count as u64,
     };
+    let memory = rustix::system::sysinfo();
+    let memory_mb = ((u128::from(memory.totalram) * u128::from(memory.mem_unit)) >> 20) as u64;
+    Share {
+        cpu_mhz: client.cpu_total_compute.map_or(cores * mhz_a_core(), u64::from),
+        memory_mb: client.memory_total_mb.map_or(memory_mb, u64::from),
+        cores,
+    }
+}
+
+pub fn mhz_a_core() -> u64 {
     let read = |path| std::fs::read_to_string(path).unwrap_or_default();
     let top_khz = read("/sys/devices/system/cpu/cpu0/cpufreq/cpuinfo_max_freq").trim().parse::<u64>().ok();
     let current_mhz = || {
@@ -89,14 +36,7 @@ pub fn total(client: &Client, cpus: &[u16]) -> Share {
         value.map(|mhz| mhz as u64)
     };
     // Many Arm machines do not report a frequency. Operators can set `cpu_total_compute` for them.
-    let mhz = top_khz.map(|khz| khz / 1000).or_else(current_mhz).unwrap_or(1000);
-    let memory = rustix::system::sysinfo();
-    let memory_mb = ((u128::from(memory.totalram) * u128::from(memory.mem_unit)) >> 20) as u64;
-    Share {
-        cpu_mhz: client.cpu_total_compute.map_or(cores * mhz, u64::from),
-        memory_mb: client.memory_total_mb.map_or(memory_mb, u64::from),
-        cores,
-    }
+    top_khz.map(|khz| khz / 1000).or_else(current_mhz).unwrap_or(1000)
 }
 
 pub fn reserved(client: &Client) -> Share {

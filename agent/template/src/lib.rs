@@ -1,25 +1,43 @@
 //! Renders Go templates with consul-template's functions.
 //!
-//! Rendering is pure. It is given the answers that are known and says which it used, so the caller
-//! looks up what was missing and renders again. Nothing here bounds memory or time: a template from
-//! outside belongs in a process that does.
+//! Rendering is pure but for the clock, random numbers and the machine's addresses. It is given the answers that are
+//! known and says which it used, so the caller looks up what was missing and renders again. Nothing here bounds the
+//! memory or the time of a rendering: a template from outside belongs in a process that does. [`check`] takes only as
+//! long as the template is.
+//!
+//! | Module | Concern |
+//! |---|---|
+//! | `syntax`, `eval` | the language |
+//! | `value`, `methods`, `time`, `version` | values, with Go's types |
+//! | `functions`, `table`, `arguments` | what a template can call |
+//! | `go` | printing and encodings |
+//! | `query` | what a template can look up |
 
+mod arguments;
 mod env_file;
+mod eval;
+mod fault;
 mod functions;
+mod go;
+mod methods;
 mod query;
 mod syntax;
+mod table;
+mod time;
 mod value;
+mod version;
 
-use std::collections::BTreeMap;
-use std::fmt;
-use std::sync::{Arc, OnceLock};
+use std::collections::{BTreeMap, HashSet};
+use std::rc::Rc;
+use std::sync::LazyLock;
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 pub use env_file::read_env;
-use gotmpl::{MissingKey, Template, TemplateError, Value};
-pub use query::Query;
-use serde::{Deserialize, Serialize};
+pub use query::{Place, Query};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use self::functions::{Lookups, fail};
+use self::eval::{Evaluator, SPECIAL_FUNCTIONS};
+use self::functions::Lookups;
 
 pub const MAX_OUTPUT: usize = 4 << 20;
 const MAX_QUERIES: usize = 1000;
@@ -27,9 +45,12 @@ const MAX_QUERIES: usize = 1000;
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Request {
     pub text: String,
-    pub delimiters: Option<(String, String)>,
+    /// An empty one is Go's own.
+    pub delimiters: (String, String),
     pub error_on_missing_key: bool,
     pub environment: BTreeMap<String, String>,
+    /// The functions that the operator forbids. A name may end in `*`.
+    pub denied: Vec<String>,
     /// Null stands for what does not exist.
     pub answers: Vec<(Query, serde_json::Value)>,
 }
@@ -42,17 +63,41 @@ pub struct Rendering {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Outcome {
-    Text(String),
+    Rendered(#[serde(serialize_with = "to_base64", deserialize_with = "from_base64")] Vec<u8>),
     Unanswered(Query),
     /// The template needs the answer to this query, and it does not exist.
     Absent(Query),
     Failed(String),
 }
 
+fn to_base64<S: Serializer>(bytes: &[u8], serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.serialize_str(&BASE64_STANDARD.encode(bytes))
+}
+
+fn from_base64<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<u8>, D::Error> {
+    BASE64_STANDARD.decode(String::deserialize(deserializer)?).map_err(serde::de::Error::custom)
+}
+
+fn parse<'a>(text: &'a str, (left, right): &(String, String)) -> fault::Result<syntax::Parsed<'a>> {
+    static FUNCTIONS: LazyLock<HashSet<String>> = LazyLock::new(|| {
+        let table = functions::all(&Rc::default(), BTreeMap::new());
+        table.names().chain(SPECIAL_FUNCTIONS).map(str::to_owned).collect()
+    });
+    syntax::parse(text, (left, right), &|name| FUNCTIONS.contains(name))
+}
+
+/// Finds what is wrong with a template whatever its inputs are. The error names the line.
+pub fn check(text: &str, delimiters: &(String, String)) -> Result<(), String> {
+    parse(text, delimiters).map(drop).map_err(|fault| fault.describe(text).to_string())
+}
+
 pub fn render(request: Request) -> Rendering {
-    let is_secret = request.answers.iter().any(|(query, _)| query.is_secret());
-    let lookups = Arc::new(Lookups::new(request.answers.clone()));
-    let rendered = execute(&request, &lookups);
+    let Request { text, delimiters, error_on_missing_key, environment, denied, answers } = request;
+    let lookups = Rc::new(Lookups::new(answers));
+    let rendered = parse(&text, &delimiters).and_then(|parsed| {
+        let functions = &functions::all(&lookups, environment).without(denied);
+        Evaluator { parsed: &parsed, functions, fails_on_missing_key: error_on_missing_key }.run()
+    });
     let (used, lacking) = lookups.finish();
     let outcome = match (lacking, rendered) {
         _ if used.len() > MAX_QUERIES => {
@@ -61,55 +106,8 @@ pub fn render(request: Request) -> Rendering {
         }
         // A missing answer takes precedence, since it may be what caused the error.
         (Some(lacking), _) => lacking,
-        (None, Ok(text)) => Outcome::Text(text),
-        (None, Err(error)) => Outcome::Failed(describe(&error, is_secret)),
+        (None, Ok(bytes)) => Outcome::Rendered(bytes),
+        (None, Err(fault)) => Outcome::Failed(fault.describe(&text).to_string()),
     };
     Rendering { outcome, used }
-}
-
-fn execute(request: &Request, lookups: &Arc<Lookups>) -> gotmpl::Result<String> {
-    let mut functions = functions::all(lookups, &request.environment);
-    // `executeTemplate` needs a handle on the template that it is a function of.
-    let itself = Arc::new(OnceLock::<Template>::new());
-    let handle = Arc::downgrade(&itself);
-    let execute_template =
-        move |args: &[Value]| match (args, handle.upgrade().as_deref().and_then(OnceLock::get)) {
-            ([Value::String(name), data @ ..], Some(template)) if data.len() < 2 => Ok(value::text(
-                template.execute_template_to_string(name, data.first().unwrap_or(&Value::Nil))?,
-            )),
-            _ => fail("`executeTemplate` takes a name, and at most one value"),
-        };
-    functions.insert("executeTemplate".into(), Arc::new(execute_template));
-
-    let missing = if request.error_on_missing_key { MissingKey::Error } else { MissingKey::ZeroValue };
-    let trees = syntax::read(request, &functions)?;
-    let bare = Template::new("").missing_key(missing).funcs(functions);
-    let template =
-        trees.into_iter().fold(bare, |template, (name, tree)| template.add_parse_tree(&name, tree));
-    let mut output = Bounded(String::new());
-    itself.get_or_init(|| template).execute_template_fmt(&mut output, syntax::MAIN, &Value::Nil)?;
-    Ok(output.0)
-}
-
-/// The library's messages can quote a value, and ours never do.
-fn describe(error: &TemplateError, is_secret: bool) -> String {
-    match error {
-        TemplateError::Write => format!("it renders more than {} MiB", MAX_OUTPUT >> 20),
-        TemplateError::Exec(text) if text.starts_with('`') => text.clone(),
-        TemplateError::Exec(_) if is_secret => "it fails with a message that could show a secret".into(),
-        TemplateError::Exec(text) => text.chars().take(500).collect(),
-        other => other.to_string().chars().take(500).collect(),
-    }
-}
-
-struct Bounded(String);
-
-impl fmt::Write for Bounded {
-    fn write_str(&mut self, text: &str) -> fmt::Result {
-        if self.0.len() + text.len() > MAX_OUTPUT {
-            return Err(fmt::Error);
-        }
-        self.0.push_str(text);
-        Ok(())
-    }
 }

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 use taskward_template::{Outcome, Query, Request, read_env, render};
 
 fn key(path: &str) -> Query {
-    Query::Key { path: path.into(), datacenter: None }
+    Query::Key { path: path.into(), place: Vec::new() }
 }
 
 fn outcome(text: &str, answers: &[(Query, Value)]) -> Outcome {
@@ -18,18 +18,23 @@ fn one_pass_finds_all_lookups_and_a_missing_key_is_awaited() {
     assert_eq!((first.outcome, first.used), (Outcome::Unanswered(key("a")), vec![key("a"), key("b")]));
     assert_eq!(outcome(text, &[(key("a"), Value::Null), (key("b"), Value::Null)]), Outcome::Absent(key("a")));
     assert_eq!(
-        outcome(text, &[(key("a"), json!("4")), (key("b"), Value::Null)]),
-        Outcome::Text("5 x".into())
+        outcome(text, &[(key("a"), json!([{"Value": "NA=="}])), (key("b"), Value::Null)]),
+        Outcome::Rendered("5 x".into())
     );
 }
 
 #[test]
 fn a_failure_names_its_cause_and_no_secret() {
-    let answers = [(Query::Variable { path: "v".into(), namespace: None }, json!({"k": "hunter2"}))];
+    let answers = [(
+        Query::Variable { path: "v".into(), namespace: None, region: None },
+        json!({"Items": {"k": "hunter2"}}),
+    )];
     for (text, cause) in [
-        ("\n{{ if false }}{{ plugin \"x\" }}{{ end }}", "`plugin` on line 2"),
-        ("{{ if }}", "1:"),
-        (r#"{{ (nomadVar "v").k | parseInt }}"#, "`parseInt`"),
+        ("\n{{ if false }}{{ nope }}{{ end }}", "line 2: `nope`"),
+        ("{{ if }}", "line 1: a value is missing"),
+        (r#"{{ (nomadVar "v").k.Value | parseInt }}"#, "`parseInt`"),
+        ("A\n{{ if false }}B\nC", "line 2: this `if` has no `end`"),
+        (r#"{{ sprig_fail (nomadVar "v").k.Value }}"#, "`sprig_fail`"),
         (r#"{{ 1 | divide 0 }}"#, "by zero"),
         (r#"{{ range $a, $b := (nomadVar "v").k }}{{ end }}"#, "range"),
         (r#"{{ range loop 1000000 }}12345{{ end }}"#, "more than 4 MiB"),

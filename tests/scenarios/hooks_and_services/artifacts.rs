@@ -5,8 +5,8 @@ use std::net::{TcpListener, TcpStream};
 use std::process::Command;
 
 use taskward_tests::{
-    Driver, Job, Missing, Node, Process, Running, Task, assert_mentions, mounts_under, names, need, program,
-    wait_for, wait_until,
+    Driver, Job, Missing, Node, Process, Running, Task, assert_mentions, installed, mounts_under, names,
+    need, program, wait_for, wait_until,
 };
 
 const SITE: &str = "http://127.0.0.1:8080";
@@ -232,4 +232,52 @@ fn a_download_for_secrets_never_touches_the_disk() {
 
     node.await_output("job", "hunter2");
     wait_until("the workspace to go", || names(node.data_dir().join("fetch")).is_empty());
+}
+
+#[test]
+fn a_repository_is_cloned_over_ssh_with_the_jobs_key_and_only_from_a_known_host() {
+    let node = need!(Node::new());
+    let (sshd, home) = (need!(installed("TASKWARD_SSHD")), node.path("home"));
+    need!(program("ssh"));
+    std::fs::create_dir_all(home.join(".ssh")).expect("create a directory");
+    let shell = |program: &[&str], script: &str| {
+        let mut command = node.outsider(program[0].as_ref());
+        node.spawn(
+            command
+                .args(&program[1..])
+                .args(["-ec", script])
+                .current_dir(&home)
+                .env("HOME", &home)
+                .env("SSHD", &sshd),
+        )
+    };
+    let prepare = "ssh-keygen -qN '' -t ed25519 -f host; ssh-keygen -qN '' -t ed25519 -f job
+        git init -q repo; cd repo; echo hi >file; git add .; git -c user.name=a -c user.email=a@example.com commit -qm one
+        cd ..; printf 'root:x:0:0::/:/bin/sh\nsshd:x:1:1::/:/bin/false\n' >passwd; sed 's/$/\r/' job | base64 -w0";
+    let key = shell(&["sh"], prepare).finish().success();
+    // The server gets an account and a directory that the machine need not have.
+    let _server = shell(
+        &["unshare", "--mount", "sh"],
+        "mount -t tmpfs run /run; mkdir /run/sshd; mount --bind passwd /etc/passwd
+         exec $SSHD -D -e -f /dev/null -h $PWD/host -o ListenAddress=127.0.0.1:2222 -o StrictModes=no -o AuthorizedKeysFile=$PWD/job.pub",
+    );
+    wait_until("the server", || TcpStream::connect("127.0.0.1:2222").is_ok());
+    node.spawn_agent(node.command(&["agent"]).env("HOME", &home));
+    node.await_agent();
+
+    let source = format!("git::ssh://root@127.0.0.1:2222{}/repo", home.display());
+    let job = |name, options: &str| {
+        Job::batch(name, Task::shell("cat local/file").with(&artifact(&source, options)))
+    };
+    let with_key = format!("options {{ sshkey = {key:?} }}");
+    node.submit(job("stranger", &with_key));
+    assert_mentions!(
+        node.await_event("stranger", "Driver Failure").display_message,
+        "Host key verification failed"
+    );
+
+    shell(&["sh"], "echo \"[127.0.0.1]:2222 $(cat host.pub)\" >.ssh/known_hosts").finish().success();
+    assert_eq!(node.output_of(job("known", &with_key)), "hi\n");
+    node.submit(job("keyless", ""));
+    assert_mentions!(node.await_event("keyless", "Driver Failure").display_message, "Permission denied");
 }

@@ -3,7 +3,8 @@
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 
 use taskward_tests::{
-    Consul, Driver, Engine, Job, Node, Signal, Task, assert_mentions, need, read, wait_until,
+    Consul, Driver, Endpoint, Engine, Job, Node, Signal, Task, assert_mentions, installed, need, read,
+    wait_until,
 };
 
 use super::{await_file, listener};
@@ -138,7 +139,7 @@ fn a_template_cannot_leave_its_directories_or_run_away() {
         (quiet().template("../alloc/folder/outside", "x", ""), "folder"),
         (quiet().with(&source("../alloc/file")), "file"),
         (quiet().with(&source(&outside.to_string_lossy())), "No such file"),
-        (quiet().template("local/x", r#"{{ file "/etc/passwd" }}"#, ""), "`file` on line 1"),
+        (quiet().template("local/x", r#"{{ file "/etc/passwd" }}"#, ""), "disable_file_sandbox"),
         (
             quiet().template(
                 "local/x",
@@ -153,7 +154,7 @@ fn a_template_cannot_leave_its_directories_or_run_away() {
                 r#"{{ define "a" }}{{ executeTemplate "a" }}{{ end }}{{ template "a" }}"#,
                 "",
             ),
-            "or depth",
+            "deeper than",
         ),
     ]
     .into_iter()
@@ -270,4 +271,45 @@ fn a_task_that_rewrites_its_templates_source_reads_no_more_than_before() {
     node.cli(&["stop", "web"]).success();
     let copies = node.data_dir().join("records/template-sources-v1");
     wait_until("the copy to go", || taskward_tests::names(&copies).is_empty());
+}
+
+#[test]
+fn the_operator_can_deny_functions_open_the_hosts_files_and_bound_a_wait() {
+    let settings =
+        "function_denylist = [\"sprig_*\"]\ndisable_file_sandbox = true\nwait_bounds { max = \"10ms\" }";
+    let node = need!(Node::start(&format!("client {{\ntemplate {{\n{settings}\n}}\n}}")));
+    node.submit(Job::batch("denied", Task::shell("true").template("local/x", "{{ sprig_upper `a` }}", "")));
+    assert_mentions!(node.await_event("denied", "Driver Failure").display_message, "function_denylist");
+
+    let path = node.path("on-host");
+    let block = format!(
+        "template {{\ndata = {:?}\ndestination = \"local/x\"\nchange_mode = \"noop\"\nwait {{\nmin = \"1h\"\nmax = \"2h\"\n}}\n}}",
+        format!("{{{{ file {path:?} }}}}")
+    );
+    std::fs::write(&path, "one").unwrap();
+    node.submit(Job::service("reads", listener().with(&block)));
+    await_file(&node, "reads", "local/x", "one");
+    std::fs::write(&path, "two").unwrap();
+    await_file(&node, "reads", "local/x", "two");
+}
+
+#[test]
+fn a_task_starts_while_consul_has_no_leader() {
+    let node = need!(Node::start(""));
+    let program = need!(installed("TASKWARD_CONSUL"));
+    let server = |address: &str| {
+        let settings =
+            "disable_update_check = true\nperformance { raft_multiplier = 1 }\nretry_interval = \"200ms\"";
+        let mut command = node.outsider(&program);
+        command.args(["agent", "-server", "-bootstrap-expect=2", "-retry-join=127.0.0.1", "-hcl", settings]);
+        command.args(["-node", &address.replace('.', "-"), "-bind", address, "-client", address]);
+        node.spawn(command.arg("-data-dir").arg(node.path(address)).env("CHECKPOINT_DISABLE", "1"))
+    };
+    let (_first, second, api) = (server("127.0.0.1"), server("127.0.0.2"), Endpoint::Port(8500));
+    api.call("PUT", "/v1/kv/word", "kept");
+    wait_until("the key to reach this server", || api.try_call("GET", "/v1/kv/word?stale", "").is_ok());
+    drop(second);
+    wait_until("the leader to be gone", || api.get("/v1/status/leader") == "");
+    let task = Task::shell("cat local/x").template("local/x", "{{ key `word` }}", "");
+    assert_eq!(node.output_of(Job::batch("reads", task)), "kept");
 }

@@ -1,5 +1,8 @@
 //! Tokens, secrets and leases.
 
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::TcpListener;
+
 use serde_json::json;
 use taskward_tests::{Job, Node, Signal, Task, Vault, assert_mentions, need, read, wait_until};
 
@@ -183,4 +186,54 @@ fn a_shutdown_and_a_teardown_revoke_the_tokens_of_the_tasks_that_they_end() {
         assert_eq!(vault.policies(&token), None, "{command}");
         node.start_agent();
     }
+}
+
+/// Answers every request as a standby does.
+fn stand_by() {
+    let listener = TcpListener::bind("127.0.0.1:8210").expect("listen");
+    std::thread::spawn(move || {
+        for stream in listener.incoming().flatten() {
+            let mut request = BufReader::new(&stream);
+            let head: Vec<_> =
+                (&mut request).lines().map_while(Result::ok).take_while(|it| !it.is_empty()).collect();
+            let length = head.iter().find_map(|line| line.strip_prefix("content-length: ")?.parse().ok());
+            let _ = request.read_exact(&mut vec![0; length.unwrap_or(0)]);
+            let path = head.first().and_then(|line| line.split(' ').nth(1)).unwrap_or_default();
+            let _ = write!(
+                &stream,
+                "HTTP/1.0 307 Temporary Redirect\r\nLocation: http://127.0.0.1:8200{path}\r\n\r\n"
+            );
+        }
+    });
+}
+
+#[test]
+fn through_a_standby_a_token_is_renewed_a_secret_id_is_kept_and_a_write_to_nowhere_fails() {
+    let node = need!(Node::new());
+    let vault = need!(Vault::start(&node, &[]));
+    stand_by();
+    node.configure(&format!(
+        "{}taskward {{ secret_poll = \"200ms\" }}",
+        Vault::CONFIG.replace("8200", "8210")
+    ));
+    node.start_agent();
+    vault.put(
+        "sys/policy/writer",
+        json!({"policy": "path \"*\" { capabilities = [\"create\", \"update\"] }"}),
+    );
+    vault.put("sys/auth/approle", json!({"type": "approle"}));
+    vault.put("auth/approle/role/app", json!({"secret_id_ttl": "1h"}));
+    let task =
+        |data: &str| listener().with("vault { policies = [\"writer\"] }").template("secrets/x", data, "");
+
+    let data = r#"{{ (secret "auth/approle/role/app/secret-id" "").Data.secret_id }} {{ (secret "auth/token/create" "ttl=4s").Auth.ClientToken }}"#;
+    node.submit(Job::service("web", task(data)));
+    wait_until("two renewals", || count(&vault, "auth/token/renew-self") >= 2);
+    assert_eq!(
+        [count(&vault, "auth/approle/role/app/secret-id"), count(&vault, "auth/token/create")],
+        [1, 2]
+    );
+
+    node.submit(Job::service("lost", task(r#"{{ secret "nowhere/x" "a=b" }}"#)));
+    node.await_why("lost", &["404"]);
 }

@@ -50,7 +50,9 @@ fn hung_checks_wait_their_turn_and_leave_descriptors_for_everyone_else() {
     node.start_agent_with_limit(Resource::Nofile, 1024);
     let bystander = Bystander::start(&node);
     let _silent = TcpListener::bind("127.0.0.1:7000").expect("listen");
-    let check = "check {\ntype = \"http\"\npath = \"/\"\ninterval = \"1s\"\ntimeout = \"1m\"\n}\n".repeat(60);
+    let check =
+        |n| format!("check {{\ntype = \"http\"\npath = \"/{n}\"\ninterval = \"1s\"\ntimeout = \"1m\"\n}}\n");
+    let check: String = (0..60).map(check).collect();
     let service = format!("service {{\nname = \"hung\"\nprovider = \"nomad\"\nport = \"7000\"\n{check}}}");
 
     node.submit(Job::service("hung", sleeper()).with(service).with("count = 20"));

@@ -9,6 +9,7 @@ use std::sync::Arc;
 use taskward_config::acl::Access;
 use taskward_config::acl::Capability::{self, *};
 use taskward_model::ids::AllocId;
+use taskward_model::job::service::Provider;
 use taskward_model::lifecycle::Alloc;
 use taskward_nomad::messages::calls::{Answer, Arguments};
 use taskward_nomad::{Incoming, Opened, Receiver, Sender};
@@ -106,7 +107,9 @@ impl Call {
             "Allocations.Stats" => {
                 return Ok(Answer::Stats(operations.usage(self.id(&[ReadJob])?, &it.task).await?));
             }
-            "Allocations.Checks" => return Ok(Answer::Results(operations.checks(self.id(&[ReadJob])?)?)),
+            "Allocations.Checks" => {
+                return Ok(Answer::Results(operations.checks(self.id(&[ReadJob])?, Some(Provider::Nomad))?));
+            }
             "Allocations.GarbageCollect" => self.collect(Some(self.id(&[SubmitJob, CollectAlloc])?)).await?,
             "Allocations.GarbageCollectAll" => {
                 self.node(Access::Write)?;

@@ -48,6 +48,7 @@ pub fn read(
         state_dir: client.text("state_dir")?.map(absolute).transpose()?,
         nomad_alloc_dir: alloc_dir.map(|setting| setting.value.into()),
         disable_remote_exec: client.switched_on("disable_remote_exec")?.is_some(),
+        default_ineligible: client.switched_on("default_ineligible")?.is_some(),
         drain: drain(root, client, warnings)?,
         ..Cluster::default()
     }))

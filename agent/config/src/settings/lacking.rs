@@ -37,6 +37,7 @@ pub const CLIENT: &[&str] = &[
     "cni_config_dir",
     "common_plugin_dir",
     "cpu_disable_dmidecode",
+    "default_ineligible",
     "disable_remote_exec",
     "disk_free_mb",
     "disk_total_mb",
@@ -54,7 +55,6 @@ pub const CLIENT: &[&str] = &[
     "reservable_cores",
     "state_dir",
     "stats",
-    "template",
     "users",
 ];
 

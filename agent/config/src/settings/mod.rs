@@ -26,6 +26,7 @@ pub fn read(mut root: Block, warnings: &mut Warnings) -> Result<Config, Error> {
     let mut client = root.block("client")?;
     let (consul, vault) = (services::consul(&mut root, warnings)?, services::vault(&mut root, warnings)?);
     let artifacts = services::artifacts(&mut client, warnings)?;
+    let templates = services::templates(&mut client, warnings)?;
     let mut mode = cluster::read(&mut root, &mut client, consul.auto_join, warnings)?;
     security::read(&mut root, &mut serve_http, &mut mode, warnings)?;
     let (http, http_configured) = http::read(&mut root, serve_http, warnings)?;
@@ -52,6 +53,7 @@ pub fn read(mut root: Block, warnings: &mut Warnings) -> Result<Config, Error> {
         consul,
         vault,
         artifacts,
+        templates,
         taskward,
     };
     root.finish(lacking::TOP_LEVEL, warnings);

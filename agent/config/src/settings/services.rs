@@ -1,9 +1,9 @@
-//! The `consul`, `vault` and `client.artifact` blocks.
+//! The `consul`, `vault`, `client.artifact` and `client.template` blocks.
 
 use super::{absolute, literal};
 use crate::block::{Block, Setting};
 use crate::error::Warnings;
-use crate::{ArtifactLimits, Consul, Endpoint, Error, Vault};
+use crate::{ArtifactLimits, Consul, Endpoint, Error, Templates, Vault};
 
 /// The blocks for the default cluster, in order. We use no other.
 fn defaults(root: &mut Block, key: &'static str, warnings: &mut Warnings) -> Result<Vec<Block>, Error> {
@@ -97,6 +97,29 @@ pub fn artifacts(client: &mut Block, warnings: &mut Warnings) -> Result<Artifact
     };
     block.finish_lacking(warnings);
     Ok(limits)
+}
+
+pub fn templates(client: &mut Block, warnings: &mut Warnings) -> Result<Templates, Error> {
+    let (mut block, usual) = (client.block("template")?, Templates::default());
+    let mut range = |key, (min, max)| {
+        let mut range = block.block(key)?;
+        let found = (range.duration("min")?.unwrap_or(min), range.duration("max")?.unwrap_or(max));
+        range.finish(&[], warnings);
+        Ok::<_, Error>(found)
+    };
+    let (wait, wait_bounds) = (range("wait", usual.wait)?, range("wait_bounds", usual.wait_bounds)?);
+    let denied = block.list("function_denylist")?.or(block.list("function_blacklist")?);
+    let templates = Templates {
+        denied_functions: denied.map_or(usual.denied_functions, |list| list.value),
+        reads_host: block.boolean("disable_file_sandbox")?.unwrap_or(usual.reads_host),
+        wait,
+        wait_bounds,
+        max_stale: block.duration("max_stale")?.unwrap_or(usual.max_stale),
+        hold: block.period("block_query_wait")?.unwrap_or(usual.hold),
+        shares_consul_token: block.boolean("use_client_consul_token")?.unwrap_or(usual.shares_consul_token),
+    };
+    block.finish(&["consul_retry", "nomad_retry", "vault_retry", "vault_default_lease_duration"], warnings);
+    Ok(templates)
 }
 
 fn size(setting: Setting<String>) -> Result<u64, Error> {

@@ -3,14 +3,17 @@
 //! A [`child`] without privileges downloads and unpacks each into a directory of its own. Only when it has ended do we
 //! copy what is there into the task's directory, following no link on either side.
 
+mod checksum;
 pub mod child;
-mod source;
+mod git;
+mod s3;
+pub(crate) mod source;
 mod unpack;
 
 use std::fs;
 use std::io::{self, Read};
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, LazyLock, Weak};
 use std::time::{Duration, SystemTime};
 
@@ -40,9 +43,13 @@ const MAX_DEPTH: u32 = 64;
 /// Each download is a process, for which the agent holds a few descriptors.
 static DOWNLOADS: LazyLock<Budget> = LazyLock::new(|| Budget::of_descriptors(8, 64));
 
+pub fn are_due(context: &TaskContext) -> bool {
+    !context.has_artifacts && !context.task.artifacts.is_empty()
+}
+
 /// Does nothing if the task already has its artifacts. Dropping the future cancels the download.
 pub async fn fetch(context: &TaskContext) -> taskward_runtime::error::Result<()> {
-    if context.has_artifacts || context.task.artifacts.is_empty() {
+    if !are_due(context) {
         return Ok(());
     }
     let node = context.host.node();
@@ -53,9 +60,9 @@ pub async fn fetch(context: &TaskContext) -> taskward_runtime::error::Result<()>
             artifact.options.values_mut().chain(artifact.headers.values_mut()).chain([&mut artifact.source]);
         texts.for_each(|text| *text = environment.expand(text));
         environment.check_expansion()?;
-        let source = Source::read(&artifact).map_err(|error| StartError::BadArtifact(error.to_string()))?;
+        let source = Source::read(&artifact).map_err(|error| StartError::Faulty(error.to_string()))?;
         let place = TaskPath::new(context, &artifact.destination)
-            .map_err(|error| StartError::BadArtifact(error.to_string()))?;
+            .map_err(|error| StartError::Faulty(error.to_string()))?;
         let name = source.to_string();
         one(context, artifact, source, place)
             .await
@@ -67,7 +74,7 @@ pub async fn fetch(context: &TaskContext) -> taskward_runtime::error::Result<()>
 }
 
 /// A download's directory, which is removed on a separate thread when this is dropped.
-struct Workspace(std::path::PathBuf);
+struct Workspace(PathBuf);
 
 impl Drop for Workspace {
     fn drop(&mut self) {
@@ -84,7 +91,8 @@ fn remove(path: &Path) -> Option<()> {
 
 async fn one(context: &TaskContext, artifact: Artifact, source: Source, place: TaskPath) -> Result<()> {
     let (layout, limits) = (context.host.layout.clone(), context.host.config.artifacts);
-    let time_limit = if source.protocol == Protocol::Git { limits.git_timeout } else { limits.http_timeout };
+    let time_limit =
+        if let Protocol::Git { .. } = source.protocol { limits.git_timeout } else { limits.http_timeout };
     let crowded =
         Wait::for_shortage("Waiting for a turn to download, since many downloads are under way".into());
     let _permit = DOWNLOADS.take_or_report(&context.alloc.family(), context.report_wait(Some(crowded))).await;
@@ -115,23 +123,25 @@ async fn one(context: &TaskContext, artifact: Artifact, source: Source, place: T
         )
     })
     .await??;
-    let (within, is_file) = (source.within.clone(), artifact.is_file);
-    let order = FetchRequest { artifact, limits, workspace: workspace.0.clone(), cached: cached.clone() };
-    helper::call::<Result<(), String>>("fetch", &order, time_limit).await?.map_err(|cause| anyhow!(cause))?;
+    let (is_file, home) =
+        (artifact.is_file, context.host.node().inherited.get("HOME").map_or("/root", String::as_str).into());
+    let order =
+        FetchRequest { artifact, limits, workspace: workspace.0.clone(), cached: cached.clone(), home };
+    let wanted_path = helper::call::<Result<PathBuf, String>>("fetch", &order, time_limit)
+        .await?
+        .map_err(|cause| anyhow!(cause))?;
 
     let waiting = Arc::new(());
     let wanted = Arc::downgrade(&waiting);
     let install = move || {
-        let fetched = Dir::trusted(&workspace.0)?.dir(child::OUTPUT)?.descend(&within, None)?;
-        let copier = Copier { owner: place.owner(), wanted };
-        if is_file {
-            let [only] = &fetched.names()?.collect::<Vec<_>>()[..] else {
-                bail!("`mode` is \"file\", and it is not one file")
-            };
-            let (parent, name) = place.parent(Some(copier.owner))?;
-            copier.file(&fetched, only, &parent, name)?;
-        } else {
-            copier.tree(&fetched, &place.directory()?, 0)?;
+        let (output, copier) =
+            (Dir::trusted(&workspace.0)?.dir(child::OUTPUT)?, Copier { owner: place.owner(), wanted });
+        match wanted_path.parent().zip(wanted_path.file_name()).filter(|_| is_file) {
+            Some((directory, file)) => {
+                let (parent, name) = place.parent(Some(copier.owner))?;
+                copier.file(&output.descend(directory, None)?, &file.to_string_lossy(), &parent, name)?;
+            }
+            None => copier.tree(&output.descend(&wanted_path, None)?, &place.directory()?, 0)?,
         }
         if let Some(Err(error)) =
             cached.map(|cached| keep(&layout, &workspace.0.join(child::DOWNLOAD), &cached))
@@ -143,9 +153,12 @@ async fn one(context: &TaskContext, artifact: Artifact, source: Source, place: T
     aside(install).await?
 }
 
-/// The key covers the URL and headers too, since knowing a checksum must not give access to another job's file.
+/// The key covers the whole request, with its credentials, since knowing a checksum must not give access to another job's file.
 fn cache_key(artifact: &Artifact, source: &Source) -> Option<String> {
-    let request = json!([source.checksum.as_ref()?.to_string(), source.url.as_str(), artifact.headers]);
+    let request = match source.protocol {
+        Protocol::S3(_) => json!([source.known_checksum()?.to_string(), artifact.source, artifact.options]),
+        _ => json!([source.known_checksum()?.to_string(), source.url.as_str(), artifact.headers]),
+    };
     Some(hex::encode(Sha256::digest(request.to_string())))
 }
 

@@ -1,68 +1,18 @@
-//! Consul's keys and services, as templates see them.
+//! Asks Consul what templates look up.
 
-use std::collections::BTreeMap;
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use base64::prelude::{BASE64_STANDARD, Engine};
 use reqwest::Method;
-use serde::Deserialize;
-use serde::de::DeserializeOwned;
-use serde_json::{Value, json};
+use serde_json::Value;
+use taskward_config::Templates;
 use taskward_model::ids::JobKey;
 use taskward_template::Query;
 
-use super::{HOLD, Lookups, Seen};
-use crate::web::Call;
+use super::{Lookups, Seen};
 
-#[derive(Deserialize)]
-#[serde(rename_all = "PascalCase")]
-struct Pair {
-    key: String,
-    /// In base64.
-    value: Option<String>,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "PascalCase")]
-struct Instance {
-    node: Node,
-    service: Service,
-    checks: Option<Vec<Check>>,
-}
-
-/// Here and in a [`Service`], a `Value` is what we hand to a template without reading it.
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "PascalCase")]
-struct Node {
-    #[serde(rename = "ID")]
-    id: String,
-    node: String,
-    address: String,
-    meta: Value,
-    tagged_addresses: Value,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "PascalCase")]
-struct Service {
-    #[serde(rename = "ID")]
-    id: String,
-    service: String,
-    address: String,
-    port: i64,
-    tags: Option<Vec<String>>,
-    meta: Value,
-    tagged_addresses: Value,
-    weights: Value,
-}
-
-#[derive(Deserialize)]
-struct Check {
-    #[serde(rename = "CheckID")]
-    id: String,
-    #[serde(rename = "Status")]
-    status: String,
-}
+/// Consul has no blocking query for its datacenters.
+const DATACENTER_POLL: Duration = Duration::from_secs(15);
 
 pub(super) async fn fetch(
     lookups: &Lookups,
@@ -71,89 +21,64 @@ pub(super) async fn fetch(
     token: Option<String>,
     seen: Seen,
 ) -> Result<(Value, Seen)> {
-    let get = |path: String, datacenter: &Option<String>| {
+    let get = |path: &str| {
         let mut call = lookups.clients.consul.call(Method::GET, path).for_job(job);
-        call.token = token;
-        call.query.extend(datacenter.clone().map(|name| ("dc".into(), name)));
-        if let Some(index) = seen.index() {
-            call.query.extend([
-                ("index".into(), index.to_string()),
-                ("wait".into(), format!("{}s", HOLD.as_secs())),
-            ]);
-            call.hold = Some(HOLD);
-        }
+        call.token.clone_from(&token);
         call
     };
-    match query {
-        Query::Key { path, datacenter } => {
-            let first = |pairs: Vec<Pair>| Ok(pairs.first().map(Pair::text).transpose()?.into());
-            ask(get(format!("kv/{path}"), datacenter), seen, first).await
+    let (path, place) = match query {
+        Query::Key { path, place } | Query::Tree { prefix: path, place } => (format!("kv/{path}"), place),
+        Query::Service { name, is_connect: false, place } => (format!("health/service/{name}"), place),
+        Query::Service { name, is_connect: true, place } => (format!("health/connect/{name}"), place),
+        Query::Services { place } => ("catalog/services".into(), place),
+        Query::Nodes { place } => ("catalog/nodes".into(), place),
+        Query::Node { name, place } if name.is_empty() => {
+            let agent: Value = get("agent/self").fetch().await?.body.unwrap_or_default();
+            (
+                format!(
+                    "catalog/node/{}",
+                    agent["Config"]["NodeName"].as_str().context("Consul has no name")?
+                ),
+                place,
+            )
         }
-        Query::Tree { prefix, datacenter } => {
-            let mut call = get(format!("kv/{prefix}"), datacenter);
-            call.query.push(("recurse".into(), String::new()));
-            ask(call, seen, |pairs: Vec<Pair>| {
-                pairs.iter().map(|pair| Ok((&pair.key, pair.text()?))).collect()
-            })
-            .await
-        }
-        Query::Service { name, datacenter } => {
-            let view = |mut all: Vec<Instance>| {
-                all.sort_by(|a, b| (&a.node.node, &a.service.id).cmp(&(&b.node.node, &b.service.id)));
-                Ok(all.into_iter().map(Instance::view).collect())
-            };
-            ask(get(format!("health/service/{name}"), datacenter), seen, view).await
-        }
-        Query::Services { datacenter } => {
-            let view = |all: BTreeMap<String, Option<Vec<String>>>| {
-                Ok(all.into_iter().map(|(name, tags)| json!({"Name": name, "Tags": sorted(tags)})).collect())
-            };
-            ask(get("catalog/services".into(), datacenter), seen, view).await
+        Query::Node { name, place } => (format!("catalog/node/{name}"), place),
+        Query::Consul { path } => (path.clone(), &Vec::new()),
+        Query::Datacenters { only_working } => {
+            if seen == Seen::Polled {
+                tokio::time::sleep(DATACENTER_POLL).await;
+            }
+            let mut names = Vec::new();
+            for name in get("catalog/datacenters").fetch::<Vec<String>>().await?.body.unwrap_or_default() {
+                let mut probe = get("catalog/services");
+                probe.query = vec![("dc".into(), name.clone()), ("consistent".into(), String::new())];
+                if !only_working || probe.fetch::<Value>().await.is_ok() {
+                    names.push(name);
+                }
+            }
+            return Ok((names.into(), Seen::Polled));
         }
         _ => bail!("that is not Consul's"),
+    };
+    let Templates { hold, max_stale, .. } = lookups.host.config.templates;
+    let ask = |index: Option<u64>, may_be_stale: bool| {
+        let (mut call, flag) = (get(&path), |name: &str| (name.to_owned(), String::new()));
+        call.query = place.iter().cloned().chain(may_be_stale.then(|| flag("stale"))).collect();
+        call.query.extend(matches!(query, Query::Tree { .. }).then(|| flag("recurse")));
+        if let Some(index) = index {
+            call.query.extend([
+                ("index".into(), index.to_string()),
+                ("wait".into(), format!("{}ms", hold.as_millis())),
+            ]);
+            // Consul adds jitter of up to a sixteenth of the wait.
+            call.hold = Some(hold + hold / 16);
+        }
+        call.fetch::<Value>()
+    };
+    // Any server may answer, as for Nomad's client, so that tasks start while Consul has no leader.
+    let mut reply = ask(seen.index(), !max_stale.is_zero()).await?;
+    if reply.lag > max_stale {
+        reply = ask(None, false).await?;
     }
-}
-
-async fn ask<T: DeserializeOwned + Default>(
-    call: Call<'_>,
-    seen: Seen,
-    view: impl FnOnce(T) -> Result<Value>,
-) -> Result<(Value, Seen)> {
-    let reply = call.fetch().await?;
-    Ok((view(reply.body.unwrap_or_default())?, seen.advance(reply.index)))
-}
-
-fn sorted(tags: Option<Vec<String>>) -> Vec<String> {
-    let mut tags = tags.unwrap_or_default();
-    tags.sort_unstable();
-    tags
-}
-
-impl Pair {
-    fn text(&self) -> Result<String> {
-        let bytes = BASE64_STANDARD.decode(self.value.as_deref().unwrap_or_default())?;
-        String::from_utf8(bytes)
-            .ok()
-            .with_context(|| format!("the key {:?} holds what is not UTF-8", self.key))
-    }
-}
-
-impl Instance {
-    fn view(self) -> Value {
-        let (Self { node, service, .. }, checks) = (&self, self.checks.as_deref().unwrap_or_default());
-        let is_maintenance = |check: &Check| {
-            ["_node_maintenance", "_service_maintenance:"].iter().any(|id| check.id.starts_with(id))
-        };
-        let worst = ["critical", "warning"]
-            .into_iter()
-            .find(|&status| checks.iter().any(|check| check.status == status));
-        json!({
-            "Node": node.node, "NodeID": node.id, "NodeAddress": node.address, "NodeMeta": node.meta,
-            "NodeTaggedAddresses": node.tagged_addresses, "ID": service.id, "Name": service.service,
-            "Address": if service.address.is_empty() { &node.address } else { &service.address },
-            "Port": service.port, "Tags": sorted(service.tags.clone()), "ServiceMeta": service.meta,
-            "ServiceTaggedAddresses": service.tagged_addresses, "Weights": service.weights,
-            "Status": if checks.iter().any(is_maintenance) { "maintenance" } else { worst.unwrap_or("passing") },
-        })
-    }
+    Ok((reply.body.unwrap_or_default(), seen.advance(reply.index)))
 }

@@ -7,6 +7,7 @@
 //! that gets no permit polls instead.
 
 mod consul;
+pub mod file;
 mod nomad;
 mod secret;
 
@@ -31,8 +32,6 @@ use crate::variables::Variables;
 use crate::vault::VaultToken;
 use crate::web::Backoff;
 
-/// How long a server may hold a blocking query.
-const HOLD: Duration = Duration::from_secs(60);
 /// A query that keeps changing is asked no more often than this.
 const SHORTEST_ROUND: Duration = Duration::from_millis(100);
 /// How long a watch waits for a permit before it polls.
@@ -52,8 +51,11 @@ pub enum Credentials {
     Consul(Option<String>),
     /// The namespace and, in a cluster, the task's identity.
     Workload(Namespace, Option<String>),
-    /// The hook state is included because a lease belongs to a single task.
-    Vault(VaultToken, HookState),
+    /// A lease belongs to a single task, which the hook state stands for. With `render_templates` it belongs to a
+    /// single run too, and otherwise that number is 0.
+    Vault(VaultToken, HookState, u32),
+    /// A task may read only within its own directories.
+    File(file::File),
 }
 
 #[derive(Clone, Default, PartialEq)]
@@ -71,7 +73,8 @@ enum Seen {
     Index(u64),
     /// The digest of an answer that a standalone node gave itself.
     Digest(u64),
-    Secret,
+    /// An answer that has to be asked for again, since nothing tells of a change.
+    Polled,
     NoSecret,
 }
 
@@ -230,8 +233,9 @@ async fn follow(
             Credentials::Workload(namespace, token) => {
                 Box::pin(nomad::fetch(lookups, job, query, namespace, token.as_deref(), seen)).await
             }
-            Credentials::Vault(vault_token, hook_state) => {
-                Box::pin(secret::fetch(lookups, job, query, vault_token, hook_state, seen)).await
+            Credentials::File(file) => Box::pin(file::fetch(file, seen)).await,
+            Credentials::Vault(vault_token, hook_state, run) => {
+                Box::pin(secret::fetch(lookups, job, query, vault_token, (hook_state, *run), seen)).await
             }
         };
         drop(permit);

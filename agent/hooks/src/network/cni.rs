@@ -96,7 +96,9 @@ impl Attachment {
         alloc: &Alloc,
         mode: NetworkMode,
     ) -> Self {
-        let mappings = alloc.ports().flat_map(|(request, port)| {
+        // A container with a network of its own gets its ports from the Engine.
+        let forwarded = alloc.ports().filter(|(_, port)| alloc.publisher(port.address).is_none());
+        let mappings = forwarded.flat_map(|(request, port)| {
             let (ip, number) = (port.address.ip(), port.address.port());
             ["tcp", "udp"].map(|protocol| json!({"hostIP": ip, "hostPort": number, "containerPort": request.to.unwrap_or(number), "protocol": protocol}))
         });

@@ -25,7 +25,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 use rustix::thread::UnshareFlags;
 use taskward_model::ids::AllocId;
-use taskward_model::job::NetworkMode;
+use taskward_model::job::{DriverName, NetworkMode};
 use taskward_model::lifecycle::{Awaited, Wait};
 use taskward_runtime::blocking::aside;
 use taskward_runtime::context::TaskContext;
@@ -120,7 +120,10 @@ pub async fn ensure(networks: &Networks, context: &TaskContext) -> Result<Option
     } else {
         "Waiting for its group's network"
     };
-    let mut built = pin!(build(networks, host, id, wanted));
+    let has_container = alloc
+        .group()
+        .is_some_and(|group| group.tasks.values().any(|task| task.driver.is(DriverName::Docker)));
+    let mut built = pin!(build(networks, host, id, wanted, has_container));
     if let Ok(result) = tokio::time::timeout(BRIEF, &mut built).await {
         return result;
     }
@@ -137,6 +140,7 @@ async fn build(
     host: &Host,
     alloc: AllocId,
     wanted: Attachment,
+    has_container: bool,
 ) -> Result<Option<IpAddr>> {
     let lock_held = networks.locks.take(alloc).await;
     let (directory, namespace) = (directory(&host.layout, alloc), namespace(&host.layout, alloc));
@@ -151,7 +155,7 @@ async fn build(
         let lock = lock(&directory)?;
         // The setup was interrupted, or the dynamic ports were chosen again. Either way no task uses the namespace.
         found.map_or(Ok(()), |found| found.undo(&directory, &lock))?;
-        create_namespace(&namespace)?;
+        create_namespace(&namespace, has_container)?;
         wanted.make(&directory, &lock)
     };
     lock_held.run(slots, make).await.inspect(|_| networks.added.notify_one())
@@ -208,7 +212,7 @@ fn lock(directory: &Path) -> Result<File> {
     Ok(file)
 }
 
-fn create_namespace(path: &Path) -> Result<()> {
+fn create_namespace(path: &Path, has_container: bool) -> Result<()> {
     if mount::is_mount_point(path).unwrap_or(false) {
         return Ok(());
     }
@@ -216,6 +220,14 @@ fn create_namespace(path: &Path) -> Result<()> {
     let create = || {
         // SAFETY: only this thread's network namespace changes, and it shares its descriptors as before.
         unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWNET) }?;
+        // Docker lets any user bind low ports and ping in the namespaces that it makes, and images rely on that.
+        for (name, value) in [("ip_unprivileged_port_start", "0"), ("ping_group_range", "0 2147483647")]
+            .into_iter()
+            .filter(|_| has_container)
+        {
+            fs::write(Path::new("/proc/sys/net/ipv4").join(name), value)
+                .unwrap_or_else(|error| tracing::warn!("set {name} for a group: {error}"));
+        }
         rustix::mount::mount_bind("/proc/thread-self/ns/net", path)
     };
     let created = std::thread::scope(|scope| {

@@ -26,6 +26,8 @@ const EAGER: Duration = Duration::from_secs(1);
 pub struct CheckOutcome {
     pub status: Status,
     pub output: String,
+    /// That of an HTTP answer, or 0.
+    pub status_code: u16,
     pub time: Wall,
     pub failing_since: Option<Wall>,
 }
@@ -35,6 +37,7 @@ impl CheckOutcome {
         Self {
             status,
             output: output.chars().take(MAX_OUTPUT).collect(),
+            status_code: 0,
             time: clock::now().wall,
             failing_since: None,
         }

@@ -155,7 +155,9 @@ async fn reconcile(
         if registered.get(id).and_then(RegisteredService::mark) != definition["Meta"][MARK].as_str()
             || !definition["Checks"].as_array().into_iter().flatten().all(has_check)
         {
-            let mut call = consul.call(Method::PUT, "agent/service/register").with(definition.clone());
+            let mut call = consul
+                .call(Method::PUT, "agent/service/register")
+                .with(with_migrated_statuses(id, definition, &checks));
             call.query.push(("replace-existing-checks".into(), "true".into()));
             tolerate(call.send().await, id)?;
         }
@@ -169,6 +171,22 @@ async fn reconcile(
         (id, CheckOutcome::new(status, &check.output))
     };
     Ok((checks.into_iter().map(outcome).collect(), refusal))
+}
+
+/// Release 0.1.0 made a check's id from its position. Its status is carried over, or an upgrade would take every service
+/// out of Consul's answers until its checks had run again.
+fn with_migrated_statuses(
+    id: &str,
+    definition: &Value,
+    registered: &HashMap<String, RegisteredCheck>,
+) -> Value {
+    let mut definition = definition.clone();
+    for (position, check) in definition["Checks"].as_array_mut().into_iter().flatten().enumerate() {
+        if let Some(earlier) = registered.get(&super::check_id(&[id, &position.to_string()])) {
+            check["Status"] = earlier.status.clone().into();
+        }
+    }
+    definition
 }
 
 fn definition(
@@ -196,10 +214,10 @@ fn check_definition(Target { id, name, address, check }: &Target) -> Value {
     let timing = json!({"Interval": span(check.interval), "Timeout": span(check.timeout), "TLSSkipVerify": check.skips_tls_check});
     let parts = match &check.probe {
         Probe::Tcp => [json!({"TCP": address}), timing],
-        Probe::Http { is_tls, method, path, headers, body } => {
+        Probe::Http { protocol, method, path, headers, body } => {
             let body = Some(body).filter(|body| !body.is_empty());
             [
-                json!({"HTTP": super::probe::url(*is_tls, address, path), "Method": method, "Header": headers, "Body": body}),
+                json!({"HTTP": super::probe::url(protocol, address, path), "Method": method, "Header": headers, "Body": body}),
                 timing,
             ]
         }

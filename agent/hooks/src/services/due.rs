@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use taskward_model::environment::Node;
+use taskward_model::environment::{Environment, Node};
 use taskward_model::ids::TaskName;
 use taskward_model::job::service::Service;
 use taskward_model::lifecycle::{Alloc, HookOutputs};
@@ -21,7 +21,7 @@ pub struct DueServices(BTreeMap<Option<TaskName>, Registered>);
 
 struct Registered {
     inputs: Inputs,
-    /// The task whose environment was used.
+    /// The task that hears of problems.
     task: TaskName,
     results: Vec<Result<Arc<Registration>, String>>,
 }
@@ -74,7 +74,10 @@ impl DueServices {
             let registered = before.remove(owner).filter(|last| last.inputs == inputs).or_else(|| {
                 has_changed = true;
                 let context = drivers.context(alloc, name, task.run)?;
-                let environment = context.environment(node);
+                let environment = match owner {
+                    Some(_) => context.environment(node),
+                    None => Environment::of_group(alloc, node, context.address()),
+                };
                 let register = |service: &Service| register(&context, &environment, service).map(Arc::new);
                 Some(Registered {
                     inputs,

@@ -6,7 +6,7 @@ use std::time::Duration;
 use taskward_model::ids::TaskName;
 use taskward_model::job::service::{Probe, Provider};
 use taskward_model::lifecycle::{Alloc, Input};
-use taskward_model::ports::serving::{self, Listener};
+use taskward_model::serving::{self, Listener};
 use taskward_model::time::Wall;
 use taskward_runtime::blocking::INVESTIGATING;
 use taskward_runtime::hook_state::HookState;

@@ -14,8 +14,10 @@ use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
+use serde_json::json;
 use taskward_model::environment::Environment;
 use taskward_model::ids::{AllocId, JobKey, TaskName};
+use taskward_model::job::NetworkMode;
 use taskward_model::job::service::{AddressMode, Check, Probe, Provider, Service};
 use taskward_model::lifecycle::{Alloc, Phase, Stage};
 use taskward_runtime::context::TaskContext;
@@ -135,14 +137,20 @@ fn register(
         service.name,
         service.port.as_deref().unwrap_or_default()
     );
-    let target = |(index, written): (usize, &Check)| {
+    let target = |written: &Check| {
         let mut check = written.clone();
+        let options = [&mut check.for_consul.status, &mut check.for_consul.notes];
+        options.into_iter().flatten().for_each(|text| *text = expand(text));
         match &mut check.probe {
-            Probe::Http { path, headers, body, .. } => {
-                headers.values_mut().flatten().chain([path, body]).for_each(|text| *text = expand(text))
+            Probe::Http { protocol, method, path, headers, .. } => {
+                [protocol, method, path].into_iter().for_each(|text| *text = expand(text));
+                *headers = headers
+                    .iter()
+                    .map(|(name, values)| (expand(name), values.iter().map(expand).collect()))
+                    .collect();
             }
-            Probe::Script(command) => command.iter_mut().for_each(|word| *word = expand(word)),
-            Probe::Tcp | Probe::Grpc { .. } => {}
+            Probe::Grpc { service, .. } => *service = expand(service),
+            Probe::Tcp | Probe::Script(_) => {}
         }
         let (ip, port) = locate(check.address_mode, check.port.as_ref().map(expand))?;
         let address = match named.as_ref().map(|host| (host, host.parse())) {
@@ -151,17 +159,28 @@ fn register(
             None => SocketAddr::new(ip.unwrap_or([127, 0, 0, 1].into()), port).to_string(),
         };
         let name = check.name.as_ref().map_or_else(|| format!("service: {:?} check", service.name), expand);
-        Ok(Target {
-            id: format!("_nomad-check-{:016x}", digest(&[&id, &index.to_string()])),
-            name,
-            address,
-            check,
-        })
+        // An edited check gets a new id, so that it cannot inherit the result of the one before.
+        let Check { probe, interval, timeout, skips_tls_check, for_consul, .. } = &check;
+        let definition = json!([id, name, address, probe, interval, timeout, skips_tls_check, for_consul]);
+        Ok(Target { id: check_id(&[&definition.to_string()]), name, address, check })
     };
-    let checks = written.checks.iter().enumerate().map(target).collect::<Result<_, String>>()?;
+    let checks = written.checks.iter().map(target).collect::<Result<_, String>>()?;
     environment.check_expansion().map_err(|error| error.to_string())?;
-    let address = named.or(ip.map(|ip| ip.to_string())).unwrap_or_default();
+    let address =
+        named.or(ip.or_else(|| node_address(context, &service)).map(|ip| ip.to_string())).unwrap_or_default();
     Ok(Registration { id, job: alloc.state.job.clone(), service, address, port, checks })
+}
+
+/// The address of a service that has no port. Where Nomad gives Consul none, Consul fills in its own.
+fn node_address(context: &TaskContext, service: &Service) -> Option<IpAddr> {
+    let has_network = context.alloc.ports().any(|(request, _)| request.task == service.owner)
+        || (service.owner.is_none() && context.network_mode() != NetworkMode::Host);
+    let is_needed = service.provider == Provider::Nomad || (service.port.is_none() && has_network);
+    context.host.resources.pool.networks.get("default")?.address.filter(|_| is_needed)
+}
+
+fn check_id(parts: &[&str]) -> String {
+    format!("_nomad-check-{:016x}", digest(parts))
 }
 
 fn locate(

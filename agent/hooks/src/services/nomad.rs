@@ -6,6 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
 use taskward_model::job::service::Provider;
+use taskward_nomad::Error;
 use taskward_nomad::messages::workloads::{Deregister, Instance, Register};
 use taskward_runtime::blocking::aside;
 use taskward_runtime::records::{read_record, write_record};
@@ -52,7 +53,9 @@ pub async fn run(registry: &Services) {
         catalog.mark_unchanged();
         if let Err(error) = reconcile(registry, &mut noted, &mut sent).await {
             tracing::warn!("services may be out of date on the servers: {error:#}");
-            sent.clear();
+            if !is_refusal(&error) {
+                sent.clear();
+            }
             backoff.pause().await;
             continue;
         }
@@ -65,12 +68,26 @@ pub async fn run(registry: &Services) {
     }
 }
 
+/// Whether a server has answered, and said no.
+fn is_refusal(error: &anyhow::Error) -> bool {
+    matches!(error.downcast_ref(), Some(Error::Refused(_)))
+}
+
+/// A change that the servers refuse does not hold up the others. The last refusal is returned, so that it is tried again.
 async fn reconcile(registry: &Services, noted: &mut Ids, sent: &mut Vec<Instance>) -> Result<()> {
-    let (session, wanted) = (registry.clients.server().await, instances(registry, |_| true));
-    let ids: Ids = wanted.iter().map(|instance| (instance.namespace.clone(), instance.id.clone())).collect();
-    for (namespace, id) in noted.difference(&ids) {
+    let (session, mut wanted) = (registry.clients.server().await, instances(registry, |_| true));
+    let mut ids: Ids =
+        wanted.iter().map(|instance| (instance.namespace.clone(), instance.id.clone())).collect();
+    let mut outcome = Ok(());
+    // From Nomad 2.0.1 a node is denied a service that does not exist, since the servers cannot tell whose it was.
+    let is_gone = |error: &Error| error.is_unknown_service() || error.is_denial();
+    for (namespace, id) in noted.difference(&ids.clone()) {
         match session.call(&Deregister { id, namespace }, TIMEOUT).await {
-            Err(error) if error.downcast_ref().is_some_and(taskward_nomad::Error::is_unknown_service) => {}
+            Err(error) if error.downcast_ref().is_some_and(is_gone) => {}
+            Err(error) if is_refusal(&error) => {
+                ids.insert((namespace.clone(), id.clone()));
+                outcome = Err(error.context(format!("remove {id}")));
+            }
             other => _ = other?,
         }
     }
@@ -80,11 +97,23 @@ async fn reconcile(registry: &Services, noted: &mut Ids, sent: &mut Vec<Instance
         aside(move || write_record(&path, &text)).await?.unwrap_or_else(|error| tracing::warn!("{error}"));
         *noted = ids;
     }
+
     let known: BTreeMap<_, _> = sent.iter().map(|instance| (&instance.id, instance)).collect();
     let services: Vec<_> = wanted.iter().filter(|it| known.get(&it.id) != Some(it)).cloned().collect();
-    if !services.is_empty() {
-        session.call(&Register { services: &services }, TIMEOUT).await?;
+    // The servers take a batch whole or not at all, so one that they refuse is halved until the cause stands alone.
+    let mut batches = vec![&services[..]];
+    while let Some(services) = batches.pop().filter(|batch| !batch.is_empty()) {
+        match (session.call(&Register { services }, TIMEOUT).await, services) {
+            (Err(error), [refused]) if is_refusal(&error) => {
+                wanted.retain(|it| it.id != refused.id);
+                outcome = Err(error.context(format!("register {}", refused.id)));
+            }
+            (Err(error), _) if is_refusal(&error) => {
+                batches.extend(services.chunks(services.len().div_ceil(2)))
+            }
+            (other, _) => _ = other?,
+        }
     }
     *sent = wanted;
-    Ok(())
+    outcome
 }

@@ -5,6 +5,7 @@ use std::sync::LazyLock;
 
 use anyhow::Result;
 use reqwest::Client;
+use reqwest::redirect::Policy;
 use taskward_config::Endpoint;
 use taskward_model::job::service::{Probe, Status};
 use taskward_model::time::Span;
@@ -18,6 +19,8 @@ use tokio::time::timeout;
 use super::Target;
 use super::checks::{CheckContext, CheckOutcome};
 use crate::{script, web};
+
+const MAX_REDIRECTS: usize = 10;
 
 static CONNECTIONS: LazyLock<Budget> = LazyLock::new(|| Budget::of_descriptors(1, 4096).with_rate(1000));
 
@@ -35,12 +38,12 @@ pub(super) async fn probe(
         probe => {
             let _permit = CONNECTIONS.take_or_report(&context.alloc.family(), report_wait).await;
             let attempt = match probe {
-                Probe::Http { is_tls, method, path, headers, body } => {
-                    let client = Box::pin(client(*is_tls && !check.skips_tls_check)).await;
+                Probe::Http { protocol, method, path, headers, body } => {
+                    let client = Box::pin(client(protocol == "https" && !check.skips_tls_check)).await;
                     let client = client.inspect_err(|error| tracing::warn!("run a check: {error:#}")).ok()?;
                     timeout(
                         check.timeout,
-                        Box::pin(request(client, method, url(*is_tls, address, path), headers, body)),
+                        Box::pin(request(client, method, url(protocol, address, path), headers, body)),
                     )
                     .await
                 }
@@ -67,6 +70,15 @@ async fn run_script(
     let name = || check.task.as_ref().map(ToString::to_string).unwrap_or_default();
     let task =
         context.task.as_ref().ok_or_else(|| exec::Error::NotRunning(context.alloc.state.id, name()))?;
+    // Even a group's script is interpolated for the task that it runs in.
+    let node = task.host.node();
+    let command: Vec<_> = {
+        let environment = command.iter().any(|word| word.contains("${")).then(|| task.environment(&node));
+        command
+            .iter()
+            .map(|word| environment.as_ref().map_or_else(|| word.clone(), |it| it.expand(word)))
+            .collect()
+    };
     let outcome = |(code, output): (u8, String)| {
         let status = match code {
             0 => Status::Passing,
@@ -75,7 +87,7 @@ async fn run_script(
         };
         CheckOutcome::new(status, &output)
     };
-    Ok(script::run(&context.drivers, task, command, check.timeout).await?.map(outcome))
+    Ok(script::run(&context.drivers, task, &command, check.timeout).await?.map(outcome))
 }
 
 async fn connect(address: &str) -> Result<CheckOutcome> {
@@ -98,13 +110,16 @@ async fn request(
     let request = request.header("Connection", "close").body(body.to_owned());
     let status = request.send().await.map_err(reqwest::Error::without_url)?.status();
     let verdict = if status.as_u16() < 400 { Status::Passing } else { Status::Critical };
-    Ok(CheckOutcome::new(verdict, &format!("it answers {status}")))
+    Ok(CheckOutcome {
+        status_code: status.as_u16(),
+        ..CheckOutcome::new(verdict, &format!("it answers {status}"))
+    })
 }
 
-pub(super) fn url(is_tls: bool, address: &str, path: &str) -> String {
+pub(super) fn url(protocol: &str, address: &str, path: &str) -> String {
     format!(
         "{}://{address}/{}",
-        if is_tls { "https" } else { "http" },
+        if protocol == "https" { "https" } else { "http" },
         path.strip_prefix('/').unwrap_or(path)
     )
 }
@@ -114,6 +129,8 @@ async fn client(verifies: bool) -> Result<&'static Client> {
     let url = if verifies { "https" } else { "http" }.into();
     let endpoint = Endpoint { url, skips_tls_check: !verifies, ..Endpoint::default() };
     CLIENTS[usize::from(verifies)]
-        .get_or_try_init(async || aside(move || web::client(&endpoint)).await?)
+        .get_or_try_init(async || {
+            aside(move || web::client(&endpoint, Policy::limited(MAX_REDIRECTS))).await?
+        })
         .await
 }

@@ -20,12 +20,12 @@ struct Login {
 
 /// The token with which the task's templates read Consul.
 ///
-/// In a cluster the agent's own token is never used, since the servers run jobs for people who are not root here.
+/// In a cluster the agent's own token is used only if the operator says so, since the servers run jobs for people who
+/// are not root here.
 pub fn token(context: &TaskContext) -> Option<String> {
-    match context.host.config.cluster() {
-        Some(_) => context.hook_state().get(CONSUL_TOKEN),
-        None => context.host.config.consul.endpoint.token.clone(),
-    }
+    let (config, own) = (&context.host.config, context.hook_state().get::<Option<String>>(CONSUL_TOKEN));
+    let is_shared = config.cluster().is_none() || config.templates.shares_consul_token;
+    own.or_else(|| config.consul.endpoint.token.clone().filter(|_| is_shared))
 }
 
 pub(super) async fn run(hook: &HookContext) {

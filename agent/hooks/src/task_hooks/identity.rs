@@ -78,10 +78,7 @@ async fn provide(
     if let Some(file) = &identity.file {
         TaskPath::new(context, file)?.write(token.clone(), 0o644, (None, None)).await?;
     }
-    let variable = identity
-        .name
-        .as_ref()
-        .map_or("NOMAD_TOKEN".into(), |name| format!("NOMAD_TOKEN_{}", name.replace('-', "_")));
+    let variable = identity.name.as_ref().map_or("NOMAD_TOKEN".into(), |name| format!("NOMAD_TOKEN_{name}"));
     hook_state
         .export(hook.hook_id, &identity.in_env.then(|| (variable, token.clone())).into_iter().collect())?;
     hook.deliver(&token, Runs::All).await;

@@ -1,15 +1,17 @@
-//! The hooks that give a task its identities, its tokens and its templates.
+//! The hooks that give a task its identities, its tokens, its secrets and its templates.
 //!
 //! One [`HookRunner`] runs them from the task's first start until it is dead, across its restarts. A hook
 //! only writes, and tells the lifecycle what it wrote. What follows from a change is decided there.
 
 mod consul;
 mod identity;
+mod secret;
 mod source;
 pub mod templates;
 mod vault;
 
 use std::collections::BTreeMap;
+use std::ops::RangeBounds;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -21,7 +23,7 @@ use taskward_model::lifecycle::{Awaited, Input, Wait};
 use taskward_runtime::blocking::AbortOnDrop;
 use taskward_runtime::context::TaskContext;
 use taskward_runtime::crashes::{Subject, on_behalf_of};
-use taskward_runtime::digest::digest;
+use taskward_runtime::digest::digest_bytes;
 use taskward_runtime::error::StartError;
 use tokio::sync::watch;
 
@@ -39,12 +41,14 @@ pub enum State {
     /// It waits for something that the node is short of.
     Short(String),
     Failed(String),
+    /// It has failed, and starting again would not help.
+    Faulty(String),
     Ready(Runs),
 }
 
 impl State {
     fn has_failed(&self) -> bool {
-        matches!(self, Self::Failed(_))
+        matches!(self, Self::Failed(_) | Self::Faulty(_))
     }
 }
 
@@ -103,7 +107,11 @@ impl HookRunner {
         }
     }
 
-    /// Gives the hooks the context of a run that is about to start.
+    pub fn states(&self) -> watch::Receiver<States> {
+        self.states.clone()
+    }
+
+    /// Gives the hooks the context of a run whose files are in place. Templates wait for the first such call.
     pub fn serve(&self, context: TaskContext) -> watch::Receiver<States> {
         self.context.send_replace(context);
         self.states.clone()
@@ -116,6 +124,7 @@ impl HookContext {
             HookId::Identity(index) => identity::run(&self, index).await,
             HookId::VaultToken => vault::run(&self).await,
             HookId::ConsulToken => consul::run(&self).await,
+            HookId::Secret(index) => secret::run(&self, index).await,
             HookId::Template(index) => templates::run(&self, index).await,
         }
     }
@@ -128,6 +137,13 @@ impl HookContext {
         self.states.send_modify(|states| _ = states.insert(self.hook_id, state));
     }
 
+    /// Waits for the hooks before `first`, whose tokens this one may use.
+    async fn await_earlier(&self, first: HookId) {
+        let are_ready =
+            |states: &States| states.range(..first).all(|(_, state)| matches!(state, State::Ready(_)));
+        let _ = self.states.subscribe().wait_for(are_ready).await;
+    }
+
     /// Marks the hook as waiting, unless it has already delivered: its output stays valid for later runs.
     fn wait(&self, text: String) {
         if !matches!(self.states.borrow().get(&self.hook_id), Some(State::Ready(_))) {
@@ -136,34 +152,37 @@ impl HookContext {
     }
 
     /// Reports that the hook has written these contents, which are valid for `runs`.
-    async fn deliver(&self, contents: &str, runs: Runs) {
+    async fn deliver(&self, contents: &(impl AsRef<[u8]> + Sync), runs: Runs) {
         let context = self.context();
         // The digest is salted, since it is stored and the contents may be secret.
-        let digest = digest(&[&context.alloc.state.id.to_string(), contents]);
+        let digest = digest_bytes(&[context.alloc.state.id.to_string().as_bytes(), contents.as_ref()]);
         context.tell(Input::HookOutput(context.name.clone(), self.hook_id, digest)).await;
         self.set(State::Ready(runs));
     }
 }
 
-/// Returns once every hook has done its work for the run.
+/// Returns once these hooks have done their work for the run.
 pub async fn ready(
     context: &TaskContext,
     mut states: watch::Receiver<States>,
+    hooks: impl RangeBounds<HookId> + Copy,
 ) -> taskward_runtime::error::Result<()> {
     let is_ready = |state: &State| matches!(state, State::Ready(runs) if *runs >= Runs::UpTo(context.run));
-    let are_all_ready = |states: &States| states.values().all(is_ready);
+    let are_all_ready = |states: &States| states.range(hooks).all(|(_, state)| is_ready(state));
     loop {
         // This also keeps a wait that changes quickly from flooding the events.
         let _ = tokio::time::timeout(BRIEF, states.wait_for(are_all_ready)).await;
         let blocker = states
             .borrow_and_update()
-            .values()
+            .range(hooks)
+            .map(|(_, state)| state)
             .filter(|state| !is_ready(state))
             .min_by_key(|state| !state.has_failed())
             .cloned();
         match blocker {
             None => break,
             Some(State::Failed(cause)) => return Err(StartError::Hook(cause)),
+            Some(State::Faulty(cause)) => return Err(StartError::Faulty(cause)),
             Some(State::Waiting(text)) => {
                 context
                     .report_wait(Some(Wait {
@@ -183,6 +202,6 @@ pub async fn ready(
         }
     }
     context.report_wait(None).await;
-    context.tell(Input::UpToDate(context.name.clone(), context.run)).await;
+
     Ok(())
 }

@@ -5,18 +5,19 @@
 
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use taskward_model::ids::AllocId;
 use taskward_runtime::blocking::aside;
 use taskward_runtime::context::TaskContext;
 use taskward_runtime::records::{read_record, write_record};
-use taskward_runtime::task_path::TaskPath;
 use taskward_supervisor::layout::Layout;
 
+use crate::lookups::file::File;
+
 pub(super) async fn read(context: &TaskContext, index: usize, path: &str) -> Result<String> {
-    let (place, task) = (TaskPath::new(context, path)?, context.id().task);
+    let (place, task) = (File::new(context, path)?, context.id().task);
     // The copy must last as long as the task's version of the file could, and a secret must stay off the disk.
-    let copy = match place.is_secret() {
+    let copy = match matches!(&place, File::OfTask(place) if place.is_secret()) {
         true => context.hook_state().path(&format!("source-{index}")),
         false => directory(&context.host.layout, context.alloc.state.id)
             .join(format!("{}.{index}.json", task.name)),
@@ -25,7 +26,7 @@ pub(super) async fn read(context: &TaskContext, index: usize, path: &str) -> Res
         if let Some(text) = read_record(&copy)? {
             return Ok(text);
         }
-        let text = place.contents()?;
+        let text = String::from_utf8(place.contents()?).ok().context("its `source` is not UTF-8")?;
         copy.parent().map_or(Ok(()), std::fs::create_dir_all)?;
         write_record(&copy, &serde_json::to_string(&text)?)?;
         Ok(text)

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use futures_util::future::select_all;
 use serde_json::Value;
 use taskward_model::environment::MAX_TOTAL;
@@ -20,6 +20,7 @@ use taskward_template::{Outcome, Query, Rendering, Request, read_env};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use super::{HookContext, Runs, State, consul, identity, source};
+use crate::lookups::file::File;
 use crate::lookups::{self, Credentials, Lookup};
 use crate::vault::VaultToken;
 
@@ -37,6 +38,11 @@ const RECHECK_ROOM: Duration = Duration::from_secs(10);
 
 type Watches = BTreeMap<Query, Lookup>;
 
+/// The template itself is at fault, and not the node.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+struct Fault(String);
+
 pub(super) async fn run(hook: &HookContext, index: usize) {
     let (mut contexts, mut vault_tokens, mut watches) =
         (hook.context.clone(), hook.vault_token.subscribe(), Watches::new());
@@ -47,11 +53,8 @@ pub(super) async fn run(hook: &HookContext, index: usize) {
     if template.once && has_rendered {
         return hook.set(State::Ready(Runs::All));
     }
-    // Wait for the earlier hooks, since the template may use their tokens.
-    let tokens = |states: &super::States| {
-        states.range(..HookId::Template(0)).all(|(_, state)| matches!(state, State::Ready(_)))
-    };
-    let _ = hook.states.subscribe().wait_for(tokens).await;
+    let _ = contexts.changed().await;
+    hook.await_earlier(HookId::Template(0)).await;
     loop {
         let context = contexts.borrow_and_update().clone();
         vault_tokens.mark_unchanged();
@@ -66,8 +69,10 @@ pub(super) async fn run(hook: &HookContext, index: usize) {
                     return hook.set(State::Ready(Runs::All));
                 }
             }
-            // It is better to restart the task with the last rendering than not to restart it.
-            Ok(Some(_)) if has_rendered => hook.set(State::Ready(Runs::UpTo(context.run))),
+            // It is better to restart the task with the last rendering than not to restart it, unless the job says no.
+            Ok(Some(_)) if has_rendered && !context.task.restart.renders_templates => {
+                hook.set(State::Ready(Runs::UpTo(context.run)))
+            }
             Ok(Some(lack)) => hook
                 .set(State::Waiting(format!("{lack}, which the template {:?} uses", template.destination))),
             Err(error) if error.is::<NoRoom>() && !has_rendered => {
@@ -77,10 +82,10 @@ pub(super) async fn run(hook: &HookContext, index: usize) {
             Err(error) => {
                 let cause = format!("render the template {:?}: {error:#}", template.destination);
                 retry = Some(RETRY);
-                hook.set(if has_rendered {
-                    State::Ready(Runs::UpTo(context.run))
-                } else {
-                    State::Failed(cause.clone())
+                hook.set(match has_rendered {
+                    true => State::Ready(Runs::UpTo(context.run)),
+                    false if error.is::<Fault>() => State::Faulty(cause.clone()),
+                    false => State::Failed(cause.clone()),
                 });
                 if has_rendered {
                     context
@@ -92,7 +97,11 @@ pub(super) async fn run(hook: &HookContext, index: usize) {
                 }
             }
         }
-        let wait = if has_rendered { template.wait } else { Default::default() };
+        let wait = if has_rendered {
+            context.host.config.templates.wait_for(template.wait)
+        } else {
+            Default::default()
+        };
         tokio::select! {
             () = settled_change(&mut watches, wait) => {}
             Ok(()) = contexts.changed() => {}
@@ -127,14 +136,16 @@ async fn round(
         Source::File(path) => source::read(context, index, path).await?.into(),
     };
     let destination = TaskPath::new(context, &template.destination)?;
-    // A new Vault token needs new leases.
+    // A new Vault token needs new leases, and with `render_templates` so does a new run.
     let vault_token = hook.vault_token.borrow().clone();
-    watches.retain(
-        |_, Lookup { credentials, .. }| !matches!(credentials, Credentials::Vault(held, _) if Some(&*held) != vault_token.as_ref()),
-    );
+    let current = vault_token.as_ref().map(|token| for_vault(context, token));
+    watches.retain(|_, it| {
+        !matches!(it.credentials, Credentials::Vault(..)) || Some(&it.credentials) == current.as_ref()
+    });
     // The task uses these secrets until its file is replaced, so their leases are renewed whatever this rendering does.
     let (hook_state, in_file) = (context.hook_state(), format!("secrets-{index}"));
     let held: Vec<Query> = hook_state.get(&in_file);
+    let mut is_our_failure = false;
     let (outcome, used) = loop {
         let known = |(query, Lookup { answers, .. }): (&Query, &mut Lookup)| {
             Some((query.clone(), answers.borrow_and_update().value.clone()?))
@@ -142,10 +153,13 @@ async fn round(
         let answers: Vec<_> = watches.iter_mut().filter_map(known).collect();
         let Rendering { outcome, used } = match render(context, template, &text, &answers).await {
             Ok(rendering) => rendering,
-            Err(error) => Rendering {
-                outcome: Outcome::Failed(format!("{error:#}")),
-                used: watches.keys().cloned().collect(),
-            },
+            Err(error) => {
+                is_our_failure = true;
+                Rendering {
+                    outcome: Outcome::Failed(format!("{error:#}")),
+                    used: watches.keys().cloned().collect(),
+                }
+            }
         };
         // An incomplete rendering may still need queries that it has not reached yet, so keep every watch until then.
         if !matches!(outcome, Outcome::Unanswered(_)) {
@@ -168,19 +182,23 @@ async fn round(
         }
     };
     match outcome {
-        Outcome::Failed(cause) => bail!(cause),
+        Outcome::Failed(cause) if is_our_failure => bail!(cause),
+        Outcome::Failed(cause) => bail!(Fault(cause)),
         Outcome::Absent(query) => Ok(Some(format!("{query} to exist"))),
         Outcome::Unanswered(query) => {
             let trouble = watches.get(&query).and_then(|lookup| lookup.answers.borrow().trouble.clone());
             Ok(Some(trouble.map_or(query.to_string(), |trouble| format!("{query} ({trouble})"))))
         }
-        Outcome::Text(text) => {
+        Outcome::Rendered(text) => {
             ensure!(
                 !template.is_env || text.len() <= MAX_TOTAL,
                 "its variables come to more than {MAX_TOTAL} bytes, which is more than Linux takes"
             );
-            let variables =
-                template.is_env.then(|| read_env(&text)).transpose().map_err(|problem| anyhow!(problem))?;
+            let variables = template
+                .is_env
+                .then(|| read_env(&String::from_utf8_lossy(&text)))
+                .transpose()
+                .map_err(Fault)?;
             destination.write(text.clone(), template.mode, (template.uid, template.gid)).await?;
             variables.map_or(Ok(()), |variables| hook_state.export(hook.hook_id, &variables))?;
             watches.retain(|query, _| used.contains(query));
@@ -195,22 +213,40 @@ async fn round(
     }
 }
 
+fn for_vault(context: &TaskContext, token: &VaultToken) -> Credentials {
+    let run = if context.task.restart.renders_templates { context.run } else { 0 };
+    Credentials::Vault(token.clone(), context.hook_state(), run)
+}
+
 /// Chooses the credentials with which a query is made.
-async fn credentials(
+pub(super) async fn credentials(
     hook: &HookContext,
     context: &TaskContext,
     query: &Query,
     vault_token: Option<&VaultToken>,
 ) -> Result<Credentials> {
     Ok(match query {
-        Query::Key { .. } | Query::Tree { .. } | Query::Service { .. } | Query::Services { .. } => {
-            Credentials::Consul(consul::token(context))
+        Query::Key { .. }
+        | Query::Tree { .. }
+        | Query::Service { .. }
+        | Query::Services { .. }
+        | Query::Node { .. }
+        | Query::Nodes { .. }
+        | Query::Consul { .. }
+        | Query::Datacenters { .. } => Credentials::Consul(consul::token(context)),
+        Query::File { path }
+            if File::is_outside(context, path) && !context.host.config.templates.reads_host =>
+        {
+            bail!(Fault(format!("{path:?} is outside the task's directories; see `disable_file_sandbox`")))
         }
-        Query::Secret { .. } => {
-            let vault_token = vault_token.context("`secret` needs a `vault` block in the task")?;
-            Credentials::Vault(vault_token.clone(), context.hook_state())
+        Query::File { path } => Credentials::File(File::new(context, path)?),
+        Query::Secret { .. } | Query::Secrets { .. } => {
+            for_vault(context, vault_token.ok_or(Fault("`secret` needs a `vault` block in the task".into()))?)
         }
-        _ => Credentials::Workload(
+        Query::NomadService { .. }
+        | Query::NomadServices { .. }
+        | Query::Variable { .. }
+        | Query::Variables { .. } => Credentials::Workload(
             context.alloc.state.job.namespace.clone(),
             identity::default(hook, context).await,
         ),
@@ -227,9 +263,10 @@ async fn render(
     let call = async || {
         let request = Request {
             text: text.to_owned(),
-            delimiters: Some(template.delimiters.clone()),
+            delimiters: template.delimiters.clone(),
             error_on_missing_key: template.error_on_missing_key,
             environment: context.template_variables(),
+            denied: context.host.config.templates.denied_functions.clone(),
             answers: answers.iter().map(|(query, value)| (query.clone(), Value::clone(value))).collect(),
         };
         helper::call("render", &request, TIMEOUT).await

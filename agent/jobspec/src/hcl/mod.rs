@@ -1,5 +1,6 @@
 //! Turns a parsed HCL file into a job: first the variables, then the locals, then the `job` block.
 
+mod at_start;
 mod decode;
 mod dynamic;
 mod eval;
@@ -8,6 +9,7 @@ mod rules;
 mod type_expr;
 mod variables;
 
+pub use at_start::evaluate_at_start;
 use eval::Evaluator;
 pub(crate) use node::Node;
 

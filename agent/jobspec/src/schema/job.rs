@@ -114,6 +114,7 @@ const GROUP: Shape = shape(&[
     opt("Meta", "meta", PAIRS_EITHER_WAY),
     opt("Services", "service", Blocks(&SERVICE)),
     opt("ShutdownDelay", "shutdown_delay", Duration),
+    opt("MaxRunDuration", "max_run_duration", Duration),
     opt("StopAfterClientDisconnect", "stop_after_client_disconnect", Duration),
     opt("MaxClientDisconnect", "max_client_disconnect", Duration),
     opt("Scaling", "scaling", Block(&GROUP_SCALING)),
@@ -306,6 +307,7 @@ const CHANGE_SCRIPT: Shape = shape(&[
     opt("Args", "args", STRINGS),
     opt("Timeout", "timeout", Duration),
     opt("FailOnError", "fail_on_error", Bool),
+    opt("RunOnFirstRender", "run_on_first_render", Bool),
 ])
 .rule(Rule::ChangeScript);
 

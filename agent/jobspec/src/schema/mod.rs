@@ -1,4 +1,4 @@
-//! Nomad 1.11's job, as a table: each field's name in JSON and in HCL, and its type.
+//! Nomad's job, as a table: each field's name in JSON and in HCL, and its type.
 
 mod job;
 mod service;
@@ -166,4 +166,36 @@ impl Kind {
     pub fn is_attribute(self) -> bool {
         self.shape().is_none() && !matches!(self, Kind::Map(_, Form::Block))
     }
+}
+
+/// Removes the fields that the table lacks from a job that servers have sent. Returns the names of those that were set.
+pub fn take_unknown_fields(job: &mut serde_json::Value) -> Vec<String> {
+    let mut names = Vec::new();
+    take_unknown(job, &JOB, &mut names);
+    names.sort();
+    names.dedup();
+    names
+}
+
+fn take_unknown(block: &mut serde_json::Value, shape: &Shape, names: &mut Vec<String>) {
+    let Some(fields) = block.as_object_mut() else { return };
+    fields.retain(|name, value| {
+        let Some(field) = shape.json_fields().find(|field| field.json == name) else {
+            let is_set = !["null", "false", "0", "\"\"", "[]", "{}"].contains(&&*value.to_string());
+            let is_unknown = is_set && !shape.retired.contains(&&**name);
+            names.extend(is_unknown.then(|| name.clone()));
+            return !is_unknown;
+        };
+        match (field.kind, value) {
+            (Kind::Block(shape), block) => take_unknown(block, shape, names),
+            (Kind::Blocks(shape), serde_json::Value::Array(all)) => {
+                all.iter_mut().for_each(|it| take_unknown(it, shape, names))
+            }
+            (Kind::Keyed(shape), serde_json::Value::Object(all)) => {
+                all.values_mut().for_each(|it| take_unknown(it, shape, names))
+            }
+            _ => {}
+        }
+        true
+    });
 }

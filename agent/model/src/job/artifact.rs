@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::cursor::Cursor;
-use super::support::{check_rest, refuse};
+use super::support::check_rest;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Artifact {
@@ -26,18 +26,7 @@ pub(super) fn read(block: &Cursor<'_>) -> Artifact {
     ]);
     let source = block.at("GetterSource").text().or_else(|| block.invalid("an artifact needs a `source`"));
     let source = source.unwrap_or_default();
-    for kind in ["s3", "gcs", "hg", "smb", "file"] {
-        if source.strip_prefix(kind).is_some_and(|rest| rest.starts_with(':')) {
-            refuse(&block.at("GetterSource"), &format!("`{kind}` artifacts"));
-        }
-    }
-    if ["git@", "ssh:"].iter().any(|start| source.trim_start_matches("git::").starts_with(start)) {
-        refuse(&block.at("GetterSource"), "git over SSH");
-    }
     let options = block.at("GetterOptions");
-    for key in options.keys().filter(|key| *key == "sshkey" || key.starts_with("aws_")) {
-        refuse(&options.at(key), &format!("the artifact option `{key}`"));
-    }
     let is_file = match block.at("GetterMode").text().as_deref() {
         None | Some("any" | "dir") => false,
         Some("file") => true,

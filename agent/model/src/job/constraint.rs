@@ -18,6 +18,8 @@ pub struct Constraint {
     operand: String,
     right: String,
     test: Test,
+    /// Its limit on allocations counts those of all groups.
+    pub is_of_job: bool,
     /// The last two values that were compared, and the result.
     last: Memo<[Option<String>; 2], bool>,
 }
@@ -68,6 +70,7 @@ impl Constraint {
             check_attribute(operand, left)?;
         }
         Ok(Self {
+            is_of_job: false,
             left: left.into(),
             operand: operand.into(),
             right: right.into(),

@@ -17,6 +17,7 @@ pub enum HookId {
     Identity(usize),
     VaultToken,
     ConsulToken,
+    Secret(usize),
     Template(usize),
 }
 
@@ -34,6 +35,8 @@ pub struct Script {
     pub command: Vec<String>,
     pub timeout: Duration,
     pub fail_on_error: bool,
+    /// It also runs once when the task first starts.
+    pub runs_at_first_start: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -50,8 +53,8 @@ pub struct Template {
     pub is_env: bool,
     pub error_on_missing_key: bool,
     /// The minimum and maximum of `wait`: how long the inputs must be quiet before a new rendering, and the limit on
-    /// that.
-    pub wait: (Duration, Duration),
+    /// that. The node's configuration fills in what the job leaves out.
+    pub wait: (Option<Duration>, Option<Duration>),
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -71,6 +74,20 @@ pub struct Vault {
     pub on_change: OnChange,
 }
 
+/// Values that `${secret.<name>.<key>}` refers to. They are read once, before the task first starts.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Secret {
+    pub name: String,
+    pub path: String,
+    pub provider: SecretProvider,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum SecretProvider {
+    Nomad { namespace: Option<String> },
+    Vault { is_versioned: bool },
+}
+
 /// A workload identity. Only those that the task is given access to are listed.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Identity {
@@ -87,7 +104,11 @@ impl Task {
         let identities = (0..self.identities.len()).map(HookId::Identity);
         let token = self.vault.as_ref().map(|_| HookId::VaultToken);
         let consul = self.has_consul_identity.then_some(HookId::ConsulToken);
-        identities.chain(token).chain(consul).chain((0..self.templates.len()).map(HookId::Template))
+        identities
+            .chain(token)
+            .chain(consul)
+            .chain((0..self.secrets.len()).map(HookId::Secret))
+            .chain((0..self.templates.len()).map(HookId::Template))
     }
 
     /// The change mode for a hook's output, and its splay.
@@ -95,7 +116,7 @@ impl Task {
         match hook_id {
             HookId::Identity(index) => Some((&self.identities.get(index)?.on_change, Duration::ZERO)),
             HookId::VaultToken => Some((&self.vault.as_ref()?.on_change, Duration::ZERO)),
-            HookId::ConsulToken => Some((&OnChange::Nothing, Duration::ZERO)),
+            HookId::ConsulToken | HookId::Secret(_) => Some((&OnChange::Nothing, Duration::ZERO)),
             HookId::Template(index) => {
                 self.templates.get(index).map(|template| (&template.on_change, template.splay))
             }
@@ -108,6 +129,9 @@ impl Task {
                 format!("the template {:?}", template.destination)
             }
             HookId::Template(_) => "a template".into(),
+            HookId::Secret(index) => {
+                format!("the secret {:?}", self.secrets.get(index).map_or("", |secret| &secret.name))
+            }
             HookId::VaultToken => "the Vault token".into(),
             HookId::ConsulToken => "the Consul token".into(),
             HookId::Identity(_) => "the identity token".into(),
@@ -120,8 +144,8 @@ fn on_change(block: &Cursor<'_>, default: &str) -> OnChange {
     let read = match mode.text().as_deref().unwrap_or(default) {
         "noop" => Some(OnChange::Nothing),
         "restart" => Some(OnChange::Restart),
-        "signal" => (block.at("ChangeSignal").text())
-            .and_then(|name| Signal::named(&name.to_uppercase()).map(OnChange::Signal))
+        "signal" => Signal::named(&block.at("ChangeSignal").text().unwrap_or("SIGHUP".into()).to_uppercase())
+            .map(OnChange::Signal)
             .or_else(|| mode.invalid("this needs a `change_signal` like \"SIGHUP\"")),
         "script" => script
             .at("Command")
@@ -136,6 +160,7 @@ fn on_change(block: &Cursor<'_>, default: &str) -> OnChange {
                         .filter(|time| !time.is_zero())
                         .unwrap_or(Duration::from_secs(5)),
                     fail_on_error: script.at("FailOnError").is_set(),
+                    runs_at_first_start: script.at("RunOnFirstRender").is_set(),
                 })
             }),
         other => mode.invalid(format!(
@@ -177,7 +202,9 @@ fn template(block: &Cursor<'_>) -> Template {
     // An id of -1 leaves the owner unchanged.
     let id = |key, name| u32::try_from(block.at(key).number(name, -1..=i64::from(i32::MAX))?).ok();
     let delimiter = |key, default: &str| block.at(key).text().unwrap_or_else(|| default.into());
-    let quiet = block.at("Wait").at("Min").duration("min").unwrap_or_default();
+    let (least, most) =
+        (block.at("Wait").at("Min").duration("min"), block.at("Wait").at("Max").duration("max"));
+
     let template = Template {
         source: source.unwrap_or(Source::Text(String::new())),
         destination: (block.at("DestPath").text())
@@ -192,7 +219,7 @@ fn template(block: &Cursor<'_>) -> Template {
         delimiters: (delimiter("LeftDelim", "{{"), delimiter("RightDelim", "}}")),
         is_env: block.at("Envvars").is_set(),
         error_on_missing_key: block.at("ErrMissingKey").is_set(),
-        wait: (quiet, block.at("Wait").at("Max").duration("max").unwrap_or(quiet.saturating_mul(4))),
+        wait: (least, most),
     };
     if template.is_env && matches!(template.on_change, OnChange::Signal(_)) {
         block.invalid::<()>("a signal cannot change a task's environment; use `change_mode = \"restart\"`");
@@ -216,6 +243,38 @@ pub(super) fn vault(block: &Cursor<'_>) -> Option<Vault> {
         renews: !block.at("AllowTokenExpiration").is_set(),
         on_change: on_change(block, "restart"),
     })
+}
+
+pub(super) fn secrets(task: &Cursor<'_>) -> Vec<Secret> {
+    let read = |block: &Cursor<'_>| {
+        check_rest(block, &["Name", "Provider", "Path", "Config"]);
+        let required = |key: &str| {
+            block
+                .at(key)
+                .text()
+                .or_else(|| block.invalid(format!("a secret needs a `{}`", key.to_lowercase())))
+        };
+        let config = block.at("Config");
+        let provider = match &*required("Provider")? {
+            "nomad" => {
+                config.check_keys("the `nomad` provider", &["namespace"]);
+                SecretProvider::Nomad { namespace: config.at("namespace").text() }
+            }
+            "vault" if !task.at("Vault").is_set() => {
+                return block.invalid("this secret needs a `vault` block in its task");
+            }
+            "vault" => {
+                config.check_keys("the `vault` provider", &["engine"]);
+                SecretProvider::Vault { is_versioned: config.at("engine").value == "kv_v2" }
+            }
+            other => {
+                refuse(&block.at("Provider"), &format!("the secret provider {other:?}, which is a plugin"));
+                return None;
+            }
+        };
+        Some(Secret { name: required("Name")?, path: required("Path")?, provider })
+    };
+    task.at("Secrets").items().iter().filter_map(read).collect()
 }
 
 pub(super) fn has_consul_identity(task: &Cursor<'_>) -> bool {

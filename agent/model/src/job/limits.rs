@@ -1,15 +1,12 @@
 //! The limits on one job, which bound the work and the memory that it can cost the node.
 //!
 //! [`check_counts`] comes before the job is read, since reading takes longer than the job's size if these are not
-//! bounded. [`check_sizes`] comes after, and measures what interpolation makes of each task.
+//! bounded. The `size` module comes after, and measures what interpolation makes of each task.
 
 use serde_json::{Value, json};
 
 use super::cursor::Cursor;
 use super::support::refuse;
-use super::{Group, Job, Severity, Task};
-use crate::environment::{self, Environment, Variables};
-use crate::ids::TaskName;
 
 /// This is within the capacity of the BPF map of exit slots.
 pub const MAX_TASKS: u64 = 10_000;
@@ -31,13 +28,6 @@ pub const MAX_CONSTRAINT_BYTES: u64 = 4_096;
 pub const MAX_CRONS: u64 = 32;
 /// Names go into URLs, events and every task's environment.
 pub const MAX_NAME_BYTES: u64 = 1_024;
-pub const MAX_GROUP_BYTES: u64 = 16 << 20;
-pub const MAX_JOB_BYTES: u64 = 128 << 20;
-/// What a variable or a string costs beyond its text.
-const ITEM_BYTES: u64 = 64;
-/// Each port gives every task of its group this many variables, at most.
-const VARIABLES_FOR_PORT: u64 = 10;
-
 /// Returns whether `found` is within the limit.
 fn limit(place: &Cursor<'_>, found: u64, most: u64, what: &str) -> bool {
     if found > most {
@@ -144,79 +134,6 @@ fn limit_lists(place: &Cursor<'_>) {
     if limit(place, count(place.value), MAX_LIST, "items in a list") {
         let fields = place.keys().filter(|&key| place.value[key].is_array() || place.value[key].is_object());
         fields.map(|key| place.at(key)).chain(place.items()).for_each(|inner| limit_lists(&inner));
-    }
-}
-
-/// Stops at the first excess, so its own work is bounded by the limits too.
-pub(super) fn check_sizes(job: &Job, root: &Cursor<'_>) {
-    let mut job_bytes = 0;
-    for (group, written) in job.groups.iter().zip(root.at("TaskGroups").items()) {
-        let Some(bytes) = group_bytes(group, &written) else { return };
-        job_bytes += bytes * u64::from(group.count.max(1));
-        if job_bytes > MAX_JOB_BYTES {
-            return too_large(&written, "all of a job's allocations", MAX_JOB_BYTES);
-        }
-    }
-}
-
-/// `None` if the group is too large, which has then been reported.
-fn group_bytes(group: &Group, written: &Cursor<'_>) -> Option<u64> {
-    let for_port = |label: &String| VARIABLES_FOR_PORT * (ITEM_BYTES + label.len() as u64);
-    let ports: u64 = group.ports.iter().map(|port| for_port(&port.label)).sum();
-    let mut bytes = 0;
-    for place in written.at("Tasks").items() {
-        let name = TaskName(place.at("Name").text().unwrap_or_default());
-        let Some(task) = group.tasks.get(&name) else { continue };
-        let own =
-            ["Config", "Services", "Artifacts", "VolumeMounts", "Templates"].map(|key| &place.value[key]);
-        // The group's own services are interpolated with the environment of its first task.
-        let shared = (group.tasks.keys().next() == Some(&name)).then(|| &written.value["Services"]);
-        match task_bytes(task, own.into_iter().chain(shared)) {
-            Ok(own) => bytes += own + ports,
-            Err(error) => {
-                place.report(Severity::Unsupported, error.to_string(), Some(ADVICE));
-                return None;
-            }
-        }
-        if bytes > MAX_GROUP_BYTES {
-            too_large(written, "one allocation", MAX_GROUP_BYTES);
-            return None;
-        }
-    }
-    Some(bytes)
-}
-
-const ADVICE: &str =
-    "put large values in a `template`, and remember that all `meta` goes into each task's environment";
-
-fn too_large(place: &Cursor<'_>, what: &str, most: u64) {
-    let message = format!(
-        "the environments, configs and services of {what} come to more than the limit of {} MiB",
-        most >> 20
-    );
-    place.report(Severity::Unsupported, message, Some(ADVICE));
-}
-
-fn task_bytes<'a>(task: &Task, parts: impl Iterator<Item = &'a Value>) -> Result<u64, environment::Error> {
-    let no_facts = Variables::new();
-    let environment = Environment::from_job_alone(task, &no_facts);
-    let variables =
-        environment.variables.iter().map(|(name, value)| ITEM_BYTES + (name.len() + value.len()) as u64);
-    let bytes = variables.chain(parts.map(|part| expanded_bytes(part, &environment))).sum();
-    environment.check().map(|_| bytes)
-}
-
-fn expanded_bytes(value: &Value, environment: &Environment<'_>) -> u64 {
-    match value {
-        Value::String(text) if !text.is_empty() => ITEM_BYTES + environment.expand(text).len() as u64,
-        Value::Array(items) => items.iter().map(|item| expanded_bytes(item, environment)).sum(),
-        // A template's text is not interpolated, and its allocations share one copy.
-        Value::Object(fields) => fields
-            .iter()
-            .filter(|(key, _)| *key != "EmbeddedTmpl")
-            .map(|(_, field)| expanded_bytes(field, environment))
-            .sum(),
-        _ => 0,
     }
 }
 

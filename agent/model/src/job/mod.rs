@@ -4,7 +4,7 @@ mod artifact;
 mod capabilities;
 pub mod child;
 mod constraint;
-mod cursor;
+pub(crate) mod cursor;
 pub mod docker;
 mod driver;
 mod hooks;
@@ -13,7 +13,7 @@ mod memo;
 mod meta;
 mod network;
 mod policy;
-mod read;
+pub(crate) mod read;
 mod schedule;
 pub mod service;
 mod signal;
@@ -29,7 +29,9 @@ pub use artifact::Artifact;
 pub use capabilities::{Capabilities, CapabilityChange};
 pub use constraint::Constraint;
 pub use driver::{Command, DriverConfig, DriverName};
-pub use hooks::{CONSUL_IDENTITY, HookId, Identity, OnChange, Script, Source, Template, Vault};
+pub use hooks::{
+    CONSUL_IDENTITY, HookId, Identity, OnChange, Script, Secret, SecretProvider, Source, Template, Vault,
+};
 pub use meta::Meta;
 pub use network::{Dns, Network, NetworkMode, PortRequest};
 pub use policy::{Growth, Parameters, Periodic, Reschedule, Update};
@@ -38,7 +40,7 @@ pub use signal::Signal;
 pub use volume::{Propagation, Volume, VolumeMount};
 
 use crate::ids::{GroupName, JobKey, TaskName};
-use crate::time::Wall;
+use crate::time::{Span, Wall};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Job {
@@ -71,6 +73,10 @@ pub struct Group {
     pub update: Option<Update>,
     pub reschedule: Option<Reschedule>,
     pub shutdown_delay: Duration,
+    /// How long after its creation an allocation is stopped.
+    pub max_run_duration: Option<Duration>,
+    /// That of the job and the group.
+    pub meta: Meta,
     /// A replacement takes over its predecessor's data.
     pub sticky: bool,
     /// The size of `ephemeral_disk`.
@@ -92,6 +98,7 @@ pub struct Task {
     pub mounts: Vec<VolumeMount>,
     pub artifacts: Vec<Artifact>,
     pub templates: Vec<Template>,
+    pub secrets: Vec<Secret>,
     pub vault: Option<Vault>,
     pub identities: Vec<Identity>,
     pub has_consul_identity: bool,
@@ -174,6 +181,8 @@ pub struct RestartPolicy {
     pub interval: Duration,
     pub delay: Duration,
     pub mode: RestartMode,
+    /// Templates get new secrets for each restart.
+    pub renders_templates: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -271,6 +280,23 @@ impl Task {
         !self.sidecar && (self.hook != Hook::Main || kind.runs_to_completion())
     }
 
+    /// A warning, if a node with this `max_kill_timeout` gives the task less time than it asks for.
+    pub fn warn_of_kill_timeout(&self, most: Duration, pointer: &str) -> Option<Finding> {
+        (self.kill_timeout > most).then(|| Finding {
+            severity: Severity::Warning,
+            pointer: format!("{pointer}/KillTimeout"),
+            message: format!(
+                "a `kill_timeout` of {} is cut to the node's `max_kill_timeout` of {}",
+                Span(self.kill_timeout),
+                Span(most)
+            ),
+            help: Some(
+                "raise `max_kill_timeout` in the agent's `client` block, unless it is raised there already"
+                    .into(),
+            ),
+        })
+    }
+
     /// Whether the two tasks would run the same process, so that an update needs no restart.
     pub fn runs_the_same_as(&self, other: &Self) -> bool {
         let Self { restart, kill_signal, kill_timeout, shutdown_delay, leader, .. } = *self;
@@ -296,21 +322,9 @@ impl Job {
         self.periodic.is_some() || self.parameters.is_some()
     }
 
-    /// Reads Nomad's JSON form. The job may be run only if no finding is worse than a warning.
-    pub fn read(json: &serde_json::Value) -> (Self, Vec<Finding>) {
-        read::new_job(json)
-    }
-
     /// Reads a job that was accepted earlier. The rules and limits of a later release must not reject it.
     pub fn read_stored(json: &serde_json::Value) -> Self {
         read::stored_job(json)
-    }
-
-    /// Checks only the limits on sizes, for a dispatched job whose parent was accepted with less `meta`.
-    pub fn check_sizes(&self, json: &serde_json::Value) -> Vec<Finding> {
-        let findings = std::cell::RefCell::default();
-        limits::check_sizes(self, &cursor::Cursor::root(json, &findings));
-        findings.take()
     }
 
     /// Does the slow parts of planning ahead of time, so that the planner finds their results remembered.
@@ -329,6 +343,22 @@ impl Job {
             |pointer: &str| json.pointer(pointer).is_some_and(|name| drivers.iter().any(|it| name == it));
         findings.retain(|finding| !(finding.pointer.ends_with("/Driver") && names_one(&finding.pointer)));
         (job, findings)
+    }
+
+    /// Each task with its place in `written`, the JSON that the job was read from.
+    pub fn tasks_at<'a>(
+        &'a self,
+        written: &'a serde_json::Value,
+    ) -> impl Iterator<Item = (String, &'a Task)> {
+        self.groups.iter().enumerate().flat_map(move |(at, group)| {
+            let tasks = written["TaskGroups"][at]["Tasks"].as_array().into_iter().flatten().enumerate();
+            tasks.filter_map(move |(number, task)| {
+                Some((
+                    format!("/TaskGroups/{at}/Tasks/{number}"),
+                    &**group.tasks.get(&TaskName(task["Name"].as_str()?.into()))?,
+                ))
+            })
+        })
     }
 
     pub fn group(&self, name: &GroupName) -> Option<&Group> {

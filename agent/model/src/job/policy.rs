@@ -177,11 +177,14 @@ pub(super) fn reschedule(blocks: [Cursor<'_>; 2], kind: Kind) -> Option<Reschedu
     Some(policy)
 }
 
-pub(super) fn constraints(owner: &Cursor<'_>) -> Vec<Arc<Constraint>> {
+pub(super) fn constraints(owner: &Cursor<'_>, is_of_job: bool) -> Vec<Arc<Constraint>> {
     let read = |item: &Cursor<'_>| {
         let [left, operand, right] =
             ["LTarget", "Operand", "RTarget"].map(|key| item.at(key).text().unwrap_or_default());
-        Constraint::new(&left, &operand, &right).map_or_else(|error| item.invalid(error.to_string()), Some)
+        let mut constraint = Constraint::new(&left, &operand, &right)
+            .map_or_else(|error| item.invalid(error.to_string()), Some)?;
+        constraint.is_of_job = is_of_job;
+        Some(constraint)
     };
     owner.at("Constraints").items().iter().filter_map(read).map(Arc::new).collect()
 }

@@ -21,7 +21,8 @@ const MIN_MEMORY_MB: u32 = 10;
 
 const DEFAULT_DISK_MB: u32 = 300;
 
-pub fn new_job(json: &serde_json::Value) -> (Job, Vec<Finding>) {
+/// `check_sizes` is called only for a job that is within the limits on counts.
+pub fn new_job(json: &serde_json::Value, check_sizes: fn(&Job, &Cursor<'_>)) -> (Job, Vec<Finding>) {
     let findings = RefCell::default();
     let root = Cursor::root(json, &findings);
     limits::check_counts(&root);
@@ -29,7 +30,7 @@ pub fn new_job(json: &serde_json::Value) -> (Job, Vec<Finding>) {
         return (stored_job(&limits::outline(json)), findings.take());
     }
     let job = job(&root);
-    limits::check_sizes(&job, &root);
+    check_sizes(&job, &root);
     (job, findings.take())
 }
 
@@ -74,7 +75,7 @@ fn job(job: &Cursor<'_>) -> Job {
         kind,
         name: job.at("Name").text().unwrap_or_else(|| id.clone()),
         meta: Meta::default().with(job.at("Meta").text_map()),
-        constraints: policy::constraints(job),
+        constraints: policy::constraints(job, true),
     };
     let groups = named(job, "TaskGroups", "group", |name, cursor| group(name, cursor, job, &shared));
     Job {
@@ -123,7 +124,7 @@ fn group(name: String, group: &Cursor<'_>, job: &Cursor<'_>, shared: &Shared) ->
     #[rustfmt::skip]
     check_rest(group, &[
         "Name", "Count", "Meta", "Networks", "RestartPolicy", "Tasks", "Constraints", "Update",
-        "ReschedulePolicy", "ShutdownDelay", "EphemeralDisk", "Volumes", "Services", "Consul",
+        "ReschedulePolicy", "ShutdownDelay", "EphemeralDisk", "Volumes", "Services", "Consul", "MaxRunDuration",
     ]);
     check_consul(group);
     let most = if matches!(kind, Kind::System | Kind::Sysbatch) { 1 } else { u32::MAX };
@@ -131,8 +132,10 @@ fn group(name: String, group: &Cursor<'_>, job: &Cursor<'_>, shared: &Shared) ->
 
     let (attempts, minutes) = if kind.runs_to_completion() { (3, 24 * 60) } else { (2, 30) };
     let (interval, delay) = (Duration::from_mins(minutes), Duration::from_secs(15));
-    let default = RestartPolicy { attempts, interval, delay, mode: RestartMode::Fail };
+    let default =
+        RestartPolicy { attempts, interval, delay, mode: RestartMode::Fail, renders_templates: false };
     let restart = restart_policy(&group.at("RestartPolicy"), default);
+    check_restart_policy(&group.at("RestartPolicy"), restart);
 
     let meta = shared.meta.with(group.at("Meta").text_map());
     let volumes = volume::volumes(&group.at("Volumes"));
@@ -147,10 +150,7 @@ fn group(name: String, group: &Cursor<'_>, job: &Cursor<'_>, shared: &Shared) ->
     }
     if tasks.iter().filter(|(_, task)| task.leader).count() > 1 {
         group.invalid::<()>("only one task of a group can be its leader");
-    } else if !tasks.is_empty() && tasks.iter().all(|(_, task)| task.hook != Hook::Main) {
-        group.invalid::<()>("this group has no main task: each has a `lifecycle` block");
     }
-
     let disk = group.at("EphemeralDisk");
     check_rest(&disk, &["Sticky", "Migrate", "SizeMB"]);
     let disk_mb =
@@ -158,7 +158,7 @@ fn group(name: String, group: &Cursor<'_>, job: &Cursor<'_>, shared: &Shared) ->
     let own = [group.clone()]
         .into_iter()
         .chain(group.at("Tasks").items())
-        .flat_map(|owner| policy::constraints(&owner));
+        .flat_map(|owner| policy::constraints(&owner, false));
     Group {
         name: GroupName(name),
         count: count.unwrap_or(1),
@@ -168,6 +168,8 @@ fn group(name: String, group: &Cursor<'_>, job: &Cursor<'_>, shared: &Shared) ->
         shutdown_delay: group.at("ShutdownDelay").duration("shutdown_delay").unwrap_or_default(),
         sticky: disk.at("Sticky").is_set() || disk.at("Migrate").is_set(),
         disk_mb: disk_mb.unwrap_or(DEFAULT_DISK_MB),
+        max_run_duration: max_run_duration(&group.at("MaxRunDuration"), kind),
+        meta,
         is_stand_in: false,
         services: service::read(group, &shared.name, &ports),
         network,
@@ -181,7 +183,7 @@ fn restart_policy(block: &Cursor<'_>, outer: RestartPolicy) -> RestartPolicy {
     if !block.is_set() {
         return outer;
     }
-    check_rest(block, &["Attempts", "Interval", "Delay", "Mode"]);
+    check_rest(block, &["Attempts", "Interval", "Delay", "Mode", "RenderTemplates"]);
     let mode = block.at("Mode").text().and_then(|mode| match &*mode {
         "fail" => Some(RestartMode::Fail),
         "delay" => Some(RestartMode::Delay),
@@ -189,14 +191,20 @@ fn restart_policy(block: &Cursor<'_>, outer: RestartPolicy) -> RestartPolicy {
             block.at("Mode").invalid(format!("the restart mode must be \"fail\" or \"delay\", not {mode:?}"))
         }
     });
-    let policy = RestartPolicy {
+    RestartPolicy {
         attempts: block.at("Attempts").number("attempts", 0..=u32::MAX).unwrap_or(outer.attempts),
         interval: block.at("Interval").duration("interval").unwrap_or(outer.interval),
         delay: block.at("Delay").duration("delay").unwrap_or(outer.delay),
         mode: mode.unwrap_or(outer.mode),
-    };
+        renders_templates: block.at("RenderTemplates").value.as_bool().unwrap_or(outer.renders_templates),
+    }
+}
 
-    let RestartPolicy { attempts, interval, delay, mode } = policy;
+/// As in Nomad, only a group's policy has to meet these rules.
+fn check_restart_policy(
+    block: &Cursor<'_>,
+    RestartPolicy { attempts, interval, delay, mode, .. }: RestartPolicy,
+) {
     let invalid = |message: String, help| block.report(Severity::Invalid, message, Some(help));
     if attempts == 0 && mode == RestartMode::Delay {
         invalid(
@@ -209,7 +217,27 @@ fn restart_policy(block: &Cursor<'_>, outer: RestartPolicy) -> RestartPolicy {
         let message = format!("{attempts} restarts {} apart do not fit in {}", Span(delay), Span(interval));
         invalid(message, "raise `interval`, or lower `attempts` or `delay`");
     }
-    policy
+}
+
+fn max_run_duration(field: &Cursor<'_>, kind: Kind) -> Option<Duration> {
+    match field.duration("max_run_duration")? {
+        Duration::ZERO => field.invalid("`max_run_duration` must be above zero"),
+        _ if !kind.runs_to_completion() => {
+            field.invalid("only a batch or sysbatch job can have `max_run_duration`")
+        }
+        limit => Some(limit),
+    }
+}
+
+fn kill_timeout(field: &Cursor<'_>) -> Duration {
+    let timeout = field.duration("kill_timeout").unwrap_or(Duration::from_secs(5));
+    if (Duration::from_nanos(1)..Duration::from_millis(1)).contains(&timeout) {
+        let nanos = timeout.as_nanos();
+        let message =
+            format!("a `kill_timeout` of {nanos} is {nanos} nanoseconds, so the task is killed at once");
+        field.report(Severity::Warning, message, Some(&format!("for seconds, write \"{nanos}s\"")));
+    }
+    timeout
 }
 
 fn task_name(name: String, task: &Cursor<'_>) -> TaskName {
@@ -230,7 +258,7 @@ fn task(task: &Cursor<'_>, restart: RestartPolicy, meta: &Meta, volumes: &BTreeM
     check_rest(task, &[
         "Name", "Driver", "Config", "User", "Env", "Meta", "Resources", "RestartPolicy", "KillSignal",
         "KillTimeout", "LogConfig", "Identity", "Constraints", "Lifecycle", "Leader", "ShutdownDelay",
-        "DispatchPayload", "VolumeMounts", "Artifacts", "Templates", "Vault", "Identities", "Services", "Consul",
+        "DispatchPayload", "VolumeMounts", "Artifacts", "Templates", "Vault", "Identities", "Services", "Consul", "Secrets",
     ]);
     check_consul(task);
 
@@ -257,6 +285,7 @@ fn task(task: &Cursor<'_>, restart: RestartPolicy, meta: &Meta, volumes: &BTreeM
         mounts: volume::mounts(&task.at("VolumeMounts"), &driver, volumes),
         artifacts: task.at("Artifacts").items().iter().map(artifact::read).collect(),
         templates: hooks::templates(&task.at("Templates")),
+        secrets: hooks::secrets(task),
         vault: hooks::vault(&task.at("Vault")),
         identities: hooks::identities(task),
         has_consul_identity: hooks::has_consul_identity(task),
@@ -273,7 +302,7 @@ fn task(task: &Cursor<'_>, restart: RestartPolicy, meta: &Meta, volumes: &BTreeM
         restart: restart_policy(&task.at("RestartPolicy"), restart),
         kill_signal: kill_signal.unwrap_or(default_signal),
         names_kill_signal: kill_signal.is_some(),
-        kill_timeout: task.at("KillTimeout").duration("kill_timeout").unwrap_or(Duration::from_secs(5)),
+        kill_timeout: kill_timeout(&task.at("KillTimeout")),
         logs: logs(&task.at("LogConfig")),
     }
 }

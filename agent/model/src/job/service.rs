@@ -60,11 +60,11 @@ pub struct Check {
     pub for_consul: ConsulOptions,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize)]
 pub enum Probe {
     Tcp,
     Http {
-        is_tls: bool,
+        protocol: String,
         method: String,
         path: String,
         headers: BTreeMap<String, Vec<String>>,
@@ -298,7 +298,7 @@ fn probe(block: &Cursor<'_>, provider: Provider) -> Option<Probe> {
     match (&*text("Type").to_lowercase(), provider) {
         ("tcp", _) => Some(Probe::Tcp),
         ("http", _) => Some(Probe::Http {
-            is_tls: text("Protocol") == "https",
+            protocol: text("Protocol"),
             method: block.at("Method").text().unwrap_or_else(|| "GET".into()),
             path: block.at("Path").text().or_else(|| block.invalid("an HTTP check needs a `path`"))?,
             headers: block

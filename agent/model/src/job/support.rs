@@ -13,7 +13,6 @@ const INERT: &[&str] = &[
     "ModifyIndex",
     "NomadTokenID",
     "Priority",
-    "RenderTemplates",
     "Stable",
     "Status",
     "StatusDescription",
@@ -46,7 +45,6 @@ const FILE_NAMES: &[(&str, &str)] = &[
     ("CSIPluginConfig", "csi_plugin"),
     ("Devices", "device"),
     ("ScalingPolicies", "scaling"),
-    ("Secrets", "secret"),
 ];
 
 /// Reports every field of the object that is set and is not among those `used`.

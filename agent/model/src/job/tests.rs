@@ -23,7 +23,10 @@ fn defaults_are_nomads() {
         assert_eq!(findings, []);
         let (interval, delay) = (Duration::from_secs(interval), Duration::from_secs(15));
         let task = only_task(&job);
-        assert_eq!(task.restart, RestartPolicy { attempts, interval, delay, mode: RestartMode::Fail });
+        assert_eq!(
+            task.restart,
+            RestartPolicy { attempts, interval, delay, mode: RestartMode::Fail, renders_templates: false }
+        );
         assert_eq!((task.kill_signal, task.kill_timeout), (Signal(2), Duration::from_secs(5)));
         assert_eq!((job.groups[0].count, task.logs), (1, Some(Logs { max_files: 10, max_file_mb: 10 })));
     }
@@ -44,14 +47,6 @@ fn each_problem_is_named_at_its_place() {
     let cases = [
         (TASK, "Driver", json!("qemu"), Unsupported, "/Driver", "the \"qemu\" driver"),
         (TASK, "Templates", json!([{"EmbeddedTmpl": "x"}]), Invalid, "/Templates/0", "`destination`"),
-        (
-            TASK,
-            "Artifacts",
-            json!([{"GetterSource": "s3::x"}]),
-            Unsupported,
-            "/Artifacts/0/GetterSource",
-            "`s3`",
-        ),
         (
             TASK,
             "Services",
@@ -99,7 +94,7 @@ fn each_problem_of_a_docker_config_is_named_at_its_place() {
     for (key, value, place, text) in [
         ("image", json!("../x"), "/image", "not the name of an image"),
         ("imag", json!("x"), "/imag", "no setting `imag`"),
-        ("load", json!("x.tar"), "/load", "does not support docker's `load`"),
+        ("isolation", json!("hyperv"), "/isolation", "does not support docker's `isolation`"),
         ("command", json!("sleep 1"), "/command", "one word"),
         ("ports", json!(["http"]), "/ports", "labelled \"http\""),
         ("port_map", json!([{"http": 80}]), "/port_map", "own `network` block"),

@@ -94,6 +94,9 @@ pub struct AllocState {
     pub stop: Option<String>,
     /// When its tasks were first told to end. The group's `shutdown_delay` runs from here.
     pub halted: Option<Instant>,
+    /// It has outlasted its group's `max_run_duration`.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_timed_out: bool,
     pub health: Health,
     /// Since when all of the checks have passed. A new agent determines this again.
     #[serde(skip)]
@@ -148,6 +151,7 @@ impl Alloc {
             created: now.wall,
             stop: None,
             halted: None,
+            is_timed_out: false,
             health: Health::Undecided(now.instant),
             passing: None,
             failures,
@@ -256,14 +260,12 @@ impl Alloc {
 
     pub fn client_status(&self) -> ClientStatus {
         let any = |test: fn(&TaskState) -> bool| self.state.tasks.values().any(test);
-        if any(TaskState::has_failed) {
-            ClientStatus::Failed
-        } else if any(TaskState::is_running) {
-            ClientStatus::Running
-        } else if any(|task| !task.is_dead()) {
-            ClientStatus::Pending
-        } else {
-            ClientStatus::Complete
+        // The servers replace a failed allocation at once, so it has failed only when nothing of it is left.
+        match (any(|task| !task.is_dead()), any(TaskState::has_failed)) {
+            (false, true) => ClientStatus::Failed,
+            (false, false) => ClientStatus::Complete,
+            (true, has_failed) if has_failed || any(TaskState::is_running) => ClientStatus::Running,
+            (true, _) => ClientStatus::Pending,
         }
     }
 

@@ -22,4 +22,7 @@ pub struct Assignment {
     pub stop_after_disconnect: Option<Duration>,
     /// The reason that this node cannot run the allocation, if there is one.
     pub refusal: Option<String>,
+    /// The job's fields that this release does not know, and so cannot act on.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub unknown_fields: Vec<String>,
 }

@@ -98,6 +98,18 @@ impl Stepper<'_> {
         }
     }
 
+    /// Runs the change scripts with `run_on_first_render`, if this is the task's first start.
+    pub fn run_first_scripts(&mut self) {
+        for template in &self.spec.templates {
+            if let OnChange::Script(script) = &template.on_change
+                && script.runs_at_first_start
+                && self.state.restarts == 0
+            {
+                self.effects.push(Effect::Script { task: self.name.clone(), script: script.clone() });
+            }
+        }
+    }
+
     pub fn stop_run(&mut self, run: u32, stop_cause: StopCause, reason: &str) {
         if (self.state.run, &self.state.phase) == (run, &Phase::Running) {
             self.state.stop_cause = Some(stop_cause);

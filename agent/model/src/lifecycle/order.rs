@@ -1,7 +1,7 @@
 //! The order in which an allocation's tasks start and stop.
 //!
 //! Prestart tasks start first, then main tasks, then poststart tasks. The leader stops first, then
-//! the other tasks, then sidecars. Poststop tasks run when all of those have ended, however they did.
+//! the other tasks, then sidecars, for a restart too. Poststop tasks run when all of those have ended, however they did.
 
 use std::time::Duration;
 
@@ -27,7 +27,10 @@ pub(super) struct Order {
     only_poststops_left: bool,
     /// The lowest stop rank among the tasks that still have a run.
     first_to_stop: u8,
+    /// The same, among those that are to be restarted.
+    first_to_restart: u8,
     prepared: bool,
+    is_timed_out: bool,
 }
 
 fn stop_rank(task: &Task) -> u8 {
@@ -51,14 +54,18 @@ impl Order {
             mains_started: true,
             only_poststops_left: true,
             first_to_stop: u8::MAX,
+            first_to_restart: u8::MAX,
             prepared: state.stage == Stage::Active,
+            is_timed_out: state.is_timed_out,
         };
         let (mut failed, mut leader_dead, mut work_left) = (None, false, false);
         // Both maps have the same keys.
         for ((name, task), spec) in state.tasks.iter().zip(group.tasks.values()) {
             let (dead, started) = (task.is_dead(), task.process.is_some());
             match spec.hook {
-                Hook::Prestart => order.prestarts_ready &= dead || (spec.sidecar && started),
+                Hook::Prestart => {
+                    order.prestarts_ready &= dead || (spec.sidecar && started && !task.restart_requested)
+                }
                 Hook::Main => order.mains_started &= dead || started,
                 Hook::Poststart => {}
                 Hook::Poststop => continue,
@@ -70,17 +77,21 @@ impl Order {
             if task.has_open_run() {
                 order.first_to_stop = order.first_to_stop.min(stop_rank(spec));
             }
+            if task.has_open_run() && task.restart_requested {
+                order.first_to_restart = order.first_to_restart.min(stop_rank(spec));
+            }
         }
         let own = (failed.cloned().map(Halt::SiblingFailed))
             .or(leader_dead.then_some(Halt::LeaderDead))
             .or((!work_left).then_some(Halt::MainTasksDead));
-        order.halt = state.stop.clone().map(Halt::Stop).or(own.filter(|_| !group.is_stand_in));
+        let timed_out = state.is_timed_out.then(|| "the allocation has exceeded its max_run_duration".into());
+        order.halt = state.stop.clone().or(timed_out).map(Halt::Stop).or(own.filter(|_| !group.is_stand_in));
         order
     }
 
     pub fn may_start(&self, task: &Task) -> bool {
         match task.hook {
-            Hook::Poststop => self.only_poststops_left,
+            Hook::Poststop => self.only_poststops_left && !self.is_timed_out,
             _ if self.halt.is_some() => false,
             Hook::Prestart => true,
             Hook::Main => self.prestarts_ready,
@@ -92,11 +103,15 @@ impl Order {
         stop_rank(task) <= self.first_to_stop
     }
 
+    pub fn is_next_to_restart(&self, task: &Task) -> bool {
+        stop_rank(task) <= self.first_to_restart
+    }
+
     /// Why the task must end, once it is its turn.
     pub fn halt_of(&self, task: &Task, state: &TaskState, any_ran: bool) -> Option<&Halt> {
         let applies = match task.hook {
             // Where nothing was ever set up there is nothing to clean up.
-            Hook::Poststop => !self.prepared && !any_ran,
+            Hook::Poststop => self.is_timed_out || (!self.prepared && !any_ran),
             _ => !state.has_open_run() || self.is_next_to_stop(task),
         };
         self.halt.as_ref().filter(|_| applies)

@@ -26,7 +26,7 @@ impl Attempts {
 
     /// `jitter`, from 0 to 1, adds up to a quarter to the delay.
     pub fn after_failure(&mut self, policy: &RestartPolicy, now: Instant, jitter: f64) -> Decision {
-        let RestartPolicy { attempts, interval, delay, mode } = *policy;
+        let RestartPolicy { attempts, interval, delay, mode, .. } = *policy;
         if attempts == 0 {
             return Decision::GiveUp("The restart policy allows no restarts".into());
         }
@@ -55,6 +55,7 @@ mod tests {
 
     fn delays(mode: RestartMode, failures: &[u64]) -> Vec<Option<u64>> {
         let policy = RestartPolicy {
+            renders_templates: false,
             attempts: 2,
             interval: Duration::from_secs(60),
             delay: Duration::from_secs(8),

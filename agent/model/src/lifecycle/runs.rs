@@ -83,6 +83,7 @@ impl Stepper<'_> {
         }
         if self.state.phase == Phase::Starting {
             self.enter(Phase::Running);
+            self.run_first_scripts();
         }
     }
 

@@ -30,7 +30,20 @@ impl Alloc {
         // The port deadline is handled by the port checks, since failing it needs an obstacle to report.
         let tasks = self.state.tasks.values().filter(|task| task.phase != Phase::AwaitingPorts);
         let health = self.group().and_then(|group| Health::review(&self.state, group, world).1);
-        tasks.filter_map(|task| task.deadline(world)).chain(own).chain(health).min()
+        tasks
+            .filter_map(|task| task.deadline(world))
+            .chain(own)
+            .chain(health)
+            .chain(self.time_left(world).map(|left| world.now.instant + left))
+            .min()
+    }
+
+    /// What is left of `max_run_duration`. As in Nomad it is counted on the wall clock, so a reboot does not extend it.
+    fn time_left(&self, world: &World) -> Option<Duration> {
+        let limit =
+            self.group()?.max_run_duration.filter(|_| !self.has_ended() && !self.state.is_timed_out)?;
+        let age = u64::try_from(world.now.wall.saturating_sub(self.state.created)).unwrap_or(0);
+        Some(limit.saturating_sub(Duration::from_nanos(age)))
     }
 
     pub fn step(&mut self, input: Input, world: &World) -> Vec<Effect> {
@@ -190,6 +203,11 @@ impl Alloc {
     }
 
     fn advance(&mut self, world: &World, effects: &mut Vec<Effect>) {
+        if self.time_left(world) == Some(Duration::ZERO) && !self.state.tasks.values().all(TaskState::is_dead)
+        {
+            self.state.is_timed_out = true;
+            effects.push(Effect::Save);
+        }
         let Some(group) = self.job.job.group(&self.state.group) else { return };
         let (health, _) = Health::review(&self.state, group, world);
         let halted = self.state.halted.or(Order::of(&self.state, group).halt.map(|_| world.now.instant));
@@ -261,6 +279,14 @@ impl Alloc {
     }
 
     fn prepare(&mut self, text: &str, world: &World, effects: &mut Vec<Effect>) {
+        if let Some(names) =
+            self.state.assignment.as_ref().map(|it| it.unknown_fields.join(", ")).filter(|it| !it.is_empty())
+        {
+            let text = format!(
+                "This release of Taskward does not know these fields of the job, so they have no effect: {names}"
+            );
+            self.each_task(None, world, effects, |task| task.notice(&text));
+        }
         self.each_in(Phase::Queued, world, effects, |task| task.record(EventKind::Setup(text.to_owned())));
         self.enter(Stage::Preparing, world, effects);
         // Time spent waiting for a predecessor does not count against the health deadline.
@@ -378,7 +404,8 @@ impl Alloc {
                 let halt = order.halt_of(spec, state, any_ran);
                 let shutdown_delay =
                     if is_hurried { Duration::ZERO } else { group_delay.saturating_add(spec.shutdown_delay) };
-                let is_next_to_stop = order.is_next_to_stop(spec);
+                let (is_next_to_stop, is_next_to_restart) =
+                    (order.is_next_to_stop(spec), order.is_next_to_restart(spec));
                 act(&mut Stepper {
                     name,
                     spec,
@@ -387,6 +414,7 @@ impl Alloc {
                     shutdown_delay,
                     halt,
                     is_next_to_stop,
+                    is_next_to_restart,
                     seed,
                     world,
                     effects,

@@ -154,6 +154,7 @@ pub(super) struct Stepper<'a> {
     pub halt: Option<&'a Halt>,
     /// No task that must stop before it still has a run.
     pub is_next_to_stop: bool,
+    pub is_next_to_restart: bool,
     pub seed: u64,
     pub world: &'a World,
     pub effects: &'a mut Vec<Effect>,
@@ -367,6 +368,9 @@ impl Stepper<'_> {
                 self.state.stop_cause = Some(StopCause::Shutdown);
                 self.begin_stop("the machine is shutting down".into());
             }
+            (Phase::Running, None) if self.state.restart_requested && self.is_next_to_restart => {
+                self.begin_stop("a restart was asked for".into())
+            }
             (Phase::Running, None) if due => self.act_on_changes(),
             (Phase::Delaying { .. }, _) if due => self.enter_stopping(None),
             (Phase::Starting, None) if due => {
@@ -435,7 +439,6 @@ impl Stepper<'_> {
             Phase::Running => {
                 self.record(EventKind::RestartSignaled);
                 self.state.restart_requested = true;
-                self.begin_stop("a restart was asked for".into());
             }
             Phase::Backoff { .. } => {
                 self.record(EventKind::RestartSignaled);

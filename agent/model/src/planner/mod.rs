@@ -14,7 +14,7 @@ pub use deployment::Deployment;
 use self::reschedule::Verdict;
 use crate::environment::Variables;
 use crate::ids::{AllocId, GroupName};
-use crate::job::{Group, Share};
+use crate::job::{Constraint, Group, Share};
 use crate::lifecycle::{Alloc, ClientStatus, Health, JobVersion, Placement};
 use crate::time::Instant;
 
@@ -203,10 +203,15 @@ impl Planner<'_> {
     fn unmet(&mut self, job: &JobVersion, group: &Group, index: u32) -> Option<Hold> {
         let facts = self.situation.facts;
         let barrier = self.barriers.entry((job.version, group.name.clone())).or_insert_with(|| {
+            // The groups that come first in the job use up a limit that is the whole job's.
+            let earlier = job.job.groups.iter().take_while(|it| it.name != group.name);
+            let taken = earlier.fold(0, |taken: u32, it| taken.saturating_add(it.count));
+            let left =
+                |it: &Constraint| Some(it.limit()?.saturating_sub(if it.is_of_job { taken } else { 0 }));
             let limits = group
                 .constraints
                 .iter()
-                .filter_map(|it| Some((if it.is_met(facts) { it.limit()? } else { 0 }, it)));
+                .filter_map(|it| Some((if it.is_met(facts) { left(it)? } else { 0 }, it)));
             let (limit, constraint) = limits.min_by_key(|&(limit, _)| limit)?;
             Some((limit, Hold::Constraint(constraint.explain(facts))))
         });

@@ -2,7 +2,6 @@
 
 pub mod judge;
 mod leases;
-pub mod serving;
 
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};

@@ -57,6 +57,7 @@ outgoing! {
         pub id: String,
         pub mode: String,
         pub status: String,
+        pub status_code: u16,
         pub output: String,
         /// In seconds.
         pub timestamp: i64,

@@ -51,6 +51,8 @@ outgoing! {
         pub datacenter: String,
         pub node_class: String,
         pub node_pool: String,
+        /// Servers take this only from a node that is new to them.
+        pub scheduling_eligibility: String,
         pub attributes: BTreeMap<String, String>,
         pub meta: BTreeMap<String, String>,
         pub drivers: BTreeMap<String, Driver>,

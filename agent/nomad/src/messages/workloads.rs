@@ -28,6 +28,8 @@ outgoing! {
     pub struct FindService<'a> {
         pub service_name: &'a str,
         pub namespace: &'a str,
+        /// `count|key`, or empty for all of the instances.
+        pub choose: &'a str,
         #[serde(flatten)]
         pub blocking: Blocking,
     }
@@ -112,6 +114,15 @@ incoming! {
         /// Left out of a list.
         #[serde(skip_serializing_if = "BTreeMap::is_empty")]
         pub items: BTreeMap<String, String>,
+        /// Only the servers' variables have these four.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub create_index: Option<u64>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub modify_index: Option<u64>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub create_time: Option<i64>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub modify_time: Option<i64>,
     }
 
     pub struct FoundVariable {

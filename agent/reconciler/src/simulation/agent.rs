@@ -284,7 +284,7 @@ Action::MeasureDisk => self.work(1, Work::Done(Done::DiskMeasured(Usage::default
                 Prepared::Launch(Box::new(Launch { arguments, ..Launch::default() }))
             }
         };
-        let result = self.disk_result().map(|()| prepared).map_err(StartError::BadArtifact);
+        let result = self.disk_result().map(|()| prepared).map_err(StartError::Faulty);
         if !self.hangs(run.alloc) {
             self.work(90, Work::Done(Done::RunPrepared(run.id(), result)));
         }

@@ -1,89 +1,89 @@
-//! Text, and its encodings.
+//! consul-template's functions on strings.
 
-use base64::Engine;
-use base64::engine::general_purpose::{GeneralPurpose, STANDARD, URL_SAFE};
-use gotmpl::Value;
+use bstr::ByteSlice;
 use regex::Regex;
-use sha2::{Digest, Sha256};
+use unicode_segmentation::UnicodeSegmentation;
 
-use super::{Answer, Table, as_list, as_text};
-use crate::value::{from_json, list, map, text, to_json};
+use super::Table;
+use crate::fault::{Fault, Result};
+use crate::value::{TEXT_MAP, Text, key, text, texts, typed_map};
 
 pub(super) fn add(table: &mut Table) {
-    table.texts("toLower", |[s]| Ok(text(s.to_lowercase())));
-    table.texts("toUpper", |[s]| Ok(text(s.to_uppercase())));
-    table.texts("toTitle", |[s]| Ok(text(title(s))));
-    table.texts("trimSpace", |[s]| Ok(text(s.trim())));
-    table.texts("trim", |[set, s]| Ok(text(s.trim_matches(|c| set.contains(c)))));
-    table.texts("trimPrefix", |[prefix, s]| Ok(text(s.strip_prefix(prefix).unwrap_or(s))));
-    table.texts("trimSuffix", |[suffix, s]| Ok(text(s.strip_suffix(suffix).unwrap_or(s))));
-    table.texts("replaceAll", |[from, to, s]| Ok(text(s.replace(from, to))));
-    table.texts("split", |[separator, s]| match (separator, s.trim()) {
-        (_, "") => Ok(list([])),
-        ("", s) => Ok(list(s.chars().map(|letter| text(letter.to_string())))),
-        (_, s) => Ok(list(s.split(separator).map(text))),
+    table.add("toLower sprig_lower", |s: String| s.chars().map(lower).collect::<String>());
+    table.add("toUpper sprig_upper", |s: String| s.chars().map(upper).collect::<String>());
+    table.add("toTitle", |s: String| s.split_word_bounds().map(title).collect::<String>());
+    table.add("trimSpace sprig_trim", |s: Text| text(s.trim()));
+    table.add("trim sprig_trimAll sprig_trimall", |set: String, s: Text| {
+        text(s.trim_with(|letter| set.contains(letter)))
     });
-    table.texts("splitToMap", |[between, within, s]| {
-        let pairs = s.trim().split(between).filter(|part| !part.is_empty());
-        Ok(map(pairs
-            .map(|pair| pair.split_once(within).unwrap_or((pair, "")))
-            .map(|(key, value)| (key, text(value)))))
+    table.add("trimPrefix sprig_trimPrefix", |prefix: Text, s: Text| {
+        text(s.strip_prefix(&prefix[..]).unwrap_or(&s))
     });
-    table.values("join", |[separator, items]| {
-        let items: Result<Vec<_>, _> = as_list(items)?.iter().map(as_text).collect();
-        Ok(text(items?.join(as_text(separator)?)))
+    table.add("trimSuffix sprig_trimSuffix", |suffix: Text, s: Text| {
+        text(s.strip_suffix(&suffix[..]).unwrap_or(&s))
     });
-    table.values("indent", |[width, s]| {
-        let width =
-            width.as_int().and_then(|width| usize::try_from(width).ok()).ok_or("takes a width from 0")?;
-        let indent = |line: &str| if line == "\n" { line.to_owned() } else { " ".repeat(width) + line };
-        Ok(text(as_text(s)?.split_inclusive('\n').map(indent).collect::<String>()))
+    table.add("replaceAll sprig_replace", |from: Text, to: Text, s: Text| match from.is_empty() {
+        true => s.to_str_lossy().replace("", &to.to_str_lossy()).into(),
+        false => s.replace(&**from, &**to),
     });
-    table.texts("regexMatch", |[pattern, s]| Ok(Value::Bool(regex(pattern)?.is_match(s))));
-    table.texts("regexReplaceAll", |[pattern, to, s]| Ok(text(regex(pattern)?.replace_all(s, to))));
-
-    table.texts("base64Encode", |[s]| Ok(text(STANDARD.encode(s))));
-    table.texts("base64URLEncode", |[s]| Ok(text(URL_SAFE.encode(s))));
-    table.texts("base64Decode", |[s]| decode(&STANDARD, s));
-    table.texts("base64URLDecode", |[s]| decode(&URL_SAFE, s));
-    table.texts("sha256Hex", |[s]| Ok(text(hex::encode(Sha256::digest(s)))));
-
-    table.texts("parseJSON", |[s]| match s {
-        "" => Ok(from_json(&serde_json::json!({}))),
-        _ => serde_json::from_str(s).map(|json| from_json(&json)).or(Err("was given what is not JSON")),
+    table.add("split", |separator: Text, s: Text| {
+        texts(if s.trim().is_empty() { Vec::new() } else { split(s.trim(), &separator) })
     });
-    table.values("toJSON", |[value]| Ok(text(escape(&format!("{}", to_json(value))))));
-    table.values("toJSONPretty", |[value]| Ok(text(escape(&format!("{:#}", to_json(value))))));
-    table.values("toUnescapedJSON", |[value]| Ok(text(format!("{}", to_json(value)))));
-    table.values("toUnescapedJSONPretty", |[value]| Ok(text(format!("{:#}", to_json(value)))));
+    table.add("splitToMap", |between: Text, within: Text, s: Text| {
+        let pairs = split(s.trim(), &between).into_iter().filter_map(|pair| pair.split_once_str(&**within));
+        typed_map(TEXT_MAP, text(""), pairs.map(|(name, value)| (key(name), text(value))))
+    });
+    table.add("join", |separator: Text, items: Vec<Text>| {
+        bstr::join(&**separator, items.iter().map(|item| &item[..]))
+    });
+    table.add("indent", |width: i64, s: Text| {
+        let margin = spaces(width)?;
+        Result::Ok(
+            s.lines_with_terminator()
+                .flat_map(|line| [if line == b"\n" { b"" } else { margin.as_bytes() }, line].concat())
+                .collect::<Vec<u8>>(),
+        )
+    });
+    table.add("regexMatch sprig_mustRegexMatch", |pattern: String, s: String| {
+        regex(&pattern).map(|regex| regex.is_match(&s))
+    });
+    table.add("regexReplaceAll", |pattern: String, to: String, s: String| {
+        regex(&pattern).map(|regex| text(&*regex.replace_all(&s, to)))
+    });
 }
 
-fn regex(pattern: &str) -> Result<Regex, &'static str> {
-    Regex::new(pattern).or(Err("was given a bad regular expression"))
+/// Go maps one letter to one, so `ß` has no capital.
+pub(super) fn upper(letter: char) -> char {
+    Some(letter.to_uppercase())
+        .filter(|capital| capital.len() == 1)
+        .and_then(|mut it| it.next())
+        .unwrap_or(letter)
 }
 
-fn decode(engine: &GeneralPurpose, encoded: &str) -> Answer {
-    let bytes = engine.decode(encoded.replace(['\r', '\n'], "")).or(Err("was given what is not Base64"))?;
-    String::from_utf8(bytes)
-        .map(text)
-        .or(Err("gives bytes that are not UTF-8, and Taskward's templates hold only text"))
+pub(super) fn lower(letter: char) -> char {
+    letter.to_lowercase().next().unwrap_or(letter)
 }
 
-fn title(words: &str) -> String {
-    let (mut titled, mut starts_word) = (String::new(), true);
-    for letter in words.chars() {
-        if starts_word {
-            titled.extend(letter.to_uppercase())
-        } else {
-            titled.push(letter)
-        }
-        starts_word = !letter.is_alphanumeric() && letter != '_';
+/// Makes a capital of the word's first letter that has a case.
+fn title(word: &str) -> String {
+    let (before, rest) =
+        word.split_at(word.find(|it: char| it.is_lowercase() || it.is_uppercase()).unwrap_or(word.len()));
+    let mut letters = rest.chars();
+    before.chars().chain(letters.next().map(upper)).chain(letters).collect()
+}
+
+/// An empty separator splits between characters.
+pub(super) fn split<'a>(whole: &'a [u8], separator: &[u8]) -> Vec<&'a [u8]> {
+    match separator.is_empty() {
+        true => whole.char_indices().map(|(start, end, _)| &whole[start..end]).collect(),
+        false => whole.split_str(separator).collect(),
     }
-    titled
 }
 
-/// Go makes its JSON safe to put in HTML.
-fn escape(json: &str) -> String {
-    let escape = |json: String, letter: char| json.replace(letter, &format!("\\u{:04x}", u32::from(letter)));
-    ['<', '>', '&', '\u{2028}', '\u{2029}'].into_iter().fold(json.to_owned(), escape)
+pub(super) fn spaces(width: i64) -> Result<String> {
+    Ok(" ".repeat(width.try_into().or(Err("takes a width from 0"))?))
+}
+
+pub(super) fn regex(pattern: &str) -> Result<Regex> {
+    taskward_jobspec::go_regex(pattern).map_err(|_| Fault::from("was given a bad regular expression"))
 }

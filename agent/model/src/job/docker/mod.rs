@@ -35,7 +35,10 @@ pub struct Settings {
     pub force_pull: bool,
     pub image_pull_timeout: Option<Duration>,
 
-    pub entrypoint: Vec<String>,
+    /// A file in `local` that holds the image.
+    pub load: Option<String>,
+    /// An empty list clears the image's entrypoint.
+    pub entrypoint: Option<Vec<String>>,
     /// `command`, and then `args`.
     pub command: Vec<String>,
     pub work_dir: Option<String>,
@@ -76,6 +79,7 @@ pub struct Settings {
 
     /// The CFS period in microseconds, if `cpu_hard_limit` is set.
     pub cpu_period: Option<u32>,
+    pub cpuset_cpus: Option<String>,
     pub memory_hard_limit_mb: Option<u32>,
     pub pids_limit: Option<u32>,
     pub oom_score_adj: Option<i16>,
@@ -201,12 +205,6 @@ impl Settings {
         }
         if self.joins(group) && self.extra_hosts.iter().any(|entry| entry.ends_with(":host-gateway")) {
             refuse(&config.at("extra_hosts"), "`host-gateway` for a container in its group's network");
-        }
-        if group == NetworkMode::Bridge && ports.iter().any(|port| self.publishes(group, port, task)) {
-            refuse(
-                &config.at("network_mode"),
-                "publishing from another `network_mode` a port that goes to the group's bridge",
-            );
         }
     }
 

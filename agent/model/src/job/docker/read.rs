@@ -17,9 +17,9 @@ const KEYS: &[&str] = &[
     "mac_address", "ipv4_address", "ipv6_address", "volumes", "volume_driver", "mount", "mounts", "devices",
     "readonly_rootfs", "storage_opt", "privileged", "cap_add", "cap_drop", "group_add", "security_opt", "runtime",
     "pid_mode", "ipc_mode", "uts_mode", "userns_mode", "cgroupns", "sysctl", "cpu_hard_limit", "cpu_cfs_period",
-    "memory_hard_limit", "pids_limit", "oom_score_adj", "shm_size", "ulimit",
+    "memory_hard_limit", "pids_limit", "oom_score_adj", "shm_size", "ulimit", "load", "cpuset_cpus",
 ];
-const REFUSED: [&str; 4] = ["load", "isolation", "cpuset_cpus", "advertise_ipv6_address"];
+const REFUSED: [&str; 2] = ["isolation", "advertise_ipv6_address"];
 /// This option is ignored: a start never collides with an earlier container, so there is nothing to retry.
 const NEEDLESS: &str = "container_exists_attempts";
 
@@ -70,6 +70,9 @@ pub fn settings(config: &Cursor<'_>, pass: Pass) -> Settings {
             Some("put the rest in `args`"),
         );
     }
+    if text("volume_driver").is_none() {
+        items(&config.at("volumes")).iter().for_each(warn_of_named_volume);
+    }
     let ulimit = |(name, value): (String, Cursor<'_>)| {
         Some((name, pass.parse(&value, "a limit such as \"1024\" or \"1024:4096\"", ulimit)?))
     };
@@ -86,7 +89,8 @@ pub fn settings(config: &Cursor<'_>, pass: Pass) -> Settings {
             .parse(&config.at("image_pull_timeout"), "a duration such as \"10m\"", duration::parse)
             .filter(|timeout| !timeout.is_zero()),
 
-        entrypoint: config.at("entrypoint").texts(),
+        load: text("load"),
+        entrypoint: Some(config.at("entrypoint")).filter(|it| !it.value.is_null()).map(|it| it.texts()),
         command: text("command").into_iter().chain(config.at("args").texts()).collect(),
         work_dir: text("work_dir"),
         init: flag("init"),
@@ -145,6 +149,9 @@ pub fn settings(config: &Cursor<'_>, pass: Pass) -> Settings {
 
         cpu_period: flag("cpu_hard_limit")
             .then(|| pass.number(&config.at("cpu_cfs_period"), 1000..=1_000_000).unwrap_or(100_000)),
+        cpuset_cpus: pass.parse(&config.at("cpuset_cpus"), "a list of CPUs such as \"0,2-3\"", |list| {
+            list.split([',', '-']).all(|cpu| cpu.parse::<u16>().is_ok()).then(|| list.to_owned())
+        }),
         memory_hard_limit_mb: pass.number(&config.at("memory_hard_limit"), 1..=u32::MAX),
         pids_limit: pass.number(&config.at("pids_limit"), 1..=1 << 22),
         oom_score_adj: pass.number(&config.at("oom_score_adj"), 0..=1000),
@@ -193,6 +200,22 @@ fn bind(text: &str) -> Option<Bind> {
         target: target.into(),
         options,
     })
+}
+
+/// To Docker a bare name is a volume that lasts. To Nomad it is a folder that goes with the allocation.
+fn warn_of_named_volume(item: &Cursor<'_>) {
+    let is_name = |source: &str| {
+        !source.contains(['/', '$', '.']) && !["alloc", "local", "secrets", "tmp"].contains(&source)
+    };
+    if let Some(Bind { source, target, .. }) =
+        item.text().as_deref().and_then(bind).filter(|it| is_name(&it.source))
+    {
+        item.report(
+            Severity::Warning,
+            format!("{source:?} is a folder of the allocation and not a Docker volume, so an update empties it"),
+            Some(&format!("for a volume that lasts, write `mount {{ type = \"volume\", source = {source:?}, target = {target:?} }}` with a line for each setting")),
+        );
+    }
 }
 
 fn mount(mount: &Cursor<'_>, pass: Pass) -> Option<Mount> {

@@ -3,9 +3,9 @@
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
 
-use super::{Endpoint, Port, Protocol};
 use crate::ids::TaskName;
 use crate::lifecycle::Alloc;
+use crate::ports::{Endpoint, Port, Protocol};
 
 /// A message lists at most this many addresses.
 const MAX_LISTED: usize = 5;

@@ -5,6 +5,7 @@ mod chaos;
 mod compare;
 mod conda;
 mod demo;
+mod differential;
 mod docker;
 mod ebpf;
 mod executables;
@@ -33,6 +34,8 @@ enum Task {
     Compare(compare::Args),
     /// Take a narrated tour
     Demo(demo::Args),
+    /// Run jobs on Nomad's client and on Taskward, and compare what they do
+    Differential(differential::Args),
     /// Fuzz the parsers of job files, the configuration, interpolation and the wire
     Fuzz(fuzz::Args),
     /// Build a .deb and a tarball
@@ -54,6 +57,7 @@ fn main() -> ExitCode {
         Task::Chaos(args) => chaos::run(&args),
         Task::Compare(args) => compare::run(&args),
         Task::Demo(args) => demo::run(&args),
+        Task::Differential(args) => differential::run(&args),
         Task::Fuzz(args) => fuzz::run(&args),
         Task::Package(args) => package::run(&args),
         Task::Systemd => vm::systemd::run(),

@@ -25,6 +25,8 @@ enum Suite {
     Scenarios,
     /// The binary as a client of Nomad's servers
     Cluster,
+    /// Jobs on the binary, against the recorded answers of Nomad's client
+    Differential,
 }
 
 const ROOT_REASON: &str = "the tests make cgroups, mounts and network namespaces, and load BPF programs";
@@ -37,8 +39,16 @@ pub fn run(args: &Args) -> Result<()> {
         Suite::Simulation => (host::cargo(), ["--lib", "simulation"]),
         Suite::Scenarios => (prepare(|| install(false))?, ["--test", "scenarios"]),
         Suite::Cluster => (prepare(|| install(true))?, ["--test", "cluster"]),
+        Suite::Differential => (prepare(|| install(true))?, ["--test", "differential"]),
     };
     host::run(tests.args(CARGO_TEST).args(selection).arg("--").args(&args.filters))
+}
+
+/// A Cargo that runs the differential suite's cases, and shows what it prints.
+pub fn differential() -> Result<Command> {
+    let mut tests = prepare(|| install(true))?;
+    tests.args(CARGO_TEST).args(["--test", "differential", "--", "--nocapture", "every_case"]);
+    Ok(tests)
 }
 
 fn run_all() -> Result<()> {
@@ -101,7 +111,8 @@ fn install(is_for_cluster_only: bool) -> Result<Command> {
     docker::ensure_engine()?;
     tests.env("TASKWARD_REGISTRY", host::unpacked("docker-registry")?.join("usr/bin/docker-registry"));
     if !is_for_cluster_only {
-        host::apt_install(&["chromium"])?;
+        host::apt_install(&["chromium", "libwrap0", "openssh-client"])?;
+        tests.env("TASKWARD_SSHD", host::unpacked("openssh-server")?.join("usr/sbin/sshd"));
         for name in ["prometheus", "promtool"] {
             tests.env(variable(name), host::unpacked("prometheus")?.join("usr/bin").join(name));
         }

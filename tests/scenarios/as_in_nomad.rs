@@ -98,3 +98,19 @@ fn faults_and_traps_show_before_placement() {
     assert_mentions!(said, "not a Docker volume", "type = \"volume\", source = \"pgdata\"");
     assert_eq!(said.matches("warning").count(), 1);
 }
+
+#[test]
+fn meta_can_refer_to_meta_whatever_the_order_of_their_names() {
+    let node = need!(Node::start(""));
+    let meta = "meta {\na = \"1\"\nb = \"${NOMAD_META_a}\"\nc = \"${NOMAD_META_d}\"\nd = \"2\"\n}";
+    let task = Task::shell("echo $NOMAD_META_b $NOMAD_META_c").with(meta);
+    assert_eq!(node.output_of(Job::batch("meta", task)), "1 2\n");
+}
+
+#[test]
+fn a_template_that_can_only_fail_is_refused_before_placement() {
+    let node = need!(Node::start(""));
+    let refusal = |path, text| node.refusal(Job::batch("bad", Task::shell("true").template(path, text, "")));
+    assert_mentions!(refusal("local/x", "{{ plugin \"echo\" }}"), "`plugin`");
+    assert_mentions!(refusal("../../x", "x"), "outside the allocation");
+}

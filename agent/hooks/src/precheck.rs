@@ -2,8 +2,11 @@
 //!
 //! A job that is stored, or that comes from servers, is not checked: its tasks may be running already.
 
+use std::path::Path;
+
 use serde_json::Value;
 use taskward_model::job::{Finding, Job, Severity, Source, Task};
+use taskward_runtime::paths::clean;
 
 use crate::artifacts::source::{self, Unsupported};
 
@@ -19,14 +22,35 @@ fn check_task(task: &Task, place: &str, findings: &mut Vec<Finding>) {
         findings.push(Finding { severity, pointer: format!("{place}/{field}"), message, help: None })
     };
     for (at, template) in task.templates.iter().enumerate() {
-        if let Source::Text(text) = &template.source
-            && let Err(fault) = taskward_template::check(text, &template.delimiters)
-        {
-            let message = format!("the template {:?} has a fault on its {fault}", template.destination);
-            report(Severity::Invalid, format!("Templates/{at}/EmbeddedTmpl"), message);
+        let (field, destination) = (format!("Templates/{at}/EmbeddedTmpl"), &template.destination);
+        if let Source::Text(text) = &template.source {
+            match taskward_template::check(text, &template.delimiters) {
+                Ok(None) => {}
+                Ok(Some(name)) => report(
+                    Severity::Unsupported,
+                    field,
+                    format!("Taskward does not support the template function `{name}`"),
+                ),
+                Err(fault) => report(
+                    Severity::Invalid,
+                    field,
+                    format!("the template {destination:?} has a fault on its {fault}"),
+                ),
+            }
+        }
+        if leads_outside(destination) {
+            report(
+                Severity::Invalid,
+                format!("Templates/{at}/DestPath"),
+                format!("{destination:?} is outside the allocation"),
+            );
         }
     }
     for (at, artifact) in task.artifacts.iter().enumerate() {
+        if leads_outside(&artifact.destination) {
+            let message = format!("{:?} is outside the allocation", artifact.destination);
+            report(Severity::Invalid, format!("Artifacts/{at}/RelativeDest"), message);
+        }
         // What a reference stands for is not known yet, but the kind of source usually is.
         let is_deferred = artifact.options.values().chain([&artifact.source]).any(|text| text.contains("${"));
         let (severity, error) = match source::Source::read(artifact) {
@@ -38,4 +62,10 @@ fn check_task(task: &Task, place: &str, findings: &mut Vec<Finding>) {
         };
         report(severity, format!("Artifacts/{at}/GetterSource"), format!("{error:#}"));
     }
+}
+
+/// A path with a reference is checked when the task starts.
+fn leads_outside(destination: &str) -> bool {
+    let path = clean(Path::new("/allocations/own/task"), destination.trim_start_matches('/'));
+    !destination.contains("${") && !path.starts_with("/allocations/own")
 }

@@ -149,28 +149,18 @@ impl<'a> Environment<'a> {
     }
 
     fn set_meta(&mut self, meta: &Meta) {
-        for (key, value) in meta.merged() {
-            let (key, value) = (self.expand(key), self.expand(value));
+        let meta: Variables =
+            meta.merged().into_iter().map(|(key, value)| (self.expand(key), value.clone())).collect();
+        for key in in_order(&meta, "NOMAD_META_") {
+            let value = self.expand(&meta[key]);
             self.set_own(&format!("META_{}", key.to_uppercase()), value.clone());
             self.set_own(&format!("META_{key}"), value);
         }
     }
 
-    /// A variable is set after those that it refers to. Its own name, and one in a circle, mean what they did before.
     fn set_from_env(&mut self, env: &Variables) {
-        let (mut is_seen, mut stack) = (BTreeSet::new(), Vec::new());
-        let siblings = |name: &String| {
-            let references = env[name].split("${").skip(1).filter_map(|rest| rest.split_once('}'));
-            references.filter_map(|(name, _)| env.get_key_value(name)).map(|(name, _)| (name, false))
-        };
-        stack.extend(env.keys().rev().map(|name| (name, false)));
-        while let Some((name, are_siblings_set)) = stack.pop() {
-            if are_siblings_set {
-                self.variables.insert(name.clone(), self.expand(&env[name]));
-            } else if is_seen.insert(name) {
-                stack.push((name, true));
-                stack.extend(siblings(name));
-            }
+        for name in in_order(env, "") {
+            self.variables.insert(name.clone(), self.expand(&env[name]));
         }
     }
 
@@ -301,6 +291,28 @@ impl<'a> Environment<'a> {
             self.lookup(name).or_else(|| self.lookup(alias?))
         })
     }
+}
+
+/// The names, each after those that its value refers to with this prefix. So its own name, and one in a circle, mean
+/// what they did before.
+fn in_order<'a>(values: &'a Variables, prefix: &str) -> Vec<&'a String> {
+    let siblings = |name: &String| {
+        let references = values[name].split("${").skip(1).filter_map(|rest| rest.split_once('}'));
+        references
+            .filter_map(|(name, _)| values.get_key_value(name.strip_prefix(prefix)?))
+            .map(|(name, _)| (name, false))
+    };
+    let (mut order, mut is_seen) = (Vec::new(), BTreeSet::new());
+    let mut stack: Vec<_> = values.keys().rev().map(|name| (name, false)).collect();
+    while let Some((name, are_siblings_listed)) = stack.pop() {
+        if are_siblings_listed {
+            order.push(name);
+        } else if is_seen.insert(name) {
+            stack.push((name, true));
+            stack.extend(siblings(name));
+        }
+    }
+    order
 }
 
 /// The name that a variable has in the environment. Nomad replaces unusual characters in these families only.

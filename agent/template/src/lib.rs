@@ -27,6 +27,7 @@ mod time;
 mod value;
 mod version;
 
+use std::cell::Cell;
 use std::collections::{BTreeMap, HashSet};
 use std::rc::Rc;
 use std::sync::LazyLock;
@@ -41,6 +42,7 @@ use self::functions::Lookups;
 
 pub const MAX_OUTPUT: usize = 4 << 20;
 const MAX_QUERIES: usize = 1000;
+const LACKING: [&str; 4] = ["plugin", "writeToFile", "exportedServices", "importedServices"];
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Request {
@@ -78,17 +80,29 @@ fn from_base64<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<u8>, D:
     BASE64_STANDARD.decode(String::deserialize(deserializer)?).map_err(serde::de::Error::custom)
 }
 
-fn parse<'a>(text: &'a str, (left, right): &(String, String)) -> fault::Result<syntax::Parsed<'a>> {
+fn is_function(name: &str) -> bool {
     static FUNCTIONS: LazyLock<HashSet<String>> = LazyLock::new(|| {
         let table = functions::all(&Rc::default(), BTreeMap::new());
         table.names().chain(SPECIAL_FUNCTIONS).map(str::to_owned).collect()
     });
-    syntax::parse(text, (left, right), &|name| FUNCTIONS.contains(name))
+    FUNCTIONS.contains(name)
 }
 
-/// Finds what is wrong with a template whatever its inputs are. The error names the line.
-pub fn check(text: &str, delimiters: &(String, String)) -> Result<(), String> {
-    parse(text, delimiters).map(drop).map_err(|fault| fault.describe(text).to_string())
+fn parse<'a>(text: &'a str, (left, right): &(String, String)) -> fault::Result<syntax::Parsed<'a>> {
+    syntax::parse(text, (left, right), &is_function)
+}
+
+/// Finds what is wrong with a template whatever its inputs are. The error names the line. Otherwise it returns a
+/// function that the template names and that can only fail, if there is one.
+pub fn check(text: &str, (left, right): &(String, String)) -> Result<Option<&'static str>, String> {
+    let lacking = Cell::new(None);
+    let note = |name: &str| {
+        lacking.set(lacking.get().or(LACKING.into_iter().find(|&known| known == name)));
+        is_function(name)
+    };
+    syntax::parse(text, (left, right), &note)
+        .map(|_| lacking.get())
+        .map_err(|fault| fault.describe(text).to_string())
 }
 
 pub fn render(request: Request) -> Rendering {

@@ -135,7 +135,7 @@ fn a_bad_artifact_fails_its_task_by_name_and_writes_nothing_outside() {
     for (index, (path, hcl, cause)) in [
         ("missing?token=hunter2", "", "404"),
         ("x?checksum=md5:00000000000000000000000000000000", "", "its checksum is 401b30e3"),
-        ("x", "destination = \"../..\"", "outside the task's directories"),
+        ("x", "destination = \"../other\"", "outside the task's directories"),
         ("large", "", "`http_max_size`"),
         ("large.gz", "", "`decompression_size_limit`"),
         ("many.tar", "", "`decompression_file_count_limit`"),

@@ -134,7 +134,7 @@ fn a_template_cannot_leave_its_directories_or_run_away() {
     let source = |path: &str| format!("template {{\nsource = {path:?}\ndestination = \"local/x\"\n}}");
     let quiet = || Task::shell("true");
     for (index, (task, cause)) in [
-        (quiet().template("../../x", "x", ""), "outside the task's directories"),
+        (quiet().template("$${NOMAD_TASK_DIR}/../../../x", "x", ""), "outside the task's directories"),
         (quiet().template("../plant/x", "x", ""), "outside the task's directories"),
         (quiet().template("../alloc/folder/outside", "x", ""), "folder"),
         (quiet().with(&source("../alloc/file")), "file"),

@@ -187,7 +187,14 @@ impl<'a> Downloads<'a> {
         let request =
             headers.fold(self.client.get(url), |request, (name, value)| request.header(name, value));
         let mut response = request.send().await.map_err(web::root_cause)?;
-        ensure!(response.status().is_success(), "the server answers {}", response.status());
+        if !response.status().is_success() {
+            // S3 tells a wrong key from a denial only by this code. The rest of its answer may quote the request.
+            let start = response.chunk().await.ok().flatten().unwrap_or_default();
+            let start = String::from_utf8_lossy(&start);
+            let code = start.split_once("<Code>").and_then(|(_, rest)| rest.split_once("</Code>"));
+            let code = code.map(|(code, _)| format!(" ({code:.60})")).unwrap_or_default();
+            bail!("the server answers {}{code}", response.status());
+        }
         let mut total = 0;
         while let Some(chunk) = response.chunk().await.map_err(web::root_cause)? {
             total += chunk.len() as u64;

@@ -122,7 +122,9 @@ impl Constraint {
     pub fn explain(&self, facts: &BTreeMap<String, String>) -> String {
         let Self { left, operand, right, test, .. } = self;
         let demand = match test {
-            Test::DistinctHosts(true) => return "distinct_hosts allows one allocation on a node".into(),
+            Test::DistinctHosts(true) => {
+                return "distinct_hosts, which allows one allocation on a node".into();
+            }
             Test::DistinctHosts(false) => return "distinct_hosts is off".into(),
             Test::DistinctProperty(count) => {
                 format!("distinct_property allows {count} for each value of {left}")

@@ -95,7 +95,7 @@ fn each_problem_of_a_docker_config_is_named_at_its_place() {
         ("image", json!("../x"), "/image", "not the name of an image"),
         ("imag", json!("x"), "/imag", "no setting `imag`"),
         ("isolation", json!("hyperv"), "/isolation", "does not support docker's `isolation`"),
-        ("command", json!("sleep 1"), "/command", "one word"),
+        ("command", json!("sleep "), "/command", "end with a space"),
         ("ports", json!(["http"]), "/ports", "labelled \"http\""),
         ("port_map", json!([{"http": 80}]), "/port_map", "own `network` block"),
         ("volumes", json!(["/only"]), "/volumes/0", "source:/target"),

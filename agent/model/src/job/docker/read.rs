@@ -62,13 +62,8 @@ pub fn settings(config: &Cursor<'_>, pass: Pass) -> Settings {
     let (text, flag) = (|key: &str| config.at(key).text(), |key: &str| config.at(key).flag());
     let list =
         |key: &str| config.at(key).texts().into_iter().filter(|item| !item.is_empty()).collect::<Vec<_>>();
-    if text("command").is_some_and(|command| command.contains(char::is_whitespace) && !command.contains("${"))
-    {
-        config.at("command").report(
-            Severity::Invalid,
-            "`command` is one word",
-            Some("put the rest in `args`"),
-        );
+    if text("command").is_some_and(|command| command.trim() != command) {
+        config.at("command").invalid::<()>("`command` must not start or end with a space");
     }
     if text("volume_driver").is_none() {
         items(&config.at("volumes")).iter().for_each(warn_of_named_volume);

@@ -4,26 +4,39 @@
 
 mod cli;
 mod daemon;
-mod log_queue;
+mod logging;
 
 use std::process::ExitCode;
 use std::sync::Arc;
 
+use taskward_config::Config;
 use taskward_docker::DockerDriver;
 use taskward_drivers::{Exec, RawExec};
+use taskward_model::job::{DriverConfig, Task};
 use taskward_runtime::driver::Driver;
+use taskward_runtime::error::StartError;
 use taskward_runtime::host::Host;
 use taskward_runtime::report::Reporter;
 
 pub type MakeDrivers = fn(&Arc<Host>, &Reporter) -> Vec<Arc<dyn Driver>>;
 
-/// The only place that names every driver.
+/// This file is the only place that names every driver.
 pub fn built_in_drivers(host: &Arc<Host>, reporter: &Reporter) -> Vec<Arc<dyn Driver>> {
     vec![
         Arc::new(RawExec(Arc::clone(host))),
         Arc::new(Exec(Arc::clone(host))),
         Arc::new(DockerDriver::new(Arc::clone(host), reporter.clone())),
     ]
+}
+
+/// Whether a built-in driver would take the task, going by the configuration alone.
+fn admit(config: &Config, task: &Task) -> Result<(), StartError> {
+    match task.driver {
+        DriverConfig::RawExec(_) => taskward_drivers::admit_raw_exec(config, task),
+        DriverConfig::Exec(..) => taskward_drivers::admit_exec(config, task),
+        DriverConfig::Docker(_) => taskward_docker::admit(config, task),
+        _ => Ok(()),
+    }
 }
 
 pub fn main(drivers: MakeDrivers) -> ExitCode {

@@ -12,6 +12,7 @@ use taskward_sys::{On, Result};
 #[derive(Clone, Debug)]
 pub struct Layout {
     root: PathBuf,
+    allocs: PathBuf,
 }
 
 macro_rules! paths {
@@ -33,8 +34,8 @@ paths! {
     agent_pid = "agent.pid";
     supervisor_pid = "supervisor.pid";
     store = "state.db";
-    /// Tasks write beneath this directory, so nothing in it can be trusted.
-    allocs = "alloc";
+    /// The directory of allocations or, with `client.alloc_dir`, a link to it.
+    allocs_link = "alloc";
     /// A BPF filesystem.
     pins = "bpf";
     /// For root only, and on disk.
@@ -77,6 +78,9 @@ paths! {
     /// A directory for each live allocation whose templates have a `source`.
     template_sources = "records/template-sources-v1";
     variables = "records/variables.v1.json";
+    /// The key with which a standalone node signs its tasks' identities.
+    identity_key = "run/identity-key-v1";
+    dynamic_volumes = "records/volumes.v1.json";
     /// Names the Consul that has, or had, services of ours.
     consul_record = "records/consul_address";
     /// The services that we may have registered with the servers.
@@ -90,7 +94,14 @@ paths! {
 impl Layout {
     /// The directory must exist, since its canonical path is its identity.
     pub fn open(data_dir: &Path) -> Result<Self> {
-        Ok(Self { root: data_dir.canonicalize().on("find the data directory", data_dir)? })
+        let root = data_dir.canonicalize().on("find the data directory", data_dir)?;
+        let allocs = root.join("alloc");
+        Ok(Self { allocs: allocs.canonicalize().unwrap_or(allocs), root })
+    }
+
+    /// Tasks write beneath this directory, so nothing in it can be trusted.
+    pub fn allocs(&self) -> PathBuf {
+        self.allocs.clone()
     }
 
     pub fn root(&self) -> &Path {

@@ -115,16 +115,22 @@ fn files_are_served_but_no_secret_and_nothing_outside_by_any_path_or_link() {
         cluster.http_as("", "GET", &format!("/v1/client/fs/{verb}/{id}?path={path}"))
     };
     assert_eq!(read("readat", "main/local/file&offset=1&limit=2"), (200, "ne".into()));
+    web.does("sh ln -s ../local/file local/near; ln -s $NOMAD_TASK_DIR local/far");
+    assert_eq!(read("cat", "main/local/far/near"), (200, "one\n".into()));
+    assert_mentions!(read("stat", "main/local/near").1, "\"ContentType\":\"text/plain; charset=utf-8\"");
     let follower = cluster.spawn(cluster.program().args(["alloc", "fs", "-f", id, "main/local/file"]));
     web.does("sh echo two >> local/file");
     wait_until("the new line", || follower.stdout() == "one\ntwo\n");
 
     let (round_about, absolute) = (format!("../{id}/main/secrets/key"), outside.to_string_lossy());
     for (refusal, paths) in [
-        ("prohibited", &["main/secrets/key", "/main//local/../secrets/./key", "main/private/key"][..]),
-        ("not followed", &["main/local/in/key", "main/local/m/key", "main/local/out"]),
+        (
+            "prohibited",
+            &["main/secrets/key", "/main//local/../secrets/./key", "main/private/key", "main/local/in/key"][..],
+        ),
+        ("into a mount", &["main/local/m/key"]),
         ("not a regular file", &["main/local/hard", "main/local/pipe"]),
-        ("leaves the allocation", &["../../../outside", &round_about]),
+        ("leaves the allocation", &["../../../outside", &round_about, "main/local/out"]),
         ("No such file", &[&absolute]),
     ] {
         // The servers have sent their status before they ask the node.

@@ -131,28 +131,15 @@ fn what_we_lack_goes_elsewhere_or_fails_by_name() {
     let failed = cluster.await_one("c", "failed");
     assert_mentions!(failed.main().only("Driver Failure").display_message, "`gcs`");
 
-    let action = idle().with("action \"greet\" { command = \"true\" }");
     cluster.register(
-        Job::service("d", action).with(Task::workload(&["exit 0"]).named("before").hook("prestart")),
+        Job::service("d", idle()).with(Task::workload(&["exit 0"]).named("before").hook("prestart")),
     );
     wait_until("its main task", || cluster.await_one("d", "running").main().state == "running");
     let id = cluster.await_one("d", "running").id;
-    assert_mentions!(
-        cluster.nomad(&["alloc", "restart", "-all-tasks", &id]).failure(),
-        "not support",
-        "-all-tasks"
-    );
     let exec =
         |task, command| cluster.nomad(&["alloc", "exec", "-i=false", "-task", task, &id, command]).failure();
     assert_mentions!(exec("before", "true"), "is not running");
     assert_mentions!(exec("main", &"x".repeat(200)), "command \"xxx");
-    assert_mentions!(
-        cluster
-            .nomad(&["action", "-i=false", "-job", "d", "-alloc", &id, "-task", "main", "greet"])
-            .failure(),
-        "not support",
-        "action"
-    );
     assert_mentions!(
         cluster.nomad(&["node", "identity", "get", &Cluster::node_id(&cluster)]).failure(),
         "not support"

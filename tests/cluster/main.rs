@@ -1,16 +1,24 @@
 //! Scenarios against real Nomad servers. They need root, and `cargo xtask test` to name Nomad's binaries.
 
+mod access;
 mod calls;
+mod clouds;
+mod disks;
 mod drivers;
 mod faults;
 mod hooks_and_services;
+mod http;
 mod jobs;
 mod leaving;
+mod monitoring;
+mod moving;
 mod parity;
 mod ports;
 mod predecessors;
 mod security;
+mod task_api;
 mod tokens;
+mod ui;
 
 use taskward_tests::{Job, Task};
 

@@ -20,7 +20,12 @@ fn a_replacement_waits_for_its_predecessor_on_another_node_and_says_that_its_dis
     assert_eq!(other.tasks_cgroup().pids(), [0; 0]);
     db.ends("exit 0");
     let new = other.await_status("db", "running");
-    assert_mentions!(new.events("Task Setup")[1].display_message, "starts empty", "not migrated");
+    assert_mentions!(
+        new.events("Task Setup")[0].display_message,
+        "starts empty",
+        "only on loopback",
+        "bind_addr"
+    );
 }
 
 #[test]

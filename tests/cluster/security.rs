@@ -9,10 +9,10 @@ use taskward_tests::{Cluster, Job, Outcome, Proxy, Release, Signal, assert_menti
 
 use crate::idle;
 
-const ACL: &str = "acl { enabled = true }";
+pub const ACL: &str = "acl { enabled = true }";
 
 /// Makes an authority and its certificates in a new directory.
-fn issue(cluster: &Cluster, directory: &str) {
+pub fn issue(cluster: &Cluster, directory: &str) {
     let directory = cluster.path(directory);
     fs::create_dir(&directory).expect("create a directory");
     for args in [&["ca", "create"][..], &["cert", "create", "-server"], &["cert", "create", "-client"]] {
@@ -20,7 +20,7 @@ fn issue(cluster: &Cluster, directory: &str) {
     }
 }
 
-fn tls(cluster: &Cluster, directory: &str, role: &str, verify: bool) -> String {
+pub fn tls(cluster: &Cluster, directory: &str, role: &str, verify: bool) -> String {
     let [ca, cert, key] = [
         "nomad-agent-ca.pem".into(),
         format!("global-{role}-nomad.pem"),
@@ -33,7 +33,7 @@ fn tls(cluster: &Cluster, directory: &str, role: &str, verify: bool) -> String {
 }
 
 /// A token with one policy. It has those whose name starts with `r` through a role.
-fn token(cluster: &Cluster, name: &str, rules: &str) -> String {
+pub fn token(cluster: &Cluster, name: &str, rules: &str) -> String {
     let file = cluster.path("policy.hcl");
     fs::write(&file, rules).expect("write a policy");
     cluster.nomad(&["acl", "policy", "apply", name, &file.to_string_lossy()]).success();
@@ -45,7 +45,7 @@ fn token(cluster: &Cluster, name: &str, rules: &str) -> String {
     serde_json::from_str::<Value>(&created).expect("a token")["SecretID"].as_str().expect("a secret").into()
 }
 
-fn with_capabilities(cluster: &Cluster, capabilities: &[&str], node: &str) -> String {
+pub fn with_capabilities(cluster: &Cluster, capabilities: &[&str], node: &str) -> String {
     let rules =
         format!("namespace \"def*\" {{ capabilities = {capabilities:?} }}\nnode {{ policy = {node:?} }}");
     let kind = if capabilities == ALL { 'r' } else { 'p' };
@@ -56,7 +56,7 @@ fn as_user(cluster: &Cluster, token: &str, args: &[&str]) -> Outcome {
     cluster.spawn(cluster.program().env("NOMAD_TOKEN", token).args(args)).finish()
 }
 
-const ALL: [&str; 6] =
+pub const ALL: [&str; 6] =
     ["read-job", "read-logs", "read-fs", "alloc-lifecycle", "alloc-exec", "alloc-node-exec"];
 
 /// Each command, with a token that has just too little for it.
@@ -243,4 +243,45 @@ fn with_acls_the_status_page_is_served_to_loopback_alone() {
         [status("127.0.0.1", "/"), status("192.0.2.1", "/"), status("192.0.2.1", "/metrics")],
         ["200", "403", "200"]
     );
+}
+
+#[test]
+fn the_http_port_takes_new_certificates_when_their_files_change() {
+    let cluster = need!(Cluster::new(Release::Current));
+    let curl = need!(taskward_tests::program("curl"));
+    ["old", "new"].into_iter().for_each(|name| issue(&cluster, name));
+    let link = |name| {
+        let _ = fs::remove_file(cluster.path("ours"));
+        std::os::unix::fs::symlink(name, cluster.path("ours")).unwrap();
+    };
+    link("old");
+    cluster.configure(
+        &(tls(&cluster, "ours", "client", true)
+            .replace("rpc = true", "http = true\nverify_https_client = true")),
+    );
+    cluster.start_agent();
+    let works = |authority: &str, own: Option<&str>| {
+        let mut command = cluster.outsider(&curl);
+        command.current_dir(cluster.path("")).args([
+            "-sf",
+            "https://localhost:4646/metrics",
+            "--cacert",
+            &format!("{authority}/nomad-agent-ca.pem"),
+        ]);
+        command.args(own.iter().flat_map(|it| {
+            [
+                format!("-E{it}/global-client-nomad.pem"),
+                "--key".into(),
+                format!("{it}/global-client-nomad-key.pem"),
+            ]
+        }));
+        cluster.spawn(&mut command).finish().status.success()
+    };
+    assert_eq!(
+        [works("old", Some("old")), works("old", None), works("old", Some("new"))],
+        [true, false, false]
+    );
+    link("new");
+    wait_until("the new certificate", || works("new", Some("new")));
+    assert!(!works("new", Some("old")));
 }

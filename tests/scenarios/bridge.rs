@@ -329,3 +329,40 @@ fn rules_that_a_firewall_reload_has_removed_are_restored_with_an_event() {
     ["web", "other"].into_iter().for_each(|job| _ = node.cli(&["stop", job]).success());
     await_no_trace(&node);
 }
+
+#[test]
+fn a_group_joins_the_operators_network_with_its_arguments_and_leaves_it() {
+    let node = need!(node(""));
+    let (networks, calls) = (node.path("networks"), node.path("calls"));
+    fs::create_dir(&networks).unwrap();
+    let addresses = serde_json::json!({"type": "host-local", "subnet": "10.77.0.0/24", "dataDir": node.path("addresses"), "routes": [{"dst": "0.0.0.0/0"}]});
+    let plugins = serde_json::json!([{"type": "bridge", "bridge": "own0", "isGateway": true, "ipam": addresses}, {"type": "portmap", "capabilities": {"portMappings": true}}]);
+    let network = serde_json::json!({"cniVersion": "0.4.0", "name": "own", "plugins": plugins});
+    fs::write(networks.join("own.conflist"), format!("\u{feff}{network}")).unwrap();
+    wrap_plugins(&node, &["bridge"], &format!("echo $CNI_COMMAND $CNI_ARGS >> {calls:?}; exec $real"));
+    node.configure(&format!(
+        "{}\nclient {{ cni_config_dir = {networks:?} }}",
+        read(node.path("config/test.hcl"))
+    ));
+    node.start_agent();
+    let job = |name: &str| {
+        Job::service("web", answering(&node, "web", Driver::Exec))
+            .network(&format!("mode = \"cni/{name}\"\ncni {{ args = {{ TEAM = \"ops\" }} }}"))
+            .port_with("http", "static = 8080\nto = 80\nhost_network = \"lan\"")
+    };
+    assert_mentions!(node.refusal(job("other")), "no CNI network \"other\"");
+    node.submit(job("own"));
+    assert_eq!([await_answer("192.0.2.1:8080"), await_answer("10.77.0.2:80")], ["web"; 2]);
+    assert_mentions!(read(&calls), "ADD", "TEAM=ops", "NOMAD_JOB_ID=web");
+    node.cli(&["stop", "web"]).success();
+    wait_until("its address to be free", || !node.path("addresses/own/10.77.0.2").exists());
+}
+
+#[test]
+fn the_bridge_has_an_ipv6_subnet_too() {
+    let node = need!(node("client { bridge_network_subnet_ipv6 = \"fd00:77::/64\" }"));
+    need!(taskward_tests::ipv6());
+    node.start_agent();
+    node.submit(Job::service("web", Task::workload(&["answer web tcp [::]:80", "hold"])).bridged());
+    assert_eq!(await_answer("[fd00:77::2]:80"), "web");
+}

@@ -78,7 +78,7 @@ fn a_feature_we_lack_is_refused_by_run_and_a_warning_in_validate_with_its_name_a
                   config { image_path = \"disk\" }\n}\n}\n}\n";
     for (feature, job) in [
         ("qemu", qemu.to_owned()),
-        ("action", with("action \"greet\" {\ncommand = \"true\"\n}")),
+        ("device", with("resources {\ndevice \"gpu\" {}\n}")),
         ("gcs", with("artifact {\nsource = \"gcs::x\"\n}")),
     ] {
         let file = node.job_file(job);

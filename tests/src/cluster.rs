@@ -144,15 +144,23 @@ impl Cluster {
 
     /// One file, for Nomad's client and for us.
     pub fn configure_either(&self, more: &str) {
+        self.configure_for_either(self, more);
+    }
+
+    pub fn configure_for_either(&self, node: &Node, more: &str) {
         let advertise = "advertise { http = \"127.0.0.1\" rpc = \"127.0.0.1\" serf = \"127.0.0.1\" }";
-        let (client, data_dir) = (Self::client_config(Self::rpc_port(0)), self.data_dir());
-        self.configure(&format!("{client}data_dir = {data_dir:?}\n{advertise}\n{more}"));
+        let (client, data_dir) = (Self::client_config(Self::rpc_port(0)), node.data_dir());
+        node.configure(&format!("{client}data_dir = {data_dir:?}\n{advertise}\n{more}"));
     }
 
     /// It sees no cgroups, so it makes none on the machine, and its mounts go with it.
     pub fn spawn_nomads_client(&self) -> Running {
+        self.spawn_nomads_client_on(self)
+    }
+
+    pub fn spawn_nomads_client_on(&self, node: &Node) -> Running {
         let mut command = self.program();
-        command.args(["agent", "-config"]).arg(self.path("config/test.hcl"));
+        command.args(["agent", "-config"]).arg(node.path("config/test.hcl"));
         let confine = || {
             const NONE: Option<&std::ffi::CStr> = None;
             unshare(CloneFlags::CLONE_NEWNS)?;
@@ -228,6 +236,23 @@ impl Cluster {
     #[track_caller]
     pub fn nomad(&self, args: &[&str]) -> Outcome {
         self.spawn(self.program().args(args)).finish()
+    }
+
+    /// Nomad's binary, aimed at the first node's HTTP port.
+    pub fn program_at_node(&self) -> Command {
+        let mut command = self.program();
+        command.env("NOMAD_ADDR", "http://127.0.0.1:4646");
+        command
+    }
+
+    #[track_caller]
+    pub fn nomad_at_node(&self, args: &[&str]) -> Outcome {
+        self.spawn(self.program_at_node().args(args)).finish()
+    }
+
+    /// Empty until ACLs are bootstrapped.
+    pub fn management_token(&self) -> String {
+        self.token.borrow().clone()
     }
 
     fn try_api(&self, method: &str, path: &str) -> Option<Value> {

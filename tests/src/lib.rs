@@ -8,11 +8,12 @@
 //! |---|---|
 //! | `TASKWARD_BIN`, `TASKWARD_WORKLOAD` | The executables, if not those that Cargo built |
 //! | `TASKWARD_NOMAD`, `TASKWARD_NOMAD_OLD` | The two releases of Nomad that a [`Cluster`] runs |
-//! | `TASKWARD_CONSUL`, `_VAULT`, `_NGINX`, `_PROMETHEUS`, `_PROMTOOL`, `_SSHD` | Those programs |
+//! | `TASKWARD_CONSUL`, `_VAULT`, `_NGINX`, `_TRAEFIK`, `_PROMETHEUS`, `_PROMTOOL`, `_SSHD` | Those programs |
 //! | `TASKWARD_REGISTRY` | `docker-registry`, if not on the path |
 //! | `TASKWARD_TEST_PATIENCE` | Multiplies every deadline |
 //! | `CI` | A test that cannot run here fails |
 
+mod browser;
 mod bystander;
 mod cgroup;
 mod cluster;
@@ -39,6 +40,7 @@ use std::io::Write;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
+pub use browser::Browser;
 pub use bystander::Bystander;
 pub use cgroup::Cgroup;
 pub use cluster::{Cluster, Release};
@@ -52,7 +54,7 @@ pub use node::{Node, limited, mounts_under};
 pub use process::{Outcome, Process, Running};
 pub use proxy::Proxy;
 pub use puppet::Puppet;
-pub use queries::request;
+pub use queries::{request, request_with};
 pub use registry::Registry;
 pub use reports::{Alloc, Bind, Event, Holder, Lease, Ports, TaskState};
 pub use seat::Seat;
@@ -140,7 +142,7 @@ pub fn names(directory: impl AsRef<Path>) -> Vec<String> {
 }
 
 #[track_caller]
-fn write(path: impl AsRef<Path>, text: &str) {
+pub fn write(path: impl AsRef<Path>, text: &str) {
     let path = path.as_ref();
     if let Err(error) = std::fs::write(path, text) {
         panic!("write {text:?} to {}: {error}", path.display());

@@ -283,13 +283,7 @@ pub fn request(port: u16, method: &str, path: &str, token: &str) -> Option<(u16,
     request_with(port, method, path, &format!("X-Nomad-Token: {token}"), "")
 }
 
-pub(crate) fn request_with(
-    port: u16,
-    method: &str,
-    path: &str,
-    header: &str,
-    body: &str,
-) -> Option<(u16, String)> {
+pub fn request_with(port: u16, method: &str, path: &str, header: &str, body: &str) -> Option<(u16, String)> {
     let mut stream = TcpStream::connect(("127.0.0.1", port)).ok()?;
     stream.set_read_timeout(Some(scaled_timeout(DEADLINE))).expect("set a timeout");
     let headers = format!("Host: localhost\r\nContent-Length: {}\r\n{header}", body.len());

@@ -104,18 +104,20 @@ fn install(is_for_cluster_only: bool) -> Result<Command> {
     let variable = |name: &str| format!("TASKWARD_{}", name.to_uppercase());
     tests.env("TASKWARD_NOMAD", nomad::ensure(nomad::VERSION)?);
     tests.env("TASKWARD_NOMAD_OLD", nomad::ensure(nomad::OLD_VERSION)?);
-    for (name, version) in [("consul", "1.7.3"), ("vault", "2.0.1"), ("nginx", "1.31.1")] {
+    for (name, version) in
+        [("consul", "1.7.3"), ("vault", "2.0.1"), ("nginx", "1.31.1"), ("traefik", "3.7.1")]
+    {
         tests.env(variable(name), conda::ensure(name, version)?);
     }
-    host::apt_install(&["bzip2", "curl", "git", "openssl", "xz-utils", "zstd"])?;
+    host::apt_install(&["bzip2", "chromium", "curl", "git", "openssl", "xz-utils", "zstd"])?;
     docker::ensure_engine()?;
     tests.env("TASKWARD_REGISTRY", host::unpacked("docker-registry")?.join("usr/bin/docker-registry"));
+    for name in ["prometheus", "promtool"] {
+        tests.env(variable(name), host::unpacked("prometheus")?.join("usr/bin").join(name));
+    }
     if !is_for_cluster_only {
-        host::apt_install(&["chromium", "libwrap0", "openssh-client"])?;
+        host::apt_install(&["libwrap0", "openssh-client"])?;
         tests.env("TASKWARD_SSHD", host::unpacked("openssh-server")?.join("usr/sbin/sshd"));
-        for name in ["prometheus", "promtool"] {
-            tests.env(variable(name), host::unpacked("prometheus")?.join("usr/bin").join(name));
-        }
     }
     Ok(tests)
 }

@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 use taskward_model::ids::TaskName;
-use taskward_model::job::{Finding, Job, NetworkMode, Severity, matches_pattern};
+use taskward_model::job::{Finding, Job, Severity, matches_pattern};
 use taskward_operations::Operations;
 use taskward_runtime::error::StartError;
 use taskward_runtime::resources::host_volume;
@@ -80,11 +80,11 @@ pub fn check(node: &Operations, job: &Job, source: &Value) -> Vec<Finding> {
                     "set `enabled`, `address` and `token` in the agent's `vault` block",
                 );
             }
-            if !task.identities.is_empty() || task.has_consul_identity {
+            if task.identities.iter().any(|identity| identity.name.is_some()) || task.has_consul_identity {
                 refuse(
                     place.clone(),
-                    "only Nomad's servers can sign an `identity`".into(),
-                    "remove the block",
+                    "only Nomad's servers can sign an `identity` with a name".into(),
+                    "remove the block, or its name",
                 );
             }
             warnings.extend(task.warn_of_kill_timeout(config.client.max_kill_timeout, &place));
@@ -118,13 +118,11 @@ pub fn check(node: &Operations, job: &Job, source: &Value) -> Vec<Finding> {
                 );
             }
         }
-        if let (Err(missing), NetworkMode::Bridge | NetworkMode::None) =
-            (&node.hooks.networks.plugins, group.network.mode)
-        {
+        if let Err(missing) = node.hooks.networks.admit(&group.network) {
             refuse(
                 format!("{place}/Networks/0/Mode"),
-                missing.clone(),
-                "install the CNI plugins and iptables, or set `cni_path`; then restart the agent",
+                missing,
+                "install the CNI plugins and iptables, or set `cni_path` and `cni_config_dir`; then restart the agent",
             );
         }
         for refusal in group.ports.iter().filter_map(|request| host.resources.pool.admit(request).err()) {

@@ -59,9 +59,10 @@ fn whole(api: &Operations, id: AllocId) -> Option<impl FnOnce() -> Value + use<>
             .collect()
     };
     let mode = match group.network.mode {
-        NetworkMode::Host => "",
-        NetworkMode::Bridge => "bridge",
-        NetworkMode::None => "none",
+        NetworkMode::Host => String::new(),
+        NetworkMode::Bridge => "bridge".into(),
+        NetworkMode::Cni => format!("cni/{}", group.network.cni_name),
+        NetworkMode::None => "none".into(),
     };
     let resources = |task: &Task| {
         let it = task.resources;

@@ -1,6 +1,5 @@
 //! Limits what one client can use: a connection slot, a bounded body, and a bounded time to send and to read.
 
-use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,6 +12,7 @@ use hyper::body::Incoming;
 use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
+use taskward_operations::{HangUp, Peer};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::{Semaphore, SemaphorePermit, watch};
 use tokio::time::{sleep, timeout};
@@ -20,7 +20,7 @@ use tokio::time::{sleep, timeout};
 use crate::error::{Error, Result};
 
 /// The time that a client gets to send a request's headers, and again its body.
-const TO_SEND: Duration = Duration::from_secs(5);
+pub const TO_SEND: Duration = Duration::from_secs(5);
 /// The time that a client gets to read a response that is not a stream. It is longer than `TO_SEND`, so an idle
 /// connection has closed by then.
 const TO_READ: Duration = Duration::from_secs(10);
@@ -29,9 +29,11 @@ const SMALL_BODY_BYTES: u64 = 128 << 10;
 
 #[derive(Clone, Copy)]
 pub struct Bounds {
-    /// The most clients at once. Others wait in the listen queue, so that they cannot use up our descriptors.
-    pub clients: usize,
     pub body_bytes: usize,
+    /// Bodies are read whole, so only a few large ones are taken at a time.
+    pub large_bodies: &'static Semaphore,
+    /// Nomad's API has errors in plain text, and ours in JSON.
+    pub has_json_errors: bool,
 }
 
 /// Takes a permit for a stream or a blocking query. There are fewer permits than connections, so that long-lived
@@ -42,39 +44,45 @@ pub fn take_stream_permit() -> Result<SemaphorePermit<'static>> {
     STREAMS.try_acquire().map_err(|_| Error::new(StatusCode::SERVICE_UNAVAILABLE, message))
 }
 
-/// `accept` gives a client's stream, and the routes that this client may use.
-pub async fn serve<S, F>(accept: impl Fn() -> F, bounds: Bounds)
+/// Serves at most this many clients at once. Others wait in the listen queue, so that they cannot use up our
+/// descriptors. `accept` gives the work of serving one.
+pub async fn accept_all<F, C>(clients: usize, accept: impl Fn() -> F)
 where
-    F: Future<Output = std::io::Result<(S, Router)>>,
-    S: AsyncRead + AsyncWrite + Unpin + Send + 'static,
+    F: Future<Output = std::io::Result<C>>,
+    C: Future<Output = ()> + Send + 'static,
 {
-    let permits = Arc::new(Semaphore::new(bounds.clients));
+    let permits = Arc::new(Semaphore::new(clients));
     while let Ok(permit) = Arc::clone(&permits).acquire_owned().await {
-        let Ok((stream, router)) = accept().await else {
+        let Ok(work) = accept().await else {
             // Out of descriptors, most likely, and the client is still in the queue.
             sleep(Duration::from_millis(100)).await;
             continue;
         };
         tokio::spawn(async move {
-            serve_connection(stream, router, bounds).await;
+            work.await;
             drop(permit);
         });
     }
 }
 
-async fn serve_connection(
-    stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
-    router: Router,
-    bounds: Bounds,
-) {
+pub trait Socket: AsyncRead + AsyncWrite + Unpin + Send {}
+
+impl<T: AsyncRead + AsyncWrite + Unpin + Send> Socket for T {}
+
+pub async fn serve(stream: Box<dyn Socket>, peer: Peer, router: Router, bounds: Bounds) {
     let (unread, mut changes) = watch::channel(false);
-    let service = service_fn(move |request| {
+    let service = service_fn(move |mut request: Request<Incoming>| {
+        request.extensions_mut().insert(peer);
         let (router, unread) = (router.clone(), unread.clone());
         async move {
             unread.send_replace(false);
             let response = answer(router, request, bounds).await.into_response();
             unread.send_replace(response.body().size_hint().exact().is_some());
-            Ok::<_, Infallible>(response)
+            if response.extensions().get::<HangUp>().is_some() {
+                Err("the request is refused")
+            } else {
+                Ok(response)
+            }
         }
     });
     let too_slow = async {
@@ -95,11 +103,9 @@ async fn serve_connection(
 }
 
 async fn answer(router: Router, request: Request<Incoming>, bounds: Bounds) -> Result<Response> {
-    /// Bodies are read whole, so only a few large ones are taken at a time.
-    static LARGE_BODIES: Semaphore = Semaphore::const_new(8);
     let (head, body) = request.into_parts();
     let size = body.size_hint().upper().unwrap_or(u64::MAX).min(bounds.body_bytes as u64);
-    let _turn = if size > SMALL_BODY_BYTES { LARGE_BODIES.acquire().await.ok() } else { None };
+    let _turn = if size > SMALL_BODY_BYTES { bounds.large_bodies.acquire().await.ok() } else { None };
     let body = timeout(TO_SEND, Limited::new(body, bounds.body_bytes).collect()).await.map_err(|_| {
         Error::new(StatusCode::REQUEST_TIMEOUT, format!("the body did not come within {TO_SEND:?}"))
     })?;
@@ -113,7 +119,7 @@ async fn answer(router: Router, request: Request<Incoming>, bounds: Bounds) -> R
     let Ok(response) =
         TowerToHyperService::new(router).call(Request::from_parts(head, Full::new(body.to_bytes()))).await;
     let is_json = response.headers().get(header::CONTENT_TYPE).is_some_and(|kind| kind == "application/json");
-    if !response.status().is_client_error() || is_json {
+    if !response.status().is_client_error() || is_json || !bounds.has_json_errors {
         return Ok(response);
     }
     // The router's own errors are plain text or empty, so convert them to JSON.

@@ -1,7 +1,6 @@
 //! The report on ports, as the API's JSON.
 
 use taskward_model::ids::TaskName;
-use taskward_model::job::NetworkMode;
 use taskward_model::lifecycle::{self, Alloc, Bound};
 use taskward_model::ports::judge::Observation;
 use taskward_model::ports::{Party, Port, PortKind, Socket, SocketState};
@@ -61,7 +60,7 @@ fn lease(alloc: &Alloc, port: &Port, observation: &Observation, is_unserved: boo
             () if !conflicts.is_empty() => LeaseState::Conflict,
             () if is_unserved => LeaseState::Unserved,
             () if !holders.is_empty() => LeaseState::Bound,
-            () if alloc.group().is_some_and(|group| group.network.mode == NetworkMode::Bridge) => {
+            () if alloc.group().is_some_and(|group| group.network.mode.forwards_ports()) => {
                 LeaseState::Forwarded
             }
             () if binds.any(|bound| bound.endpoint.port() == port.address.port()) => LeaseState::Closed,

@@ -8,17 +8,23 @@ use axum::routing::{get, post};
 use taskward_operations::Operations;
 
 use crate::error::Error;
-use crate::{allocations, control, events, exec, jobs, logs, node, page, query, rollouts, variables, why};
+use crate::{
+    allocations, control, events, exec, jobs, logs, node, nomad_metrics, page, query, rollouts, services,
+    variables, why,
+};
 
-fn monitoring() -> Router<Operations> {
-    Router::new().route("/metrics", get(node::metrics)).route("/v1/agent/health", get(node::health))
+pub fn monitoring() -> Router<Operations> {
+    Router::new()
+        .route("/v1/metrics", get(nomad_metrics::serve))
+        .route("/metrics", get(node::metrics))
+        .route("/v1/agent/health", get(node::health))
 }
 
 pub fn public(api: Operations) -> Router {
     monitoring().route("/", get(page::show)).route("/style.css", get(page::style)).with_state(api)
 }
 
-/// The routes for other machines when ACLs are on. No token is accepted, since it would cross the network in the clear.
+/// The routes for other machines when ACLs are on. The page takes no token.
 pub fn without_page(api: Operations) -> Router {
     const REFUSAL: &str =
         "ACLs are on, so the status page is served only to this machine's loopback addresses";
@@ -26,8 +32,9 @@ pub fn without_page(api: Operations) -> Router {
 }
 
 pub fn full(api: Operations) -> Router {
-    Router::new()
-        .route("/v1/jobs", get(jobs::list).post(jobs::submit).put(jobs::submit))
+    // In a cluster the servers have the services.
+    let own = if api.host.config.cluster().is_none() { services::routes() } else { Router::new() };
+    own.route("/v1/jobs", get(jobs::list).post(jobs::submit).put(jobs::submit))
         .route("/v1/job/{id}", get(jobs::read).post(jobs::submit).put(jobs::submit).delete(jobs::stop))
         .route("/v1/job/{id}/summary", get(jobs::summary))
         .route("/v1/job/{id}/allocations", get(allocations::list))
@@ -66,9 +73,10 @@ pub fn full(api: Operations) -> Router {
         .layer(DefaultBodyLimit::disable())
         .with_state(api.clone())
         .merge(public(api))
-        .fallback(async |method: Method, uri: Uri| {
-            Error::new(StatusCode::NOT_FOUND, format!("Taskward does not support {method} {}", uri.path()))
-        })
+}
+
+pub async fn lacking(method: Method, uri: Uri) -> Error {
+    Error::new(StatusCode::NOT_FOUND, format!("Taskward does not support {method} {}", uri.path()))
 }
 
 #[cfg(test)]

@@ -5,10 +5,11 @@
 
 use anyhow::{Result, bail};
 use taskward_config::acl::{Access, Capability, Grants};
+use taskward_hooks::clients::ServerRpc;
 use taskward_model::ids::Namespace;
 use taskward_nomad::messages::acl::{Identify, Identity, ReadClaimPolicies, ReadPolicies, ReadRoles};
 
-use crate::session::{Session, TIMEOUT};
+use crate::session::TIMEOUT;
 
 /// Servers and their clients recognise a refusal by this exact text.
 pub const DENIED: &str = "Permission denied";
@@ -19,25 +20,20 @@ pub enum Rights {
 }
 
 impl Rights {
-    pub async fn of(session: &Session, token: &str) -> Result<Self> {
-        if !session.member.host.config.cluster().is_some_and(|cluster| cluster.acl) {
-            return Ok(Self::All);
-        }
-        let policies = match session.rpc.call_as(token, &Identify {}, TIMEOUT).await?.identity {
+    pub async fn of(rpc: &ServerRpc, token: &str) -> Result<Self> {
+        let policies = match rpc.call_as(token, &Identify {}, TIMEOUT).await?.identity {
             Identity { token: Some(found), .. } if found.kind == "management" => return Ok(Self::All),
             Identity { token: Some(found), .. } => {
                 let mut names = found.policies;
                 if !found.roles.is_empty() {
                     let ids = found.roles.into_iter().map(|role| role.id).collect();
-                    let roles = session.rpc.call_as(token, &ReadRoles { ids }, TIMEOUT).await?.roles;
+                    let roles = rpc.call_as(token, &ReadRoles { ids }, TIMEOUT).await?.roles;
                     names
                         .extend(roles.into_values().flat_map(|role| role.policies).map(|policy| policy.name));
                 }
-                session.rpc.call_as(token, &ReadPolicies { names }, TIMEOUT).await?
+                rpc.call_as(token, &ReadPolicies { names }, TIMEOUT).await?
             }
-            Identity { claims: Some(_), .. } => {
-                session.rpc.call_as(token, &ReadClaimPolicies {}, TIMEOUT).await?
-            }
+            Identity { claims: Some(_), .. } => rpc.call_as(token, &ReadClaimPolicies {}, TIMEOUT).await?,
             Identity { .. } => bail!(DENIED),
         };
         let mut grants = Grants::default();
@@ -49,6 +45,13 @@ impl Rights {
         match self {
             Self::All => true,
             Self::Some(grants) => grants.allows_node(access),
+        }
+    }
+
+    pub fn allow_agent(&self, access: Access) -> bool {
+        match self {
+            Self::All => true,
+            Self::Some(grants) => grants.allows_agent(access),
         }
     }
 

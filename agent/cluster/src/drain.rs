@@ -44,6 +44,7 @@ impl Member {
         };
         let late = || format!("the drain was not over within {}; tasks go on running", Span(time_limit));
         timeout(time_limit, attempts).await.ok().with_context(late)?;
+        self.departures.finish(self).await;
         tracing::info!("ending; the node is drained");
         Ok(())
     }

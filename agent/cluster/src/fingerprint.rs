@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -25,6 +26,27 @@ use crate::Member;
 const POLL: Duration = Duration::from_secs(2);
 /// Jobs cannot ask for bandwidth any more, but a network must have some.
 const MEGABITS: u32 = 1000;
+
+/// Gives the drivers, Consul and the cloud a moment to answer. Servers stop a system job on a node that seems to have
+/// lost what the job needs.
+pub async fn settle(member: &Member) {
+    const LONGEST: Duration = Duration::from_secs(3);
+    let operations = &member.operations;
+    let is_pending = || {
+        !*operations.hooks.is_fingerprinted.borrow()
+            || operations
+                .drivers
+                .all()
+                .iter()
+                .any(|driver| driver.fingerprint() == driver::Fingerprint::Pending)
+    };
+    let _ = timeout(LONGEST, async {
+        while is_pending() {
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
+    })
+    .await;
+}
 
 pub struct Fingerprint<'a> {
     member: &'a Member,
@@ -65,16 +87,28 @@ impl<'a> Fingerprint<'a> {
         let node = Arc::clone(&self.facts.borrow_and_update());
         let drivers =
             member.operations.drivers.all().iter().map(|driver| self.driver(&**driver, has_room)).collect();
-        let volume = |(name, volume): (&String, &taskward_config::HostVolume)| {
+        let volume = |name: &String, path: &Path, read_only, id: &str| {
             (
                 name.clone(),
                 HostVolume {
                     name: name.clone(),
-                    path: volume.path.to_string_lossy().into(),
-                    read_only: volume.read_only,
+                    path: path.to_string_lossy().into(),
+                    read_only,
+                    id: id.into(),
                 },
             )
         };
+        let configured =
+            host.config.client.host_volumes.iter().map(|(name, it)| volume(name, &it.path, it.read_only, ""));
+        let host_volumes = configured
+            .chain(host.volumes.borrow().iter().map(|(name, it)| volume(name, &it.path, false, &it.id)))
+            .collect();
+        let networks = &member.operations.hooks.networks;
+        let modes = networks
+            .plugins
+            .iter()
+            .map(|_| "bridge".to_owned())
+            .chain(networks.custom.keys().map(|name| format!("cni/{name}")));
         let family = |prefix: &str| {
             node.facts
                 .iter()
@@ -96,15 +130,17 @@ impl<'a> Fingerprint<'a> {
             attributes: family("attr."),
             meta: family("meta."),
             drivers,
-            host_volumes: client.host_volumes.iter().map(volume).collect(),
-            node_resources: resources(
-                host,
-                member.operations.hooks.networks.plugins.is_ok(),
-                &held,
-                &assigned,
-            ),
+            host_volumes,
+            http_address: host.http_address().unwrap_or_default(),
+            tls_enabled: host.config.https().is_some(),
+            node_max_allocs: host.config.cluster().and_then(|cluster| cluster.max_allocs).unwrap_or(0),
+            forgets_volumes: host.config.cluster().is_some_and(|cluster| cluster.forgets_volumes),
+            node_resources: resources(host, &modes.collect::<Vec<_>>(), &held, &assigned),
             reserved_resources: Reserved {
-                cpu: Cpu { cpu_shares: client.reserved_cpu.into(), ..Cpu::default() },
+                cpu: Cpu {
+                    cpu_shares: host.resources.total.cpu_mhz - host.resources.capacity.cpu_mhz,
+                    ..Cpu::default()
+                },
                 memory: Memory { megabytes: client.reserved_memory_mb.into() },
                 disk: Disk { megabytes: client.reserved_disk_mb.into() },
             },
@@ -122,6 +158,7 @@ impl<'a> Fingerprint<'a> {
         let name = driver.name();
         let (detected, problem) = match driver.fingerprint() {
             driver::Fingerprint::Undetected(cause) => (false, Some(cause)),
+            driver::Fingerprint::Pending => (false, Some("it has not answered yet".into())),
             driver::Fingerprint::Unhealthy(cause) => (true, Some(cause)),
             driver::Fingerprint::Healthy => {
                 (true, (!has_room).then(|| "Taskward's store cannot be written".into()))
@@ -137,7 +174,7 @@ impl<'a> Fingerprint<'a> {
     }
 }
 
-fn resources(host: &Host, has_bridge: bool, held: &[Endpoint], assigned: &BTreeSet<u16>) -> Resources {
+fn resources(host: &Host, modes: &[String], held: &[Endpoint], assigned: &BTreeSet<u16>) -> Resources {
     let addressed = || {
         host.resources
             .pool
@@ -155,7 +192,7 @@ fn resources(host: &Host, has_bridge: bool, held: &[Endpoint], assigned: &BTreeS
         ranges(held.chain(network.reserved.iter().copied()).filter(|port| !assigned.contains(port)).collect())
     };
     let node_network = |(name, network, ip): (&String, &HostNetwork, IpAddr)| NodeNetwork {
-        mode: "host",
+        mode: "host".into(),
         device: network.interface.clone(),
         addresses: vec![Address {
             family: if ip.is_ipv4() { "ipv4" } else { "ipv6" },
@@ -165,13 +202,13 @@ fn resources(host: &Host, has_bridge: bool, held: &[Endpoint], assigned: &BTreeS
         }],
     };
     let network = |(_, network, ip): (_, &HostNetwork, IpAddr)| Network {
-        mode: "host",
+        mode: "host".into(),
         device: network.interface.clone(),
         cidr: format!("{ip}/{}", if ip.is_ipv4() { 32 } else { 128 }),
         ip: ip.to_string(),
         megabits: MEGABITS,
     };
-    let bridge = has_bridge.then_some("bridge");
+
     Resources {
         cpu: Cpu {
             cpu_shares: host.resources.total.cpu_mhz,
@@ -189,7 +226,7 @@ fn resources(host: &Host, has_bridge: bool, held: &[Endpoint], assigned: &BTreeS
         networks: addressed()
             .filter(|(name, ..)| *name == "default")
             .map(network)
-            .chain(bridge.map(|mode| Network {
+            .chain(modes.iter().cloned().map(|mode| Network {
                 mode,
                 device: String::new(),
                 cidr: String::new(),
@@ -199,9 +236,9 @@ fn resources(host: &Host, has_bridge: bool, held: &[Endpoint], assigned: &BTreeS
             .collect(),
         node_networks: addressed()
             .map(node_network)
-            .chain(bridge.map(|mode| NodeNetwork {
+            .chain(modes.iter().cloned().map(|mode| NodeNetwork {
+                device: if mode == "bridge" { host.config.client.bridge.name.clone() } else { String::new() },
                 mode,
-                device: host.config.client.bridge.name.clone(),
                 addresses: Vec::new(),
             }))
             .collect(),

@@ -1,16 +1,14 @@
 //! Follows what the servers want of this node.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::convert::Infallible;
 use std::time::Duration;
 
 use anyhow::Result;
-use futures_util::StreamExt;
-use futures_util::stream::FuturesUnordered;
 use taskward_model::ids::AllocId;
 use taskward_nomad::messages::Blocking;
-use taskward_nomad::messages::allocs::{Allocation, Fetch, List, Listed, Watch};
-use taskward_reconciler::{ServerCommand, ServerStatus};
+use taskward_nomad::messages::allocs::{Allocation, Fetch, List, Listed};
+use taskward_reconciler::ServerCommand;
 use taskward_runtime::blocking::aside;
 use tokio::time::{sleep, timeout};
 
@@ -22,8 +20,7 @@ const LONG_POLL: Duration = Duration::from_secs(240);
 const LAG: Duration = Duration::from_secs(2);
 /// The batch is small because each allocation comes with its whole job.
 const FETCHED_AT_ONCE: usize = 16;
-const MAX_WATCHES: usize = 128;
-const WATCH: Duration = Duration::from_secs(10);
+
 /// The pause before asking again for a list that was out of date.
 const PAUSE: Duration = Duration::from_millis(20);
 /// After a poll has waited this long, we check for deletions that it cannot show.
@@ -37,7 +34,7 @@ pub struct Follower {
     index: u64,
 }
 
-fn blocking(min_query_index: u64, wait: Duration) -> Blocking {
+pub fn blocking(min_query_index: u64, wait: Duration) -> Blocking {
     Blocking { min_query_index, max_query_time: wait.as_nanos() as u64, allow_stale: true }
 }
 
@@ -89,6 +86,7 @@ impl Follower {
 
     /// Returns `false` if the list was out of date.
     async fn apply(&mut self, session: &Session, listed: Listed) -> Result<bool> {
+        session.member.migrate_tokens.send_replace(listed.migrate_tokens);
         let wanted: HashMap<AllocId, u64> =
             listed.allocs.iter().filter_map(|(id, &index)| Some((id.parse().ok()?, index))).collect();
         let mut changed: Vec<(AllocId, u64)> = wanted.iter().map(|(&id, &index)| (id, index)).collect();
@@ -172,52 +170,4 @@ impl Follower {
         self.seen.extend(indexes);
         Ok(is_whole)
     }
-}
-
-/// Tells the reconciler when a predecessor on another node has ended. The wait has its own deadline.
-pub async fn watch_other_nodes(session: &Session) -> Result<Infallible> {
-    let (member, mut watches, mut watched) = (&session.member, FuturesUnordered::new(), HashSet::new());
-    let mut followed = member.followed.subscribe();
-    loop {
-        let waiting = member.reconciler().waiting_for_other_nodes();
-        for (id, predecessor) in waiting {
-            if watched.len() < MAX_WATCHES && watched.insert(id) {
-                watches.push(async move { (id, has_ended(session, predecessor).await) });
-            }
-        }
-        // Both are cancel-safe.
-        tokio::select! {
-            _ = followed.changed() => {}
-            Some((id, has_ended)) = watches.next() => {
-                watched.remove(&id);
-                if has_ended {
-                    member.tell(ServerCommand::PredecessorEnded(id)).await;
-                }
-            }
-        }
-    }
-}
-
-/// Returns `false` if the wait times out, or if the allocation changes without ending.
-async fn has_ended(session: &Session, id: AllocId) -> bool {
-    let (id, mut index) = (id.to_string(), 0);
-    for _ in 0..2 {
-        match session.rpc.call(&Watch { id: &id, blocking: blocking(index, WATCH) }, WATCH + TIMEOUT).await {
-            // An allocation on a disconnected node may never report its end, and the servers have chosen to replace it.
-            Ok(found)
-                if found
-                    .alloc
-                    .as_ref()
-                    .is_none_or(|alloc| translate::server_status(alloc) != ServerStatus::Live) =>
-            {
-                return true;
-            }
-            Ok(found) => index = found.index,
-            Err(error) => {
-                tracing::warn!("look for the end of allocation {id}: {error:#}");
-                sleep(LAG).await;
-            }
-        }
-    }
-    false
 }

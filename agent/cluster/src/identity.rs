@@ -5,6 +5,7 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
+use sha2::{Digest, Sha512};
 use taskward_config::Config;
 use taskward_runtime::records::{read_text, write_record};
 use taskward_supervisor::layout::Layout;
@@ -28,13 +29,13 @@ pub fn state_dir(config: &Config, data_dir: &Path) -> PathBuf {
 
 impl Identity {
     /// The id and the secret are in Nomad's own files, so the node stays the same one under either agent.
-    pub fn load(state_dir: &Path, layout: &Layout) -> Result<Self> {
+    pub fn load(state_dir: &Path, layout: &Layout, uses_host_uuid: bool) -> Result<Self> {
         DirBuilder::new().recursive(true).mode(0o700).create(state_dir).on("create", state_dir)?;
         let signed_path = layout.records().join("node_token.v1.jwt");
         let given = std::env::var("NOMAD_CLIENT_INTRO_TOKEN").ok().filter(|token| !token.is_empty());
         Ok(Self {
-            node_id: lasting_uuid(&state_dir.join("client-id"))?,
-            secret: lasting_uuid(&state_dir.join("secret-id"))?,
+            node_id: lasting_uuid(&state_dir.join("client-id"), uses_host_uuid.then(host_uuid).flatten())?,
+            secret: lasting_uuid(&state_dir.join("secret-id"), None)?,
             introduction: given.or(read_text(&state_dir.join("intro_token.jwt"))?),
             signed: watch::Sender::new(read_text(&signed_path)?),
             signed_path,
@@ -67,10 +68,17 @@ impl Identity {
     }
 }
 
+/// The machine's own id, hashed as Nomad's client does it, since some firmware numbers its machines in sequence.
+fn host_uuid() -> Option<uuid::Uuid> {
+    let read = |path: &str| read_text(path.as_ref()).ok()??.parse::<uuid::Uuid>().ok();
+    let own = read("/sys/class/dmi/id/product_uuid").or_else(|| read("/etc/machine-id"))?;
+    uuid::Uuid::from_slice(&Sha512::digest(own.to_string())[..16]).ok()
+}
+
 /// Reads the UUID in a file, first creating one if the file is missing or empty.
-fn lasting_uuid(path: &Path) -> Result<String> {
+fn lasting_uuid(path: &Path, preferred: Option<uuid::Uuid>) -> Result<String> {
     let Some(text) = read_text(path)? else {
-        let fresh = uuid::Uuid::new_v4().to_string();
+        let fresh = preferred.unwrap_or_else(uuid::Uuid::new_v4).to_string();
         // Write no newline, since Nomad would treat it as part of the id.
         write_record(path, &fresh)?;
         return Ok(fresh);

@@ -17,7 +17,7 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, timeout};
 
 use crate::fingerprint::Fingerprint;
-use crate::follow::{self, Follower};
+use crate::follow::Follower;
 use crate::servers::Servers;
 use crate::session::{Session, TIMEOUT};
 use crate::{Member, calls, report};
@@ -35,7 +35,7 @@ pub async fn run(
     servers: &mut Servers,
     follower: &mut Follower,
 ) -> Result<Infallible> {
-    let mut reloads = member.tls.subscribe();
+    let mut reloads = member.tls.clone();
     let tls = reloads.borrow_and_update().clone();
     let name = address.to_owned();
     let open = async {
@@ -51,19 +51,20 @@ pub async fn run(
     tokio::select! {
         ended = session.serve(driver) => ended,
         ended = session.take_part(address, servers, follower) => ended,
-        _ = reloads.changed() => bail!("the certificates have changed"),
+        Ok(()) = reloads.changed() => bail!("the certificates have changed"),
     }
 }
 
 impl Session {
     /// Answers the server's calls, which end with the session.
     async fn serve(&self, mut driver: Driver) -> Result<Infallible> {
-        let mut calls = JoinSet::new();
+        let (mut calls, acls) =
+            (JoinSet::new(), self.member.host.config.has_acls().then(|| self.rpc.clone()));
         loop {
             // Both are cancel-safe.
             tokio::select! {
                 opened = driver.next() => match opened? {
-                    opened if calls.len() < MAX_CALLS => _ = calls.spawn(calls::serve(self.clone(), opened)),
+                    opened if calls.len() < MAX_CALLS => _ = calls.spawn(calls::serve(Arc::clone(&self.member), acls.clone(), opened)),
                     _ => tracing::warn!("refusing a server's call, since {MAX_CALLS} are under way"),
                 },
                 Some(_) = calls.join_next() => {}
@@ -95,7 +96,7 @@ impl Session {
             self.member.set_session(Some(self.clone()));
             tokio::select! {
                 ended = follower.follow(self) => ended,
-                ended = follow::watch_other_nodes(self) => ended,
+
                 ended = report::run(self) => ended,
                 ended = report::repeat_unanswered(self) => ended,
                 ended = self.publish(fingerprint, node) => ended,
@@ -145,13 +146,16 @@ impl Session {
         loop {
             let sent = Instant::now();
             let heartbeat = Heartbeat { node_id: &identity.node_id, status: "ready" };
-            let Pulse { heartbeat_ttl, servers: listed, signed_identity } =
+            let Pulse { heartbeat_ttl, servers: listed, scheduling_eligibility, signed_identity } =
                 self.rpc.call(&heartbeat, time_limit).await?;
             self.member.contact.send_replace(sent);
             METRICS.note_heartbeat(sent.into_std());
             first.take().map(|first| first.send(()));
             signed_identity.into_iter().for_each(|token| identity.set_signed(Some(token)));
-            servers.learn(listed.into_iter().map(|server| server.address).collect());
+            METRICS.node_eligible.set((scheduling_eligibility != "ineligible").into());
+            let listed: Vec<_> = listed.into_iter().map(|server| server.address).collect();
+            self.member.known_servers.send_replace(listed.clone());
+            servers.learn(listed);
 
             let beat = (Duration::from_nanos(heartbeat_ttl) / 2).max(SHORTEST_BEAT);
             time_limit = beat.clamp(SHORTEST_TIMEOUT, TIMEOUT);

@@ -5,51 +5,60 @@
 //!
 //! | Module | Concern |
 //! |---|---|
-//! | `identity`, `takeover` | who the node is, and whether Nomad's own client still is |
-//! | `servers`, `join`, `session` | which server to dial, and one connection's life |
+//! | `identity`, `takeover`, `nomad_state` | who the node is, and what it takes over from Nomad's own client |
+//! | `servers`, `discovery`, `join`, `session` | which server to dial, and one connection's life |
 //! | `fingerprint`, `meta` | what the servers know of the node |
 //! | `follow`, `translate` | from the servers' allocations to ours |
 //! | `report` | from ours back to the servers' |
 //! | `calls`, `acl` | what servers ask for a user |
+//! | `http` | Nomad's HTTP API |
+//! | `predecessors`, `migration` | allocations that ran elsewhere, and their disks |
+//! | `volumes` | dynamic host volumes |
 //! | `drain` | draining the node at shutdown |
 
 mod acl;
 mod calls;
+mod discovery;
 mod drain;
 mod fingerprint;
 mod follow;
+pub mod http;
 mod identity;
 mod join;
 mod meta;
+pub mod migration;
+mod nomad_state;
+mod predecessors;
 mod report;
 mod servers;
 mod session;
 pub mod takeover;
-mod translate;
+pub mod translate;
+mod volumes;
 
 use std::collections::HashMap;
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use taskward_config::Config;
 use taskward_model::ids::AllocId;
-use taskward_nomad::{Tls, TlsFiles};
+use taskward_nomad::Tls;
 use taskward_operations::Operations;
 use taskward_reconciler::{Command, Reconciler, ServerCommand};
 use taskward_runtime::host::Host;
 use taskward_runtime::metrics::METRICS;
 use taskward_supervisor::layout::Layout;
 use tokio::sync::watch;
-use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep};
 
 use self::follow::Follower;
 use self::identity::Identity;
 use self::meta::Meta;
+use self::migration::Departures;
 use self::servers::Servers;
 use self::session::Session;
+use self::volumes::Volumes;
 
 /// The Nomad client version that we claim to be. Servers use it to decide what a node can do.
 pub const NOMAD_VERSION: &str = "1.11.3";
@@ -57,9 +66,8 @@ pub const NOMAD_VERSION: &str = "1.11.3";
 /// What is read from the disk before the agent starts, so that a fault in it stops the start.
 pub struct Membership {
     identity: Identity,
-    tls: Option<Tls>,
     meta: Meta,
-    config_paths: Vec<PathBuf>,
+    volumes: Volumes,
 }
 
 pub struct Member {
@@ -69,8 +77,14 @@ pub struct Member {
     session: watch::Sender<Option<Session>>,
     identity: Identity,
     meta: Meta,
-    config_paths: Vec<PathBuf>,
-    tls: watch::Sender<Option<Tls>>,
+    volumes: Volumes,
+    departures: Departures,
+    /// A session starts anew when this is marked as changed.
+    tls: watch::Receiver<Option<Tls>>,
+    /// The servers that the latest heartbeat listed.
+    known_servers: watch::Sender<Vec<String>>,
+    /// What each allocation shows to its predecessor's node, to get the disk.
+    migrate_tokens: watch::Sender<std::collections::BTreeMap<String, String>>,
     /// When a server last accepted a heartbeat or, before the first, when the agent started.
     contact: watch::Sender<Instant>,
     /// The servers' allocations that have been given to the reconciler, each with its index.
@@ -79,15 +93,15 @@ pub struct Member {
 
 impl Membership {
     /// `None` for a standalone node.
-    pub fn load(config: &Config, paths: &[PathBuf], layout: &Layout) -> Result<Option<Self>> {
-        if config.cluster().is_none() {
-            return Ok(None);
-        }
+    pub fn load(config: &Config, layout: &Layout) -> Result<Option<Self>> {
+        let Some(cluster) = config.cluster() else { return Ok(None) };
+        let state_dir = identity::state_dir(config, layout.root());
+        let (meta, volumes) = (Meta::load(layout)?, Volumes::load(cluster, layout)?);
+        nomad_state::take_over(&state_dir, layout, &meta, &volumes)?;
         Ok(Some(Self {
-            tls: load_tls(config)?,
-            identity: Identity::load(&identity::state_dir(config, layout.root()), layout)?,
-            meta: Meta::load(layout)?,
-            config_paths: paths.into(),
+            identity: Identity::load(&state_dir, layout, cluster.uses_host_uuid)?,
+            meta,
+            volumes,
         }))
     }
 
@@ -96,50 +110,49 @@ impl Membership {
     }
 }
 
-fn load_tls(config: &Config) -> Result<Option<Tls>> {
-    let Some(tls) = config.cluster().and_then(|cluster| cluster.tls.as_ref()) else { return Ok(None) };
-    let files = TlsFiles {
-        authority: &tls.ca_file,
-        certificate: &tls.cert_file,
-        key: &tls.key_file,
-        verify_server_name: tls.verify_server_hostname,
-        only_tls13: tls.only_tls13,
-    };
-    Ok(Some(Tls::load(&files, &config.region)?))
-}
-
 impl Member {
-    pub fn new(operations: Operations, membership: Membership) -> Arc<Self> {
+    /// This comes before any task is started, since one may need the volumes.
+    pub fn new(
+        operations: Operations,
+        membership: Membership,
+        tls: watch::Receiver<Option<Tls>>,
+    ) -> Arc<Self> {
         let host = Arc::clone(&operations.host);
-        let Membership { identity, tls, meta, config_paths } = membership;
+        let Membership { identity, meta, volumes } = membership;
         meta.publish(&host);
+        volumes.announce(&host);
         Arc::new(Self {
             host,
             operations,
             session: watch::Sender::default(),
             identity,
             meta,
-            config_paths,
-            tls: watch::Sender::new(tls),
+            volumes,
+            departures: Departures::default(),
+            tls,
+            known_servers: watch::Sender::default(),
+            migrate_tokens: watch::Sender::default(),
             contact: watch::Sender::new(Instant::now()),
             followed: watch::Sender::default(),
         })
     }
 
     pub async fn run(self: Arc<Self>) {
-        tokio::join!(self.stay_connected(), self.stop_when_cut_off());
+        tokio::join!(
+            self.stay_connected(),
+            self.stop_when_cut_off(),
+            self.volumes.restore(&self.host),
+            predecessors::watch(&self)
+        );
     }
 
     async fn stay_connected(self: &Arc<Self>) {
         let mut servers = Servers::new(self.host.config.cluster().map_or(&[], |cluster| &cluster.servers));
         let mut follower = Follower::default();
+        fingerprint::settle(self).await;
         loop {
-            if servers.are_unnamed()
-                && let Err(error) = servers
-                    .discover(&self.operations.hooks.clients.consul, &self.host.config.consul.server_service)
-                    .await
-            {
-                tracing::warn!("find the servers through Consul: {error:#}");
+            if servers.wants_discovery() {
+                servers.add_discovered(discovery::find(self).await);
             }
             let Some(address) = servers.next() else {
                 sleep(servers.pause_after(Duration::ZERO)).await;
@@ -167,22 +180,14 @@ impl Member {
         }
     }
 
-    /// Reads the `tls` block and its files again. The session starts anew with them.
-    pub async fn reload(&self) {
-        let (paths, had_tls) = (self.config_paths.clone(), self.tls.borrow().is_some());
-        let load = move || match load_tls(&taskward_config::load(&paths)?.config)? {
-            None if had_tls => Err(anyhow::anyhow!("turning TLS off takes a restart")),
-            tls => Ok(tls),
-        };
-        match spawn_blocking(load).await.context("read the configuration").flatten() {
-            Ok(None) => {
-                tracing::warn!("SIGHUP reloads only TLS; restart the agent, which leaves tasks running")
+    /// Waits until we have joined the servers.
+    async fn joined(&self) -> Session {
+        let mut sessions = self.session.subscribe();
+        loop {
+            if let Some(session) = sessions.borrow_and_update().clone() {
+                return session;
             }
-            Ok(tls) => {
-                tracing::info!("reloaded the TLS settings and certificates");
-                self.tls.send_replace(tls);
-            }
-            Err(error) => tracing::error!("keeping the earlier TLS settings: {error:#}"),
+            let _ = sessions.changed().await;
         }
     }
 

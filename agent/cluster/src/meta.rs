@@ -56,6 +56,13 @@ impl Meta {
         Ok(self.publish(host))
     }
 
+    /// Takes what an operator had set on Nomad's client in place of ours.
+    pub fn replace(&self, changes: Changes) -> Result<()> {
+        write_record(&self.path, &serde_json::to_string(&changes)?)?;
+        *self.dynamic() = changes;
+        Ok(())
+    }
+
     pub fn read(&self, host: &Host) -> NodeMeta {
         merge(host, &self.dynamic())
     }

@@ -8,15 +8,18 @@ use std::convert::Infallible;
 use std::time::Duration;
 
 use anyhow::Result;
+use taskward_model::environment::BRIDGE_INTERFACE;
 use taskward_model::ids::AllocId;
 use taskward_model::lifecycle::{self, Alloc};
 use taskward_nomad::Time;
-use taskward_nomad::messages::allocs::{Health, Report, TaskState, Update};
+use taskward_nomad::messages::allocs::{Health, NetworkStatus, Report, TaskState, Update};
 use taskward_operations::types::word;
 use taskward_operations::views;
 use taskward_reconciler::ServerCommand;
-use taskward_runtime::clock;
+use taskward_runtime::{clock, netns};
+use taskward_supervisor::layout::Layout;
 
+use crate::Member;
 use crate::session::{Session, TIMEOUT};
 
 /// Each report is a write to the whole cluster, so changes that come together share one.
@@ -59,6 +62,7 @@ pub async fn give_up(session: &Session, id: AllocId, reason: String) -> Result<(
             client_status: lifecycle::ClientStatus::Failed.as_str(),
             client_description: reason,
             task_states: Default::default(),
+            network_status: None,
             deployment_status: Some(Health { healthy: false, timestamp: Time(clock::now().wall) }),
         };
         session.rpc.call(&Report { updates: vec![update] }, TIMEOUT).await?;
@@ -73,10 +77,7 @@ pub async fn flush(session: &Session) -> Result<()> {
         let (updates, ended): (Vec<_>, Vec<_>) = {
             let reconciler = member.reconciler();
             let ended = reconciler.in_report().filter(|alloc| alloc.has_ended()).map(|alloc| alloc.state.id);
-            (
-                reconciler.in_report().map(|alloc| update(alloc, &member.identity.node_id)).collect(),
-                ended.collect(),
-            )
+            (reconciler.in_report().map(|alloc| update(alloc, member)).collect(), ended.collect())
         };
         let count = updates.len();
         if count > 0 {
@@ -89,11 +90,12 @@ pub async fn flush(session: &Session) -> Result<()> {
     }
 }
 
-fn update(alloc: &Alloc, node_id: &str) -> Update {
+fn update(alloc: &Alloc, member: &Member) -> Update {
     let healthy = alloc.state.health.is_healthy();
     Update {
         id: alloc.state.id.to_string(),
-        node_id: node_id.into(),
+        node_id: member.identity.node_id.clone(),
+        network_status: network_status(alloc, &member.host.layout),
         client_status: alloc.client_status().as_str(),
         client_description: views::client_description(alloc),
         task_states: alloc
@@ -104,6 +106,17 @@ fn update(alloc: &Alloc, node_id: &str) -> Update {
             .collect(),
         deployment_status: healthy.map(|healthy| Health { healthy, timestamp: Time(clock::now().wall) }),
     }
+}
+
+/// The record is in memory, so reading it does not block.
+fn network_status(alloc: &Alloc, layout: &Layout) -> Option<NetworkStatus> {
+    let id = alloc.group().filter(|group| group.network.mode.forwards_ports()).map(|_| alloc.state.id)?;
+    let address_ipv6 = netns::ipv6_address(layout, id).map(|ip| ip.to_string()).unwrap_or_default();
+    Some(NetworkStatus {
+        interface_name: BRIDGE_INTERFACE,
+        address: netns::address(layout, id)?.to_string(),
+        address_ipv6,
+    })
 }
 
 fn task_state(task: &lifecycle::TaskState) -> TaskState {

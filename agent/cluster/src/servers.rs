@@ -3,10 +3,6 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
-use serde::Deserialize;
-use taskward_hooks::web::Api;
-
 const FIRST_PAUSE: Duration = Duration::from_millis(200);
 /// This is below the servers' default heartbeat grace period.
 const LONGEST_PAUSE: Duration = Duration::from_secs(8);
@@ -20,31 +16,14 @@ pub struct Servers {
     /// The servers, in the order in which they will be tried.
     queue: VecDeque<String>,
     failures: u32,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "PascalCase")]
-struct CatalogEntry {
-    /// The address of the server's Consul node, which is used if `service_address` is empty.
-    address: String,
-    service_address: String,
-    service_port: u16,
-    service_tags: Option<Vec<String>>,
-}
-
-impl CatalogEntry {
-    fn host_and_port(&self) -> String {
-        let host = if self.service_address.is_empty() { &self.address } else { &self.service_address };
-        match host.contains(':') {
-            true => format!("[{host}]:{}", self.service_port),
-            false => format!("{host}:{}", self.service_port),
-        }
-    }
+    /// How many attempts are left before servers are looked up again.
+    until_discovery: usize,
 }
 
 impl Servers {
     pub fn new(configured: &[String]) -> Self {
-        let mut servers = Self { configured: configured.into(), queue: VecDeque::new(), failures: 0 };
+        let mut servers =
+            Self { configured: configured.into(), queue: VecDeque::new(), failures: 0, until_discovery: 0 };
         servers.learn(Vec::new());
         servers
     }
@@ -62,23 +41,21 @@ impl Servers {
         }
     }
 
-    pub fn are_unnamed(&self) -> bool {
-        self.configured.is_empty()
+    /// Whether each known server has been tried since the last lookup.
+    pub fn wants_discovery(&self) -> bool {
+        self.until_discovery == 0
     }
 
-    /// Takes the servers that advertise themselves in Consul's own datacenter.
-    pub async fn discover(&mut self, consul: &Api, name: &str) -> Result<()> {
-        let found: Vec<CatalogEntry> =
-            consul.get(format!("catalog/service/{name}")).await?.unwrap_or_default();
-        let is_rpc = |server: &&CatalogEntry| server.service_tags.iter().flatten().any(|tag| tag == "rpc");
-        let addresses: Vec<_> = found.iter().filter(is_rpc).map(CatalogEntry::host_and_port).collect();
-        ensure!(!addresses.is_empty(), "it has no service {name:?} with the tag \"rpc\"");
+    /// A lookup may fail or be partial, so the servers that the cluster has listed stay.
+    pub fn add_discovered(&mut self, mut addresses: Vec<String>) {
+        addresses.extend(self.queue.iter().cloned());
         self.learn(addresses);
-        Ok(())
+        self.until_discovery = self.queue.len();
     }
 
     pub fn next(&mut self) -> Option<String> {
         let address = self.queue.pop_front()?;
+        self.until_discovery = self.until_discovery.saturating_sub(1);
         self.queue.push_back(address.clone());
         Some(address)
     }

@@ -8,12 +8,18 @@ use rustix::fs::FlockOperation;
 use rustix::io::Errno;
 use taskward_config::Config;
 use taskward_reconciler::store;
+use taskward_runtime::records::read_text;
 use taskward_supervisor::layout::Layout;
 
 use crate::identity::state_dir;
 
 const HOW: &str = "To move over, drain the node with `nomad node drain -enable -self` while Nomad's client runs, \
                    then stop that client and start Taskward again";
+
+/// The id that the node has under either agent, if it has joined a cluster.
+pub fn node_id(config: &Config, data_dir: &Path) -> Result<Option<String>> {
+    read_text(&state_dir(config, data_dir).join("client-id"))
+}
 
 /// Fails if Nomad's client or its tasks still use the data directory. The check changes nothing.
 pub fn check(config: &Config, data_dir: &Path) -> Result<()> {
@@ -24,7 +30,7 @@ pub fn check(config: &Config, data_dir: &Path) -> Result<()> {
         bail!("Nomad's client is running on {}. {HOW}", data_dir.display());
     }
     let Ok(layout) = Layout::open(data_dir) else { return Ok(()) };
-    let elsewhere = config.cluster().and_then(|cluster| cluster.nomad_alloc_dir.clone());
+    let elsewhere = config.client.alloc_dir.clone();
     let names =
         elsewhere.into_iter().chain([layout.allocs()]).flat_map(std::fs::read_dir).flatten().flatten();
     let ids = names.filter_map(|entry| entry.file_name().to_str()?.parse().ok());

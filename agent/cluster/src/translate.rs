@@ -17,10 +17,10 @@ use taskward_nomad::messages::allocs::Allocation;
 use taskward_reconciler::store::Origin;
 use taskward_reconciler::{Assigned, ServerStatus};
 
-/// Fields that are for the scheduler, or that we read from the original job. An action is refused when it is called.
+/// Fields that are for the scheduler, or that we read from the original job.
 #[rustfmt::skip]
 const NOT_FOR_THE_TASKS: &[&str] = &[
-    "Actions", "Affinities", "Constraints", "Count", "Disconnect", "MaxClientDisconnect", "Migrate",
+    "Affinities", "Constraints", "Count", "Disconnect", "MaxClientDisconnect", "Migrate",
     "PreventRescheduleOnLost", "ReschedulePolicy", "Scaling", "ScalingPolicies", "Spreads",
     "StopAfterClientDisconnect", "Update",
 ];
@@ -51,7 +51,7 @@ pub fn assigned(mut alloc: Allocation) -> Option<Assigned> {
     let original = &alloc.job.json;
     let mut groups = original["TaskGroups"].as_array().into_iter().flatten();
     let group = groups.find(|group| group["Name"] == alloc.task_group).unwrap_or(&Value::Null);
-    let source = source(&alloc, group);
+    let source = source(&alloc, original, group);
     let (job, findings) = Job::read(&source);
     let (payload, ports) = (alloc.job.payload(), ports(&alloc, &job));
 
@@ -108,7 +108,22 @@ pub fn assigned(mut alloc: Allocation) -> Option<Assigned> {
     })
 }
 
-fn source(alloc: &Allocation, group: &Value) -> Value {
+/// One of a job's groups as a job of its own, with only what the node acts on.
+pub fn of_group(job: &Value, group: &Value) -> Value {
+    let alloc = Allocation {
+        job_id: text(&job["ID"]),
+        namespace: text(&job["Namespace"]),
+        task_group: text(&group["Name"]),
+        ..Allocation::default()
+    };
+    source(&alloc, job, group)
+}
+
+fn text(value: &Value) -> String {
+    value.as_str().unwrap_or_default().into()
+}
+
+fn source(alloc: &Allocation, job: &Value, group: &Value) -> Value {
     let trimmed = |value: &Value| {
         let mut fields = value.as_object().cloned().unwrap_or_default();
         fields.retain(|key, _| !NOT_FOR_THE_TASKS.contains(&key.as_str()));
@@ -131,7 +146,13 @@ fn source(alloc: &Allocation, group: &Value) -> Value {
     let tasks: Value = group["Tasks"].as_array().into_iter().flatten().map(task).collect();
     let mut group = trimmed(group);
     group.extend([("Name".into(), alloc.task_group.clone().into()), ("Tasks".into(), tasks)]);
-    let job = &alloc.job.json;
+    // The scheduler keeps an allocation with its volume, and a volume to one writer.
+    let volumes =
+        group.get_mut("Volumes").and_then(Value::as_object_mut).into_iter().flat_map(|all| all.values_mut());
+    for volume in volumes.filter_map(Value::as_object_mut) {
+        volume.retain(|key, value| key != "Sticky" && *value != "single-node-single-writer");
+    }
+
     // An optional key of a dispatched job is defined even when nobody has given it.
     let optional =
         job["ParameterizedJob"]["MetaOptional"].as_array().into_iter().flatten().filter_map(Value::as_str);

@@ -34,6 +34,7 @@ pub struct Grants {
     /// The rules, by namespace name or pattern.
     namespaces: BTreeMap<String, Rule>,
     node: Option<Access>,
+    agent: Option<Access>,
 }
 
 #[derive(Debug, Default)]
@@ -87,18 +88,24 @@ impl Grants {
             rule.capabilities
                 .extend(Capability::NAMES.iter().filter(|(_, name)| is_listed(name)).map(|(it, _)| it));
         }
-        for policy in root.block("node")?.texts("policy")? {
-            self.node = self.node.max(Some(match &*policy.value {
-                "read" => Access::Read,
-                "write" => Access::Write,
-                _ => Access::Deny,
-            }));
+        for (key, granted) in [("node", &mut self.node), ("agent", &mut self.agent)] {
+            for policy in root.block(key)?.texts("policy")? {
+                *granted = (*granted).max(Some(match &*policy.value {
+                    "read" => Access::Read,
+                    "write" => Access::Write,
+                    _ => Access::Deny,
+                }));
+            }
         }
         Ok(())
     }
 
     pub fn allows_node(&self, wanted: Access) -> bool {
         self.node.is_some_and(|access| access >= wanted && access != Access::Deny)
+    }
+
+    pub fn allows_agent(&self, wanted: Access) -> bool {
+        self.agent.is_some_and(|access| access >= wanted && access != Access::Deny)
     }
 
     /// Only the closest rule counts: the name itself, or else the pattern that spells out most of it.

@@ -107,7 +107,7 @@ impl Block {
         Self { prefix: String::new(), entries, asked: Vec::new() }
     }
 
-    fn named(name: &str, entries: Vec<Entry>) -> Self {
+    pub fn named(name: &str, entries: Vec<Entry>) -> Self {
         Self { prefix: format!("{name}."), entries, asked: Vec::new() }
     }
 
@@ -263,6 +263,16 @@ impl Block {
     pub fn into_pairs(mut self) -> impl Iterator<Item = (String, Setting<Value>)> {
         let entries = std::mem::take(&mut self.entries);
         entries.into_iter().map(move |entry| (entry.key.clone(), self.setting(entry)))
+    }
+
+    /// Drops settings that would change nothing here: those of servers, and those that ask for what we always do.
+    pub fn pass_over(&mut self, keys: &[&'static str]) {
+        keys.iter().for_each(|key| drop(self.take(key)));
+    }
+
+    /// Adds the entries of a later occurrence.
+    pub fn merge(&mut self, later: Self) {
+        self.entries.extend(later.entries);
     }
 
     /// Warns of everything left. `lacking` lists the keys that Nomad has here and we do not.

@@ -1,15 +1,15 @@
 //! The merged configuration, and its defaults.
 
 use std::collections::BTreeMap;
-use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4};
+use std::net::Ipv4Addr;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use taskward_model::job::DriverName;
 
-use crate::{ArtifactLimits, Consul, Docker, Exec, Ranges, RawExec, Vault};
-
-pub(crate) const DEFAULT_HTTP: SocketAddr = SocketAddr::V4(SocketAddrV4::new(Ipv4Addr::LOCALHOST, 4646));
+use crate::{
+    ArtifactLimits, Consul, Discovery, Docker, Exec, Http, LogFile, Ranges, RawExec, Telemetry, Tls, Vault,
+};
 
 const DEFAULT_CHROOT: [&str; 9] =
     ["/bin", "/etc", "/lib", "/lib32", "/lib64", "/run/resolvconf", "/run/systemd/resolve", "/sbin", "/usr"];
@@ -44,10 +44,15 @@ pub struct Config {
     /// `trace`, `debug`, `info`, `warn`, `error` or `off`.
     pub log_level: Option<String>,
     pub log_json: bool,
-    /// Where metrics and health are served, if anywhere.
-    pub http: Option<SocketAddr>,
-    /// The operator named the port or the address, so a failure to bind it is fatal.
-    pub http_configured: bool,
+    pub log_file: Option<LogFile>,
+    /// The facility's number, if the log also goes to syslog.
+    pub syslog_facility: Option<u8>,
+    /// Without ACLs, `nomad operator debug` may read the host's details.
+    pub enable_debug: bool,
+    pub http: Http,
+    /// `None` unless it is on for HTTP or for the servers.
+    pub tls: Option<Tls>,
+    pub telemetry: Telemetry,
     pub mode: Mode,
     pub client: Client,
     pub raw_exec: RawExec,
@@ -69,27 +74,45 @@ pub enum Mode {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Cluster {
-    /// The servers' addresses, each with its port. If there are none, the servers are found through Consul.
+    /// The servers' addresses, each with its port. With neither these nor `discoveries`, Consul is asked.
     pub servers: Vec<String>,
+    pub discoveries: Vec<Discovery>,
     /// Where Nomad's client keeps the node's id and secret, if not in `<data_dir>/client`.
     pub state_dir: Option<PathBuf>,
-    /// Where Nomad's client had its allocations, if not in `<data_dir>/alloc`. Ours are always in `<data_dir>/alloc`.
-    pub nomad_alloc_dir: Option<PathBuf>,
-    pub tls: Option<Tls>,
     pub acl: bool,
     pub disable_remote_exec: bool,
     /// A node that is new to the servers takes no work until an operator makes it eligible.
     pub default_ineligible: bool,
+    /// The most allocations that the servers may place here.
+    pub max_allocs: Option<u32>,
+    /// A new node takes its id from the machine's firmware.
+    pub uses_host_uuid: bool,
+    /// The servers forget the node's dynamic volumes when they forget the node.
+    pub forgets_volumes: bool,
+    /// Where the built-in plugin makes dynamic host volumes, if not in `<data_dir>/host_volumes`.
+    pub volumes_dir: Option<PathBuf>,
+    /// Where the other plugins are, if not in `<data_dir>/host_volume_plugins`.
+    pub volume_plugin_dir: Option<PathBuf>,
     pub drain: Option<Drain>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Tls {
-    pub ca_file: PathBuf,
-    pub cert_file: PathBuf,
-    pub key_file: PathBuf,
-    pub verify_server_hostname: bool,
-    pub only_tls13: bool,
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cloud {
+    Aws,
+    Gce,
+    Azure,
+}
+
+impl Cloud {
+    pub const ALL: [Self; 3] = [Self::Aws, Self::Gce, Self::Azure];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Aws => "aws",
+            Self::Gce => "gce",
+            Self::Azure => "azure",
+        }
+    }
 }
 
 /// `drain_on_shutdown`, with the signals that it applies to.
@@ -109,6 +132,14 @@ pub struct Client {
     pub node_pool: String,
     pub meta: BTreeMap<String, String>,
     pub network_interface: Option<String>,
+    /// An interface's IPv6 address is taken before its IPv4 one.
+    pub prefers_ipv6: bool,
+    /// Where allocations are, if not in `<data_dir>/alloc`.
+    pub alloc_dir: Option<PathBuf>,
+    /// The clouds whose metadata may become attributes.
+    pub clouds: Vec<Cloud>,
+    /// Jobs with services of the `nomad` provider may be placed here.
+    pub has_nomad_services: bool,
     pub min_dynamic_port: u16,
     pub max_dynamic_port: u16,
     pub reserved_ports: Ranges<u16>,
@@ -122,6 +153,12 @@ pub struct Client {
     pub cpu_total_compute: Option<u32>,
     /// Replaces what the host reports.
     pub memory_total_mb: Option<u32>,
+    /// Replaces what the host reports.
+    pub disk_total_mb: Option<u32>,
+    /// The processors that tasks may use, if not all.
+    pub reservable_cores: Option<Ranges<u16>>,
+    /// The processors that are kept for the host.
+    pub reserved_cores: Ranges<u16>,
     /// In MHz.
     pub reserved_cpu: u32,
     pub reserved_memory_mb: u32,
@@ -161,8 +198,11 @@ pub struct HostVolume {
 pub struct Bridge {
     /// Where the CNI plugins are looked for, in order.
     pub cni_path: Vec<PathBuf>,
+    /// Where the configurations of the networks `cni/NAME` are.
+    pub cni_config_dir: PathBuf,
     pub name: String,
     pub subnet: ipnet::Ipv4Net,
+    pub subnet_ipv6: Option<ipnet::Ipv6Net>,
     pub hairpin: bool,
 }
 
@@ -215,6 +255,15 @@ impl Config {
         }
     }
 
+    /// The TLS settings, if the HTTP port uses them.
+    pub fn https(&self) -> Option<&Tls> {
+        self.tls.as_ref().filter(|tls| tls.http)
+    }
+
+    pub fn has_acls(&self) -> bool {
+        self.cluster().is_some_and(|cluster| cluster.acl)
+    }
+
     pub fn cluster(&self) -> Option<&Cluster> {
         match &self.mode {
             Mode::Standalone => None,
@@ -236,8 +285,12 @@ impl Default for Config {
             datacenter: "dc1".into(),
             log_level: None,
             log_json: false,
-            http: Some(DEFAULT_HTTP),
-            http_configured: false,
+            log_file: None,
+            syslog_facility: None,
+            enable_debug: false,
+            http: Http::default(),
+            tls: None,
+            telemetry: Telemetry::default(),
             mode: Mode::Standalone,
             client: Client::default(),
             raw_exec: RawExec::default(),
@@ -259,6 +312,10 @@ impl Default for Client {
             node_pool: "default".into(),
             meta: BTreeMap::new(),
             network_interface: None,
+            prefers_ipv6: false,
+            alloc_dir: None,
+            clouds: Cloud::ALL.into(),
+            has_nomad_services: true,
             min_dynamic_port: 20000,
             max_dynamic_port: 32000,
             reserved_ports: Ranges::default(),
@@ -269,6 +326,9 @@ impl Default for Client {
             max_kill_timeout: Duration::from_secs(30),
             cpu_total_compute: None,
             memory_total_mb: None,
+            disk_total_mb: None,
+            reservable_cores: None,
+            reserved_cores: Ranges::default(),
             reserved_cpu: 0,
             reserved_memory_mb: 0,
             reserved_disk_mb: 0,
@@ -289,6 +349,8 @@ impl Default for Bridge {
         Self {
             // Nomad's default path, followed by those of distributions' packages.
             cni_path: ["/opt/cni/bin", "/usr/lib/cni", "/usr/libexec/cni"].map(PathBuf::from).into(),
+            cni_config_dir: "/opt/cni/config".into(),
+            subnet_ipv6: None,
             name: "nomad".into(),
             subnet: ipnet::Ipv4Net::new_assert(Ipv4Addr::new(172, 26, 64, 0), 20),
             hairpin: false,

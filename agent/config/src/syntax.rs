@@ -7,14 +7,14 @@ use crate::{Error, Location};
 
 const MAX_DEPTH: usize = 32;
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Entry {
     pub key: String,
     pub place: Location,
     pub value: Value,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub enum Value {
     /// A string, number or boolean. HCL 1 converts freely between them, so only the text is kept.
     Scalar(String),

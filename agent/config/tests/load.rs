@@ -31,6 +31,10 @@ fn config(text: &str) -> Config {
     files(&[text]).config
 }
 
+fn served(config: &Config) -> String {
+    config.http.addresses.iter().map(ToString::to_string).collect::<Vec<_>>().join(" ")
+}
+
 fn error(text: impl AsRef<[u8]>) -> String {
     try_files(&[text.as_ref()]).expect_err("the file is refused")
 }
@@ -93,7 +97,7 @@ fn no_files_give_the_defaults() {
     assert_eq!(warnings, [""; 0]);
     assert_eq!(config, Config::default());
     assert_eq!((config.region.as_str(), config.datacenter.as_str()), ("global", "dc1"));
-    assert_eq!((config.http, config.http_configured), ("127.0.0.1:4646".parse().ok(), false));
+    assert_eq!((served(&config), config.http.is_configured), ("127.0.0.1:4646".into(), false));
     assert_eq!((config.client.min_dynamic_port, config.client.max_dynamic_port), (20000, 32000));
     assert!(config.client.env_denylist.contains(&"VAULT_TOKEN".into()));
     assert!(config.raw_exec.enabled);
@@ -106,7 +110,7 @@ fn every_honoured_setting_is_read() {
     assert_eq!(config.data_dir.as_deref(), Some(Path::new("/var/lib/taskward")));
     assert_eq!((config.name.as_deref(), config.log_level.as_deref()), (Some("n1"), Some("debug")));
     assert_eq!((config.region.as_str(), config.datacenter.as_str()), ("eu", "ams"));
-    assert_eq!((config.http, config.http_configured), ("[::1]:4096".parse().ok(), true));
+    assert_eq!((served(&config), config.http.is_configured), ("[::1]:4096".into(), true));
 
     let client = config.client;
     assert_eq!((client.node_class.as_str(), client.node_pool.as_str()), ("big", "gpu"));
@@ -175,7 +179,7 @@ fn later_files_merge_as_in_nomad() {
     ])
     .config;
     assert_eq!((config.region.as_str(), config.datacenter.as_str()), ("b", "a"));
-    assert_eq!(config.http, "127.0.0.1:1".parse().ok());
+    assert_eq!(served(&config), "127.0.0.1:1");
     assert_eq!(config.client.meta, BTreeMap::from([("x".into(), "1".into()), ("y".into(), "2".into())]));
     assert_eq!(config.client.host_networks["n"].interface, None);
     assert_ne!(config.mode, Mode::Standalone);
@@ -226,8 +230,8 @@ fn servers_make_a_cluster_and_get_the_default_port() {
     assert_errors(&[
         ("client { server_join { retry_max = 1 } }", "a.hcl:1: `client.server_join` names no server"),
         (
-            r#"client { servers = ["provider=aws tag_key=a"] }"#,
-            "a.hcl:1: `client.servers` is refused: cloud auto-join",
+            r#"client server_join { retry_join = ["provider=linode tag_name=a"] }"#,
+            "a.hcl:1: `client.server_join.retry_join` is refused: ",
         ),
         (r#"client { servers = ["http://s:4646"] }"#, "a.hcl:1: `client.servers` holds \"http://s:4646\""),
     ]);
@@ -239,13 +243,10 @@ fn a_cluster_takes_tls_acls_and_a_drain() {
         client { servers = ["s"] drain_on_shutdown { deadline = "1m" } } acl { enabled = true }
         tls { http = true rpc = true ca_file = "a" cert_file = "b" key_file = "c" tls_min_version = "tls13" }"#]);
     let cluster = loaded.config.cluster().unwrap();
-    let (tls, drain) = (cluster.tls.as_ref().unwrap(), cluster.drain.as_ref().unwrap());
-    assert!(cluster.acl && tls.only_tls13 && !tls.verify_server_hostname && loaded.config.http.is_none());
+    let (tls, drain) = (loaded.config.tls.as_ref().unwrap(), cluster.drain.as_ref().unwrap());
+    assert!(cluster.acl && tls.only_tls13 && !tls.verify_server_hostname && tls.http);
     assert_eq!((drain.on_interrupt, drain.on_terminate, drain.deadline.as_secs()), (false, true, 60));
-    assert_eq!(
-        loaded.warnings,
-        ["a.hcl:3: `tls.http` turns the HTTP port off, since it has no TLS; metrics are on api.sock"]
-    );
+    assert_eq!(loaded.warnings, [""; 0]);
 }
 
 #[test]
@@ -297,31 +298,57 @@ fn a_docker_block_replaces_the_old_options_whole() {
 
 #[test]
 fn http_follows_the_addresses_and_can_be_turned_off() {
-    assert_eq!(config(r#"bind_addr = "0.0.0.0""#).http, "0.0.0.0:4646".parse().ok());
-    let several = files(&[r#"addresses { http = "localhost 10.0.0.1" }"#]);
-    assert_eq!(several.config.http, "127.0.0.1:4646".parse().ok());
+    for (text, expected) in [
+        (r#"bind_addr = "0.0.0.0""#, "0.0.0.0:4646"),
+        (r#"addresses { http = "localhost 10.0.0.1" }"#, "127.0.0.1:4646 10.0.0.1:4646"),
+        (
+            r#"bind_addr = "{{ GetAllInterfaces | include \"network\" \"127.0.0.0/8\" | attr \"address\" }}""#,
+            "127.0.0.1:4646",
+        ),
+        (r#"advertise { http = "10.0.0.1" }"#, "0.0.0.0:4646"),
+        (r#"bind_addr = "0.0.0.0" taskward { http = false }"#, ""),
+    ] {
+        assert_eq!(served(&config(text)), expected, "{text}");
+    }
     assert_eq!(
-        several.warnings,
-        ["a.hcl:1: `addresses.http` names several addresses, and only 127.0.0.1 is served"]
+        config(r#"ports { http = 5 } advertise { http = "n1.example" }"#).http.advertised.unwrap(),
+        "n1.example:5"
     );
-    let off = config(r#"bind_addr = "{{ GetPrivateIP }}" tls { http = true } taskward { http = false }"#);
-    assert_eq!((off.http, off.http_configured), (None, false));
+}
+
+#[test]
+fn every_error_is_reported_at_once() {
+    let text = error(
+        "log_level = \"loud\"\nclient {\nnode_pool = \"a b\"\nreserved { cores = \"x\" }\n}\nserver { enabled = true }",
+    );
+    let starts: Vec<_> = text.lines().filter_map(|line| line.split(' ').nth(1)).collect();
+    assert_eq!(
+        starts,
+        ["configuration", "`log_level`", "`client.node_pool`", "`client.reserved.cores`", "`server.enabled`"]
+    );
+}
+
+#[test]
+fn settings_that_only_servers_use_pass_in_silence() {
+    let loaded = files(&[
+        r#"ports { rpc = 1 serf = 2 } advertise { serf = "x" } autopilot { max_trailing_logs = 1 } disable_update_check = true
+server { enabled = false bootstrap_expect = 3 } consul { server_auto_join = true } acl { replication_token = "" }"#,
+    ]);
+    assert_eq!(loaded.warnings, [""; 0]);
 }
 
 #[test]
 fn what_we_lack_is_named_in_order_without_its_value() {
     let loaded = files(&[
-        "telemetry { circonus_api_token = \"secret\" }\nclient {\n  network_speed = 5\n  node_clas = \"a\"\n}\nzzz = 1",
-        "plugin \"qemu\" {}\nconsul { auth = \"secret\" }\ntls { http = false\n rpc = true }",
+        "telemetry { circonus_api_token = \"secret\" }\nclient {\n  users = 5\n  node_clas = \"a\"\n}\nzzz = 1",
+        "consul { namespace = \"secret\" }",
     ]);
     let expected = [
-        "a.hcl:1: `telemetry` is not supported and has no effect",
-        "a.hcl:3: `client.network_speed` is not supported and has no effect",
+        "a.hcl:1: `telemetry.circonus_api_token` is not supported and has no effect",
+        "a.hcl:3: `client.users` is not supported and has no effect",
         "a.hcl:4: `client.node_clas` is not a known setting and has no effect; did you mean `node_class`?",
         "a.hcl:6: `zzz` is not a known setting and has no effect",
-        "b.hcl:1: `plugin.qemu` is not supported and has no effect; the drivers are `raw_exec`, `exec` and `docker`",
-        "b.hcl:2: `consul.auth` is not supported and has no effect",
-        "b.hcl:4: `tls.rpc` is not supported and has no effect",
+        "b.hcl:1: `consul.namespace` is not supported and has no effect",
     ];
     assert_eq!(loaded.warnings, expected);
 }
@@ -333,10 +360,9 @@ fn what_would_weaken_security_is_refused() {
         ("{\"acl\":\n{\"enabled\": \"1\"}}", "a.hcl:2: `acl.enabled` is refused: "),
         ("server { enabled = true }", "a.hcl:1: `server.enabled` is refused: "),
         ("audit { enabled = true }", "a.hcl:1: `audit.enabled` is refused: "),
-        (r#"bind_addr = "{{ GetPrivateIP }}""#, "a.hcl:1: `bind_addr` is refused: go-sockaddr templates"),
-        (r#"client { network_interface = "{{ x }}" }"#, "a.hcl:1: `client.network_interface` is refused: "),
+        (r#"client { network_interface = "{{ x }}" }"#, "a.hcl:1: `client.network_interface` "),
         ("acl { enable = true }", "a.hcl:1: `acl.enable` is not a known setting; did you mean `enabled`?"),
-        ("taskward { x = 1 }", "a.hcl:1: `taskward.x` is not a known setting; this block takes http, "),
+        ("taskward { x = 1 }", "a.hcl:1: `taskward.x` is not a known setting; this block takes  "),
         (
             r#"plugin "raw_exec" { config { denied_host_uid = "0" } }"#,
             "a.hcl:1: `plugin.raw_exec.config.denied_host_uid` is not a known setting",

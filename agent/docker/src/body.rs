@@ -24,7 +24,7 @@ pub fn make(context: &DockerTask, settings: &Settings, address: Option<IpAddr>, 
     let (host, joins) = (&context.host, settings.joins(context.network_mode()));
     let names = names(context, settings, address);
     let mounts = mounts::make(context, settings, &names)?;
-    let capabilities = policy::capabilities(host, settings)?;
+    let capabilities = policy::capabilities(&host.config, settings)?;
     let listed = |set: Capabilities| set.names().collect::<Vec<_>>();
     let devices = settings.devices.iter().map(|it| json!({"PathOnHost": it.host_path, "PathInContainer": it.container_path, "CgroupPermissions": it.permissions}));
     let mode = |kind| settings.namespaces.get(kind);

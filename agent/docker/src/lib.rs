@@ -167,7 +167,7 @@ impl Driver for DockerDriver {
             Health::Down(cause) if has_answered => Fingerprint::Unhealthy(cause),
             Health::Down(cause) => Fingerprint::Undetected(cause),
             _ if has_answered => Fingerprint::Healthy,
-            _ => Fingerprint::Undetected("the Engine has not answered yet".into()),
+            _ => Fingerprint::Pending,
         }
     }
 
@@ -176,10 +176,7 @@ impl Driver for DockerDriver {
     }
 
     fn admit(&self, task: &Task) -> Result<()> {
-        match self.0.host.config.docker.enabled {
-            true => policy::admit(&self.0.host, &config(task)?.settings, None),
-            false => Err(StartError::Disabled(self.name().into())),
-        }
+        admit(&self.0.host.config, task)
     }
 
     async fn prepare(&self, context: &TaskContext, _mounts: Vec<Bind>) -> Result<Prepared> {
@@ -249,6 +246,13 @@ impl Driver for DockerDriver {
     }
 }
 
+pub fn admit(node: &Config, task: &Task) -> Result<()> {
+    match node.docker.enabled {
+        true => policy::admit(node, &config(task)?.settings, None),
+        false => Err(StartError::Disabled(DriverName::Docker.to_string())),
+    }
+}
+
 fn config(task: &Task) -> Result<&docker::Docker> {
     match &task.driver {
         DriverConfig::Docker(config) => Ok(config),
@@ -270,7 +274,7 @@ fn settings(
     let node = context.host.node();
     let environment = context.inner_environment(&node, Default::default(), address);
     let settings = config.expand(&|text| environment.expand_config(text)).map_err(Error::from)?;
-    policy::admit(&context.host, &settings, Some(context))?;
+    policy::admit(&context.host.config, &settings, Some(context))?;
     environment.check()?;
     Ok((settings, environment.variables))
 }

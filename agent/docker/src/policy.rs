@@ -2,12 +2,12 @@
 
 use std::path::{Path, PathBuf};
 
+use taskward_config::Config;
 use taskward_model::job::docker::{MountKind, Settings};
 use taskward_model::job::{Capabilities, DriverName, matches_pattern};
 use taskward_runtime::account;
 use taskward_runtime::context::TaskContext;
 use taskward_runtime::error::{Result, StartError};
-use taskward_runtime::host::Host;
 use taskward_runtime::paths::clean;
 use taskward_runtime::resources::check_pids;
 
@@ -21,16 +21,16 @@ const CONFINING: [&str; 5] = [
 ];
 
 /// Without a task context the settings are not interpolated, so values that hold `${` are checked at the start instead.
-pub fn admit(host: &Host, settings: &Settings, context: Option<&TaskContext>) -> Result<()> {
-    let config = &host.config.docker;
+pub fn admit(node: &Config, settings: &Settings, context: Option<&TaskContext>) -> Result<()> {
+    let config = &node.docker;
     let is_judged = |text: &str| context.is_some() || !text.contains("${");
     let deny = |what: String| Err(StartError::Denied(DriverName::Docker.to_string(), what));
 
     if settings.privileged && !config.allow_privileged {
         return deny("be privileged; see the plugin's `allow_privileged`".into());
     }
-    capabilities(host, settings)?;
-    check_pids(host, DriverName::Docker.as_str(), settings.pids_limit)?;
+    capabilities(node, settings)?;
+    check_pids(node, DriverName::Docker.as_str(), settings.pids_limit)?;
     if let Some(runtime) = settings
         .runtime
         .as_ref()
@@ -65,7 +65,7 @@ pub fn admit(host: &Host, settings: &Settings, context: Option<&TaskContext>) ->
         }
     }
     if let Some(user) = context.and_then(|context| context.task.user.as_deref()) {
-        account::check_name(host, DriverName::Docker.as_str(), user, |_| false)?;
+        account::check_name(node, DriverName::Docker.as_str(), user, |_| false)?;
     }
     if config.volumes_enabled {
         return Ok(());
@@ -81,7 +81,7 @@ pub fn admit(host: &Host, settings: &Settings, context: Option<&TaskContext>) ->
         MountKind::Bind { source, .. } => Some(source),
         _ => None,
     });
-    let task_dir = context.map_or_else(|| host.layout.allocs().join("alloc/task"), TaskContext::task_dir);
+    let task_dir = context.map_or_else(|| PathBuf::from("/allocations/own/task"), TaskContext::task_dir);
     let mut sources = settings.volumes.iter().map(|bind| &bind.source).chain(bound);
     match sources.find(|source| is_judged(source) && within_alloc(&task_dir, source).is_none()) {
         Some(source) => deny(format!("mount the host's path {source:?}; {HINT}")),
@@ -90,8 +90,8 @@ pub fn admit(host: &Host, settings: &Settings, context: Option<&TaskContext>) ->
 }
 
 /// The container's full set of capabilities, unless it is privileged.
-pub fn capabilities(host: &Host, settings: &Settings) -> Result<Capabilities> {
-    let allowed = host.config.docker.allow_caps;
+pub fn capabilities(node: &Config, settings: &Settings) -> Result<Capabilities> {
+    let allowed = node.docker.allow_caps;
     settings
         .capabilities
         .apply(Capabilities::DOCKER, allowed)

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use async_trait::async_trait;
+use taskward_config::Config;
 use taskward_model::job::{
     Capabilities, CapabilityChange, Command, DriverConfig, DriverName, Propagation, Task,
 };
@@ -47,10 +48,7 @@ impl Driver for Exec {
     }
 
     fn admit(&self, task: &Task) -> Result<()> {
-        process::check_enabled(&self.0, DriverName::Exec)?;
-        let (command, change) = config(task)?;
-        capabilities(&self.0, change, false)?;
-        check_pids(&self.0, self.name(), command.pids_limit)
+        admit(&self.0.config, task)
     }
 
     async fn mount(&self, context: &TaskContext) -> Result<Vec<Bind>> {
@@ -76,6 +74,13 @@ impl Driver for Exec {
     }
 }
 
+pub fn admit(node: &Config, task: &Task) -> Result<()> {
+    process::check_enabled(node, DriverName::Exec)?;
+    let (command, change) = config(task)?;
+    capabilities(node, change, false)?;
+    check_pids(node, DriverName::Exec.as_str(), command.pids_limit)
+}
+
 fn config(task: &Task) -> Result<(&Command, CapabilityChange)> {
     match &task.driver {
         DriverConfig::Exec(command, change) => Ok((command, *change)),
@@ -84,10 +89,10 @@ fn config(task: &Task) -> Result<(&Command, CapabilityChange)> {
 }
 
 /// Nomad's default capabilities would make any user as powerful as root, so only root gets them.
-fn capabilities(host: &Host, change: CapabilityChange, is_root: bool) -> Result<Capabilities> {
+fn capabilities(node: &Config, change: CapabilityChange, is_root: bool) -> Result<Capabilities> {
     let defaults = if is_root { Capabilities::DEFAULT } else { Capabilities::NET_BIND_SERVICE };
     change
-        .apply(defaults, host.config.exec.allow_caps)
+        .apply(defaults, node.exec.allow_caps)
         .map_err(|denied| StartError::capabilities(DriverName::Exec, denied))
 }
 
@@ -104,7 +109,7 @@ fn launch(context: &TaskContext) -> Result<Launch> {
         .chain([("TMPDIR".into(), "/tmp".into())])
         .collect();
     let environment = context.inner_environment(&node, base, address);
-    let capabilities = capabilities(host, change, user.as_ref().is_none_or(|user| user.uid == 0))?.0;
+    let capabilities = capabilities(&host.config, change, user.as_ref().is_none_or(|user| user.uid == 0))?.0;
 
     let mut launch = process::launch(context, config, environment, user, "/".into(), &[])?;
     // As in Nomad, the task's own directories are searched before `PATH`.

@@ -7,5 +7,5 @@ mod overlay;
 mod process;
 mod raw_exec;
 
-pub use self::exec::Exec;
-pub use self::raw_exec::RawExec;
+pub use self::exec::{Exec, admit as admit_exec};
+pub use self::raw_exec::{RawExec, admit as admit_raw_exec};

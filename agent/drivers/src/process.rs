@@ -4,6 +4,7 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
+use taskward_config::Config;
 use taskward_model::environment::{self, Environment, MAX_TOTAL};
 use taskward_model::job::{Command, DriverName, NetworkMode};
 use taskward_runtime::budget::Budget;
@@ -26,8 +27,8 @@ pub fn fingerprint(host: &Host, driver: DriverName) -> Fingerprint {
     }
 }
 
-pub fn check_enabled(host: &Host, driver: DriverName) -> Result<()> {
-    if host.config.is_enabled(driver) { Ok(()) } else { Err(StartError::Disabled(driver.to_string())) }
+pub fn check_enabled(config: &Config, driver: DriverName) -> Result<()> {
+    if config.is_enabled(driver) { Ok(()) } else { Err(StartError::Disabled(driver.to_string())) }
 }
 
 /// `home` is the working directory unless the task names another. `denied` are patterns of variables.

@@ -5,6 +5,7 @@
 use std::sync::Arc;
 
 use async_trait::async_trait;
+use taskward_config::Config;
 use taskward_model::job::{Command, DriverConfig, DriverName, Task};
 use taskward_runtime::account;
 use taskward_runtime::capabilities::DriverCapabilities;
@@ -37,8 +38,7 @@ impl Driver for RawExec {
     }
 
     fn admit(&self, task: &Task) -> Result<()> {
-        process::check_enabled(&self.0, DriverName::RawExec)?;
-        check_pids(&self.0, self.name(), config(task)?.pids_limit)
+        admit(&self.0.config, task)
     }
 
     async fn prepare(&self, context: &TaskContext, _mounts: Vec<Bind>) -> Result<Prepared> {
@@ -57,6 +57,11 @@ impl Driver for RawExec {
     ) -> Result<(exec::Command, Ends), exec::Error> {
         command::start(context, launch, request, slot).await
     }
+}
+
+pub fn admit(node: &Config, task: &Task) -> Result<()> {
+    process::check_enabled(node, DriverName::RawExec)?;
+    check_pids(node, DriverName::RawExec.as_str(), config(task)?.pids_limit)
 }
 
 fn config(task: &Task) -> Result<&Command> {

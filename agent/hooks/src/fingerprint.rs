@@ -1,17 +1,21 @@
-//! The node's attributes that describe Consul and Vault. Servers place the jobs that need them by these.
+//! The node's attributes that describe Consul, Vault and the cloud. Servers place the jobs that need them by these.
 
+use std::fmt::Display;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use futures_util::future::OptionFuture;
 use reqwest::Url;
 use serde_json::Value;
 use taskward_config::Consul;
 use taskward_runtime::host::Host;
 use tokio::net::TcpStream;
+use tokio::sync::{mpsc, watch};
 use tokio::time::sleep;
 
 use crate::clients::Clients;
+use crate::cloud;
 use crate::web::Api;
 
 const POLL: Duration = Duration::from_mins(1);
@@ -19,27 +23,41 @@ const RETRY: Duration = Duration::from_secs(5);
 
 type Attributes = Vec<(&'static str, Option<String>)>;
 
-pub async fn run(host: &Host, clients: &Clients) {
+pub async fn run(host: &Host, clients: &Clients, is_fingerprinted: &watch::Sender<bool>) {
     // Nomad looks for Consul at its usual address, but most nodes that stand alone have none.
     let is_expected = host.config.cluster().is_some() || host.config.consul != Consul::default();
-    let vault = async {
-        if let Some(api) = &clients.vault {
-            publish(host, "Vault", true, || vault(api)).await;
-        }
+    // Each drops its sender once it has asked for the first time.
+    let (asking, mut all_asked) = mpsc::channel(1);
+    let [for_consul, for_vault, for_cloud] = [asking.clone(), asking.clone(), asking];
+    let consul = publish(host, "Consul", is_expected, Some(POLL), for_consul, || {
+        consul(host, &clients.consul, is_expected)
+    });
+    let vault =
+        clients.vault.as_ref().map(|api| publish(host, "Vault", true, Some(POLL), for_vault, || vault(api)));
+    let cloud = cloud::of_firmware().filter(|cloud| host.config.client.clouds.contains(cloud));
+    let cloud = cloud.map(move |cloud| {
+        Box::pin(publish(host, "The cloud", true, None, for_cloud, move || cloud::attributes(cloud)))
+    });
+    let announce = async {
+        all_asked.recv().await;
+        is_fingerprinted.send_replace(true);
     };
-    tokio::join!(publish(host, "Consul", is_expected, || consul(host, &clients.consul, is_expected)), vault);
+    tokio::join!(consul, OptionFuture::from(vault), OptionFuture::from(cloud), announce);
 }
 
-/// No attribute is withdrawn, or a restart of Consul or Vault would make the servers stop system jobs.
-async fn publish<F: Future<Output = Result<Attributes>>>(
+/// No attribute is withdrawn, or a restart of Consul or Vault would make the servers stop system jobs. Without `poll`
+/// it returns after the first answer.
+async fn publish<F: Future<Output = Result<Vec<(impl Display, Option<String>)>>>>(
     host: &Host,
     name: &str,
     is_expected: bool,
+    poll: Option<Duration>,
+    asking: mpsc::Sender<()>,
     ask: impl Fn() -> F,
 ) {
-    let mut last_cause = String::new();
+    let (mut last_cause, mut asking) = (String::new(), Some(asking));
     loop {
-        match ask().await {
+        let pause = match ask().await {
             Ok(attributes) => {
                 let facts =
                     attributes.into_iter().filter_map(|(name, value)| Some((format!("attr.{name}"), value?)));
@@ -49,6 +67,7 @@ async fn publish<F: Future<Output = Result<Attributes>>>(
                     host.node.send_modify(|node| Arc::make_mut(node).facts.extend(news));
                 }
                 last_cause.clear();
+                poll
             }
             Err(error) => {
                 let cause = format!("{error:#}");
@@ -57,9 +76,12 @@ async fn publish<F: Future<Output = Result<Attributes>>>(
                         "{name} could not be fingerprinted, so jobs that need it may not be placed here: {cause}"
                     );
                 }
+                Some(if is_expected { RETRY } else { POLL })
             }
-        }
-        sleep(if is_expected && !last_cause.is_empty() { RETRY } else { POLL }).await;
+        };
+        asking.take();
+        let Some(pause) = pause else { return };
+        sleep(pause).await;
     }
 }
 

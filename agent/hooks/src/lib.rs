@@ -5,7 +5,9 @@
 //!
 //! | Module | Concern |
 //! |---|---|
-//! | `network` | a group's network namespace |
+//! | `network`, `volumes` | a group's network namespace, and the volumes that a task waits for |
+//! | `api_sockets`, `signing` | each task's socket for the API, and a standalone node's identities for it |
+//! | `fingerprint`, `cloud` | what Consul, Vault and a cloud say of the node |
 //! | `artifacts` | downloads |
 //! | `task_hooks`, `lookups`, `variables` | identities, tokens and templates, and what templates look up |
 //! | `services`, `script` | registrations and checks |
@@ -13,8 +15,10 @@
 //! | `clients`, `web`, `vault`, `revocation` | Consul, Vault and Nomad's servers |
 
 mod alloc_hooks;
+pub mod api_sockets;
 pub mod artifacts;
 pub mod clients;
+pub mod cloud;
 mod fingerprint;
 mod lookups;
 pub mod network;
@@ -22,9 +26,11 @@ pub mod precheck;
 pub mod revocation;
 mod script;
 pub mod services;
+pub mod signing;
 mod task_hooks;
 pub mod variables;
 mod vault;
+mod volumes;
 pub mod web;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
@@ -37,6 +43,7 @@ use taskward_model::job::service::Provider;
 use taskward_model::job::{HookId, Script};
 use taskward_model::lifecycle::{Alloc, Input, Wait};
 use taskward_nomad::messages::calls::CheckResult;
+use taskward_nomad::messages::workloads::Instance;
 use taskward_runtime::budget::{Budget, is_shortage};
 use taskward_runtime::context::TaskContext;
 use taskward_runtime::driver::{Drivers, Prepared};
@@ -49,6 +56,7 @@ use taskward_supervisor::protocol::MAX_LINE;
 use tokio::sync::watch;
 
 use self::alloc_hooks::{AllocHooks, has_hooks};
+use self::api_sockets::ApiSockets;
 use self::clients::Clients;
 use self::lookups::Lookups;
 use self::network::{Networks, Plugins};
@@ -66,6 +74,9 @@ pub struct Hooks {
     pub clients: Arc<Clients>,
     pub variables: Arc<Variables>,
     pub networks: Networks,
+    pub api_sockets: ApiSockets,
+    /// Consul, Vault and the cloud have each been asked once for the node's attributes.
+    pub is_fingerprinted: watch::Sender<bool>,
     services: Arc<Services>,
     sources: Arc<Sources>,
     /// Only allocations that have something running are listed.
@@ -94,8 +105,10 @@ impl Hooks {
             lookups: lookups.into(),
             identities: Default::default(),
         };
-        let (networks, sources) = (Networks::new(plugins), Arc::new(sources));
+        let (networks, sources) = (Networks::new(plugins, &host.config.client.bridge), Arc::new(sources));
         Ok(Self {
+            api_sockets: ApiSockets::new(host.layout.allocs()),
+            is_fingerprinted: watch::Sender::new(false),
             host,
             drivers,
             reporter,
@@ -129,6 +142,7 @@ impl Hooks {
         let driver = self.drivers.of(&context.task)?;
         driver.admit(&context.task)?;
         network::ensure(&self.networks, context).await.map_err(StartError::Network)?;
+        volumes::ready(context).await;
         let has_hooks = context.task.hooks().next().is_some();
         let runner = |act: &dyn Fn(&HookRunner) -> watch::Receiver<States>| {
             act(self.allocs().entry(context.alloc.state.id).or_default().runner(&self.sources, context))
@@ -146,6 +160,7 @@ impl Hooks {
             context.tell(Input::UpToDate(context.name.clone(), context.run)).await;
         }
         let prepared = driver.prepare(context, mounts).await?;
+        self.api_sockets.ready(context.alloc.state.id, &context.name).await;
         if let Prepared::Launch(launch) = &prepared {
             pace(context, launch.request_bytes()).await?;
         }
@@ -155,6 +170,7 @@ impl Hooks {
     /// Starts and stops hooks, services and checks to match the allocation's state. Returns inputs for the lifecycle.
     pub fn update(&self, alloc: &Alloc) -> Vec<Input> {
         let (id, layout) = (alloc.state.id, &self.host.layout);
+        self.api_sockets.update(alloc);
         let mut hooks = self.allocs().remove(&id).unwrap_or_default();
         hooks.update_tasks(alloc, &self.sources, &self.drivers);
         for (name, _) in
@@ -200,12 +216,15 @@ impl Hooks {
     pub async fn run(&self) {
         let nomad = async {
             if self.host.config.cluster().is_some() {
-                services::nomad::run(&self.services).await;
+                tokio::join!(
+                    services::nomad::run(&self.services),
+                    services::node::run(&self.host, &self.clients.consul)
+                );
             }
         };
         tokio::join!(
             services::consul::run(&self.services),
-            fingerprint::run(&self.host, &self.clients),
+            fingerprint::run(&self.host, &self.clients, &self.is_fingerprinted),
             revocation::run(&self.host.layout, &self.clients),
             network::repair::run(&self.networks, &self.host.layout, &self.reporter),
             nomad
@@ -228,6 +247,11 @@ impl Hooks {
 
     pub fn failing_checks(&self, alloc: AllocId) -> Vec<FailingCheck> {
         self.allocs().get(&alloc).map(AllocHooks::failing_checks).unwrap_or_default()
+    }
+
+    /// The services of the `nomad` provider that run on this node.
+    pub fn nomad_services(&self) -> Vec<Instance> {
+        services::nomad::instances(&self.services, |_| true)
     }
 
     pub fn consul_trouble(&self, alloc: AllocId) -> Option<services::consul::Trouble> {

@@ -35,7 +35,8 @@ pub async fn run(
     loop {
         let busy = notice("A script of its waits for a turn, since many are running on this node".into());
         let slot = Slot::Script(SCRIPTS.take_or_report(&job, busy).await);
-        let request = Request { task: context.name.0.clone(), command: command.to_vec(), terminal: None };
+        let request =
+            Request { task: context.name.0.clone(), command: command.to_vec(), action: None, terminal: None };
         match drivers.exec(context.clone(), request, slot).await {
             Err(error) if error.is_shortage() => {
                 notice(format!("A script of its waits, since it cannot be started yet: {error}")).await

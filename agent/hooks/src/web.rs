@@ -1,8 +1,10 @@
 //! The HTTP APIs of Consul and Vault.
 
+use std::net::ToSocketAddrs;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use reqwest::dns::{Addrs, Name, Resolve, Resolving};
 use reqwest::redirect::Policy;
 use reqwest::{Certificate, Client, Identity, Method, RequestBuilder, StatusCode, Url};
 use serde::de::{DeserializeOwned, IgnoredAny};
@@ -11,8 +13,10 @@ use taskward_config::Endpoint;
 use taskward_model::ids::JobKey;
 use taskward_runtime::blocking::aside;
 use taskward_runtime::budget::{Budget, no_job};
+use taskward_runtime::records::Stamps;
 use taskward_sys::On;
-use tokio::sync::OnceCell;
+use tokio::sync::Mutex;
+use tokio::time::Instant;
 
 pub const TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_BODY: usize = 16 << 20;
@@ -20,6 +24,8 @@ const MAX_BODY: usize = 16 << 20;
 /// of their own.
 const MAX_CALLS: usize = 32;
 const MAX_IDLE_CONNECTIONS: usize = 16;
+/// How often a call first looks whether the certificates have changed.
+const RECHECK: Duration = Duration::from_secs(5);
 
 pub struct Api {
     name: &'static str,
@@ -27,8 +33,14 @@ pub struct Api {
     pub endpoint: Endpoint,
     redirects: fn() -> Policy,
     /// Created on first use, since most nodes use neither Consul nor Vault.
-    client: OnceCell<Client>,
+    client: Mutex<Option<Built>>,
     calls: Budget,
+}
+
+struct Built {
+    client: Client,
+    stamps: Stamps,
+    checked: Instant,
 }
 
 pub struct Call<'a> {
@@ -77,7 +89,7 @@ impl Api {
             // The token would be sent along.
             redirects: Policy::none,
             endpoint,
-            client: OnceCell::new(),
+            client: Mutex::default(),
             calls: Budget::new(MAX_CALLS),
         }
     }
@@ -88,9 +100,31 @@ impl Api {
             token_header: "X-Vault-Token",
             redirects: to_active_vault,
             endpoint,
-            client: OnceCell::new(),
+            client: Mutex::default(),
             calls: Budget::new(MAX_CALLS),
         }
+    }
+
+    /// It is built again when its certificates have changed, unless they cannot be read, as when half are written.
+    async fn client(&self) -> Result<Client> {
+        let (mut built, endpoint, redirects) = (self.client.lock().await, &self.endpoint, self.redirects);
+        let identity = endpoint.identity.iter().flat_map(|(certificate, key)| [certificate, key]);
+        let files: Vec<_> = identity.chain(&endpoint.ca_file).chain(&endpoint.ca_path).cloned().collect();
+        if let Some(built) =
+            built.as_ref().filter(|built| files.is_empty() || built.checked.elapsed() < RECHECK)
+        {
+            return Ok(built.client.clone());
+        }
+        let (endpoint, earlier) =
+            (endpoint.clone(), built.as_ref().map(|it| (it.client.clone(), it.stamps.clone())));
+        let (client, stamps) = aside(move || match (Stamps::of(&files), earlier) {
+            (stamps, Some(earlier)) if stamps == earlier.1 => Ok(earlier),
+            (stamps, earlier) => {
+                client(&endpoint, redirects()).map(|new| (new, stamps)).or_else(|error| earlier.ok_or(error))
+            }
+        })
+        .await??;
+        Ok(built.insert(Built { client, stamps, checked: Instant::now() }).client.clone())
     }
 
     /// `path` is beneath `/v1/`, and not escaped.
@@ -166,8 +200,7 @@ impl Call<'_> {
     }
 
     async fn request(self) -> Result<RequestBuilder> {
-        let (endpoint, redirects) = (self.api.endpoint.clone(), self.api.redirects);
-        let mut url = Url::parse(&endpoint.url)?;
+        let mut url = base_url(&self.api.endpoint)?;
         // A job writes parts of the path, and must not steer our token to another route.
         ensure!(!self.path.split('/').any(|part| part == ".."), "a path cannot hold `..`");
         url.path_segments_mut()
@@ -176,15 +209,15 @@ impl Call<'_> {
             .pop_if_empty()
             .push("v1")
             .extend(self.path.split('/'));
-        let client = self
-            .api
-            .client
-            .get_or_try_init(async || aside(move || client(&endpoint, redirects())).await?)
-            .await?;
+        let client = self.api.client().await?;
         let mut request = client
             .request(self.method, url)
             .query(&self.query)
             .timeout(TIMEOUT + self.hold.unwrap_or_default());
+        if let Some(auth) = &self.api.endpoint.basic_auth {
+            let (user, password) = auth.split_once(':').unwrap_or((auth, ""));
+            request = request.basic_auth(user, Some(password));
+        }
         for (name, value) in
             self.token.map(|token| (self.api.token_header, token)).into_iter().chain(self.headers)
         {
@@ -217,13 +250,49 @@ pub fn client(endpoint: &Endpoint, redirects: Policy) -> Result<Client> {
         Client::builder().pool_max_idle_per_host(MAX_IDLE_CONNECTIONS).no_proxy().redirect(redirects);
     if let Some(path) = &endpoint.ca_file {
         builder = builder.tls_certs_only(Certificate::from_pem_bundle(&read(path)?)?);
+    } else if let Some(directory) = &endpoint.ca_path {
+        let files = std::fs::read_dir(directory).on("list", directory)?.flatten().map(|entry| entry.path());
+        let bundles = files
+            .filter(|path| path.is_file())
+            .map(|path| Ok(Certificate::from_pem_bundle(&std::fs::read(&path).on("read", &path)?)?));
+        builder = builder.tls_certs_only(bundles.collect::<Result<Vec<_>>>()?.concat());
     } else if !endpoint.url.starts_with("https") {
         builder = builder.tls_certs_only([]);
     }
     if let Some((certificate, key)) = &endpoint.identity {
         builder = builder.identity(Identity::from_pem(&[read(certificate)?, read(key)?].join(&b'\n'))?);
     }
+    if let Some(socket) = &endpoint.socket {
+        builder = builder.unix_socket(socket.as_path());
+    }
+    if let Some(name) = endpoint.server_name.clone() {
+        let host =
+            Url::parse(&endpoint.url)?.host_str().unwrap_or_default().trim_matches(['[', ']']).to_owned();
+        builder = builder.dns_resolver(Alias { name: name.to_lowercase(), host });
+    }
     Ok(builder.tls_danger_accept_invalid_certs(endpoint.skips_tls_check).build()?)
+}
+
+/// The library checks a certificate against the URL's host. So that is the `server_name`, which [`Alias`] resolves.
+pub fn base_url(endpoint: &Endpoint) -> Result<Url> {
+    let mut url = Url::parse(&endpoint.url)?;
+    if let Some(name) = endpoint.server_name.as_ref().filter(|_| url.scheme() == "https") {
+        url.set_host(Some(name)).context("`tls_server_name` is not a name")?;
+    }
+    Ok(url)
+}
+
+/// Resolves `name` as `host`, and every other name as itself.
+struct Alias {
+    name: String,
+    host: String,
+}
+
+impl Resolve for Alias {
+    fn resolve(&self, name: Name) -> Resolving {
+        let host = if name.as_str() == self.name { self.host.clone() } else { name.as_str().to_owned() };
+        Box::pin(async { Ok(Box::new(aside(|| (host, 0).to_socket_addrs()).await??) as Addrs) })
+    }
 }
 
 /// Keeps only the root cause. The outer errors add only the URL, which may hold a password.

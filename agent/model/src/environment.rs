@@ -47,6 +47,8 @@ pub struct Surroundings {
     pub secrets: Variables,
 }
 
+/// The name of the task API's socket, among a task's secrets.
+pub const API_SOCKET: &str = "api.sock";
 /// The interface's name inside a group's network namespace.
 pub const BRIDGE_INTERFACE: &str = "eth0";
 
@@ -85,6 +87,9 @@ impl<'a> Environment<'a> {
     pub fn new(alloc: &Alloc, name: &TaskName, task: &Task, node: &'a Node, around: Surroundings) -> Self {
         let mut this = Self { variables: around.base, secrets: around.secrets, ..Self::empty(&node.facts) };
         this.set_from_alloc(alloc, node);
+        if task.identities.iter().any(|identity| identity.in_env) {
+            this.set_own("UNIX_ADDR", format!("unix://{}/{API_SOCKET}", around.secrets_dir));
+        }
         let own = [
             ("ALLOC_DIR", around.shared),
             ("TASK_DIR", around.local),

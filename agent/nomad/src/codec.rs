@@ -15,6 +15,19 @@ const MAX_BYTES: usize = 32 << 20;
 const MAX_VALUES: usize = 2 << 20;
 const MAX_DEPTH: usize = 64;
 
+/// One whole message that is within the limits, and has not been decoded yet.
+pub struct Raw(Vec<u8>);
+
+impl Raw {
+    pub fn decode<T: DeserializeOwned>(&self) -> Result<T, Error> {
+        rmpv::ext::from_value(without_nils(self.value()?)).map_err(Error::malformed)
+    }
+
+    pub(crate) fn value(&self) -> Result<Value, Error> {
+        rmpv::decode::read_value(&mut &*self.0).map_err(Error::malformed)
+    }
+}
+
 /// The decoder keeps its position between calls, so a message is scanned once however it arrives.
 #[derive(Default)]
 pub struct Decoder {
@@ -28,14 +41,16 @@ pub struct Decoder {
 impl Decoder {
     /// Removes the first message from the buffer, if all of it is there.
     pub fn take<T: DeserializeOwned>(&mut self) -> Result<Option<T>, Error> {
+        self.take_raw()?.map(|raw| raw.decode()).transpose()
+    }
+
+    pub(crate) fn take_raw(&mut self) -> Result<Option<Raw>, Error> {
         if !self.scan()? {
             return Ok(None);
         }
-        let value = rmpv::decode::read_value(&mut &self.buffer[..self.scanned]);
-        self.buffer.drain(..self.scanned);
+        let rest = self.buffer.split_off(self.scanned);
         (self.scanned, self.values) = (0, 0);
-        let value = without_nils(value.map_err(Error::malformed)?);
-        rmpv::ext::from_value(value).map(Some).map_err(Error::malformed)
+        Ok(Some(Raw(std::mem::replace(&mut self.buffer, rest))))
     }
 
     fn scan(&mut self) -> Result<bool, Error> {

@@ -4,23 +4,20 @@ use std::net::SocketAddr;
 use std::task::{Context, Poll, ready};
 
 use serde::Serialize;
-use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
+use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
 use tokio::sync::{mpsc, oneshot};
-use tokio_util::compat::{Compat, TokioAsyncReadCompatExt};
+use tokio_util::compat::{Compat, FuturesAsyncReadCompatExt, TokioAsyncReadCompatExt};
 
-use crate::messages::{Empty, Request};
-use crate::stream::{self, CALL, Header, Opened};
-use crate::{Error, Tls, codec};
+use crate::messages::Request;
+use crate::stream::{Opened, Outgoing, Socket};
+use crate::{Error, Tls};
 
 const TLS: u8 = 0x04;
 const MULTIPLEX: u8 = 0x06;
 
 /// Exceeding this limit ends the connection. Calls for tasks have budgets that keep them well below it.
 const MAX_STREAMS: usize = 8192;
-
-trait Socket: AsyncRead + AsyncWrite + Unpin + Send {}
-impl<T: AsyncRead + AsyncWrite + Unpin + Send> Socket for T {}
 
 /// Makes calls for as long as its [`Driver`] is being awaited. Nothing here has a deadline.
 #[derive(Clone)]
@@ -77,21 +74,13 @@ impl Connection {
             #[serde(flatten)]
             request: &'a R,
         }
-        // The mode goes with the first frame: a server accepts no other stream until it has it.
-        let mut bytes = vec![CALL];
-        codec::encode(&Header { service_method: R::METHOD.into(), ..Header::default() }, &mut bytes)?;
-        codec::encode(&Body { caller, request }, &mut bytes)?;
+        self.stream().await?.call(R::METHOD, &Body { caller, request }).await?.decode()
+    }
 
+    pub async fn stream(&self) -> Result<Outgoing, Error> {
         let (sender, opened) = oneshot::channel();
         self.opens.send(sender).await.map_err(|_| Error::Closed)?;
-        let (mut input, mut output) = stream::split(opened.await.map_err(|_| Error::Closed)?);
-        output.write(&bytes).await?;
-        let result = match input.receive::<Header>().await?.error {
-            error if error.is_empty() => input.receive().await,
-            error => input.receive::<Empty>().await.and(Err(Error::Refused(error))),
-        };
-        output.close().await;
-        result
+        Ok(Outgoing(Box::new(opened.await.map_err(|_| Error::Closed)?.compat())))
     }
 }
 
@@ -103,7 +92,7 @@ impl Driver {
                 return Poll::Ready(Err(error));
             }
             let stream = ready!(self.streams.poll_next_inbound(context)).ok_or(Error::Closed)??;
-            Poll::Ready(Ok(Opened(stream)))
+            Poll::Ready(Ok(Opened(Box::new(stream.compat()))))
         })
         .await
     }

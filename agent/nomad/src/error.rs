@@ -38,4 +38,26 @@ impl Error {
         let denials = ["Permission denied", "ACL token not found", "ACL token expired"];
         matches!(self, Self::Refused(text) if denials.iter().any(|denial| text.contains(denial)))
     }
+
+    /// The status and the text that Nomad's HTTP API has for it.
+    pub fn as_http(&self) -> (u16, String) {
+        let text = self.to_string();
+        let coded = text.split_once("RPC Error:: ").and_then(|(_, rest)| rest.split_once(','));
+        if let Some((Ok(status), rest)) = coded.map(|(status, rest)| (status.parse(), rest)) {
+            return (status, rest.into());
+        }
+        let has = |marks: &[&str]| marks.iter().any(|mark| text.contains(mark));
+        let status = match self {
+            _ if self.is_denial() || has(&["Job registration, dispatch, and scale are disabled"]) => 403,
+            Self::Refused(_) if has(&["Unknown allocation", "No path to node"]) => 404,
+            Self::Refused(_)
+                if has(&["failed to read filter expression", "incompatible with other filter"]) =>
+            {
+                400
+            }
+            Self::Refused(_) if has(&["cas error:"]) => 409,
+            _ => 500,
+        };
+        (status, if status == 403 { text.rsplit(": ").next().unwrap_or_default().into() } else { text })
+    }
 }

@@ -9,6 +9,7 @@
 pub mod codec;
 mod connection;
 mod error;
+pub mod json;
 pub mod messages;
 mod scalars;
 mod stream;
@@ -17,5 +18,5 @@ mod tls;
 pub use connection::{Caller, Connection, Driver};
 pub use error::Error;
 pub use scalars::{Bytes, Document, Time};
-pub use stream::{Incoming, Opened, Receiver, Reply, Sender};
-pub use tls::{Tls, TlsError, TlsFiles};
+pub use stream::{Incoming, Opened, Outgoing, Receiver, Reply, Sender};
+pub use tls::{Acceptor, Tls, TlsError, TlsFiles};

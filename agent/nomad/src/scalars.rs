@@ -29,11 +29,20 @@ impl<'de> Deserialize<'de> for Bytes {
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Time(pub i64);
 
+const NANOS: i64 = 1_000_000_000;
+/// In seconds since the year 1.
+const UNIX_EPOCH: i64 = 62_135_596_800;
+
 impl Time {
+    /// The RFC 3339 form of bytes that are a time. No text starts as they do.
+    pub(crate) fn text_of(bytes: &[u8]) -> Option<String> {
+        let [1, seconds @ .., a, b, c, d, _, _] = bytes else { return None };
+        let seconds = i64::from_be_bytes(seconds.try_into().ok()?).checked_sub(UNIX_EPOCH)?;
+        Some(jiff::Timestamp::new(seconds, i32::from_be_bytes([*a, *b, *c, *d])).ok()?.to_string())
+    }
+
     /// A version, seconds since the year 1, nanoseconds, and the zone offset that means UTC.
     fn to_bytes(self) -> Vec<u8> {
-        const NANOS: i64 = 1_000_000_000;
-        const UNIX_EPOCH: i64 = 62_135_596_800;
         let (seconds, nanos) = (self.0.div_euclid(NANOS) + UNIX_EPOCH, self.0.rem_euclid(NANOS) as u32);
         [&[1][..], &seconds.to_be_bytes(), &nanos.to_be_bytes(), &[0xff, 0xff]].concat()
     }
@@ -56,15 +65,17 @@ pub struct Document {
 impl Document {
     /// What a dispatched job was given.
     pub fn payload(&self) -> Result<Vec<u8>, Error> {
-        // This is far more than the servers accept.
-        const MAX_BYTES: usize = 1 << 20;
-        match snap::raw::decompress_len(&self.payload).map_err(Error::malformed)? {
-            0 => Ok(Vec::new()),
-            1..=MAX_BYTES => {
-                snap::raw::Decoder::new().decompress_vec(&self.payload).map_err(Error::malformed)
-            }
-            _ => Err(Error::TooLarge(MAX_BYTES, "bytes")),
-        }
+        decompress(&self.payload)
+    }
+}
+
+pub(crate) fn decompress(payload: &[u8]) -> Result<Vec<u8>, Error> {
+    // This is far more than the servers accept.
+    const MAX_BYTES: usize = 1 << 20;
+    match snap::raw::decompress_len(payload).map_err(Error::malformed)? {
+        0 => Ok(Vec::new()),
+        1..=MAX_BYTES => snap::raw::Decoder::new().decompress_vec(payload).map_err(Error::malformed),
+        _ => Err(Error::TooLarge(MAX_BYTES, "bytes")),
     }
 }
 
@@ -75,7 +86,7 @@ impl<'de> Deserialize<'de> for Document {
     }
 }
 
-fn to_json(value: Value) -> serde_json::Value {
+pub(crate) fn to_json(value: Value) -> serde_json::Value {
     let text = |value: &Value| String::from_utf8_lossy(value.as_slice().unwrap_or_default()).into_owned();
     match value {
         Value::Nil | Value::Ext(..) => serde_json::Value::Null,
@@ -99,6 +110,8 @@ mod tests {
     #[test]
     fn a_time_counts_from_the_year_1() {
         assert_eq!(Time(1_000_000_002).to_bytes(), [1, 0, 0, 0, 14, 119, 145, 247, 1, 0, 0, 0, 2, 255, 255]);
+        assert_eq!(Time::text_of(&Time(1_500_000_000).to_bytes()).unwrap(), "1970-01-01T00:00:01.5Z");
+        assert_eq!(Time::text_of(b"\x01fourteen bytes"), None);
     }
 
     #[test]

@@ -4,19 +4,22 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use tokio::net::TcpStream;
-use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 use tokio_rustls::rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use tokio_rustls::rustls::crypto::{self, WebPkiSupportedAlgorithms};
 use tokio_rustls::rustls::pki_types::pem::{self, PemObject};
 use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
-use tokio_rustls::rustls::server::ParsedCertificate;
-use tokio_rustls::rustls::{self, ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme};
+use tokio_rustls::rustls::server::{ParsedCertificate, WebPkiClientVerifier};
+use tokio_rustls::rustls::{
+    self, ClientConfig, DigitallySignedStruct, RootCertStore, ServerConfig, SignatureScheme,
+};
+use tokio_rustls::{TlsAcceptor, TlsConnector};
 
-pub struct TlsFiles<'a> {
-    pub authority: &'a Path,
-    pub certificate: &'a Path,
-    pub key: &'a Path,
+#[derive(Clone)]
+pub struct TlsFiles {
+    pub authority: PathBuf,
+    pub certificate: PathBuf,
+    pub key: PathBuf,
     /// Without this check, any certificate from the authority is accepted as a server's, even a client's.
     pub verify_server_name: bool,
     pub only_tls13: bool,
@@ -34,42 +37,83 @@ pub enum TlsError {
 
 #[derive(Clone)]
 pub struct Tls {
+    pub files: TlsFiles,
     connector: TlsConnector,
     /// The expected name, which is the same for every server, whatever address is dialled.
     server: ServerName<'static>,
 }
 
+/// The side of TLS that an HTTP port needs.
+#[derive(Clone)]
+pub struct Acceptor(TlsAcceptor);
+
+impl TlsFiles {
+    fn roots(&self) -> Result<RootCertStore, TlsError> {
+        let mut roots = RootCertStore::empty();
+        for certificate in certificates(&self.authority)? {
+            roots.add(certificate).map_err(unusable(&self.authority))?;
+        }
+        Ok(roots)
+    }
+
+    fn key(&self) -> Result<PrivateKeyDer<'static>, TlsError> {
+        PrivateKeyDer::from_pem_file(&self.key).map_err(|error| TlsError::Read(self.key.clone(), error))
+    }
+
+    fn versions(&self) -> &'static [&'static rustls::SupportedProtocolVersion] {
+        const NEWEST: &[&rustls::SupportedProtocolVersion] = &[&rustls::version::TLS13];
+        if self.only_tls13 { NEWEST } else { rustls::DEFAULT_VERSIONS }
+    }
+}
+
+fn unusable(path: &Path) -> impl FnOnce(rustls::Error) -> TlsError {
+    |error| TlsError::Unusable(path.into(), error)
+}
+
+impl Acceptor {
+    /// Blocks on the files. With `verifies_clients`, each client must show a certificate from the authority.
+    pub fn load(files: &TlsFiles, verifies_clients: bool) -> Result<Self, TlsError> {
+        let provider = Arc::new(crypto::aws_lc_rs::default_provider());
+        let verifier = match verifies_clients {
+            true => WebPkiClientVerifier::builder_with_provider(files.roots()?.into(), Arc::clone(&provider))
+                .build()
+                .map_err(|error| unusable(&files.authority)(rustls::Error::General(error.to_string())))?,
+            false => WebPkiClientVerifier::no_client_auth(),
+        };
+        let builder = ServerConfig::builder_with_provider(provider).with_protocol_versions(files.versions());
+        let builder = builder.map_err(unusable(&files.certificate))?.with_client_cert_verifier(verifier);
+        let config = builder.with_single_cert(certificates(&files.certificate)?, files.key()?);
+        Ok(Self(Arc::new(config.map_err(unusable(&files.key))?).into()))
+    }
+
+    pub async fn accept(
+        &self,
+        tcp: TcpStream,
+    ) -> std::io::Result<tokio_rustls::server::TlsStream<TcpStream>> {
+        self.0.accept(tcp).await
+    }
+}
+
 impl Tls {
     /// Blocks on the files.
-    pub fn load(files: &TlsFiles<'_>, region: &str) -> Result<Self, TlsError> {
-        let unusable = |path: &Path| {
-            let path = path.to_owned();
-            |error| TlsError::Unusable(path, error)
-        };
-        let mut roots = RootCertStore::empty();
-        for certificate in certificates(files.authority)? {
-            roots.add(certificate).map_err(unusable(files.authority))?;
-        }
-        let key = PrivateKeyDer::from_pem_file(files.key)
-            .map_err(|error| TlsError::Read(files.key.into(), error))?;
-
-        let provider = Arc::new(crypto::aws_lc_rs::default_provider());
+    pub fn load(files: TlsFiles, region: &str) -> Result<Self, TlsError> {
+        let (roots, provider) = (files.roots()?, Arc::new(crypto::aws_lc_rs::default_provider()));
         let algorithms = provider.signature_verification_algorithms;
-        let versions = if files.only_tls13 { &[&rustls::version::TLS13] } else { rustls::DEFAULT_VERSIONS };
-        let builder = ClientConfig::builder_with_provider(provider).with_protocol_versions(versions);
-        let builder = builder.map_err(unusable(files.certificate))?;
+        let builder = ClientConfig::builder_with_provider(provider).with_protocol_versions(files.versions());
+        let builder = builder.map_err(unusable(&files.certificate))?;
         let builder = match files.verify_server_name {
             true => builder.with_root_certificates(roots),
             false => {
                 builder.dangerous().with_custom_certificate_verifier(Arc::new(AnyName { roots, algorithms }))
             }
         };
-        let config = builder.with_client_auth_cert(certificates(files.certificate)?, key);
+        let config = builder.with_client_auth_cert(certificates(&files.certificate)?, files.key()?);
         Ok(Self {
-            connector: Arc::new(config.map_err(unusable(files.key))?).into(),
+            connector: Arc::new(config.map_err(unusable(&files.key))?).into(),
             server: format!("server.{region}.nomad")
                 .try_into()
                 .map_err(|_| TlsError::Region(region.into()))?,
+            files,
         })
     }
 

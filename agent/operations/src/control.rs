@@ -3,8 +3,7 @@
 use std::time::Duration;
 
 use taskward_model::ids::{AllocId, TaskName};
-use taskward_model::job::{Hook, Signal};
-use taskward_model::lifecycle::TaskState;
+use taskward_model::job::Signal;
 use taskward_reconciler::Command;
 use taskward_runtime::exec;
 use taskward_runtime::exec::Slot;
@@ -16,17 +15,17 @@ use crate::{Error, Operations, Result, named_task};
 const COLLECTION_POLL: Duration = Duration::from_millis(20);
 
 impl Operations {
-    /// Restarts one task, or all running tasks if the name is empty. Returns once the request would survive an agent
-    /// restart.
+    /// Restarts one task, or all running tasks if the name is empty. With `all_tasks`, those that have finished run
+    /// again too. Returns once the request would survive an agent restart.
     pub async fn restart(&self, id: AllocId, task: &str, all_tasks: bool) -> Result<()> {
         let alloc = self.alloc(id)?;
-        let is_finished = |(name, task): (_, &TaskState)| {
-            task.is_dead() && alloc.task(name).is_some_and(|task| task.hook != Hook::Poststop)
-        };
-        if all_tasks && alloc.state.tasks.iter().any(is_finished) {
-            return Err(Error::Unsupported("running finished tasks again with -all-tasks (AllTasks)".into()));
+        let task = named_task(&alloc, task)?;
+        if all_tasks && task.is_some() {
+            return Err(Error::Invalid("a restart is of one task or of all, and not both".into()));
         }
-        self.reconciler.send(Command::Restart(id, named_task(&alloc, task)?)).await?;
+        self.reconciler
+            .send(if all_tasks { Command::RestartAll(id) } else { Command::Restart(id, task) })
+            .await?;
         self.reconciler.stored().await;
         Ok(())
     }
@@ -40,9 +39,13 @@ impl Operations {
         Ok(())
     }
 
-    pub async fn exec(&self, id: AllocId, request: exec::wire::Request) -> Result<(exec::Command, Ends)> {
+    pub async fn exec(&self, id: AllocId, mut request: exec::wire::Request) -> Result<(exec::Command, Ends)> {
         let context = self.drivers.running_context(&self.alloc(id)?, &TaskName(request.task.clone()));
         let context = context.ok_or_else(|| exec::Error::NotRunning(id, request.task.clone()))?;
+        if let Some(name) = &request.action {
+            let unknown = || Error::Invalid(format!("the task {:?} has no action {name:?}", request.task));
+            request.command = context.task.actions.get(name).cloned().ok_or_else(unknown)?;
+        }
         Ok(self.drivers.exec(context, request, Slot::for_user()?).await?)
     }
 

@@ -3,14 +3,17 @@
 //!
 //! | Module | Concern |
 //! |---|---|
+//! | `caller` | where a request comes from, and its token |
 //! | `control` | restart, signal, exec and collect |
 //! | `inspect`, `views`, `types` | an allocation's state, as JSON |
 //! | `why`, `stalls` | what is wrong with a task or with the node |
-//! | `usage` | CPU and memory |
+//! | `usage`, `host_usage` | CPU and memory, of tasks and of the machine |
 //! | `files`, `tail` | an allocation's files and logs |
 
+mod caller;
 mod control;
 mod files;
+pub mod host_usage;
 mod inspect;
 mod stalls;
 pub mod tail;
@@ -30,6 +33,8 @@ use taskward_runtime::blocking::READING;
 use taskward_runtime::driver::Drivers;
 use taskward_runtime::exec;
 use taskward_runtime::host::Host;
+
+pub use self::caller::{HangUp, Peer, token};
 
 const DISK_TIMEOUT: Duration = Duration::from_secs(10);
 

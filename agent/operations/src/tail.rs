@@ -92,7 +92,7 @@ impl Operations {
         limit: Option<u64>,
         options: Options<'_>,
     ) -> Result<Tail> {
-        let (confined, path) = (self.alloc_path(id, path)?, path.to_owned());
+        let (confined, path) = (self.alloc_path(id, path), path.to_owned());
         let (distance, is_from_end) = (options.offset, options.is_from_end()?);
         let open = move || {
             let file = confined.open()?;
@@ -127,8 +127,7 @@ impl Tail {
             }
             tokio::time::sleep(POLL).await;
         } else if !self.plain {
-            let frame = json!({"File": file, "Offset": offset, "Data": BASE64_STANDARD.encode(data), "FileEvent": event});
-            return Ok(Some((format!("{frame}\n").into(), self)));
+            return Ok(Some((frame(&file, offset, &data, event), self)));
         }
         Ok(Some((data, self)))
     }
@@ -152,6 +151,13 @@ impl Tail {
             && self.recovering.is_none_or(|seen| seen.elapsed() > RELAY_DELAY)
             && (self.plain || alloc.state.collection.is_some())
     }
+}
+
+/// Nothing may stand between two frames: Nomad's UI splits them at `}{`, and fails on anything else.
+pub fn frame(file: &str, offset: u64, data: &[u8], event: Option<&str>) -> Vec<u8> {
+    json!({"File": file, "Offset": offset, "Data": BASE64_STANDARD.encode(data), "FileEvent": event})
+        .to_string()
+        .into()
 }
 
 impl Source {

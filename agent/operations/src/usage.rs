@@ -42,7 +42,7 @@ pub(crate) async fn of(
     let (names, runs): (Vec<_>, Vec<_>) =
         tasks.map(|(name, task)| (name.0.clone(), host.cgroup(alloc.state.id, name, task.run))).unzip();
     let reader = Arc::clone(host);
-    let readings = aside(move || measure(&reader, runs)).await?;
+    let readings = aside(move || measure(&reader, runs, MOMENT)).await?;
 
     let timestamp = clock::now().wall;
     let tasks = readings.chunks(1).map(|task| TaskUsage {
@@ -57,12 +57,18 @@ pub(crate) async fn of(
     })
 }
 
+/// The usage of each run, with all the CPU time that it has had. This blocks for the window.
+pub fn of_runs(host: &Host, runs: Vec<Cgroup>, window: Duration) -> Vec<(Usage, Duration)> {
+    let readings = measure(host, runs, window);
+    readings.chunks(1).map(|one| (sum(host, one), one[0].totals.user + one[0].totals.system)).collect()
+}
+
 /// A run that has just ended reads as zero.
-fn measure(host: &Host, runs: Vec<Cgroup>) -> Vec<Reading> {
+fn measure(host: &Host, runs: Vec<Cgroup>, window: Duration) -> Vec<Reading> {
     let cgroups: Vec<Cgroup> = runs.into_iter().map(|run| main_cgroup(&run).unwrap_or(run)).collect();
     let (before, began): (Vec<_>, _) =
         (cgroups.iter().map(|cgroup| host.controllers.usage(cgroup)).collect(), Instant::now());
-    std::thread::sleep(MOMENT);
+    std::thread::sleep(window);
     let read = |(cgroup, before): (&Cgroup, controllers::Usage)| {
         let totals = host.controllers.usage(cgroup);
         let percent =

@@ -50,6 +50,8 @@ pub enum Command {
     ChangeJob(Change),
     /// Restarts one task, or all running tasks.
     Restart(AllocId, Option<TaskName>),
+    /// Also runs the tasks that have finished again.
+    RestartAll(AllocId),
     Signal(AllocId, Option<TaskName>, Signal),
     Collect(Vec<AllocId>),
     /// Does nothing. Its answer shows that the reconciler is alive.
@@ -86,8 +88,9 @@ pub enum ServerCommand {
     },
     /// The servers have been unreachable for this long.
     Disconnected(Duration),
-    /// The allocation's predecessor on another node has ended.
-    PredecessorEnded(AllocId),
+    /// The allocation's predecessor, which we did not run, has ended. If the allocation takes over its disk, that has
+    /// arrived, or has not for this reason.
+    PredecessorEnded(AllocId, Option<Result<(), String>>),
 }
 
 #[derive(Debug)]

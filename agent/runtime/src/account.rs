@@ -4,7 +4,7 @@ use std::ffi::CString;
 use std::sync::LazyLock;
 
 use nix::unistd::{Gid, Uid, getgrouplist};
-use taskward_config::Accounts;
+use taskward_config::{Accounts, Config};
 use taskward_model::environment::Variables;
 use taskward_model::job::Task;
 use taskward_supervisor::protocol::User;
@@ -39,14 +39,16 @@ pub fn resolve(
         && !look_up(own)?.0.groups.contains(&user.as_ref().map_or(0, |user| user.gid))
     {
         let is_root = |denied: &str| look_up(denied).is_ok_and(|(denied, _)| denied.uid == 0);
-        if check_name(host, driver, "root", is_root).is_err() || rules.denied_host_uids.contains(0) {
+        if check_name(&host.config, driver, "root", is_root).is_err() || rules.denied_host_uids.contains(0) {
             return Err(StartError::Denied(
                 driver.into(),
                 format!("run as {own:?} in a group that is not one of its own"),
             ));
         }
     }
-    check_name(host, driver, name, |denied| look_up(denied).is_ok_and(|(denied, _)| denied.uid == uid))?;
+    check_name(&host.config, driver, name, |denied| {
+        look_up(denied).is_ok_and(|(denied, _)| denied.uid == uid)
+    })?;
     if rules.denied_host_uids.contains(uid) {
         return Err(StartError::Denied(driver.into(), format!("run as uid {uid}")));
     }
@@ -69,8 +71,8 @@ pub fn user_name(uid: u32) -> Option<String> {
 }
 
 /// Applies `user.denylist`. `is_alias` says whether a name on it is the same user.
-pub fn check_name(host: &Host, driver: &str, name: &str, is_alias: impl Fn(&str) -> bool) -> Result<()> {
-    let client = &host.config.client;
+pub fn check_name(config: &Config, driver: &str, name: &str, is_alias: impl Fn(&str) -> bool) -> Result<()> {
+    let client = &config.client;
     let is_denied = client.user_checked_drivers.iter().any(|checked| checked == driver)
         && client.user_denylist.iter().any(|denied| denied == name || is_alias(denied));
     if is_denied {

@@ -39,8 +39,13 @@ pub fn task(alloc: AllocId, task: &TaskName) -> PathBuf {
     Path::new(&alloc.to_string()).join(Name::escape(&task.0).as_str())
 }
 
-/// Creates any missing directories, taking the data of the first `sticky` allocation that has it. Those allocations
-/// must have ended.
+/// Holds a disk that has come from another node, laid out as an allocation is. No task's name escapes to this one.
+pub fn migrated(alloc: AllocId) -> PathBuf {
+    Path::new(&alloc.to_string()).join("%migrated")
+}
+
+/// Creates any missing directories, taking the data that has been migrated, or else that of the first `sticky`
+/// allocation that has it. Those allocations must have ended.
 ///
 /// Nomad opens all of these to everyone. Here only a task's user can write to its directories, since its command is
 /// looked up in them. The shared directories are only as open as the group's users need.
@@ -67,8 +72,11 @@ pub fn build(
     let has_one_user =
         users.all(|other| other == shared_owner) && !tasks.iter().any(|(_, task, _)| is_container(task));
     let shared_mode = if has_one_user { 0o755 } else { 0o777 };
-    let inherit = |place: &dyn Fn(AllocId) -> PathBuf, name: &str, to: &Dir| {
-        let mut sources = sticky.iter().filter_map(|&source| allocs.dir(place(source)).ok());
+    // A predecessor that never ran may have been left with a disk that it had fetched.
+    let earlier = sticky.iter().flat_map(|&source| [source.to_string().into(), migrated(source)]);
+    let roots: Vec<PathBuf> = [migrated(id)].into_iter().chain(earlier).collect();
+    let inherit = |parent: &str, name: &str, to: &Dir| {
+        let mut sources = roots.iter().filter_map(|root| allocs.dir(root.join(parent)).ok());
         match sources.find(|from| from.dir(name).is_ok()).map(|from| from.move_to(name, to, name)) {
             Some(Err(error)) if !error.is(Errno::EXIST) => Err(error),
             _ => Ok(()),
@@ -77,7 +85,7 @@ pub fn build(
 
     let root = close_to_other_users(&allocs, id, tasks.iter().filter(|(_, task, _)| is_unisolated(task)))?;
     let shared_dir = root.ensure_dir("alloc", shared_mode, shared_owner)?;
-    inherit(&shared, "data", &shared_dir)?;
+    inherit("alloc", "data", &shared_dir)?;
     for name in ["data", "logs", "tmp"] {
         shared_dir.ensure_dir(name, shared_mode, shared_owner)?;
     }
@@ -91,7 +99,7 @@ pub fn build(
             false => (0o755, 0o755, if opens_secrets { 0o755 } else { 0o700 }),
         };
         let task_dir = root.ensure_dir(Name::escape(&name.0).as_str(), task_mode, owner)?;
-        inherit(&|source| task(source, name), "local", &task_dir)?;
+        inherit(Name::escape(&name.0).as_str(), "local", &task_dir)?;
         let local = task_dir.ensure_dir("local", local_mode, owner)?;
         task_dir.ensure_dir("private", 0o700, owner)?;
         task_dir.ensure_dir("tmp", 0o1777, owner)?;

@@ -36,11 +36,15 @@ pub struct Lane(Semaphore);
 pub static READING: Lane = Lane(Semaphore::const_new(8));
 /// Used for building allocation directories.
 pub static BUILDING: Lane = Lane(Semaphore::const_new(12));
+/// Used for making the sockets of the task API.
+pub static LISTENING: Lane = Lane(Semaphore::const_new(2));
 /// Used for cleaning up after allocations.
 pub static CLEANING: Lane = Lane(Semaphore::const_new(12));
 
 /// Used for reading submitted jobs, each of which may take a second and some tens of MiB.
 pub static PARSING: Lane = Lane(Semaphore::const_new(2));
+/// Used for converting the answers of servers, which may be large.
+pub static CONVERTING: Lane = Lane(Semaphore::const_new(2));
 /// Used for finding out why binds and checks have failed.
 pub static INVESTIGATING: Lane = Lane(Semaphore::const_new(2));
 /// Used for looking up the users who have sent signals.

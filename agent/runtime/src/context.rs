@@ -161,7 +161,7 @@ impl TaskContext {
             cpu_shares: resources.compute_mhz(mhz),
             group_cpu_shares: tasks.map(|task| task.resources.compute_mhz(mhz)).sum(),
             cpus: self.alloc.cpu_list(&self.name),
-            pids: own_pids.or(pids_limit(&self.host, self.task.driver.name())),
+            pids: own_pids.or(pids_limit(&self.host.config, self.task.driver.name())),
         }
     }
 
@@ -173,7 +173,7 @@ impl TaskContext {
                 host_volume(&self.host, self.alloc.group(), self.alloc.state.index, &mount.volume)?;
             volumes.push((
                 mount,
-                path.canonicalize().on("find the host volume", path)?,
+                path.canonicalize().on("find the host volume", &path)?,
                 read_only || mount.read_only,
             ));
         }

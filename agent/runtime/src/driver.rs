@@ -108,6 +108,8 @@ pub enum Fingerprint {
     Unhealthy(String),
     /// The driver is turned off or has never worked, for this reason.
     Undetected(String),
+    /// The driver has yet to find out.
+    Pending,
 }
 
 #[derive(Debug)]

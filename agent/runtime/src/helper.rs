@@ -74,16 +74,22 @@ pub fn serve<R: DeserializeOwned, T: Serialize>(work: impl FnOnce(R) -> Result<T
     Ok(std::io::Write::write_all(&mut std::io::stdout(), &serde_json::to_vec(&answer)?)?)
 }
 
-pub fn confine(memory_bytes: u64) -> Result<()> {
+/// Limits the child's memory, and ends it with the agent. It is enough only for work that has to be done as root.
+pub fn limit(memory_bytes: u64) -> Result<()> {
     for (resource, most) in [(Resource::Data, memory_bytes), (Resource::Core, 0)] {
         rustix::process::setrlimit(resource, Rlimit { current: Some(most), maximum: Some(most) })?;
     }
+    Ok(rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?)
+}
+
+pub fn confine(memory_bytes: u64) -> Result<()> {
     let parent = rustix::process::getppid();
+    limit(memory_bytes)?;
     nix::unistd::setgroups(&[])?;
     nix::unistd::setgid(Gid::from_raw(USER))?;
     nix::unistd::setuid(Uid::from_raw(USER))?;
     rustix::thread::set_no_new_privs(true)?;
-    // Set this last, since changing user clears it.
+    // Set this again, since changing user clears it.
     rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?;
     ensure!(rustix::process::getppid() == parent, "the agent has gone");
     Ok(())

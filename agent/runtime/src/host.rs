@@ -23,7 +23,7 @@ use tokio::sync::watch;
 
 use crate::naming;
 
-/// Everything but `node` is fixed while the agent runs.
+/// Everything but `node` and `volumes` is fixed while the agent runs.
 pub struct Host {
     pub config: Config,
     pub starter: Starter,
@@ -35,9 +35,19 @@ pub struct Host {
     pub boot_id: String,
     /// What jobs see of the node. A cluster's operator changes its `meta`, and fingerprinting changes its attributes.
     pub node: watch::Sender<Arc<Node>>,
+    /// A cluster's dynamic host volumes, by name.
+    pub volumes: watch::Sender<BTreeMap<String, DynamicVolume>>,
     pub resources: NodeResources,
     /// Our data, configuration and keys, which must be hidden from every sandbox.
     pub private_paths: Vec<PathBuf>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct DynamicVolume {
+    pub id: String,
+    pub path: PathBuf,
+    /// Why no task may use it yet. Its plugin may have to mount it first.
+    pub delay: Option<String>,
 }
 
 /// What the node has to give to jobs.
@@ -104,6 +114,13 @@ pub enum Starter {
 impl Host {
     pub fn node(&self) -> Arc<Node> {
         Arc::clone(&self.node.borrow())
+    }
+
+    /// Where other machines reach the HTTP port, if they can.
+    pub fn http_address(&self) -> Option<String> {
+        self.config
+            .http
+            .reachable_at(self.resources.pool.networks.get("default").and_then(|network| network.address))
     }
 
     pub fn cgroup(&self, alloc: AllocId, task: &TaskName, run: u32) -> Cgroup {

@@ -36,6 +36,7 @@ pub mod kept_output;
 pub mod listeners;
 pub mod log_reader;
 pub mod metrics;
+pub mod monitor;
 pub mod naming;
 pub mod netns;
 pub mod paths;

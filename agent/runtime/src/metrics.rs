@@ -25,6 +25,7 @@ pub struct Metrics {
     pub bpf_features: IntGaugeVec,
     pub docker_healthy: IntGauge,
     pub servers_connected: IntGauge,
+    pub node_eligible: IntGauge,
     pub supervisor_connected: IntGauge,
     /// A vector with no labels, so that a standalone node has no such series.
     heartbeat_age: GaugeVec,
@@ -95,6 +96,10 @@ impl Metrics {
                 "servers_connected",
                 "1 if a cluster's server is taking our heartbeats.",
             )?,
+            node_eligible: gauge(
+                "node_eligible",
+                "0 if a cluster's servers place no new work on this node.",
+            )?,
             port_leases: gauge("port_leases", "Port numbers that are leased.")?,
             collections_stuck: gauge(
                 "collections_stuck",
@@ -128,6 +133,7 @@ impl Metrics {
             )?,
             registry,
         };
+        metrics.node_eligible.set(1);
         // Create each series now, since Prometheus's `increase` misses the first rise of a new series.
         CollisionKind::ALL.iter().for_each(|kind| _ = metrics.collisions.with_label_values(&[kind.as_str()]));
         metrics.exits.with_label_values(&["unknown", "none"]);

@@ -1,8 +1,8 @@
 //! Small files that are replaced whole. All of it blocks on the disk.
 
 use std::fs;
-use std::os::unix::fs::OpenOptionsExt;
-use std::path::Path;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use taskward_sys::On;
@@ -35,4 +35,15 @@ pub fn write_record(path: &Path, text: &str) -> taskward_sys::Result<()> {
         path.parent().map_or(Ok(()), |parent| fs::File::open(parent)?.sync_all())
     };
     write().on("write", path)
+}
+
+/// Tells whether some files have changed, or been replaced.
+#[derive(Clone, PartialEq)]
+pub struct Stamps(Vec<Option<(u64, u64, i64, i64)>>);
+
+impl Stamps {
+    pub fn of(paths: &[PathBuf]) -> Self {
+        let stamp = |file: fs::Metadata| (file.ino(), file.len(), file.ctime(), file.ctime_nsec());
+        Self(paths.iter().map(|path| path.metadata().map(stamp).ok()).collect())
+    }
 }

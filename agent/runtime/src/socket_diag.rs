@@ -24,6 +24,7 @@ const SOURCE_PORT_AT_MOST: u8 = 3;
 /// Every TCP state except `SYN_RECV`, `TIME_WAIT` and `NEW_SYN_RECV`, which no process holds. Bit 13 asks for TCP
 /// sockets that are only bound, and kernels before 6.8 ignore it.
 const STATES: u32 = 0x3ffe & !(1 << 3 | 1 << 6 | 1 << 12);
+const STATE_ESTABLISHED: u8 = 1;
 const STATE_CLOSE: u8 = 7;
 const STATE_LISTEN: u8 = 10;
 const UNCONNECTED: u32 = 1 << STATE_CLOSE | 1 << STATE_LISTEN | 1 << 13;
@@ -34,6 +35,10 @@ pub struct Listed {
     pub endpoint: Endpoint,
     pub state: SocketState,
     pub inode: u32,
+    /// The other end, for a socket that is connected.
+    pub peer: SocketAddr,
+    /// The user who created it.
+    pub uid: u32,
     /// The id of the cgroup in which the socket was created.
     pub cgroup: Option<u64>,
 }
@@ -45,6 +50,13 @@ pub fn is_available() -> Result<()> {
 /// The open TCP and UDP sockets whose local port is in the range.
 pub fn list(ports: &RangeInclusive<u16>) -> Result<Vec<Listed>> {
     list_in(STATES, ports)
+}
+
+/// The socket on this machine from which a TCP connection comes, if a process holds one.
+pub fn connecting(from: SocketAddr, to: SocketAddr) -> Result<Option<Listed>> {
+    let [from, to] = [from, to].map(|address| SocketAddr::new(address.ip().to_canonical(), address.port()));
+    let is_it = |it: &Listed| (it.protocol, it.endpoint.address, it.peer) == (Protocol::Tcp, from, to);
+    Ok(list_in(1 << STATE_ESTABLISHED, &(from.port()..=from.port()))?.into_iter().find(is_it))
 }
 
 /// The listening and unconnected sockets on any port.
@@ -128,7 +140,11 @@ fn field<const N: usize>(bytes: &[u8], at: usize) -> Option<[u8; N]> {
 fn parse(protocol: Protocol, body: &[u8]) -> Option<Listed> {
     let [family, state] = field(body, 0)?;
     let is_v6 = i32::from(family) == libc::AF_INET6;
-    let ip = if is_v6 { IpAddr::from(field::<16>(body, 8)?) } else { IpAddr::from(field::<4>(body, 8)?) };
+    let address_at = |ip, port| {
+        let ip =
+            if is_v6 { IpAddr::from(field::<16>(body, ip)?) } else { IpAddr::from(field::<4>(body, ip)?) };
+        Some(SocketAddr::new(ip.to_canonical(), u16::from_be_bytes(field(body, port)?)))
+    };
     // A socket with no inode has been closed, or has yet to be accepted from a listener that we do see.
     let inode = field(body, 68).map(u32::from_ne_bytes).filter(|&inode| inode != 0)?;
 
@@ -143,11 +159,11 @@ fn parse(protocol: Protocol, body: &[u8]) -> Option<Listed> {
         attributes = attributes.get(usize::from(length).next_multiple_of(4)..).unwrap_or_default();
     }
 
-    let address = SocketAddr::new(ip.to_canonical(), u16::from_be_bytes(field(body, 4)?));
+    let (address, peer, uid) = (address_at(8, 4)?, address_at(24, 6)?, u32::from_ne_bytes(field(body, 64)?));
     let state = match state {
         STATE_LISTEN => SocketState::Listening,
         STATE_CLOSE => SocketState::Bound,
         _ => SocketState::Connected,
     };
-    Some(Listed { protocol, endpoint: Endpoint { address, dual_stack }, state, inode, cgroup })
+    Some(Listed { protocol, endpoint: Endpoint { address, dual_stack }, state, inode, peer, uid, cgroup })
 }

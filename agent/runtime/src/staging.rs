@@ -24,6 +24,7 @@ use taskward_sys::confined::Dir;
 use taskward_sys::{On, Result, mount};
 
 use crate::context::TaskContext;
+use crate::netns;
 
 const RESOLVERS: &str = "/etc/resolv.conf";
 /// The upstream servers of systemd-resolved, for hosts whose own `resolv.conf` names only its local stub.
@@ -51,11 +52,13 @@ impl Names {
         let own = address.map_or("127.0.0.1".into(), |address| address.to_string());
         Self {
             hosts: is_isolated.then(|| vec![(own, hostname.clone())]),
-            dns: network.dns.map(|dns| Dns {
-                servers: each(&dns.servers),
-                searches: each(&dns.searches),
-                options: each(&dns.options),
-            }),
+            dns: network.dns.or_else(|| netns::dns(&context.host.layout, context.alloc.state.id)).map(
+                |dns| Dns {
+                    servers: each(&dns.servers),
+                    searches: each(&dns.searches),
+                    options: each(&dns.options),
+                },
+            ),
             is_isolated,
             hostname,
         }

@@ -44,8 +44,15 @@ async fn for_each_alloc(
     Ok(())
 }
 
-pub async fn restart(client: &Client, target: &str, task: Option<&str>) -> Result<()> {
-    for_each_alloc(client, target, task, "restart", json!({"TaskName": task.unwrap_or_default()})).await
+pub async fn restart(client: &Client, target: &str, task: Option<&str>, all_tasks: bool) -> Result<()> {
+    for_each_alloc(
+        client,
+        target,
+        task,
+        "restart",
+        json!({"TaskName": task.unwrap_or_default(), "AllTasks": all_tasks}),
+    )
+    .await
 }
 
 pub async fn signal(client: &Client, target: &str, task: Option<&str>, signal: &str) -> Result<()> {

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::Serialize;
+use taskward_cluster::takeover;
 use taskward_config::{BpfMode, Config, Loaded};
 use taskward_docker::{self, Engine, Health};
 use taskward_hooks::network::Plugins;
@@ -21,7 +22,7 @@ use taskward_sys::{limits, mount};
 
 use super::client::Client;
 use super::{as_root, block_on, format, usual_data_dir};
-use crate::daemon::{ephemeral_overlap, install_bpf};
+use crate::daemon::{checks, ephemeral_overlap, install_bpf};
 
 const NEWER_KERNEL: &str = "run Linux 6.1 or later; in a container, run it privileged";
 
@@ -78,12 +79,17 @@ impl Report {
 }
 
 pub fn run(data_dir: Option<PathBuf>, paths: &[PathBuf], json: bool) -> Result<()> {
-    let Loaded { config, warnings } = taskward_config::load(paths)?;
+    let mut report = Report::default();
+    // The host can still be checked, with the defaults.
+    let Loaded { config, warnings } = taskward_config::load(paths).unwrap_or_else(|error| {
+        error.into_each().into_iter().for_each(|error| {
+            report.need("configuration", Err(error.into()), "change or remove the setting")
+        });
+        Loaded { config: Config::default(), warnings: Vec::new() }
+    });
     let data_dir = data_dir.or(config.data_dir.clone()).unwrap_or_else(usual_data_dir);
     let agent = block_on(Client::new(&data_dir).get::<AgentInfo>("/v1/taskward/agent")).ok();
     let is_root = rustix::process::geteuid().is_root();
-
-    let mut report = Report::default();
     report.want("kernel", Ok(format!("Linux {}", rustix::system::uname().release().to_string_lossy())), "");
     let root = is_root.then(|| "yes".to_owned()).context("no, so cgroups and BPF were not tried");
     report.need("root", root, &as_root());
@@ -152,6 +158,20 @@ pub fn run(data_dir: Option<PathBuf>, paths: &[PathBuf], json: bool) -> Result<(
     );
     let full = Layout::open(&data_dir).ok().and_then(|layout| FullDisk::find(&layout.allocs()));
     report.want("disk", disk(&data_dir, full.as_ref()), full.as_ref().map_or("", FullDisk::advice));
+    checks::all(&config, &data_dir)
+        .into_iter()
+        .for_each(|trial| report.need(trial.name, trial.result, trial.fix));
+    if agent.is_none() {
+        if let Err(error) = takeover::check(&config, &data_dir) {
+            report.need("Nomad's client", Err(error), "run `taskward preflight` while it is there");
+        }
+        for address in config.http.addresses.iter().filter(|_| config.http.is_configured) {
+            let bound = std::net::TcpListener::bind(address)
+                .map(|_| format!("{address} is free"))
+                .with_context(|| format!("listen on {address}"));
+            report.need("HTTP port", bound, "see `ports.http`, `addresses.http` and `bind_addr`");
+        }
+    }
     for warning in warnings {
         report.want("configuration", Err(anyhow::anyhow!("{warning}")), "change or remove the setting");
     }

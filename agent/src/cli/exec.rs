@@ -28,6 +28,9 @@ pub struct Args {
     /// The task, if there are several
     #[arg(long, value_name = "NAME")]
     task: Option<String>,
+    /// Run one of the task's `action` blocks, in place of a command
+    #[arg(long, value_name = "NAME", conflicts_with = "command")]
+    action: Option<String>,
     /// Give the command a terminal [default: if standard input and output are terminals]
     #[arg(short, long, overrides_with = "no_tty")]
     tty: bool,
@@ -37,7 +40,7 @@ pub struct Args {
     #[arg(value_name = "JOB|ALLOC")]
     target: String,
     /// The command and its arguments
-    #[arg(required = true, trailing_var_arg = true)]
+    #[arg(required_unless_present = "action", trailing_var_arg = true)]
     command: Vec<String>,
 }
 
@@ -49,7 +52,8 @@ pub async fn run(client: &Client, args: Args) -> Result<i32> {
     // Subscribe before reading the size, so that no resize is missed.
     let resizes = signal(SignalKind::window_change())?;
     let terminal = tty.then(|| Terminal { name: std::env::var("TERM").ok(), size: size() });
-    let body = serde_json::to_vec(&Request { task: task.0, command: args.command, terminal })?;
+    let body =
+        serde_json::to_vec(&Request { task: task.0, command: args.command, action: args.action, terminal })?;
     let connection = client.upgrade(&format!("/v1/taskward/exec/{alloc}"), PROTOCOL, body).await?;
     let (reader, writer) = tokio::io::split(connection);
 

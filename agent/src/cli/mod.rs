@@ -28,6 +28,7 @@ mod job_file;
 mod logs;
 mod manual;
 mod output;
+mod preflight;
 mod progress;
 mod serve;
 mod stats;
@@ -130,6 +131,9 @@ enum Command {
         #[arg(value_name = "JOB|ALLOC")]
         target: String,
         task: Option<String>,
+        /// Also run the tasks that have finished again, such as prestart ones
+        #[arg(long, conflicts_with = "task")]
+        all_tasks: bool,
     },
     /// Send a signal to a task's main process, or to those of all
     Signal {
@@ -206,6 +210,13 @@ enum Command {
         #[arg(long)]
         json: bool,
     },
+    /// Beside Nomad's client, list what would break or differ if Taskward took its place. Changes nothing
+    Preflight {
+        #[command(flatten)]
+        config: Configuration,
+        #[command(flatten)]
+        args: preflight::Args,
+    },
     /// Stop every task in its proper order before the machine goes down. Services return with the next agent
     Shutdown,
     /// Kill everything of this data directory, and remove its cgroups, mounts and pins
@@ -221,6 +232,9 @@ enum Command {
     /// Gets one artifact. The agent starts it
     #[command(hide = true)]
     Fetch,
+    /// Unpacks a disk from another node. The agent starts it
+    #[command(hide = true)]
+    Receive,
     /// The process that owns tasks. The agent starts it
     #[command(hide = true)]
     Supervisor {
@@ -272,13 +286,17 @@ fn dispatch(Cli { data_dir: given, command }: Cli, drivers: MakeDrivers) -> Resu
         Command::Checks { target, json } => block_on(stats::checks(&client, &target, json)),
         Command::Render => taskward_hooks::serve_rendering(),
         Command::Fetch => taskward_hooks::artifacts::child::serve(),
+        Command::Receive => taskward_cluster::migration::serve(),
+        Command::Preflight { config, args } => preflight::run(given, &config.paths, &args),
         Command::Teardown => teardown(&data_dir),
         Command::Run { file, detach } => block_on(progress::run(&client, &JobFile::read(&file)?, detach)),
         Command::Stop { job, detach } => block_on(progress::stop(&client, &job, detach)),
         Command::Status { target, json } => block_on(inspect::status(&client, target.as_deref(), json)),
         Command::Logs(args) => block_on(logs::run(&client, args)),
         Command::Events(args) => block_on(events::run(&client, args)),
-        Command::Restart { target, task } => block_on(control::restart(&client, &target, task.as_deref())),
+        Command::Restart { target, task, all_tasks } => {
+            block_on(control::restart(&client, &target, task.as_deref(), all_tasks))
+        }
         Command::Signal { target, task, signal } => {
             block_on(control::signal(&client, &target, task.as_deref(), &signal))
         }

@@ -10,9 +10,8 @@ use taskward_supervisor::layout::Layout;
 use tracing::level_filters::LevelFilter;
 
 use super::{DEFAULT_DATA_DIR, require_root};
-use crate::MakeDrivers;
 use crate::daemon::{self, Invocation, Purpose, systemd};
-use crate::log_queue::LogQueue;
+use crate::{MakeDrivers, logging};
 
 const UNSHIELDED: &str = "an `exec` task could change this program's file";
 
@@ -58,8 +57,8 @@ fn start_agent(
     taskward_sys::memory::use_one_arena();
     let Loaded { mut config, warnings } = taskward_config::load(paths)?;
     require_root("the agent makes cgroups and loads BPF programs")?;
-    if throwaway && !config.http_configured {
-        config.http = None;
+    if throwaway && !config.http.is_configured {
+        config.http.addresses.clear();
     }
     if throwaway {
         // Turn garbage collection off: output must stay until it has been shown, and everything is removed at the end.
@@ -69,17 +68,8 @@ fn start_agent(
     if systemd && config.taskward.cgroup_parent == Taskward::default().cgroup_parent {
         config.taskward.cgroup_parent = systemd::TASKS_CGROUP.into();
     }
-    let level = config.log_level.as_deref().and_then(|level| level.parse().ok());
-    let level = level.unwrap_or(if throwaway { LevelFilter::ERROR } else { LevelFilter::INFO });
-    let (queue, is_json) = (LogQueue::start()?, config.log_json);
-    let logger =
-        tracing_subscriber::fmt().with_max_level(level).with_target(false).with_writer(queue.clone());
-    match () {
-        () if is_json => logger.json().flatten_event(true).init(),
-        // The journal notes the time itself.
-        () if systemd => logger.without_time().init(),
-        () => logger.init(),
-    }
+    let (level, is_json) = (if throwaway { LevelFilter::ERROR } else { LevelFilter::INFO }, config.log_json);
+    let queue = logging::start(&config, level, systemd)?;
     warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
     shielded.unwrap_or_else(|error| tracing::warn!("{UNSHIELDED}: {error:#}"));
 

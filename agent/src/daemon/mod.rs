@@ -1,5 +1,7 @@
 //! `taskward agent`: prepares the machine, restores the state, and serves until told to end.
 
+mod certificates;
+pub mod checks;
 mod facts;
 mod kernel;
 mod node;
@@ -14,6 +16,7 @@ use std::fs::{self, DirBuilder};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use taskward_cluster::{Membership, takeover};
@@ -33,6 +36,7 @@ use taskward_sys::{On, limits, mount};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
 
+use self::certificates::Certificates;
 pub use self::kernel::{install_bpf, shield_program};
 pub use self::node::ephemeral_overlap;
 pub use self::shutdown::Invocation;
@@ -60,9 +64,15 @@ pub fn run(
 
     takeover::check(&config, data_dir)?;
     let (layout, _lock) = claim(data_dir)?;
+    let layout = place_allocs(layout, config.client.alloc_dir.as_deref())?;
     let (store, contents) = Store::open(&layout)?;
     check_mode(&config, &contents)?;
-    let membership = Membership::load(&config, paths, &layout)?;
+    let membership = Membership::load(&config, &layout)?;
+    let certificates = Certificates::load(&config, paths)?;
+    checks::host_volumes(&config)
+        .into_iter()
+        .filter_map(Result::err)
+        .for_each(|error| tracing::warn!("{error:#}"));
     mount::ensure("tmpfs", &layout.runtime(), "mode=700,size=256m,nr_inodes=200k")?;
     mount::ensure("tmpfs", &layout.sockets(), "mode=711,size=64k,nr_inodes=64")?;
     let crashes = crashes::watch(&layout)?;
@@ -82,16 +92,13 @@ pub fn run(
         membership.as_ref().map_or_else(|| node::identity(&layout), |membership| Ok(membership.node_id()))?;
     let total = node::total(&config.client, &cpus);
     let plugins = Plugins::find(&config.client.bridge);
-    let capacity = total - node::reserved(&config.client);
+    let cpus = node::usable(&config.client, cpus, total)?;
+    let capacity = total - node::reserved(&config.client, &cpus, total);
     let disk = rustix::fs::statvfs(layout.allocs()).on("measure", layout.allocs())?;
-    let disk_mb = disk.f_blocks.saturating_mul(disk.f_frsize) >> 20;
+    let disk_mb =
+        config.client.disk_total_mb.map_or(disk.f_blocks.saturating_mul(disk.f_frsize) >> 20, u64::from);
     let boot_id = procfs::sys::kernel::random::boot_id().context("read the boot id")?;
     let private_paths = private_paths(&config, paths, &layout);
-    for name in
-        ["CONSUL_HTTP_ADDR", "CONSUL_HTTP_TOKEN"].into_iter().filter(|name| std::env::var_os(name).is_some())
-    {
-        tracing::warn!("{name} is not read; set `address` and `token` in the `consul` block");
-    }
     let resources = NodeResources { cpus, pool, total, capacity, disk_mb };
     let node = watch::Sender::new(Arc::new(facts::describe(
         id,
@@ -109,6 +116,7 @@ pub fn run(
         bpf,
         boot_id,
         node,
+        volumes: watch::Sender::default(),
         resources,
         private_paths,
     });
@@ -124,7 +132,7 @@ pub fn run(
             Executor::new(Arc::clone(&host), parts, stored, purpose == Purpose::ShutDown)?;
         let operations = Operations { host: Arc::clone(&host), reconciler, drivers, hooks };
         match purpose {
-            Purpose::Serve => serve::run(executor, operations, membership).await,
+            Purpose::Serve => serve::run(executor, operations, membership, certificates).await,
             Purpose::ShutDown => shutdown::run(executor, operations).await,
         }
     });
@@ -145,8 +153,8 @@ fn private_paths(config: &Config, config_paths: &[PathBuf], layout: &Layout) -> 
     let endpoints =
         [&config.consul.endpoint].into_iter().chain(config.vault.as_ref().map(|vault| &vault.endpoint));
     let mut paths = config_paths.to_vec();
-    paths.push(layout.root().into());
-    paths.extend(cluster.and_then(|cluster| Some(cluster.tls.as_ref()?.key_file.clone())));
+    paths.extend([layout.root().into(), layout.allocs()]);
+    paths.extend(config.tls.as_ref().map(|tls| tls.key_file.clone()));
     paths.extend(cluster.and_then(|cluster| cluster.state_dir.clone()));
     paths.extend(endpoints.filter_map(|endpoint| Some(endpoint.identity.clone()?.1)));
     paths.extend(config.docker.auth_config.clone());
@@ -211,6 +219,30 @@ fn claim(data_dir: &Path) -> Result<(Layout, Lock)> {
         tracing::warn!("{error}");
     }
     Ok((layout, lock))
+}
+
+/// Makes `alloc` a link to `client.alloc_dir`, so that every process of ours finds it without the configuration.
+fn place_allocs(layout: Layout, wanted: Option<&Path>) -> Result<Layout> {
+    let Some(wanted) = wanted else { return Ok(layout) };
+    DirBuilder::new().recursive(true).mode(0o711).create(wanted).on("create", wanted)?;
+    let (wanted, current, link) =
+        (wanted.canonicalize().on("find", wanted)?, layout.allocs(), layout.allocs_link());
+    ensure!(wanted.to_str().is_some(), "the path of `alloc_dir` must be UTF-8");
+    if wanted == current {
+        return Ok(layout);
+    }
+    if fs::read_dir(&current).is_ok_and(|mut entries| entries.next().is_some()) {
+        tracing::warn!(
+            "keeping allocations in {}, which has some; `alloc_dir` applies at a start with none",
+            current.display()
+        );
+        return Ok(layout);
+    }
+    // A supervisor learns the directory only when it starts.
+    lock::kill_holder(&layout.supervisor_lock(), Duration::from_secs(10))?;
+    let _ = if link.is_symlink() { fs::remove_file(&link) } else { fs::remove_dir(&link) };
+    std::os::unix::fs::symlink(&wanted, &link).on("create", &link)?;
+    Ok(Layout::open(layout.root())?)
 }
 
 /// Reaps our children: supervisors, holders, `exec` commands, and every orphan if we are a namespace's pid 1.

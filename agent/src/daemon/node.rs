@@ -39,8 +39,29 @@ pub fn mhz_a_core() -> u64 {
     top_khz.map(|khz| khz / 1000).or_else(current_mhz).unwrap_or(1000)
 }
 
-pub fn reserved(client: &Client) -> Share {
-    Share { cpu_mhz: client.reserved_cpu.into(), memory_mb: client.reserved_memory_mb.into(), cores: 0 }
+/// The processors that tasks may use. `all` is empty where the host has no cpuset controller.
+pub fn usable(client: &Client, all: Vec<u16>, total: Share) -> Result<Vec<u16>> {
+    let known = if all.is_empty() { (0..total.cores as u16).collect() } else { all.clone() };
+    let is_usable = |&cpu: &u16| {
+        client.reservable_cores.as_ref().is_none_or(|cores| cores.contains(cpu))
+            && !client.reserved_cores.contains(cpu)
+    };
+    let usable: Vec<u16> = known.iter().copied().filter(is_usable).collect();
+    ensure!(
+        !usable.is_empty(),
+        "`reserved.cores` and `reservable_cores` leave none of the {} processors to tasks",
+        known.len()
+    );
+    Ok(if usable == known { all } else { usable })
+}
+
+pub fn reserved(client: &Client, usable: &[u16], total: Share) -> Share {
+    let cores = if usable.is_empty() { 0 } else { total.cores.saturating_sub(usable.len() as u64) };
+    Share {
+        cpu_mhz: u64::from(client.reserved_cpu) + cores * total.cpu_mhz / total.cores.max(1),
+        memory_mb: client.reserved_memory_mb.into(),
+        cores,
+    }
 }
 
 /// A standalone node's id.
@@ -53,7 +74,7 @@ pub fn identity(layout: &Layout) -> Result<String> {
 }
 
 pub fn pool(client: &Client) -> Result<Pool> {
-    let addresses = addresses()?;
+    let addresses = addresses(client.prefers_ipv6)?;
     let interface =
         client.network_interface.clone().or_else(default_route).unwrap_or_else(|| "lo".to_owned());
     let default = addresses.iter().find(|(name, _)| *name == interface).map(|(_, address)| *address);
@@ -94,8 +115,8 @@ pub fn pool(client: &Client) -> Result<Pool> {
     Ok(Pool { dynamic: client.min_dynamic_port..=client.max_dynamic_port, networks })
 }
 
-/// Each interface's addresses, IPv4 first. Link-local ones cannot be bound without their scope.
-fn addresses() -> Result<Vec<(String, IpAddr)>> {
+/// Each interface's addresses, the preferred family first. Link-local ones cannot be bound without their scope.
+fn addresses(prefers_ipv6: bool) -> Result<Vec<(String, IpAddr)>> {
     let interfaces = nix::ifaddrs::getifaddrs().context("list the network interfaces")?;
     let mut addresses: Vec<(String, IpAddr)> = interfaces
         .filter_map(|entry| {
@@ -109,7 +130,7 @@ fn addresses() -> Result<Vec<(String, IpAddr)>> {
             Some((entry.interface_name.split(':').next()?.to_owned(), v4.or(v6.map(IpAddr::from))?))
         })
         .collect();
-    addresses.sort_by_key(|(_, address)| address.is_ipv6());
+    addresses.sort_by_key(|(_, address)| address.is_ipv6() != prefers_ipv6);
     Ok(addresses)
 }
 

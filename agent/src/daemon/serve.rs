@@ -9,29 +9,38 @@ use taskward_operations::Operations;
 use taskward_reconciler::{Executor, Reconciler};
 use tokio::signal::unix::{SignalKind, signal};
 
+use super::certificates::Certificates;
 use super::systemd;
 
 pub async fn run(
     mut executor: Executor,
     operations: Operations,
     membership: Option<Membership>,
+    certificates: Certificates,
 ) -> Result<()> {
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
     let mut restart = signal(SignalKind::user_defined2())?;
     // Nomad's signal to reload, which must not end us.
-    let mut reload = signal(SignalKind::hangup())?;
+    let reload = signal(SignalKind::hangup())?;
 
     let host = &operations.host;
     let listeners = Listeners::bind(host).await?;
-    let member = membership.map(|membership| Member::new(operations.clone(), membership));
+    let member = membership
+        .map(|membership| Member::new(operations.clone(), membership, certificates.rpc.subscribe()));
+    let https = certificates.http.subscribe();
     let work = async {
         for driver in operations.drivers.all().iter().map(Arc::clone) {
             tokio::spawn(async move { driver.monitor().await });
         }
         // Serve no request until we have caught up: the store may be stale, and only the kernel knows what is alive.
         executor.run_until(Reconciler::has_caught_up).await?;
-        listeners.serve(operations.clone());
+        match &member {
+            Some(member) => {
+                listeners.serve(&operations, https, Some(&|own| taskward_cluster::http::extend(member, own)))
+            }
+            None => listeners.serve(&operations, https, None),
+        }
         tokio::spawn(systemd::keep_watchdog(operations.reconciler.clone()));
         tracing::info!(data_dir = %host.layout.root().display(), "ready");
         // Only now do the hooks know every service, and so which ones to remove.
@@ -41,16 +50,6 @@ pub async fn run(
             tokio::spawn(Arc::clone(member).run());
         }
         executor.run_until(|_| false).await
-    };
-    let reloads = async {
-        while reload.recv().await.is_some() {
-            match &member {
-                Some(member) => member.reload().await,
-                None => {
-                    tracing::warn!("SIGHUP reloads nothing; restart the agent, which leaves tasks running")
-                }
-            }
-        }
     };
     let end = async {
         // Whether a signal asks for a drain first.
@@ -74,6 +73,6 @@ pub async fn run(
     tokio::select! {
         result = work => result,
         result = end => result,
-        () = reloads => Ok(()),
+        () = certificates.keep_current(reload) => Ok(()),
     }
 }

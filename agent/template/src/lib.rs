@@ -34,6 +34,7 @@ use std::sync::LazyLock;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 pub use env_file::read_env;
+pub use functions::expand_sockaddr;
 pub use query::{Place, Query};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 

@@ -10,6 +10,7 @@ use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
@@ -200,6 +201,26 @@ impl Dir {
             .on("inspect", self.path.join(name))
     }
 
+    /// An `O_PATH` handle on the entry itself, even if it is a symlink.
+    pub fn entry(&self, name: &Path) -> Result<OwnedFd> {
+        let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+        openat2(&self.fd, name, flags, Mode::empty(), NO_LINKS_OR_MOUNTS).on("inspect", self.path.join(name))
+    }
+
+    /// Listens on a socket that every user may connect to, in place of whatever has the name.
+    pub fn listen(&self, name: &str) -> Result<UnixListener> {
+        let _ = self.remove_file(name);
+        let listener =
+            UnixListener::bind(self.handle_path().join(name)).on("listen on", self.path.join(name))?;
+        // The name may be something else's by now, so the mode is set through a handle whose type is known.
+        let entry = self.entry(name.as_ref())?;
+        if rustix::fs::fstat(&entry).is_ok_and(|status| FileType::from_raw_mode(status.st_mode).is_socket()) {
+            rustix::fs::chmod(handle_path(entry.as_fd()), Mode::from_raw_mode(0o666))
+                .on("open up", self.path.join(name))?;
+        }
+        Ok(listener)
+    }
+
     pub fn remove_file(&self, name: &str) -> Result<()> {
         rustix::fs::unlinkat(&self.fd, name, AtFlags::empty()).on("remove", self.path.join(name))
     }
@@ -299,7 +320,8 @@ impl Dir {
     }
 }
 
-fn handle_path(fd: BorrowedFd<'_>) -> PathBuf {
+/// A path that opens what the descriptor stands for.
+pub fn handle_path(fd: BorrowedFd<'_>) -> PathBuf {
     format!("/proc/self/fd/{}", fd.as_raw_fd()).into()
 }
 

@@ -29,19 +29,19 @@ impl Call {
         let (member, tty) = (&self.member, self.arguments.tty);
         if member.host.config.cluster().is_some_and(|cluster| cluster.disable_remote_exec) {
             return Err(Error::Denied);
-        } else if !self.arguments.action.is_empty() {
-            return Err(Error::unsupported("a job's `action`"));
         }
+        let action = Some(self.arguments.action.clone()).filter(|name| !name.is_empty());
 
         tracing::info!(
             alloc = id.short(),
             task,
             command = self.arguments.cmd.first(),
+            action,
             "a user of the cluster runs a command"
         );
         // The real size comes as the first input.
         let terminal = tty.then_some(Terminal { name: None, size: Size { rows: 24, columns: 80 } });
-        let request = Request { task, command: self.arguments.cmd.clone(), terminal };
+        let request = Request { task, command: self.arguments.cmd.clone(), action, terminal };
         let (command, ends) = member.operations.exec(id, request).await?;
 
         let (ours, theirs) = tokio::io::duplex(MAX_PAYLOAD);

@@ -1,25 +1,29 @@
-//! The calls that servers pass on for a user. Each starts by checking that user's rights.
+//! The calls that servers or our own HTTP port pass on for a user. Each starts by checking that user's rights.
 
+mod agent;
 mod exec;
-mod stats;
+
 mod tail;
 
 use std::sync::Arc;
 
 use taskward_config::acl::Access;
 use taskward_config::acl::Capability::{self, *};
+use taskward_hooks::clients::ServerRpc;
 use taskward_model::ids::AllocId;
 use taskward_model::job::service::Provider;
 use taskward_model::lifecycle::Alloc;
+use taskward_nomad::codec::Raw;
 use taskward_nomad::messages::calls::{Answer, Arguments};
 use taskward_nomad::{Incoming, Opened, Receiver, Sender};
-use taskward_operations::{Error as OperationError, one_task, read_disk};
+use taskward_operations::usage::MOMENT;
+use taskward_operations::{Error as OperationError, host_usage, one_task, read_disk};
 use taskward_runtime::capabilities::Isolation;
 use tokio::time::timeout;
 
 use crate::Member;
 use crate::acl::{DENIED, Rights};
-use crate::session::{Session, TIMEOUT};
+use crate::session::TIMEOUT;
 
 /// Servers pass the error on as the reason for closing a WebSocket, and lose one that is longer.
 const MAX_EXEC_ERROR_BYTES: usize = 123;
@@ -51,6 +55,7 @@ impl Error {
     fn http_status(&self) -> u16 {
         match self {
             Self::Denied => 403,
+            Self::Other(error) if error.downcast_ref().is_some_and(taskward_nomad::Error::is_denial) => 403,
             Self::UnknownAlloc(_) => 404,
             Self::Operation(error) => error.http_status(),
             Self::Stuck(..) | Self::Wire(_) | Self::Other(_) => 500,
@@ -64,16 +69,25 @@ struct Call {
     arguments: Arguments,
 }
 
-/// Serves one stream. An error ends only that stream, not the session.
-pub async fn serve(session: Session, opened: Opened) {
+/// Serves one stream. An error ends only that stream, not the session. `acls` is where the user's token is checked, if
+/// it has to be.
+pub async fn serve(member: Arc<Member>, acls: Option<ServerRpc>, opened: Opened) {
     match timeout(TIMEOUT, opened.accept()).await {
         Ok(Ok(Incoming::Call { method, arguments, reply })) => {
-            let answer = async { Call::new(&session, arguments).await?.answer(&method).await };
+            let answer = async {
+                match method.strip_prefix("HostVolume.") {
+                    // These come from the servers themselves, which have checked the user's rights and pass on no token.
+                    Some(verb) => Ok(Answer::Volume(
+                        member.volumes.serve(&member.host, verb, arguments.decode()?).await?,
+                    )),
+                    None => Call::new(member, acls, &arguments).await?.answer(&method).await,
+                }
+            };
             let _ = reply.send(answer.await.map_err(|error| error.to_string())).await;
         }
         Ok(Ok(Incoming::Stream { method, arguments, mut input, mut output })) => {
             let streamed = async {
-                Call::new(&session, arguments).await?.stream(&method, &mut input, &mut output).await
+                Call::new(member, acls, &arguments).await?.stream(&method, &mut input, &mut output).await
             };
             if let Err(error) = streamed.await {
                 let text = error.to_string();
@@ -89,9 +103,13 @@ pub async fn serve(session: Session, opened: Opened) {
 }
 
 impl Call {
-    async fn new(session: &Session, arguments: Arguments) -> Result<Self> {
-        let rights = Rights::of(session, &arguments.auth_token).await?;
-        Ok(Self { member: Arc::clone(&session.member), rights, arguments })
+    async fn new(member: Arc<Member>, acls: Option<ServerRpc>, arguments: &Raw) -> Result<Self> {
+        let arguments: Arguments = arguments.decode()?;
+        let rights = match acls {
+            Some(rpc) => Rights::of(&rpc, &arguments.auth_token).await?,
+            None => Rights::All,
+        };
+        Ok(Self { member, rights, arguments })
     }
 
     async fn answer(self, method: &str) -> Result<Answer> {
@@ -117,7 +135,7 @@ impl Call {
             }
             "ClientStats.Stats" => {
                 self.node(Access::Read)?;
-                return Ok(Answer::HostStats(stats::host(&member.host).await?));
+                return Ok(Answer::HostStats(host_usage::measure(&member.host, MOMENT).await?));
             }
             "FileSystem.Stat" => {
                 return Ok(Answer::Info(operations.stat(self.id(&[ReadFs])?, &it.path).await?));
@@ -125,6 +143,10 @@ impl Call {
             "FileSystem.List" => {
                 return Ok(Answer::Files(operations.list(self.id(&[ReadFs])?, &it.path).await?));
             }
+            "Agent.Self" => return Ok(Answer::Other(self.describe_agent()?)),
+            "Agent.Servers" => return Ok(Answer::Other(self.known_servers()?)),
+            "Agent.Host" => return Ok(Answer::Other(self.describe_host().await?)),
+            "Agent.Profile" => return Err(Error::unsupported("Go's profiles")),
             "NodeMeta.Read" => {
                 self.node(Access::Read)?;
                 return Ok(Answer::Meta(read_disk(move || Ok(member.meta.read(&member.host))).await?));
@@ -149,9 +171,17 @@ impl Call {
                 let limit = u64::try_from(it.limit).ok().filter(|&limit| limit > 0);
                 operations.tail_file(self.id(&[ReadFs])?, &it.path, limit, options).await?
             }
+            "Agent.Monitor" => return self.monitor(input, output).await,
             "Allocations.Exec" => {
                 let alloc = self.alloc(&[AllocExec])?;
                 let name = one_task(&alloc, &it.task)?;
+                if !it.job_id.is_empty() && it.job_id != alloc.state.job.id.0 {
+                    return Err(OperationError::Invalid(format!(
+                        "the allocation is not one of the job {:?}",
+                        it.job_id
+                    ))
+                    .into());
+                }
                 // A command in a task without isolation runs on the node itself, so it needs `alloc-node-exec`.
                 if alloc
                     .task(&name)

@@ -8,7 +8,7 @@ use tokio::time::Instant;
 
 use super::{Call, Result};
 
-const KEEP_ALIVE: Duration = Duration::from_secs(1);
+pub(super) const KEEP_ALIVE: Duration = Duration::from_secs(1);
 
 impl Call {
     pub(super) fn tail_options(&self) -> Options<'_> {
@@ -26,7 +26,7 @@ impl Call {
         while let Some((mut bytes, rest)) = tail.next().await? {
             tail = rest;
             if bytes.is_empty() && !self.arguments.plain_text && last_sent.elapsed() >= KEEP_ALIVE {
-                bytes = b"{}\n".into();
+                bytes = b"{}".into();
             }
             if !bytes.is_empty() {
                 output.payload(bytes).await?;

@@ -3,16 +3,26 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use super::{absolute, lacking, literal, option_list};
+use super::{absolute, expanded, lacking, option_list};
 use crate::block::{Block, Setting};
 use crate::error::Warnings;
-use crate::{Bridge, Client, Error, HostNetwork, HostVolume, Ranges};
+use crate::{Bridge, Client, Cloud, Error, HostNetwork, HostVolume, Ranges};
 
 pub fn read(mut block: Block, mut options: Block, warnings: &mut Warnings) -> Result<Client, Error> {
     let mut client = Client::default();
     client.node_class = block.string("node_class")?.unwrap_or(client.node_class);
     client.node_pool = block.text("node_pool")?.map(node_pool).transpose()?.unwrap_or(client.node_pool);
     client.network_interface = interface(&mut block, "network_interface")?;
+    client.prefers_ipv6 = match block.text("preferred_address_family")? {
+        Some(family) if !["ipv4", "ipv6"].contains(&&*family.value) => {
+            return Err(family.invalid("must be \"ipv4\" or \"ipv6\""));
+        }
+        family => family.is_some_and(|family| family.value == "ipv6"),
+    };
+    client.alloc_dir = block.text("alloc_dir")?.map(absolute).transpose()?;
+    client.has_nomad_services = block.boolean("nomad_service_discovery")?.unwrap_or(true);
+    client.disk_total_mb = block.count("disk_total_mb")?;
+    client.reservable_cores = block.text("reservable_cores")?.map(cores).transpose()?;
     client.max_kill_timeout = block.duration("max_kill_timeout")?.unwrap_or(client.max_kill_timeout);
     client.meta = block.pairs("meta")?;
 
@@ -25,7 +35,8 @@ pub fn read(mut block: Block, mut options: Block, warnings: &mut Warnings) -> Re
     client.reserved_cpu = reserved.count("cpu")?.unwrap_or(client.reserved_cpu);
     client.reserved_memory_mb = reserved.count("memory")?.unwrap_or(client.reserved_memory_mb);
     client.reserved_disk_mb = reserved.count("disk")?.unwrap_or(client.reserved_disk_mb);
-    reserved.finish(&["cores"], warnings);
+    client.reserved_cores = reserved.text("cores")?.map(cores).transpose()?.unwrap_or_default();
+    reserved.finish(&[], warnings);
     for (name, network) in block.labelled("host_network")? {
         client.host_networks.insert(name, host_network(network.value, warnings)?);
     }
@@ -52,13 +63,34 @@ pub fn read(mut block: Block, mut options: Block, warnings: &mut Warnings) -> Re
             *list = given;
         }
     }
+    client.clouds = clouds(&mut options)?;
     options.finish(lacking::OPTIONS, warnings);
 
     if let Some(parent) = block.text("cgroup_parent")? {
         parent.warn(warnings, "has no effect; set `taskward.cgroup_parent` instead");
     }
-    block.finish(lacking::CLIENT, warnings);
+    lacking::finish_client(block, warnings);
     Ok(client)
+}
+
+fn cores(setting: Setting<String>) -> Result<Ranges<u16>, Error> {
+    setting
+        .value
+        .parse()
+        .map_err(|error| setting.invalid(format!("must list processors, like \"0-1,4\": {error}")))
+}
+
+/// The fingerprints that the lists can name are many, but only those of clouds call out of the machine.
+fn clouds(options: &mut Block) -> Result<Vec<Cloud>, Error> {
+    let allowed =
+        option_list(options, &["fingerprint.allowlist", "fingerprint.whitelist"])?.unwrap_or_default();
+    let denied =
+        option_list(options, &["fingerprint.denylist", "fingerprint.blacklist"])?.unwrap_or_default();
+    let is_on = |cloud: &Cloud| {
+        let name = format!("env_{}", cloud.name());
+        (allowed.is_empty() || allowed.contains(&name)) && !denied.contains(&name)
+    };
+    Ok(Cloud::ALL.into_iter().filter(is_on).collect())
 }
 
 fn node_pool(setting: Setting<String>) -> Result<String, Error> {
@@ -108,12 +140,12 @@ fn reserved_ports(block: &mut Block) -> Result<Ranges<u16>, Error> {
 }
 
 fn interface(block: &mut Block, key: &'static str) -> Result<Option<String>, Error> {
-    Ok(block.text(key)?.map(literal).transpose()?.map(|setting| setting.value))
+    Ok(block.text(key)?.map(expanded).transpose()?.map(|setting| setting.value))
 }
 
 fn host_network(mut block: Block, warnings: &mut Warnings) -> Result<HostNetwork, Error> {
     let cidr = |setting| {
-        let setting = literal(setting)?;
+        let setting = expanded(setting)?;
         let network = setting.value.parse().map(|network: ipnet::IpNet| network.trunc());
         network.map_err(|_| setting.invalid("must be a network such as \"10.0.0.0/8\""))
     };
@@ -155,6 +187,15 @@ fn bridge(block: &mut Block, bridge: &mut Bridge) -> Result<(), Error> {
         let parsed = subnet.value.parse::<ipnet::Ipv4Net>();
         bridge.subnet =
             parsed.map_err(|_| subnet.invalid("must be an IPv4 network such as \"172.26.64.0/20\""))?.trunc();
+    }
+    if let Some(subnet) = block.text("bridge_network_subnet_ipv6")? {
+        let parsed = subnet.value.parse().map(|network: ipnet::Ipv6Net| network.trunc());
+        bridge.subnet_ipv6 = Some(
+            parsed.map_err(|_| subnet.invalid("must be an IPv6 network such as \"fd00:a110:c8::/64\""))?,
+        );
+    }
+    if let Some(directory) = block.string("cni_config_dir")? {
+        bridge.cni_config_dir = directory.into();
     }
     bridge.hairpin = block.switched_on("bridge_network_hairpin_mode")?.is_some();
     Ok(())

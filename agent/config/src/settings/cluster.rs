@@ -1,14 +1,14 @@
 //! Whether the agent joins a cluster, and how.
 
-use std::net::{IpAddr, SocketAddr};
+use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::{absolute, literal};
+use super::{absolute, expanded};
 use crate::block::{Block, Setting};
 use crate::error::Warnings;
-use crate::{Cluster, Drain, Error, Mode};
+use crate::{Cloud, Cluster, Discovery, Drain, Error, Mode, server_address};
 
-const RPC_PORT: u16 = 4647;
+const AZURE_CREDENTIALS: &[&str] = &["subscription_id", "tenant_id", "client_id", "secret_access_key"];
 
 pub fn read(
     root: &mut Block,
@@ -21,55 +21,89 @@ pub fn read(
     for join in &mut joins {
         lists.extend(join.value.lists("retry_join")?);
     }
-    let mut servers = Vec::new();
+    let (mut servers, mut discoveries) = (Vec::new(), Vec::new());
     for Setting { name, place, value } in lists {
         for value in value {
-            servers.push(server(Setting { name: name.clone(), place: place.clone(), value })?);
+            let setting = Setting { name: name.clone(), place: place.clone(), value };
+            match discovery(&setting)? {
+                Some(discovery) => discoveries.push(discovery),
+                None => servers.push(server(setting)?),
+            }
         }
     }
-
-    let enabled = client.switched_on("enabled")?;
+    let (enabled, has_none) = (client.switched_on("enabled")?, servers.is_empty() && discoveries.is_empty());
     match joins.first() {
-        Some(join) if servers.is_empty() => {
-            return Err(join.invalid("names no server; list them in `retry_join`"));
-        }
-        None if servers.is_empty() && !(auto_join && enabled.is_some()) => return Ok(Mode::Standalone),
+        Some(join) if has_none => return Err(join.invalid("names no server; list them in `retry_join`")),
+        None if has_none && !(auto_join && enabled.is_some()) => return Ok(Mode::Standalone),
         _ => {}
     }
-    joins
-        .into_iter()
-        .for_each(|join| join.value.finish(&["retry_interval", "retry_max", "start_join"], warnings));
-    let alloc_dir = client.text("alloc_dir")?;
-    alloc_dir
-        .iter()
-        .for_each(|setting| setting.warn(warnings, "has no effect; allocations are in `<data_dir>/alloc`"));
+    for Setting { value: mut join, .. } in joins {
+        // We try for ever, and more often.
+        join.pass_over(&["retry_interval", "retry_max"]);
+        join.finish(&["start_join"], warnings);
+    }
     Ok(Mode::Cluster(Cluster {
         servers,
+        discoveries,
         state_dir: client.text("state_dir")?.map(absolute).transpose()?,
-        nomad_alloc_dir: alloc_dir.map(|setting| setting.value.into()),
         disable_remote_exec: client.switched_on("disable_remote_exec")?.is_some(),
         default_ineligible: client.switched_on("default_ineligible")?.is_some(),
+        max_allocs: client.count("node_max_allocs")?,
+        uses_host_uuid: client.boolean("no_host_uuid")? == Some(false),
+        forgets_volumes: client.switched_on("gc_volumes_on_node_gc")?.is_some(),
+        volumes_dir: client.text("host_volumes_dir")?.map(absolute).transpose()?,
+        volume_plugin_dir: client.text("host_volume_plugin_dir")?.map(absolute).transpose()?,
         drain: drain(root, client, warnings)?,
-        ..Cluster::default()
+        acl: false,
     }))
 }
 
 fn server(setting: Setting<String>) -> Result<String, Error> {
-    let setting = literal(setting)?;
+    let setting = expanded(setting)?;
     let text = setting.value.trim();
-    if text.contains("provider=") {
-        return Err(setting.refused("cloud auto-join is not supported; list the servers' names or addresses"));
-    } else if let Ok(ip) = text.trim_start_matches('[').trim_end_matches(']').parse::<IpAddr>() {
-        return Ok(SocketAddr::new(ip, RPC_PORT).to_string());
-    } else if text.parse::<SocketAddr>().is_ok() {
-        return Ok(text.to_owned());
+    server_address(text)
+        .ok_or_else(|| setting.invalid(format!("holds {text:?}, which is not a host with an optional port")))
+}
+
+/// `None` for a plain address. No message quotes the text, which may hold credentials.
+fn discovery(setting: &Setting<String>) -> Result<Option<Discovery>, Error> {
+    let text = setting.value.trim();
+    let split = |text| shlex::split(text).ok_or_else(|| setting.invalid("has a quote that is not closed"));
+    if let Some(command) = text.strip_prefix("exec=") {
+        let words = Some(split(command)?).filter(|words| !words.is_empty());
+        return Ok(Some(Discovery::Exec(
+            words.ok_or_else(|| setting.invalid("has no command after `exec=`"))?,
+        )));
+    } else if !text.contains("provider=") {
+        return Ok(None);
     }
-    let (host, port) = text.split_once(':').map_or((text, Ok(RPC_PORT)), |(host, port)| (host, port.parse()));
-    let is_name = !host.is_empty() && host.chars().all(|c| c.is_ascii_alphanumeric() || "-._".contains(c));
-    match port {
-        Ok(port) if is_name => Ok(format!("{host}:{port}")),
-        _ => Err(setting.invalid(format!("holds {text:?}, which is not a host with an optional port"))),
+    let pair = |word: String| word.split_once('=').map(|(key, value)| (key.to_owned(), value.to_owned()));
+    let pairs: Option<BTreeMap<_, _>> = split(text)?.into_iter().map(pair).collect();
+    let mut pairs = pairs.ok_or_else(|| setting.invalid("must be words like `provider=aws tag_key=role`"))?;
+    let provider = pairs.remove("provider").unwrap_or_default();
+    let cloud = Cloud::ALL.into_iter().find(|cloud| cloud.name() == provider).ok_or_else(|| {
+        setting.refused(format!(
+            "auto-join is for aws, gce and azure, and not {provider:?}; use `exec=`, or list the servers"
+        ))
+    })?;
+    let (needed, optional): (&[&str], &[&str]) = match cloud {
+        Cloud::Aws => (
+            &["tag_key", "tag_value"],
+            &["region", "addr_type", "access_key_id", "secret_access_key", "session_token"],
+        ),
+        Cloud::Gce => (&["tag_value"], &["project_name", "zone_pattern", "credentials_file"]),
+        Cloud::Azure if pairs.contains_key("vm_scale_set") => {
+            (&["resource_group", "vm_scale_set"], AZURE_CREDENTIALS)
+        }
+        Cloud::Azure => (&["tag_name", "tag_value"], AZURE_CREDENTIALS),
+    };
+    let is_known = |key: &str| key == "endpoint" || needed.contains(&key) || optional.contains(&key);
+    if let Some(key) = pairs.keys().find(|key| !is_known(key)) {
+        return Err(setting.refused(format!("`{key}` is not supported with `provider={provider}`")));
+    } else if let Some(key) = needed.iter().find(|&&key| !pairs.contains_key(key)) {
+        return Err(setting.invalid(format!("needs `{key}` with `provider={provider}`")));
     }
+    Ok(Some(Discovery::Cloud(cloud, pairs)))
 }
 
 fn drain(root: &mut Block, client: &mut Block, warnings: &mut Warnings) -> Result<Option<Drain>, Error> {

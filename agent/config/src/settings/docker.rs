@@ -9,10 +9,8 @@ use crate::block::{Block, LACKING, Setting};
 use crate::error::Warnings;
 use crate::{Docker, Error};
 
-/// Options that we lack. We need no pause container, and a start never collides with an earlier container.
-const LACKS: &[&str] = &[
-    "tls",
-    "nvidia_runtime",
+/// We need no pause container, and a start never collides with an earlier container.
+const NEEDLESS: &[&str] = &[
     "infra_image",
     "infra_image_pull_timeout",
     "container_exists_attempts",
@@ -61,11 +59,21 @@ pub fn read(mut config: Block, warnings: &mut Warnings) -> Result<Docker, Error>
     if let Some(setting) = gc.last_boolean("container")?.filter(|setting| !setting.value) {
         setting.warn(warnings, &format!("{LACKING}; a container is removed once its output is copied"));
     }
-    gc.finish_strictly(&["dangling_containers"], warnings)?;
-    for block in [auth, volumes, modes, logging] {
+    let mut dangling = gc.block("dangling_containers")?;
+    for (key, usual) in [("enabled", true), ("dry_run", false)] {
+        if let Some(setting) = dangling.last_boolean(key)?.filter(|setting| setting.value != usual) {
+            setting.warn(
+                warnings,
+                &format!("{LACKING}; a container of ours that no task needs is always removed"),
+            );
+        }
+    }
+    dangling.pass_over(&["period", "creation_grace"]);
+    config.pass_over(NEEDLESS);
+    for block in [auth, volumes, gc, dangling, modes, logging] {
         block.finish_strictly(&[], warnings)?;
     }
-    config.finish_strictly(LACKS, warnings)?;
+    config.finish_strictly(&["tls", "nvidia_runtime"], warnings)?;
     Ok(docker)
 }
 

@@ -1,62 +1,44 @@
-//! The settings that Nomad has and we lack. Listing them tells them apart from misspellings.
+//! The settings that Nomad has and we do not read. Listing them tells them apart from misspellings.
+//!
+//! One that would change nothing here is passed over in silence, so that the warnings about the others stand out.
 
-pub const TOP_LEVEL: &[&str] = &[
-    "advertise",
-    "autopilot",
-    "disable_anonymous_signature",
-    "disable_update_check",
-    "enable_debug",
-    "enable_syslog",
-    "eventlog",
-    "http_api_response_headers",
-    "keyring",
-    "leave_on_interrupt",
-    "leave_on_terminate",
-    "limits",
-    "log_file",
-    "log_include_location",
-    "log_rotate_bytes",
-    "log_rotate_duration",
-    "log_rotate_max_files",
-    "plugin_dir",
-    "reporting",
-    "rpc",
-    "sentinel",
-    "syslog_facility",
-    "telemetry",
-    "ui",
-];
+use crate::Error;
+use crate::block::{Block, LACKING};
+use crate::error::Warnings;
 
-pub const CLIENT: &[&str] = &[
-    "alloc_dir",
-    "alloc_mounts_dir",
-    "bind_wildcard_default_host_network",
-    "bridge_network_subnet_ipv6",
-    "client_max_port",
-    "client_min_port",
-    "cni_config_dir",
-    "common_plugin_dir",
-    "cpu_disable_dmidecode",
-    "default_ineligible",
-    "disable_remote_exec",
-    "disk_free_mb",
-    "disk_total_mb",
-    "drain_on_shutdown",
-    "fingerprint",
-    "gc_volumes_on_node_gc",
-    "host_volume_plugin_dir",
-    "host_volumes_dir",
-    "log_file",
-    "network_speed",
-    "no_host_uuid",
-    "node_max_allocs",
-    "nomad_service_discovery",
-    "preferred_address_family",
-    "reservable_cores",
-    "state_dir",
-    "stats",
-    "users",
-];
+pub fn finish_root(mut root: Block, warnings: &mut Warnings) -> Result<(), Error> {
+    // These are for servers or for Windows, or turn off calls that we never make.
+    #[rustfmt::skip]
+    root.pass_over(&[
+        "autopilot", "disable_anonymous_signature", "disable_update_check", "eventlog", "keyring", "leave_on_interrupt",
+        "leave_on_terminate", "reporting", "rpc", "sentinel", "ui",
+    ]);
+    // The directory is often named and empty.
+    let has_plugins = |path: &str| std::fs::read_dir(path).is_ok_and(|mut entries| entries.next().is_some());
+    root.text("plugin_dir")?.filter(|it| has_plugins(&it.value)).inspect(|it| it.warn(warnings, LACKING));
+
+    let mut limits = root.block("limits")?;
+    limits.pass_over(&["rpc_handshake_timeout", "rpc_max_conns_per_client"]);
+    limits.finish_lacking(warnings);
+    root.finish(&["log_include_location"], warnings);
+    Ok(())
+}
+
+pub fn finish_client(mut client: Block, warnings: &mut Warnings) {
+    // These are for Windows, for Nomad's own workings, or for the bandwidth that jobs can no longer ask for.
+    #[rustfmt::skip]
+    client.pass_over(&[
+        "alloc_mounts_dir", "client_max_port", "client_min_port", "cpu_disable_dmidecode", "disk_free_mb", "fingerprint",
+        "network_speed", "stats",
+    ]);
+    // A cluster has read most of these already.
+    #[rustfmt::skip]
+    client.finish(&[
+        "bind_wildcard_default_host_network", "common_plugin_dir", "default_ineligible", "disable_remote_exec",
+        "drain_on_shutdown", "gc_volumes_on_node_gc", "host_volume_plugin_dir", "host_volumes_dir", "log_file",
+        "no_host_uuid", "node_max_allocs", "state_dir", "users",
+    ], warnings);
+}
 
 pub const OPTIONS: &[&str] = &[
     "docker.cleanup.container",
@@ -64,31 +46,5 @@ pub const OPTIONS: &[&str] = &[
     "docker.tls.cert",
     "docker.tls.key",
     "driver.raw_exec.no_cgroups",
-    "fingerprint.allowlist",
-    "fingerprint.blacklist",
-    "fingerprint.denylist",
     "fingerprint.network.disallow_link_local",
-    "fingerprint.whitelist",
-];
-
-/// In a cluster with `tls.rpc`, some of these are read first and so cause no warning.
-pub const TLS: &[&str] = &[
-    "ca_file",
-    "cert_file",
-    "key_file",
-    "rpc_upgrade_mode",
-    "tls_cipher_suites",
-    "tls_min_version",
-    "tls_prefer_server_cipher_suites",
-    "verify_https_client",
-    "verify_server_hostname",
-];
-
-pub const ACL: &[&str] = &[
-    "policy_ttl",
-    "replication_token",
-    "role_ttl",
-    "token_max_expiration_ttl",
-    "token_min_expiration_ttl",
-    "token_ttl",
 ];

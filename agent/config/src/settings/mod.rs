@@ -5,6 +5,7 @@ mod cluster;
 mod docker;
 mod http;
 mod lacking;
+mod monitoring;
 mod plugins;
 mod security;
 mod services;
@@ -20,7 +21,7 @@ pub fn read(mut root: Block, warnings: &mut Warnings) -> Result<Config, Error> {
     let defaults = Config::default();
 
     let mut ours = root.block("taskward")?;
-    let mut serve_http = ours.boolean("http")?.unwrap_or(true);
+    let http = http::read(&mut root, &mut ours, warnings)?;
     let taskward = taskward::read(ours, warnings)?;
 
     let mut client = root.block("client")?;
@@ -28,9 +29,7 @@ pub fn read(mut root: Block, warnings: &mut Warnings) -> Result<Config, Error> {
     let artifacts = services::artifacts(&mut client, warnings)?;
     let templates = services::templates(&mut client, warnings)?;
     let mut mode = cluster::read(&mut root, &mut client, consul.auto_join, warnings)?;
-    security::read(&mut root, &mut serve_http, &mut mode, warnings)?;
-    let (http, http_configured) = http::read(&mut root, serve_http, warnings)?;
-
+    let tls = security::read(&mut root, &mut mode, warnings)?;
     let mut options = client.block("options")?;
     let (raw_exec, exec, docker) = plugins::read(&mut root, &mut options, &mode, warnings)?;
     let mut client = client::read(client, options, warnings)?;
@@ -41,10 +40,14 @@ pub fn read(mut root: Block, warnings: &mut Warnings) -> Result<Config, Error> {
         name: root.string("name")?,
         region: root.string("region")?.unwrap_or(defaults.region),
         datacenter: root.text("datacenter")?.map(datacenter).transpose()?.unwrap_or(defaults.datacenter),
-        log_level: root.text("log_level")?.map(log_level).transpose()?,
+        log_level: root.text("log_level")?.map(monitoring::log_level).transpose()?,
         log_json: root.boolean("log_json")?.unwrap_or(defaults.log_json),
+        log_file: monitoring::log_file(&mut root)?,
+        syslog_facility: monitoring::syslog_facility(&mut root)?,
+        enable_debug: root.switched_on("enable_debug")?.is_some(),
         http,
-        http_configured,
+        tls,
+        telemetry: monitoring::telemetry(root.block("telemetry")?, warnings)?,
         mode,
         client,
         raw_exec,
@@ -56,7 +59,7 @@ pub fn read(mut root: Block, warnings: &mut Warnings) -> Result<Config, Error> {
         templates,
         taskward,
     };
-    root.finish(lacking::TOP_LEVEL, warnings);
+    lacking::finish_root(root, warnings)?;
     Ok(config)
 }
 
@@ -74,18 +77,12 @@ fn datacenter(setting: Setting<String>) -> Result<String, Error> {
     Ok(setting.value)
 }
 
-fn log_level(setting: Setting<String>) -> Result<String, Error> {
-    let level = setting.value.to_ascii_lowercase();
-    match level.as_str() {
-        "trace" | "debug" | "info" | "warn" | "error" | "off" => Ok(level),
-        _ => Err(setting.invalid("must be trace, debug, info, warn, error or off")),
-    }
-}
-
-/// Passes a value through unless it is a template, which Nomad would expand.
-fn literal(setting: Setting<String>) -> Result<Setting<String>, Error> {
+/// Expands a go-sockaddr template. Other text stays as it is.
+fn expanded(mut setting: Setting<String>) -> Result<Setting<String>, Error> {
     if setting.value.contains("{{") {
-        return Err(setting.refused("go-sockaddr templates are not supported; write the value itself"));
+        let text = taskward_template::expand_sockaddr(&setting.value);
+        setting.value =
+            text.map_err(|fault| setting.invalid(format!("is a template in which {fault}")))?.trim().into();
     }
     Ok(setting)
 }

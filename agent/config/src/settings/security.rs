@@ -1,35 +1,16 @@
 //! Settings that an operator relies on for safety.
 
-use super::lacking;
-use crate::block::{Block, LACKING, Setting};
+use crate::block::{Block, Setting};
 use crate::error::Warnings;
 use crate::{Error, Mode, Tls};
 
-/// Turns `serve_http` off where serving would bypass a security setting, and completes a cluster's settings.
-pub fn read(
-    root: &mut Block,
-    serve_http: &mut bool,
-    mode: &mut Mode,
-    warnings: &mut Warnings,
-) -> Result<(), Error> {
+/// Also completes a cluster's settings.
+pub fn read(root: &mut Block, mode: &mut Mode, warnings: &mut Warnings) -> Result<Option<Tls>, Error> {
     let mut server = root.block("server")?;
     if let Some(on) = server.switched_on("enabled")? {
         return Err(on.refused("Taskward is not a Nomad server; remove the `server` block"));
     }
-    server.finish_lacking(warnings);
-
-    let mut tls = root.block("tls")?;
-    if let Some(on) = tls.switched_on("http")?
-        && std::mem::take(serve_http)
-    {
-        on.warn(warnings, "turns the HTTP port off, since it has no TLS; metrics are on api.sock");
-    }
-    match (tls.switched_on("rpc")?, &mut *mode) {
-        (Some(on), Mode::Cluster(cluster)) => cluster.tls = Some(files(&mut tls, &on)?),
-        (Some(on), Mode::Standalone) => on.warn(warnings, LACKING),
-        (None, _) => {}
-    }
-    tls.finish_strictly(lacking::TLS, warnings)?;
+    let tls = tls(root.block("tls")?, warnings)?;
 
     let mut acl = root.block("acl")?;
     match (acl.switched_on("enabled")?, mode) {
@@ -42,25 +23,48 @@ pub fn read(
         }
         (None, Mode::Standalone) => {}
     }
-    acl.finish_strictly(lacking::ACL, warnings)?;
+    // Nothing is cached, so no lifetime applies. The rest is for servers.
+    #[rustfmt::skip]
+    acl.pass_over(&[
+        "policy_ttl", "replication_token", "role_ttl", "token_max_expiration_ttl", "token_min_expiration_ttl", "token_ttl",
+    ]);
+    acl.finish_strictly(&[], warnings)?;
 
     let mut audit = root.block("audit")?;
     if let Some(on) = audit.switched_on("enabled")? {
         return Err(on.refused("Taskward writes no audit log; remove the setting to run without one"));
     }
-    audit.finish_strictly(&["filter", "sink"], warnings)
+    audit.finish_strictly(&["filter", "sink"], warnings)?;
+    Ok(tls)
 }
 
-fn files(tls: &mut Block, rpc: &Setting<bool>) -> Result<Tls, Error> {
-    let mut file =
-        |key| tls.string(key)?.map(Into::into).ok_or_else(|| rpc.invalid(format!("needs `tls.{key}`")));
-    let (ca_file, cert_file, key_file) = (file("ca_file")?, file("cert_file")?, file("key_file")?);
-    let only_tls13 = match tls.text("tls_min_version")? {
+fn tls(mut block: Block, warnings: &mut Warnings) -> Result<Option<Tls>, Error> {
+    let (http, rpc) = (block.switched_on("http")?, block.switched_on("rpc")?);
+    let files = [block.string("ca_file")?, block.string("cert_file")?, block.string("key_file")?];
+    let only_tls13 = match block.text("tls_min_version")? {
         Some(version) if !["tls10", "tls11", "tls12", "tls13"].contains(&&*version.value) => {
             return Err(version.invalid("must be \"tls12\" or \"tls13\""));
         }
         version => version.is_some_and(|version| version.value == "tls13"),
     };
-    let verify_server_hostname = tls.switched_on("verify_server_hostname")?.is_some();
-    Ok(Tls { ca_file, cert_file, key_file, verify_server_hostname, only_tls13 })
+    let verify_server_hostname = block.switched_on("verify_server_hostname")?.is_some();
+    let verify_https_client = block.switched_on("verify_https_client")?.is_some();
+    block.pass_over(&["rpc_upgrade_mode", "tls_prefer_server_cipher_suites"]);
+    block.finish_strictly(&["tls_cipher_suites"], warnings)?;
+
+    let Some(switch): Option<&Setting<bool>> = rpc.as_ref().or(http.as_ref()) else { return Ok(None) };
+    let [Some(ca_file), Some(cert_file), Some(key_file)] = files.map(|file| file.map(Into::into)) else {
+        return Err(switch.invalid("needs `tls.ca_file`, `tls.cert_file` and `tls.key_file`"));
+    };
+    let (http, rpc) = (http.is_some(), rpc.is_some());
+    Ok(Some(Tls {
+        http,
+        rpc,
+        ca_file,
+        cert_file,
+        key_file,
+        verify_server_hostname,
+        verify_https_client,
+        only_tls13,
+    }))
 }

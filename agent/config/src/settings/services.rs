@@ -1,77 +1,115 @@
 //! The `consul`, `vault`, `client.artifact` and `client.template` blocks.
 
-use super::{absolute, literal};
-use crate::block::{Block, Setting};
+use super::expanded;
+use crate::block::{Block, LACKING, Setting};
 use crate::error::Warnings;
-use crate::{ArtifactLimits, Consul, Endpoint, Error, Templates, Vault};
+use crate::{Advertisement, ArtifactLimits, Consul, Endpoint, Error, Templates, Vault};
 
-/// The blocks for the default cluster, in order. We use no other.
-fn defaults(root: &mut Block, key: &'static str, warnings: &mut Warnings) -> Result<Vec<Block>, Error> {
-    let mut blocks = Vec::new();
+/// The blocks for the default cluster, as one. We use no other.
+fn default_cluster(root: &mut Block, key: &'static str, warnings: &mut Warnings) -> Result<Block, Error> {
+    let mut merged = Block::named(key, Vec::new());
     for Setting { value: mut block, .. } in root.blocks(key)? {
-        match block.string("name")?.is_none_or(|name| name == "default") {
-            true => blocks.push(block),
-            false => block.finish_lacking(warnings),
+        match block.text("name")?.filter(|name| name.value != "default") {
+            None => merged.merge(block),
+            Some(name) => name.warn(warnings, &format!("{LACKING}; only the cluster \"default\" is used")),
         }
     }
-    Ok(blocks)
+    Ok(merged)
 }
 
-fn endpoint(block: &mut Block, endpoint: &mut Endpoint) -> Result<(), Error> {
-    if let Some(address) = block.text("address")?.map(literal).transpose()? {
-        if address.value.starts_with("unix:") {
-            return Err(address.refused("a Unix socket is not supported here; give a host and port"));
-        }
-        endpoint.url = address.value.trim_end_matches('/').into();
-    }
-    endpoint.token = block.string("token")?.or(endpoint.token.take());
-    endpoint.ca_file = block.text("ca_file")?.map(absolute).transpose()?.or(endpoint.ca_file.take());
-    match (block.text("cert_file")?, block.text("key_file")?) {
-        (Some(certificate), Some(key)) => endpoint.identity = Some((absolute(certificate)?, absolute(key)?)),
-        (Some(lone), None) | (None, Some(lone)) => {
-            return Err(lone.invalid("needs both `cert_file` and `key_file` in its block"));
-        }
-        (None, None) => {}
-    }
-    Ok(())
+/// `scheme` is for an address that has none.
+fn endpoint(block: &mut Block, scheme: &str, default_address: &str) -> Result<Endpoint, Error> {
+    let address = block.text("address")?.map(expanded).transpose()?;
+    let address = address.as_ref().map_or(default_address, |address| address.value.trim_end_matches('/'));
+    let socket = address.strip_prefix("unix://");
+    let from_file = |file: Setting<String>| {
+        let text = std::fs::read_to_string(&file.value)
+            .map_err(|error| file.invalid(format!("cannot be read: {error}")))?;
+        Ok(text.trim_start_matches('\u{feff}').trim().to_owned())
+    };
+    Ok(Endpoint {
+        url: match socket {
+            Some(_) => "http://localhost".into(),
+            None if address.contains("://") => address.into(),
+            None => format!("{scheme}://{address}"),
+        },
+        socket: socket.map(Into::into),
+        token: match (block.text("token")?, block.text("token_file")?) {
+            (token, Some(file)) if token.as_ref().is_none_or(|token| token.place < file.place) => {
+                Some(from_file(file)?)
+            }
+            (token, _) => token.map(|token| token.value),
+        },
+        ca_file: block.string("ca_file")?.map(Into::into),
+        ca_path: block.string("ca_path")?.map(Into::into),
+        server_name: block.string("tls_server_name")?,
+        identity: match (block.text("cert_file")?, block.text("key_file")?) {
+            (Some(certificate), Some(key)) => Some((certificate.value.into(), key.value.into())),
+            (Some(lone), None) | (None, Some(lone)) => {
+                return Err(lone.invalid("needs both `cert_file` and `key_file`"));
+            }
+            (None, None) => None,
+        },
+        ..Endpoint::default()
+    })
 }
 
 pub fn consul(root: &mut Block, warnings: &mut Warnings) -> Result<Consul, Error> {
-    let (mut consul, mut is_tls) = (Consul::default(), false);
-    consul.endpoint.url = "127.0.0.1:8500".into();
-    for mut block in defaults(root, "consul", warnings)? {
-        endpoint(&mut block, &mut consul.endpoint)?;
-        is_tls = block.boolean("ssl")?.unwrap_or(is_tls);
-        consul.endpoint.skips_tls_check =
-            block.boolean("verify_ssl")?.map_or(consul.endpoint.skips_tls_check, |verifies| !verifies);
-        consul.auto_join = block.boolean("client_auto_join")?.unwrap_or(consul.auto_join);
-        consul.server_service = block.string("server_service_name")?.unwrap_or(consul.server_service);
-        consul.task_auth_method = block.string("task_auth_method")?.unwrap_or(consul.task_auth_method);
-        block.finish_lacking(warnings);
-    }
-    if !consul.endpoint.url.contains("://") {
-        consul.endpoint.url.insert_str(0, if is_tls { "https://" } else { "http://" });
-    }
+    let (mut block, usual) = (default_cluster(root, "consul", warnings)?, Consul::default());
+    let scheme = if block.boolean("ssl")? == Some(true) { "https" } else { "http" };
+    let advertisement = advertisement(&mut block)?;
+    let consul = Consul {
+        endpoint: Endpoint {
+            basic_auth: block.string("auth")?,
+            skips_tls_check: block.boolean("verify_ssl")? == Some(false),
+            ..endpoint(&mut block, scheme, "127.0.0.1:8500")?
+        },
+        auto_join: block.boolean("client_auto_join")?.unwrap_or(usual.auto_join),
+        server_service: block.string("server_service_name")?.unwrap_or(usual.server_service),
+        task_auth_method: block.string("task_auth_method")?.unwrap_or(usual.task_auth_method),
+        advertisement: block.boolean("auto_advertise")?.unwrap_or(true).then_some(advertisement),
+    };
+    // These are for servers, or for Connect, which is refused where a job uses it.
+    #[rustfmt::skip]
+    block.pass_over(&[
+        "allow_unauthenticated", "grpc_address", "grpc_ca_file", "server_auto_join", "server_failures_before_critical",
+        "server_failures_before_warning", "server_http_check_name", "server_rpc_check_name", "server_serf_check_name",
+        "service_identity", "share_ssl", "task_identity", "timeout",
+    ]);
+    block.finish(&["namespace", "service_auth_method"], warnings);
     Ok(consul)
 }
 
+fn advertisement(block: &mut Block) -> Result<Advertisement, Error> {
+    let usual = Advertisement::default();
+    Ok(Advertisement {
+        name: block.string("client_service_name")?.unwrap_or(usual.name),
+        tags: block.lists("tags")?.into_iter().flat_map(|list| list.value).collect(),
+        check_name: block.string("client_http_check_name")?.unwrap_or(usual.check_name),
+        checks_advertised: block.boolean("checks_use_advertise")?.unwrap_or(usual.checks_advertised),
+        failures_before_warning: block.count("client_failures_before_warning")?,
+        failures_before_critical: block.count("client_failures_before_critical")?,
+    })
+}
+
 pub fn vault(root: &mut Block, warnings: &mut Warnings) -> Result<Option<Vault>, Error> {
-    let address = Endpoint { url: "https://vault.service.consul:8200".into(), ..Endpoint::default() };
-    let (mut vault, mut enabled) = (
-        Vault { endpoint: address, namespace: None, login_path: "jwt-nomad".into(), default_role: None },
-        false,
-    );
-    for mut block in defaults(root, "vault", warnings)? {
-        enabled = block.boolean("enabled")?.unwrap_or(enabled);
-        endpoint(&mut block, &mut vault.endpoint)?;
-        vault.endpoint.skips_tls_check =
-            block.boolean("tls_skip_verify")?.unwrap_or(vault.endpoint.skips_tls_check);
-        vault.namespace = block.string("namespace")?.or(vault.namespace);
-        vault.login_path = block.string("jwt_auth_backend_path")?.unwrap_or(vault.login_path);
-        vault.default_role = block.string("create_from_role")?.or(vault.default_role);
-        block.finish_lacking(warnings);
+    let mut block = default_cluster(root, "vault", warnings)?;
+    if block.boolean("enabled")? != Some(true) {
+        return Ok(None);
     }
-    Ok(enabled.then_some(vault))
+    let vault = Vault {
+        endpoint: Endpoint {
+            skips_tls_check: block.boolean("tls_skip_verify")?.unwrap_or(false),
+            ..endpoint(&mut block, "https", "vault.service.consul:8200")?
+        },
+        namespace: block.string("namespace")?,
+        login_path: block.string("jwt_auth_backend_path")?.unwrap_or("jwt-nomad".into()),
+        default_role: block.string("create_from_role")?,
+    };
+    // These are for servers.
+    block.pass_over(&["allow_unauthenticated", "default_identity", "task_token_ttl"]);
+    block.finish(&[], warnings);
+    Ok(Some(vault))
 }
 
 pub fn artifacts(client: &mut Block, warnings: &mut Warnings) -> Result<ArtifactLimits, Error> {
@@ -118,7 +156,16 @@ pub fn templates(client: &mut Block, warnings: &mut Warnings) -> Result<Template
         hold: block.period("block_query_wait")?.unwrap_or(usual.hold),
         shares_consul_token: block.boolean("use_client_consul_token")?.unwrap_or(usual.shares_consul_token),
     };
-    block.finish(&["consul_retry", "nomad_retry", "vault_retry", "vault_default_lease_duration"], warnings);
+    for key in ["consul_retry", "nomad_retry", "vault_retry"] {
+        // Zero attempts stands for no limit, which is what we do.
+        let mut retry = block.block(key)?;
+        if let Some(attempts) = retry.text("attempts")?.filter(|attempts| attempts.value != "0") {
+            attempts.warn(warnings, &format!("{LACKING}; a lookup is tried for as long as its task lives"));
+        }
+        retry.pass_over(&["backoff", "max_backoff"]);
+        retry.finish(&[], warnings);
+    }
+    block.finish(&["vault_default_lease_duration"], warnings);
     Ok(templates)
 }
 

@@ -12,12 +12,12 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use taskward_config::Bridge;
 use taskward_model::environment::BRIDGE_INTERFACE;
-use taskward_model::job::NetworkMode;
+use taskward_model::job::{Network, NetworkMode};
 use taskward_model::lifecycle::Alloc;
 use taskward_runtime::blocking;
+use taskward_runtime::host::Host;
 use taskward_runtime::paths::DEFAULT_PATH;
 use taskward_runtime::records::{read_record, write_record};
-use taskward_supervisor::layout::Layout;
 use taskward_sys::On;
 
 use super::rules::{self, ADMIN_CHAIN, Firewall, Rule};
@@ -82,6 +82,12 @@ pub struct Attachment {
     chain: Vec<Value>,
     /// The rule that lets forwarded traffic onto the bridge.
     admission: Vec<String>,
+    /// The same for IPv6, if the bridge has such a subnet.
+    #[serde(default)]
+    admission_ipv6: Vec<String>,
+    /// The value of `CNI_ARGS`.
+    #[serde(default)]
+    args: String,
     mappings: Vec<Value>,
     /// What the last plugin that finished answered.
     result: Option<Value>,
@@ -89,23 +95,32 @@ pub struct Attachment {
 }
 
 impl Attachment {
-    pub fn new(
-        plugins: &Plugins,
-        bridge: &Bridge,
-        layout: &Layout,
-        alloc: &Alloc,
-        mode: NetworkMode,
-    ) -> Self {
+    /// `custom` has the plugins of a network that is the operator's.
+    pub fn new(host: &Host, alloc: &Alloc, network: &Network, custom: &[Value]) -> Self {
+        let (bridge, layout) = (&host.config.client.bridge, &host.layout);
         // A container with a network of its own gets its ports from the Engine.
         let forwarded = alloc.ports().filter(|(_, port)| alloc.publisher(port.address).is_none());
         let mappings = forwarded.flat_map(|(request, port)| {
             let (ip, number) = (port.address.ip(), port.address.port());
             ["tcp", "udp"].map(|protocol| json!({"hostIP": ip, "hostPort": number, "containerPort": request.to.unwrap_or(number), "protocol": protocol}))
         });
-        let (mappings, subnet): (Vec<_>, _) = (mappings.collect(), bridge.subnet.to_string());
-        let (mut chain, mut admission) = (vec![json!({"type": "loopback"})], Vec::new());
-        if mode == NetworkMode::Bridge {
-            let addresses = json!({"type": "host-local", "ranges": [[{"subnet": subnet}]], "routes": [{"dst": "0.0.0.0/0"}], "dataDir": layout.addresses()});
+        let mappings: Vec<_> = mappings.collect();
+        let (mut chain, mut admission, mut admission_ipv6) =
+            (vec![json!({"type": "loopback"})], Vec::new(), Vec::new());
+        chain.extend(custom.iter().cloned().map(|mut plugin| {
+            if plugin["capabilities"]["portMappings"] == true {
+                plugin["runtimeConfig"] = json!({"portMappings": mappings});
+            }
+            plugin
+        }));
+        if network.mode == NetworkMode::Bridge {
+            let (subnet, subnet_ipv6) =
+                (bridge.subnet.to_string(), bridge.subnet_ipv6.map(|subnet| subnet.to_string()));
+            let families =
+                [(&subnet, "0.0.0.0/0")].into_iter().chain(subnet_ipv6.iter().map(|subnet| (subnet, "::/0")));
+            let (ranges, routes): (Vec<_>, Vec<_>) =
+                families.map(|(subnet, all)| (json!([{"subnet": subnet}]), json!({"dst": all}))).unzip();
+            let addresses = json!({"type": "host-local", "ranges": ranges, "routes": routes, "dataDir": layout.addresses()});
             chain.extend([
                 json!({
                     "type": "bridge", "bridge": bridge.name, "ipMasq": true, "isGateway": true,
@@ -114,16 +129,40 @@ impl Attachment {
                 json!({"type": "firewall", "backend": "iptables", "iptablesAdminChainName": ADMIN_CHAIN}),
                 json!({"type": "portmap", "snat": true, "runtimeConfig": {"portMappings": mappings}}),
             ]);
-            admission =
-                [ADMIN_CHAIN, "-o", &bridge.name, "-d", &subnet, "-j", "ACCEPT"].map(String::from).into();
+            let rule = |subnet: &str| {
+                [ADMIN_CHAIN, "-o", &bridge.name, "-d", subnet, "-j", "ACCEPT"].map(String::from).into()
+            };
+            (admission, admission_ipv6) =
+                (rule(&subnet), subnet_ipv6.as_deref().map(rule).unwrap_or_default());
         }
-        let (id, path) = (alloc.state.id, plugins.0.clone());
+        let state = &alloc.state;
+        let id = state.id.to_string();
+        let own = [
+            ("IgnoreUnknown", "true"),
+            ("NOMAD_REGION", &host.config.region),
+            ("NOMAD_NAMESPACE", &state.job.namespace.0),
+            ("NOMAD_JOB_ID", &state.job.id.0),
+            ("NOMAD_GROUP_NAME", &state.group.0),
+            ("NOMAD_ALLOC_ID", &id),
+        ];
+        // A job cannot pass for another, since ours come last.
+        let args: BTreeMap<_, _> =
+            network.cni_args.iter().map(|(key, value)| (&**key, &**value)).chain(own).collect();
+        let args: Vec<_> = args
+            .iter()
+            .filter(|(_, value)| !value.contains(';'))
+            .map(|(key, value)| format!("{key}={value}"))
+            .collect();
+        let (namespace, path, args) =
+            (super::namespace(layout, state.id), bridge.cni_path.clone(), args.join(";"));
         Self {
-            id: id.to_string(),
-            namespace: super::namespace(layout, id),
+            id,
+            namespace,
             path,
             chain,
             admission,
+            admission_ipv6,
+            args,
             mappings,
             result: None,
             is_complete: false,
@@ -151,6 +190,10 @@ impl Attachment {
         !self.admission.is_empty()
     }
 
+    pub fn may_make_rules(&self) -> bool {
+        self.chain.len() > 1
+    }
+
     pub fn is_on_bridge(&self) -> bool {
         self.is_complete && self.joins_bridge()
     }
@@ -175,7 +218,7 @@ impl Attachment {
     /// Returns whether they were.
     pub fn save_rules_if_whole(&self, directory: &Path, firewall: &Firewall) -> Result<bool> {
         let rules =
-            Some(self.rules_in(firewall)?).filter(|rules| rules::are_whole(rules, self.mappings.len()));
+            Some(self.rules_in(firewall)?).filter(|rules| rules::are_whole(rules, self.host_ports().count()));
         rules.map_or(Ok(false), |rules| save_rules(directory, &rules).map(|()| true))
     }
 
@@ -216,7 +259,7 @@ impl Attachment {
         let _ = fs::remove_file(directory.join("rules"));
         for plugin in self.chain.iter().skip(1).rev() {
             // Drop conntrack entries now: no new flow can arrive, and the address has not been reused yet.
-            if let (true, Some(IpAddr::V4(address))) = (plugin["type"] == "bridge", self.address()) {
+            if let (true, Some(IpAddr::V4(address))) = (plugin["ipam"].is_object(), self.address()) {
                 super::flows::forget(address)
                     .unwrap_or_else(|error| tracing::warn!("forget the flows to {address}: {error}"));
             }
@@ -228,7 +271,9 @@ impl Attachment {
     fn call(&self, verb: &str, plugin: &Value, lock: &File) -> Result<Value> {
         let name = plugin["type"].as_str().unwrap_or_default();
         let mut input = plugin.clone();
-        (input["cniVersion"], input["name"]) = (SPECIFICATION.into(), "nomad".into());
+        if input["name"].is_null() {
+            (input["cniVersion"], input["name"]) = (SPECIFICATION.into(), "nomad".into());
+        }
         if let Some(result) = &self.result {
             input["prevResult"] = result.clone();
         }
@@ -238,6 +283,7 @@ impl Attachment {
             ("CNI_COMMAND", verb),
             ("CNI_CONTAINERID", &self.id),
             ("CNI_IFNAME", BRIDGE_INTERFACE),
+            ("CNI_ARGS", &self.args),
         ]);
         command.env("CNI_NETNS", &self.namespace).env("CNI_PATH", std::env::join_paths(&self.path)?);
         let (status, output) = blocking::run(&mut command, input.to_string().as_bytes(), TIMEOUT)?;
@@ -251,20 +297,14 @@ impl Attachment {
 
     /// Accepts forwarded traffic to the bridge. The plugins allow only replies, and Docker sets the policy to drop.
     fn admit(&self, lock: &File) -> Result<()> {
-        let iptables = |verb| {
-            anyhow::Ok(
-                blocking::run(
-                    command("iptables".as_ref(), lock)?.args(["-w", verb]).args(&self.admission),
-                    b"",
-                    TIMEOUT,
-                )?
-                .0,
-            )
-        };
-        ensure!(
-            !self.joins_bridge() || iptables("-C")?.success() || iptables("-A")?.success(),
-            "iptables refused a rule in {ADMIN_CHAIN}"
-        );
+        let rules = [("iptables", &self.admission), ("ip6tables", &self.admission_ipv6)];
+        for (program, rule) in rules.into_iter().filter(|(_, rule)| !rule.is_empty()) {
+            let succeeds = |verb| {
+                let mut command = command(program.as_ref(), lock)?;
+                anyhow::Ok(blocking::run(command.args(["-w", verb]).args(rule), b"", TIMEOUT)?.0.success())
+            };
+            ensure!(succeeds("-C")? || succeeds("-A")?, "{program} refused a rule in {ADMIN_CHAIN}");
+        }
         Ok(())
     }
 }

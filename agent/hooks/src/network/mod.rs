@@ -10,6 +10,7 @@
 //! All of it lives exactly as long as the kernel's rules do: past our restarts, and not past a reboot.
 
 mod cni;
+pub mod custom;
 mod flows;
 pub(crate) mod repair;
 mod rules;
@@ -24,8 +25,10 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use rustix::thread::UnshareFlags;
+use serde_json::Value;
+use taskward_config::Bridge;
 use taskward_model::ids::AllocId;
-use taskward_model::job::{DriverName, NetworkMode};
+use taskward_model::job::{DriverName, Network, NetworkMode};
 use taskward_model::lifecycle::{Awaited, Wait};
 use taskward_runtime::blocking::aside;
 use taskward_runtime::context::TaskContext;
@@ -53,13 +56,30 @@ const BRIEF: Duration = Duration::from_secs(2);
 pub struct Networks {
     /// The CNI plugins, or the reason that bridge networking is unavailable.
     pub plugins: Result<Plugins, String>,
+    pub custom: custom::Chains,
     locks: NetworkLocks,
     added: Notify,
 }
 
 impl Networks {
-    pub fn new(plugins: Result<Plugins, String>) -> Self {
-        Self { plugins, locks: NetworkLocks::default(), added: Notify::new() }
+    /// This blocks.
+    pub fn new(plugins: Result<Plugins, String>, bridge: &Bridge) -> Self {
+        let (custom, faults) = custom::load(&bridge.cni_config_dir);
+        faults.iter().for_each(|fault| tracing::warn!("{fault}"));
+        Self { plugins, custom, locks: NetworkLocks::default(), added: Notify::new() }
+    }
+
+    /// Fails with what the node lacks for such a network. Returns the plugins of one that is the operator's.
+    pub fn admit(&self, network: &Network) -> Result<&[Value], String> {
+        match network.mode {
+            NetworkMode::Host => Ok(&[]),
+            NetworkMode::Bridge | NetworkMode::None => {
+                self.plugins.as_ref().map(|_| &[][..]).map_err(String::clone)
+            }
+            NetworkMode::Cni => self.custom.get(&network.cni_name).map(Vec::as_slice).ok_or_else(|| {
+                format!("there is no CNI network {:?} in the node's `cni_config_dir`", network.cni_name)
+            }),
+        }
     }
 }
 
@@ -102,19 +122,20 @@ impl NetworkLock {
 /// Creates the network that the allocation's mode requires, unless it exists. Returns its address.
 pub async fn ensure(networks: &Networks, context: &TaskContext) -> Result<Option<IpAddr>> {
     let TaskContext { host, alloc, .. } = context;
-    let (id, mode) = (alloc.state.id, alloc.group().map(|group| group.network.mode).unwrap_or_default());
-    if mode == NetworkMode::Host {
+    let Some(network) = alloc.group().map(|group| &group.network).filter(|it| it.mode != NetworkMode::Host)
+    else {
         return Ok(None);
-    }
-    let plugins = networks.plugins.as_ref().map_err(|missing| anyhow::anyhow!("{missing}"))?;
-    if let Some((request, port)) = alloc.ports().find(|(_, port)| port.address.is_ipv6()) {
+    };
+    let (id, custom) = (alloc.state.id, networks.admit(network).map_err(anyhow::Error::msg)?);
+    let has_ipv6 = network.mode == NetworkMode::Cni || host.config.client.bridge.subnet_ipv6.is_some();
+    if let Some((request, port)) = alloc.ports().find(|(_, port)| port.address.is_ipv6() && !has_ipv6) {
         bail!(
-            "the port {:?} is on {}, and only IPv4 is forwarded to a bridge",
+            "the port {:?} is on {}, and the node has no `bridge_network_subnet_ipv6`",
             request.label,
             port.address.ip()
         );
     }
-    let wanted = Attachment::new(plugins, &host.config.client.bridge, &host.layout, alloc, mode);
+    let wanted = Attachment::new(host, alloc, network, custom);
     let text = if wanted.joins_bridge() {
         "Waiting for its group to join the bridge, which groups do one at a time"
     } else {
@@ -149,7 +170,7 @@ async fn build(
     if let Some(found) = found.as_ref().filter(|found| found.serves_as(&wanted)) {
         return Ok(found.address());
     }
-    let slots = if wanted.joins_bridge() { &JOINING } else { &BUILDING };
+    let slots = if wanted.may_make_rules() { &JOINING } else { &BUILDING };
     let make = move || {
         fs::create_dir_all(&directory).on("create", &directory)?;
         let lock = lock(&directory)?;

@@ -128,7 +128,7 @@ fn note_trouble(registry: &Services, error: Option<(Option<String>, anyhow::Erro
 }
 
 /// Returns the checks' outcomes, and the last change that Consul refused. A refusal does not block other changes.
-async fn reconcile(
+pub(super) async fn reconcile(
     consul: &Api,
     instance: &str,
     wanted: &BTreeMap<String, Value>,
@@ -198,12 +198,15 @@ fn definition(
         let (address, port) = parsed.unwrap_or((text.clone(), *port));
         (name.clone(), json!({"Address": address, "Port": port}))
     });
-    let mut definition = json!({
-        "ID": id, "Name": service.name, "Tags": service.tags, "Address": address, "Port": port, "Meta": service.meta,
+    let definition = json!({ "ID": id, "Name": service.name, "Tags": service.tags, "Address": address, "Port": port, "Meta": service.meta,
         "TaggedAddresses": tagged.collect::<Value>(), "EnableTagOverride": service.enable_tag_override,
         "Weights": service.weights.map(|(passing, warning)| json!({"Passing": passing, "Warning": warning})),
         "Checks": checks.iter().map(check_definition).collect::<Value>(),
     });
+    marked(definition, instance)
+}
+
+pub(super) fn marked(mut definition: Value, instance: &str) -> Value {
     definition["Meta"]["external-source"] = "nomad".into();
     definition["Meta"][MARK] = format!("{instance}-{:x}", digest(&[&definition.to_string()])).into();
     definition
@@ -251,7 +254,7 @@ pub fn remove_all(layout: &Layout, configured: Endpoint) -> Result<()> {
         token: std::env::var("CONSUL_HTTP_TOKEN").ok().or(configured.token),
         ..configured
     });
-    block_on(reconcile(&consul, &layout.instance(), &BTreeMap::new()))?
-        .1
-        .map_or(Ok(()), |(_, error)| Err(error))
+    [layout.instance(), super::node::owner(layout)].iter().try_for_each(|owner| {
+        block_on(reconcile(&consul, owner, &BTreeMap::new()))?.1.map_or(Ok(()), |(_, error)| Err(error))
+    })
 }

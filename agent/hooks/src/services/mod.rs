@@ -7,6 +7,7 @@ pub mod checks;
 pub mod consul;
 pub mod due;
 pub mod failing;
+pub mod node;
 pub mod nomad;
 mod probe;
 
@@ -200,8 +201,13 @@ fn locate(
     if mode == AddressMode::Host {
         return Ok(found.map_or((None, number), |(_, port)| (Some(port.address.ip()), port.address.port())));
     }
-    let inside = netns::address(&context.host.layout, context.alloc.state.id)
-        .or_else(|| context.hook_state().get(TASK_ADDRESS));
+    let (layout, id) = (&context.host.layout, context.alloc.state.id);
+    let inside = match mode {
+        AddressMode::InsideIpv6 => {
+            Some(netns::ipv6_address(layout, id).ok_or("wants an IPv6 address, which its group lacks")?)
+        }
+        _ => netns::address(layout, id).or_else(|| context.hook_state().get(TASK_ADDRESS)),
+    };
     let inside = inside
         .ok_or("has an `address_mode` that needs a bridge, or a container with a network of its own")?;
     Ok((

@@ -11,6 +11,7 @@ use taskward_runtime::context::TaskContext;
 use taskward_runtime::task_path::TaskPath;
 
 use super::{HookContext, Runs, State};
+use crate::signing;
 use crate::web::{Backoff, TIMEOUT};
 
 /// The default identity, which came with the allocation. `None` on a standalone node.
@@ -22,7 +23,7 @@ pub(super) async fn default(hook: &HookContext, context: &TaskContext) -> Option
 }
 
 pub(super) async fn sign(hook: &HookContext, context: &TaskContext, identity_name: &str) -> Result<String> {
-    ensure!(context.host.config.cluster().is_some(), "only Nomad's servers can sign an identity");
+    ensure!(context.host.config.cluster().is_some(), "only Nomad's servers can sign a named identity");
     let request = Sign {
         identities: [TaskIdentity {
             alloc_id: &context.alloc.state.id.to_string(),
@@ -72,7 +73,10 @@ async fn provide(
     let token = match (kept, &identity.name) {
         (Some(token), _) => token,
         (None, Some(name)) => sign(hook, context, name).await?,
-        (None, None) => default(hook, context).await.context("only Nomad's servers can sign an identity")?,
+        (None, None) => match default(hook, context).await {
+            Some(token) => token,
+            None => signing::sign(&context.host.layout, &context.alloc, &context.name)?,
+        },
     };
     hook_state.put(name, &token)?;
     if let Some(file) = &identity.file {

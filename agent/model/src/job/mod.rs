@@ -79,6 +79,8 @@ pub struct Group {
     pub meta: Meta,
     /// A replacement takes over its predecessor's data.
     pub sticky: bool,
+    /// It does so from another node too.
+    pub migrates: bool,
     /// The size of `ephemeral_disk`.
     pub disk_mb: u32,
     /// The job's record was lost or set aside, so how its tasks depend on each other is unknown.
@@ -102,6 +104,8 @@ pub struct Task {
     pub vault: Option<Vault>,
     pub identities: Vec<Identity>,
     pub has_consul_identity: bool,
+    /// The command line of each `action`, by its name.
+    pub actions: BTreeMap<String, Vec<String>>,
     pub hook: Hook,
     /// Runs beside the main tasks for as long as they do.
     pub sidecar: bool,
@@ -311,6 +315,7 @@ impl Task {
                 kill_timeout,
                 shutdown_delay,
                 leader,
+                actions: self.actions.clone(),
                 ..other.clone()
             }
     }

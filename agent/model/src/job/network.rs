@@ -1,6 +1,6 @@
 //! A group's `network` block, and the older ones in its tasks' `resources`.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::Severity;
 use super::cursor::Cursor;
@@ -12,6 +12,9 @@ pub struct Network {
     pub mode: NetworkMode,
     pub hostname: Option<String>,
     pub dns: Option<Dns>,
+    /// What follows `cni/` in the mode.
+    pub cni_name: String,
+    pub cni_args: BTreeMap<String, String>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -19,8 +22,17 @@ pub enum NetworkMode {
     #[default]
     Host,
     Bridge,
+    /// One of the operator's CNI networks.
+    Cni,
     /// A namespace with only loopback.
     None,
+}
+
+impl NetworkMode {
+    /// Whether firewall rules lead the host's ports into the group's namespace.
+    pub fn forwards_ports(self) -> bool {
+        matches!(self, Self::Bridge | Self::Cni)
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -48,12 +60,20 @@ pub(super) fn read(group: &Cursor<'_>) -> (Network, Vec<PortRequest>) {
     let mut network = Network::default();
     let mut ports = Ports::default();
     for block in group.at("Networks").items() {
-        check_rest(&block, &["Mode", "Hostname", "DNS", "ReservedPorts", "DynamicPorts"]);
+        check_rest(&block, &["Mode", "Hostname", "DNS", "CNI", "ReservedPorts", "DynamicPorts"]);
         match block.at("Mode").text().as_deref() {
             None | Some("host") => {}
             Some("bridge") => network.mode = NetworkMode::Bridge,
             Some("none") => network.mode = NetworkMode::None,
+            Some(mode) if let Some(name) = mode.strip_prefix("cni/") => {
+                (network.mode, network.cni_name) = (NetworkMode::Cni, name.into())
+            }
             Some(mode) => refuse(&block.at("Mode"), &format!("the network mode {mode:?}")),
+        }
+        let args = block.at("CNI").at("Args");
+        network.cni_args.extend(args.text_map());
+        if network.cni_args.iter().any(|(key, value)| key.contains([';', '=']) || value.contains(';')) {
+            args.invalid::<()>("a CNI argument cannot hold a semicolon, nor its name an equals sign");
         }
         network.hostname = block.at("Hostname").text().or(network.hostname);
         if network.hostname.is_some() && network.mode == NetworkMode::Host {

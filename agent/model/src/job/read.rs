@@ -167,6 +167,7 @@ fn group(name: String, group: &Cursor<'_>, job: &Cursor<'_>, shared: &Shared) ->
         reschedule: policy::reschedule([job.at("Reschedule"), group.at("ReschedulePolicy")], kind),
         shutdown_delay: group.at("ShutdownDelay").duration("shutdown_delay").unwrap_or_default(),
         sticky: disk.at("Sticky").is_set() || disk.at("Migrate").is_set(),
+        migrates: disk.at("Migrate").is_set(),
         disk_mb: disk_mb.unwrap_or(DEFAULT_DISK_MB),
         max_run_duration: max_run_duration(&group.at("MaxRunDuration"), kind),
         meta,
@@ -229,6 +230,12 @@ fn max_run_duration(field: &Cursor<'_>, kind: Kind) -> Option<Duration> {
     }
 }
 
+fn action(block: &Cursor<'_>) -> Option<(String, Vec<String>)> {
+    check_rest(block, &["Name", "Command", "Args"]);
+    let command = block.at("Command").text().or_else(|| block.invalid("an action needs a `command`"))?;
+    Some((block.at("Name").text()?, [command].into_iter().chain(block.at("Args").texts()).collect()))
+}
+
 fn kill_timeout(field: &Cursor<'_>) -> Duration {
     let timeout = field.duration("kill_timeout").unwrap_or(Duration::from_secs(5));
     if (Duration::from_nanos(1)..Duration::from_millis(1)).contains(&timeout) {
@@ -258,7 +265,8 @@ fn task(task: &Cursor<'_>, restart: RestartPolicy, meta: &Meta, volumes: &BTreeM
     check_rest(task, &[
         "Name", "Driver", "Config", "User", "Env", "Meta", "Resources", "RestartPolicy", "KillSignal",
         "KillTimeout", "LogConfig", "Identity", "Constraints", "Lifecycle", "Leader", "ShutdownDelay",
-        "DispatchPayload", "VolumeMounts", "Artifacts", "Templates", "Vault", "Identities", "Services", "Consul", "Secrets",
+        "DispatchPayload", "VolumeMounts", "Artifacts", "Templates", "Vault", "Identities", "Services", "Consul",
+        "Secrets", "Actions",
     ]);
     check_consul(task);
 
@@ -286,6 +294,7 @@ fn task(task: &Cursor<'_>, restart: RestartPolicy, meta: &Meta, volumes: &BTreeM
         artifacts: task.at("Artifacts").items().iter().map(artifact::read).collect(),
         templates: hooks::templates(&task.at("Templates")),
         secrets: hooks::secrets(task),
+        actions: task.at("Actions").items().iter().filter_map(action).collect(),
         vault: hooks::vault(&task.at("Vault")),
         identities: hooks::identities(task),
         has_consul_identity: hooks::has_consul_identity(task),

@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde::Serialize;
 
 use super::cursor::Cursor;
-use super::support::{check_rest, only_default, refuse};
+use super::support::{check_rest, only_default};
 use super::{Group, Hook, PortRequest, Severity};
 use crate::ids::TaskName;
 
@@ -41,6 +41,8 @@ pub enum AddressMode {
     Host,
     /// The group's address on the bridge, or else the container's own.
     Inside,
+    /// The group's own IPv6 address.
+    InsideIpv6,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -234,7 +236,7 @@ fn address_mode(block: &Cursor<'_>) -> AddressMode {
     match field.text().as_deref() {
         None | Some("auto" | "host") => {}
         Some("alloc" | "driver") => return AddressMode::Inside,
-        Some("alloc_ipv6") => refuse(&field, "`address_mode = \"alloc_ipv6\"`"),
+        Some("alloc_ipv6") => return AddressMode::InsideIpv6,
         Some(other) => _ = field.invalid::<()>(format!("{other:?} is not an `address_mode`")),
     }
     AddressMode::Host

@@ -69,7 +69,7 @@ fn each_problem_is_named_at_its_place() {
         (TASK, "Resources", json!({"CPU": 50, "Cores": 1}), Invalid, "/Resources", "not both"),
         (TASK, "Resources", json!({"MemoryMaxMB": 50}), Invalid, "/Resources/MemoryMaxMB", "below `memory`"),
         (GROUP, "Volumes", json!({"v": {"Type": "csi", "Source": "s"}}), Unsupported, "/Volumes/v", "CSI"),
-        (GROUP, "Networks", json!([{"Mode": "cni/x"}]), Unsupported, "/Networks/0/Mode", "cni/x"),
+        (GROUP, "Networks", json!([{"Mode": "mesh"}]), Unsupported, "/Networks/0/Mode", "mesh"),
         (TASK, "KillSignal", json!("TERM"), Invalid, "/KillSignal", "not a signal"),
         (TASK, "Config", json!({"command": "x", "arg": []}), Invalid, "/Config/arg", "no setting `arg`"),
         (TASK, "Name", json!("../x"), Invalid, "", "slash"),

@@ -241,6 +241,11 @@ impl Alloc {
         self.state.stage == Stage::Ended
     }
 
+    /// Whether a replacement on another node may ask for its disk.
+    pub fn may_migrate(&self) -> bool {
+        self.state.assignment.is_some() && self.group().is_some_and(|group| group.migrates)
+    }
+
     /// Whether its tasks are being ended, for whatever reason.
     pub fn is_stopping(&self) -> bool {
         self.state.halted.is_some()
@@ -250,7 +255,7 @@ impl Alloc {
     pub fn as_predecessor(&self, max_kill_timeout: Duration) -> Predecessor {
         let own = self.group().map(|group| time_to_stop(group, max_kill_timeout)).unwrap_or_default();
         let time_limit = own.max(max_kill_timeout).saturating_add(PREDECESSOR_TIMEOUT);
-        Predecessor { id: self.state.id, time_limit }
+        Predecessor { id: self.state.id, time_limit: Some(time_limit) }
     }
 
     /// Whether any of its tasks has ever been started.

@@ -102,6 +102,14 @@ impl Alloc {
                         .into(),
                 ),
             ),
+            (Phase::Queued, Stage::AwaitingPredecessor, Some(earlier)) if earlier.time_limit.is_none() => (
+                Some(Reason::Predecessor),
+                format!(
+                    "waiting for allocation {} to end, and for its disk to be migrated",
+                    earlier.id.short()
+                ),
+                Some(format!("It starts by itself. See `nomad alloc status {}`.", earlier.id.short())),
+            ),
             (Phase::Queued, Stage::AwaitingPredecessor, Some(earlier)) => (
                 Some(Reason::Predecessor),
                 format!(

@@ -67,8 +67,8 @@ pub struct World {
 #[derive(Clone, Copy, Debug)]
 pub struct Predecessor {
     pub id: AllocId,
-    /// How long to wait for the predecessor to end.
-    pub time_limit: Duration,
+    /// How long to wait for the predecessor to end. There is no limit while its disk is to come from another node.
+    pub time_limit: Option<Duration>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -78,6 +78,8 @@ pub enum Input {
     Stop(String),
     /// Restarts one task, or all running tasks.
     Restart(Option<TaskName>),
+    /// Also runs the tasks that have finished again, in their order.
+    RestartAll,
     Signal(Option<TaskName>, Signal),
     /// What has become of an ended allocation's directory.
     Collected(Collection),
@@ -89,6 +91,8 @@ pub enum Input {
     Reconnected(Vec<(TaskName, u32, RunStatus)>),
     /// The reason that the allocation does not get the sticky disk that it asks for.
     DiskLeftBehind(String),
+    /// The disk of this predecessor has come from its node.
+    DiskMigrated(AllocId),
     /// The servers had marked the allocation as disconnected, and we are back in contact.
     Rejoined,
     Prepared(Result<(), String>),

@@ -66,7 +66,7 @@ impl Order {
                 Hook::Prestart => {
                     order.prestarts_ready &= dead || (spec.sidecar && started && !task.restart_requested)
                 }
-                Hook::Main => order.mains_started &= dead || started,
+                Hook::Main => order.mains_started &= dead || (started && !task.restart_requested),
                 Hook::Poststart => {}
                 Hook::Poststop => continue,
             }
@@ -93,7 +93,8 @@ impl Order {
         match task.hook {
             Hook::Poststop => self.only_poststops_left && !self.is_timed_out,
             _ if self.halt.is_some() => false,
-            Hook::Prestart => true,
+            // One that runs again, as after `restart -all-tasks`, expects the main tasks to be down.
+            Hook::Prestart => task.sidecar || self.first_to_restart == u8::MAX,
             Hook::Main => self.prestarts_ready,
             Hook::Poststart => self.prestarts_ready && self.mains_started,
         }

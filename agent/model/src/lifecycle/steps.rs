@@ -69,6 +69,10 @@ impl Alloc {
             Input::Restart(task) if !self.is_stopping() => {
                 self.each_task(task.as_ref(), world, effects, |task| task.request_restart())
             }
+            Input::RestartAll if !self.is_stopping() => self.each_task(None, world, effects, |task| {
+                task.request_restart();
+                task.revive();
+            }),
             Input::Signal(task, signal) => {
                 self.each_task(task.as_ref(), world, effects, |task| task.signal(signal))
             }
@@ -86,6 +90,13 @@ impl Alloc {
             Input::Reconnected(runs) => self.each_task(None, world, effects, |task| task.reconnected(&runs)),
             Input::DiskLeftBehind(cause) => {
                 let event = EventKind::Setup(format!("Its sticky disk starts empty, because {cause}"));
+                self.each_task(None, world, effects, |task| task.record(event.clone()));
+            }
+            Input::DiskMigrated(earlier) => {
+                let event = EventKind::Setup(format!(
+                    "Its disk has been migrated from allocation {}",
+                    earlier.short()
+                ));
                 self.each_task(None, world, effects, |task| task.record(event.clone()));
             }
             Input::Rejoined => self.each_task(None, world, effects, |task| task.record(EventKind::Rejoined)),
@@ -163,6 +174,7 @@ impl Alloc {
             }),
             Input::Stop(_)
             | Input::Restart(_)
+            | Input::RestartAll
             | Input::Collected(_)
             | Input::Prepared(_)
             | Input::Leased(_) => {}
@@ -237,7 +249,9 @@ impl Alloc {
             (Stage::AwaitingPredecessor, None) => {
                 self.prepare("Building the task's directory", world, effects)
             }
-            (Stage::AwaitingPredecessor, Some(predecessor)) if waited >= predecessor.time_limit => {
+            (Stage::AwaitingPredecessor, Some(predecessor))
+                if predecessor.time_limit.is_some_and(|limit| waited >= limit) =>
+            {
                 let text = format!(
                     "Building the task's directory, though allocation {} has not ended",
                     predecessor.id.short()

@@ -9,7 +9,7 @@ use super::order::Halt;
 use super::restart::Attempts;
 use super::{Effect, Event, EventKind, Finding, Finish, HookOutputs, Process, StopCause, World};
 use crate::ids::TaskName;
-use crate::job::{Kind, Signal, Task};
+use crate::job::{Hook, Kind, Signal, Task};
 use crate::ports::{Collision, Endpoint, Protocol};
 use crate::time::{Instant, Moment, Span, Wall};
 
@@ -445,6 +445,17 @@ impl Stepper<'_> {
                 self.enter(Phase::Queued);
             }
             _ => {}
+        }
+    }
+
+    /// Queues a task that has finished.
+    pub fn revive(&mut self) {
+        if self.state.phase == (Phase::Dead { failed: false }) && self.spec.hook != Hook::Poststop {
+            self.record(EventKind::RestartSignaled);
+            (self.state.process, self.state.finished) = (None, None);
+            self.state.restarts += 1;
+            self.state.last_restart = Some(self.world.now.wall);
+            self.enter(Phase::Queued);
         }
     }
 

@@ -196,7 +196,10 @@ fn a_predecessor_is_given_the_time_that_its_own_stop_may_take() {
     let mut alloc = Rig::starting("service").alloc;
     let job = Job::read(&json!({"ID": "j", "TaskGroups": [group]})).0;
     alloc.job = Arc::new(JobVersion { job, version: 0, parent: None, payload: Vec::new(), set_aside: None });
-    assert_eq!(alloc.as_predecessor(Duration::from_secs(30)).time_limit.as_secs(), 50 + 2 * 105 + 30);
+    assert_eq!(
+        alloc.as_predecessor(Duration::from_secs(30)).time_limit.unwrap().as_secs(),
+        50 + 2 * 105 + 30
+    );
 }
 
 #[test]

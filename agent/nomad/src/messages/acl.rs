@@ -39,6 +39,8 @@ incoming! {
     }
 
     pub struct Token {
+        #[serde(rename = "AccessorID")]
+        pub accessor: String,
         #[serde(rename = "Type")]
         pub kind: String,
         pub policies: Vec<String>,

@@ -52,6 +52,14 @@ outgoing! {
         pub client_description: String,
         pub task_states: BTreeMap<String, TaskState>,
         pub deployment_status: Option<Health>,
+        pub network_status: Option<NetworkStatus>,
+    }
+
+    pub struct NetworkStatus {
+        pub interface_name: &'static str,
+        pub address: String,
+        #[serde(rename = "AddressIPv6")]
+        pub address_ipv6: String,
     }
 
     pub struct Health {
@@ -87,6 +95,8 @@ incoming! {
     pub struct Listed {
         /// Allocation ids, each with the index of the last change that the node must act on.
         pub allocs: BTreeMap<String, u64>,
+        /// For each allocation that is to fetch its predecessor's disk, what the other node asks to see.
+        pub migrate_tokens: BTreeMap<String, String>,
         pub index: u64,
     }
 
@@ -106,6 +116,8 @@ incoming! {
         pub name: String,
         #[serde(rename = "JobID")]
         pub job_id: String,
+        #[serde(rename = "NodeID")]
+        pub node_id: String,
         pub job: Document,
         pub task_group: String,
         pub alloc_modify_index: u64,

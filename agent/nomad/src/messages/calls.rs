@@ -27,21 +27,48 @@ incoming! {
         pub cmd: Vec<String>,
         pub tty: bool,
         pub action: String,
+        /// The job that an action is expected to belong to.
+        #[serde(rename = "JobID")]
+        pub job_id: String,
+        pub log_level: String,
+        #[serde(rename = "LogJSON")]
+        pub log_json: bool,
         /// `None` removes a key.
         pub meta: BTreeMap<String, Option<String>>,
     }
 
+    /// A part of a streaming call's output.
+    pub struct Piece {
+        pub error: Option<Failure>,
+        pub payload: Bytes,
+        /// The event stream has this in place of a payload.
+        pub event: Events,
+    }
+
+    pub struct Failure {
+        pub message: String,
+        /// An HTTP status, or zero.
+        pub code: u16,
+    }
+
+    pub struct Events {
+        pub data: Bytes,
+    }
+
     /// An input with neither field is a keep-alive.
+    #[derive(serde::Serialize)]
     pub struct ExecInput {
         pub stdin: Option<Stdin>,
         pub tty_size: Option<TerminalSize>,
     }
 
+    #[derive(serde::Serialize)]
     pub struct Stdin {
         pub data: Bytes,
         pub close: bool,
     }
 
+    #[derive(serde::Serialize)]
     pub struct TerminalSize {
         pub height: i32,
         pub width: i32,
@@ -74,6 +101,10 @@ outgoing! {
         Info(FileInfo),
         Files(Vec<FileInfo>),
         #[serde(untagged)]
+        Volume(super::volumes::Changed),
+        #[serde(untagged)]
+        Other(serde_json::Value),
+        #[serde(untagged)]
         Meta(NodeMeta),
         #[serde(untagged)]
         Nothing {},
@@ -91,6 +122,8 @@ outgoing! {
         pub size: u64,
         pub file_mode: String,
         pub mod_time: Time,
+        /// Empty in a list.
+        pub content_type: &'static str,
     }
 
     pub struct AllocUsage {
@@ -158,6 +191,10 @@ outgoing! {
         pub system: f64,
         pub idle: f64,
         pub total_percent: f64,
+        pub total_ticks: f64,
+        /// How long it has been busy since the boot.
+        #[serde(skip)]
+        pub busy_seconds: f64,
     }
 
     pub struct HostDisk {

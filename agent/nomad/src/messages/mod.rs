@@ -31,6 +31,7 @@ pub mod acl;
 pub mod allocs;
 pub mod calls;
 pub mod node;
+pub mod volumes;
 pub mod workloads;
 
 pub trait Request: serde::Serialize {

@@ -51,6 +51,14 @@ outgoing! {
         pub datacenter: String,
         pub node_class: String,
         pub node_pool: String,
+        #[serde(rename = "HTTPAddr")]
+        pub http_address: String,
+        #[serde(rename = "TLSEnabled")]
+        pub tls_enabled: bool,
+        /// Zero for no limit.
+        pub node_max_allocs: u32,
+        #[serde(rename = "GCVolumesOnNodeGC")]
+        pub forgets_volumes: bool,
         /// Servers take this only from a node that is new to them.
         pub scheduling_eligibility: String,
         pub attributes: BTreeMap<String, String>,
@@ -65,6 +73,9 @@ outgoing! {
         pub name: String,
         pub path: String,
         pub read_only: bool,
+        /// Empty for a volume of the configuration.
+        #[serde(rename = "ID")]
+        pub id: String,
     }
 
     pub struct Driver {
@@ -103,7 +114,7 @@ outgoing! {
     }
 
     pub struct Network {
-        pub mode: &'static str,
+        pub mode: String,
         pub device: String,
         #[serde(rename = "CIDR")]
         pub cidr: String,
@@ -114,7 +125,7 @@ outgoing! {
     }
 
     pub struct NodeNetwork {
-        pub mode: &'static str,
+        pub mode: String,
         pub device: String,
         pub addresses: Vec<Address>,
     }
@@ -139,6 +150,7 @@ incoming! {
         #[serde(rename = "HeartbeatTTL")]
         pub heartbeat_ttl: u64,
         pub servers: Vec<Server>,
+        pub scheduling_eligibility: String,
         /// A new token for the node, from Nomad 1.11.
         pub signed_identity: Option<String>,
     }
@@ -154,5 +166,11 @@ incoming! {
 
     pub struct Standing {
         pub drain_strategy: Option<Empty>,
+        pub name: String,
+        pub status: String,
+        #[serde(rename = "HTTPAddr")]
+        pub http_address: String,
+        #[serde(rename = "TLSEnabled")]
+        pub tls_enabled: bool,
     }
 }

@@ -256,8 +256,9 @@ impl Sim {
         let is_doomed = tasks.any(|(task, spec)| {
             (spec.leader && task.is_dead()) || (spec.hook != Hook::Poststop && task.has_failed())
         });
-        let is_overdue =
-            |predecessor: Predecessor| now.since(alloc.state.since.instant) >= predecessor.time_limit;
+        let is_overdue = |predecessor: Predecessor| {
+            predecessor.time_limit.is_some_and(|limit| now.since(alloc.state.since.instant) >= limit)
+        };
         let waits_too_long =
             alloc.state.stage == Stage::AwaitingPredecessor && world.predecessor.is_some_and(is_overdue);
         let is_delayed =

@@ -75,7 +75,7 @@ impl Reconciler {
             ServerCommand::ReportAccepted(ended) => self.settle_reported(ended),
             ServerCommand::RepeatUnanswered { is_last_time } => self.repeat_unanswered(is_last_time),
             ServerCommand::Disconnected(silence) => self.stop_disconnected(silence),
-            ServerCommand::PredecessorEnded(id) => self.predecessor_has_ended(id),
+            ServerCommand::PredecessorEnded(id, disk) => self.predecessor_has_ended(id, disk),
         }
     }
 
@@ -264,9 +264,22 @@ impl Reconciler {
         waiting.filter_map(|alloc| Some((alloc.state.id, self.awaited_elsewhere(alloc)?))).collect()
     }
 
-    fn predecessor_has_ended(&mut self, id: AllocId) {
-        self.server_sync.unblocked.extend(self.allocs.contains_key(&id).then_some(id));
-        self.step(id, Input::Tick);
+    fn predecessor_has_ended(&mut self, id: AllocId, disk: Option<Result<(), String>>) {
+        let Some(earlier) = self.alloc(id).and_then(|alloc| self.awaited_elsewhere(alloc)) else { return };
+        self.server_sync.unblocked.insert(id);
+        self.step(
+            id,
+            match disk {
+                None => Input::Tick,
+                Some(Ok(())) => Input::DiskMigrated(earlier),
+                Some(Err(cause)) => Input::DiskLeftBehind(cause),
+            },
+        );
+    }
+
+    /// Whether the cluster client has said what became of the predecessor that we did not run.
+    pub(super) fn is_unblocked(&self, id: AllocId) -> bool {
+        self.server_sync.unblocked.contains(&id)
     }
 
     /// The allocation that this one must wait for, other than its own predecessors on this node.
@@ -290,10 +303,9 @@ impl Reconciler {
             .map(|other| other.as_predecessor(max_kill_timeout))
             .or_else(|| {
                 // This allocation's own group is the best guess at how long the remote predecessor takes to stop.
-                Some(Predecessor {
-                    id: self.awaited_elsewhere(alloc)?,
-                    ..alloc.as_predecessor(max_kill_timeout)
-                })
+                let migrates = alloc.group().is_some_and(|group| group.migrates);
+                let time_limit = alloc.as_predecessor(max_kill_timeout).time_limit.filter(|_| !migrates);
+                Some(Predecessor { id: self.awaited_elsewhere(alloc)?, time_limit })
             })
     }
 }

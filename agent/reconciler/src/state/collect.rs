@@ -16,6 +16,10 @@ use crate::action::Action;
 
 /// A short delay, so that many allocations that end together cause only one check.
 const GATHER: Duration = Duration::from_millis(100);
+/// How long an ended allocation's disk is kept for a replacement on another node to fetch.
+const MIGRATION_GRACE: Duration = Duration::from_mins(15);
+/// With this much of the disk in use, the allocations that still run come first.
+const TOO_FULL_PERCENT: f64 = 95.0;
 /// Beyond this the disk itself is stuck, and more threads would not help.
 const MAX_THREADS: usize = 64;
 
@@ -71,6 +75,11 @@ impl Reconciler {
     pub(super) fn collect_now(&mut self, ids: Vec<AllocId>) {
         self.collector.forced.extend(ids.iter().filter(|id| !self.collector.threads.contains_key(id)));
         self.collector.look_at(self.clock.now().instant);
+    }
+
+    /// Whether the allocation's directory is whole: its removal has not begun.
+    pub fn has_directory(&self, id: AllocId) -> bool {
+        !self.collector.is_taking(id) && self.alloc(id).is_some_and(|alloc| alloc.state.collection.is_none())
     }
 
     pub(super) fn discard(&mut self, id: AllocId) {
@@ -144,6 +153,10 @@ impl Reconciler {
             .count();
 
         for id in collectable {
+            let may_be_fetched = usage.disk_percent < TOO_FULL_PERCENT
+                && self.alloc(id).is_some_and(|alloc| {
+                    alloc.may_migrate() && now.since(alloc.state.since.instant) < MIGRATION_GRACE
+                });
             let collector = &mut self.collector;
             if active >= client.gc_parallel_destroys as usize {
                 break;
@@ -162,6 +175,7 @@ impl Reconciler {
                 false if collector.discarded.contains(&id) => {
                     Some("the servers no longer have it".to_owned())
                 }
+                false if may_be_fetched => None,
                 false => limits.pressure(kept.saturating_sub(active), usage),
             };
             if let Some(reason) = reason {

@@ -13,7 +13,8 @@ impl Reconciler {
         let mut result = Ok(());
         match command {
             Command::ChangeJob(change) => return self.change(change, reply),
-            Command::Restart(id, task) => result = self.restart(id, task),
+            Command::Restart(id, task) => result = self.restart(id, task.clone(), Input::Restart(task)),
+            Command::RestartAll(id) => result = self.restart(id, None, Input::RestartAll),
             Command::Signal(id, task, signal) => result = self.signal(id, task, signal),
             Command::Collect(ids) => self.collect_now(ids),
             Command::CheckSupervisor => self.send(Request::Ping),
@@ -27,7 +28,7 @@ impl Reconciler {
         let _ = reply.send(result.map(|()| self.index()));
     }
 
-    fn restart(&mut self, id: AllocId, task: Option<TaskName>) -> Result<(), CommandError> {
+    fn restart(&mut self, id: AllocId, task: Option<TaskName>, input: Input) -> Result<(), CommandError> {
         if self.alloc(id).and_then(|alloc| alloc.group()).is_some_and(|group| group.is_stand_in) {
             return Err(CommandError::NotRunning(
                 "the job's record was lost or set aside; submit the job again".into(),
@@ -37,7 +38,7 @@ impl Reconciler {
         self.require(id, task.as_ref(), |task| {
             !is_stopping && matches!(task.phase, Phase::Running | Phase::Backoff { .. })
         })?;
-        self.step(id, Input::Restart(task));
+        self.step(id, input);
         self.note_unstored_if_behind();
         Ok(())
     }

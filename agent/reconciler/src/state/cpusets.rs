@@ -22,6 +22,8 @@ pub struct CpusetManager {
     has_passed: bool,
     /// Runs that have started since the last update.
     newcomers: BTreeSet<RunId>,
+    /// The operator keeps some processors for the host.
+    is_restricted: bool,
     pub is_busy: bool,
 }
 
@@ -37,7 +39,7 @@ impl CpusetManager {
     }
 
     pub fn admit(&mut self, run: &RunId) {
-        if !self.owners.is_empty() {
+        if self.is_restricted || !self.owners.is_empty() {
             self.newcomers.insert(run.clone());
         }
     }
@@ -58,6 +60,10 @@ impl Reconciler {
     }
 
     pub(super) fn update_cpusets(&mut self) {
+        let resources = &self.settings.resources;
+        if !self.cpusets.has_passed && resources.capacity.cores < resources.total.cores {
+            (self.cpusets.is_restricted, self.cpusets.is_moved) = (true, true);
+        }
         let is_right = self.cpusets.has_passed && !self.cpusets.is_moved && self.cpusets.newcomers.is_empty();
         if self.cpusets.is_busy || is_right {
             return;

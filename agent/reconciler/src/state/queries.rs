@@ -151,6 +151,6 @@ impl Reconciler {
     /// The longest that any allocation may need to stop.
     pub fn time_to_stop(&self) -> Duration {
         let most = self.settings.config.client.max_kill_timeout;
-        self.allocs().map(|alloc| alloc.as_predecessor(most).time_limit).max().unwrap_or_default()
+        self.allocs().filter_map(|alloc| alloc.as_predecessor(most).time_limit).max().unwrap_or_default()
     }
 }

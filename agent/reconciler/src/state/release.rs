@@ -11,7 +11,7 @@ use crate::settings::Leftovers;
 
 /// A job whose record was lost may have had any network.
 fn may_forward_ports(alloc: &Alloc) -> bool {
-    alloc.group().is_none_or(|group| group.is_stand_in || group.network.mode == NetworkMode::Bridge)
+    alloc.group().is_none_or(|group| group.is_stand_in || group.network.mode.forwards_ports())
 }
 
 /// Plain `raw_exec` tasks leave nothing, which saves work when thousands end together.

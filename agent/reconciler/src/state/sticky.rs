@@ -15,13 +15,11 @@ impl Reconciler {
 
     /// The allocations in which to look for sticky data, oldest first, or the reason that it is unavailable.
     pub(super) fn inheritance(&self, alloc: &Alloc) -> Result<Vec<AllocId>, String> {
-        if let Some(earlier) =
-            self.elsewhere(alloc).filter(|_| alloc.group().is_some_and(|group| group.sticky))
-        {
-            return Err(format!(
-                "allocation {} is not on this node, and disks are not migrated",
-                earlier.short()
-            ));
+        // A disk that has arrived is in the allocation's own directory, and one that has not has had its event.
+        let is_missed = alloc.group().is_some_and(|group| group.sticky && !group.migrates)
+            && !self.is_unblocked(alloc.state.id);
+        if let Some(earlier) = self.elsewhere(alloc).filter(|_| is_missed) {
+            return Err(format!("allocation {} has not ended", earlier.short()));
         }
         let mut sources = Vec::new();
         for source in self.sticky_sources(alloc) {

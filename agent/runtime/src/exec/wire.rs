@@ -28,6 +28,9 @@ pub struct Request {
     pub task: String,
     /// The command line, starting with `argv[0]`.
     pub command: Vec<String>,
+    /// The name of one of the task's actions, whose command is run in place of that.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub action: Option<String>,
     pub terminal: Option<Terminal>,
 }
 

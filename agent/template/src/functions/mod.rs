@@ -16,6 +16,7 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 
 pub use self::lookups::Lookups;
+pub use self::sockaddr::expand_sockaddr;
 use crate::arguments::Rest;
 use crate::fault::{Fault, Result};
 use crate::table::Table;

@@ -15,7 +15,16 @@ use crate::fault::{Fault, Result};
 use crate::value::{Value, typed_list};
 
 pub(super) fn add(table: &mut Table) {
-    table.add("sockaddr", |pipeline: String| evaluate(&format!("{{{{ {pipeline} }}}}"), Address::all()?));
+    table.add("sockaddr", |pipeline: String| {
+        evaluate(&format!("{{{{ {pipeline} }}}}"), Address::all()?)
+            .map_err(|fault| Fault::from(format!("was given a pipeline in which {}", fault.message)))
+    });
+}
+
+/// Expands a go-sockaddr template, such as `{{ GetPrivateIP }}`, with this machine's addresses.
+pub fn expand_sockaddr(template: &str) -> std::result::Result<String, String> {
+    let text = Address::all().and_then(|all| evaluate(template, all)).map_err(|fault| fault.message)?;
+    Ok(String::from_utf8_lossy(&text).into_owned())
 }
 
 fn evaluate(template: &str, all: Vec<Address>) -> Result<Vec<u8>> {
@@ -26,7 +35,6 @@ fn evaluate(template: &str, all: Vec<Address>) -> Result<Vec<u8>> {
     let run = |parsed| Evaluator { parsed: &parsed, functions: &functions, fails_on_missing_key: true }.run();
     crate::syntax::parse(template, ("", ""), &|name| functions.names().any(|known| known == name))
         .and_then(run)
-        .map_err(|fault| format!("was given a pipeline in which {}", fault.message).into())
 }
 
 fn list(addresses: impl IntoIterator<Item = Address>) -> Value {

@@ -6,7 +6,10 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use taskward_runtime::metrics::METRICS;
+use tracing::{Level, Metadata};
 use tracing_subscriber::fmt::MakeWriter;
+
+use super::outputs::Outputs;
 
 /// Lines that would exceed this are dropped, and counted.
 const MAX_BYTES: usize = 1 << 20;
@@ -16,16 +19,16 @@ pub struct LogQueue(Arc<(Mutex<Backlog>, Condvar)>);
 
 #[derive(Default)]
 struct Backlog {
-    lines: VecDeque<Vec<u8>>,
+    lines: VecDeque<(Level, Vec<u8>)>,
     /// Includes the line being written.
     bytes: usize,
 }
 
 impl LogQueue {
-    pub fn start() -> io::Result<Self> {
+    pub(super) fn start(outputs: Outputs) -> io::Result<Self> {
         let queue = Self::default();
         let writer = queue.clone();
-        std::thread::Builder::new().name("log".into()).spawn(move || writer.write_for_ever())?;
+        std::thread::Builder::new().name("log".into()).spawn(move || writer.write_for_ever(outputs))?;
         Ok(queue)
     }
 
@@ -40,27 +43,32 @@ impl LogQueue {
         self.0.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn write_for_ever(&self) {
+    fn write_for_ever(&self, mut outputs: Outputs) {
         loop {
             let backlog = self.0.1.wait_while(self.backlog(), |backlog| backlog.lines.is_empty());
-            let line = backlog.unwrap_or_else(PoisonError::into_inner).lines.pop_front().unwrap_or_default();
-            // There is nowhere left to report that the log cannot be written.
-            let _ = io::stderr().write_all(&line);
+            let Some((level, line)) = backlog.unwrap_or_else(PoisonError::into_inner).lines.pop_front()
+            else {
+                continue;
+            };
+            outputs.write(level, &line);
             self.backlog().bytes -= line.len();
             self.0.1.notify_all();
         }
     }
 }
 
-impl Write for &LogQueue {
+/// Takes the lines of one level.
+pub struct Writer<'a>(&'a LogQueue, Level);
+
+impl Write for Writer<'_> {
     fn write(&mut self, line: &[u8]) -> io::Result<usize> {
-        let mut backlog = self.backlog();
+        let mut backlog = self.0.backlog();
         if backlog.bytes + line.len() > MAX_BYTES {
             METRICS.own_lines_dropped.inc();
         } else {
             backlog.bytes += line.len();
-            backlog.lines.push_back(line.to_vec());
-            self.0.1.notify_all();
+            backlog.lines.push_back((self.1, line.to_vec()));
+            self.0.0.1.notify_all();
         }
         Ok(line.len())
     }
@@ -71,9 +79,13 @@ impl Write for &LogQueue {
 }
 
 impl<'a> MakeWriter<'a> for LogQueue {
-    type Writer = &'a Self;
+    type Writer = Writer<'a>;
 
     fn make_writer(&'a self) -> Self::Writer {
-        self
+        Writer(self, Level::INFO)
+    }
+
+    fn make_writer_for(&'a self, event: &Metadata<'_>) -> Self::Writer {
+        Writer(self, *event.level())
     }
 }

@@ -52,7 +52,5 @@ impl Driver for Echo {
 }
 
 fn main() -> ExitCode {
-    taskward::main(|host, reporter| {
-        [taskward::built_in_drivers(host, reporter), vec![Arc::new(Echo)]].concat()
-    })
+    taskward::main(|host, reporter| [taskward::drivers(host, reporter), vec![Arc::new(Echo)]].concat())
 }

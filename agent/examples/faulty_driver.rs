@@ -42,7 +42,5 @@ impl Driver for Faulty {
 }
 
 fn main() -> ExitCode {
-    taskward::main(|host, reporter| {
-        [taskward::built_in_drivers(host, reporter), vec![Arc::new(Faulty)]].concat()
-    })
+    taskward::main(|host, reporter| [taskward::drivers(host, reporter), vec![Arc::new(Faulty)]].concat())
 }

@@ -1,5 +1,5 @@
 //! The `taskward` binary.
 
 fn main() -> std::process::ExitCode {
-    taskward::main(taskward::built_in_drivers)
+    taskward::main(taskward::drivers)
 }

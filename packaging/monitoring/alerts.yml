@@ -104,7 +104,7 @@ groups:
         annotations:
           summary: "A task has waited over 5 minutes for its group's network. Look for a CNI plugin that hangs."
       - alert: TaskwardLongOutsideWait
-        expr: taskward_oldest_wait_seconds{reason=~"port|servers|artifact|supply|engine|image|stop|shortage"} > 900
+        expr: taskward_oldest_wait_seconds{reason=~"port|servers|artifact|supply|engine|image|stop|shortage|volume"} > 900
         labels: {severity: warning}
         annotations:
           summary: "A task has waited over 15 minutes for something outside. `taskward why` says what."

@@ -56,7 +56,7 @@ fn one(id: RunId, cgroup_id: u64, context: &mut Context) -> Result<Run> {
         (Some(None), ..) => run.finish(exit::now(Outcome::NeverRan), context),
         (_, Some(_), _) if run.record.settled => Phase::Ended,
         (_, Some(end), _) => finish_unheld(&mut run, end, context),
-        (_, None, None) if run.record.reserved => Phase::Reserved,
+        (_, None, _) if run.record.reserved && run.record.external_cgroup.is_none() => Phase::Reserved,
         (_, None, Some(main)) if main.pid_namespace == context.pid_namespace => {
             let found = main.find()?;
             let is_dead = found.as_ref().is_none_or(|main| main.wait_for_exit(Duration::ZERO));

@@ -89,6 +89,16 @@ paths! {
     artifact_cache = "records/artifacts";
     /// Where artifacts are unpacked, by a user that is not root.
     fetches = "fetch";
+    /// A directory for each driver plugin: how to reach its process, and the runs that it has.
+    plugins = "run/plugins-v1";
+    /// What each driver plugin last said of itself.
+    plugin_descriptions = "records/plugins-v1";
+    /// The output of `java -version` and its like.
+    program_versions = "records/versions-v1";
+    /// The sockets of CSI plugins, and the places where they mount volumes.
+    csi = "csi";
+    /// A file for each CSI volume that an allocation may have claimed.
+    csi_claims = "records/csi-claims-v1";
 }
 
 impl Layout {

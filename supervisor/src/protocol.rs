@@ -96,12 +96,14 @@ impl RunId {
 pub enum Request {
     /// Starts a run. If the run already exists, its state is only reported.
     Start(RunId, Box<Launch>),
-    /// Makes a run whose process someone else will start. `Attach` or `Abandon` follows.
-    Reserve(RunId, Tag, Limits),
+    /// Makes a run whose process someone else will start. `Attach` or `Abandon` follows. With logs, the task
+    /// also gets pipes for that process to write to.
+    Reserve(RunId, Tag, Limits, Option<LogSpec>),
     Attach(RunId, ExternalProcess),
     /// Ends a reserved run that has no process.
     Abandon(RunId, Outcome),
-    /// Signals the main process, once, and kills the cgroup after the timeout.
+    /// Signals the main process, once, and kills the cgroup after the timeout. The signal is 0 if the agent asks the
+    /// task to stop in another way.
     Stop {
         run: RunId,
         signal: i32,
@@ -154,6 +156,8 @@ pub struct Sandbox {
     pub capabilities: u64,
     /// The host has a file at the program's path. This only helps to explain why the sandbox has none.
     pub host_has_program: bool,
+    /// The task gets `/dev/kvm`.
+    pub has_kvm: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -170,8 +174,8 @@ pub struct Bind {
 pub struct ExternalProcess {
     pub started: Started,
     /// Part of the name of the process's cgroup. It proves that the pid has not been reused, and that the cgroup holds
-    /// nothing else.
-    pub proof: String,
+    /// nothing else. Without it the process cannot be watched, and the run lasts until it is abandoned.
+    pub proof: Option<String>,
     /// If set, this overrides the signal in a stop request.
     pub stop_signal: Option<i32>,
 }

@@ -267,3 +267,13 @@ fn a_call_about_another_nodes_allocation_goes_through_the_servers() {
         "Uptime"
     );
 }
+
+#[test]
+fn the_node_shows_the_servers_addresses_its_host_networks_and_the_jobs_statuses() {
+    let cluster = need!(Cluster::start("client {\nhost_network \"own\" { cidr = \"127.0.0.0/8\" }\n}"));
+    cluster.register(Job::service("web", crate::idle()));
+
+    assert_mentions!(cluster.nomad_at_node(&["server", "members"]).success(), "127.0.0.1", "true");
+    assert_eq!(cluster.await_node(&cluster, "ready")["HostNetworks"]["own"]["CIDR"], "127.0.0.0/8");
+    assert_mentions!(cluster.http("GET", "/v1/jobs/statuses").1, r#""ID":"web""#);
+}

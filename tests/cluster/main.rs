@@ -3,6 +3,7 @@
 mod access;
 mod calls;
 mod clouds;
+mod csi;
 mod disks;
 mod drivers;
 mod faults;

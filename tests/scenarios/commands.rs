@@ -74,10 +74,7 @@ fn place(file: &str, text: &str) -> String {
 fn a_feature_we_lack_is_refused_by_run_and_a_warning_in_validate_with_its_name_and_line() {
     let node = need!(Node::start(""));
     let with = |hcl| Job::batch("lacking", Task::shell("true").with(hcl)).to_string();
-    let qemu = "job \"lacking\" {\ngroup \"g\" {\ntask \"t\" {\ndriver = \"qemu\"\n\
-                  config { image_path = \"disk\" }\n}\n}\n}\n";
     for (feature, job) in [
-        ("qemu", qemu.to_owned()),
         ("device", with("resources {\ndevice \"gpu\" {}\n}")),
         ("gcs", with("artifact {\nsource = \"gcs::x\"\n}")),
     ] {

@@ -100,3 +100,13 @@ fn doctor_lists_all_that_would_stop_the_agent() {
         "nonesuch"
     );
 }
+
+#[test]
+fn sighup_applies_a_new_log_level() {
+    let node = need!(Node::start("log_level = \"error\""));
+    node.configure("log_level = \"info\"");
+
+    node.agent().signal(taskward_tests::Signal::SIGHUP);
+
+    node.await_log("SIGHUP reloads only");
+}

@@ -147,7 +147,7 @@ impl<'a> Engine<'a> {
     }
 }
 
-fn pack(root: &Path, archive: &Path) {
+pub(crate) fn pack(root: &Path, archive: &Path) {
     let output = |command: &mut Command| {
         let output = command.output().expect("run a program");
         assert!(output.status.success(), "{command:?}: {output:?}");

@@ -132,6 +132,7 @@ pub enum Driver {
     RawExec,
     Exec,
     Docker,
+    Named(&'static str),
 }
 
 impl Display for Driver {
@@ -140,6 +141,7 @@ impl Display for Driver {
             Self::RawExec => "raw_exec",
             Self::Exec => "exec",
             Self::Docker => "docker",
+            Self::Named(name) => name,
         })
     }
 }
@@ -173,6 +175,16 @@ impl Task {
             driver: Driver::Docker,
             name: "main".into(),
             config: format!("image = {image:?}\n"),
+            body: String::new(),
+        }
+    }
+
+    /// A task of another driver, with this in its `config`.
+    pub fn of(driver: &'static str, config: &str) -> Self {
+        Self {
+            driver: Driver::Named(driver),
+            name: "main".into(),
+            config: format!("{config}\n"),
             body: String::new(),
         }
     }

@@ -9,6 +9,7 @@
 //! | `TASKWARD_BIN`, `TASKWARD_WORKLOAD` | The executables, if not those that Cargo built |
 //! | `TASKWARD_NOMAD`, `TASKWARD_NOMAD_OLD` | The two releases of Nomad that a [`Cluster`] runs |
 //! | `TASKWARD_CONSUL`, `_VAULT`, `_NGINX`, `_TRAEFIK`, `_PROMETHEUS`, `_PROMTOOL`, `_SSHD` | Those programs |
+//! | `TASKWARD_PODMAN_DRIVER` | `nomad-driver-podman` |
 //! | `TASKWARD_REGISTRY` | `docker-registry`, if not on the path |
 //! | `TASKWARD_TEST_PATIENCE` | Multiplies every deadline |
 //! | `CI` | A test that cannot run here fails |
@@ -24,6 +25,8 @@ mod http;
 mod job;
 mod namespace;
 mod node;
+mod plugins;
+mod podman;
 mod process;
 mod proxy;
 mod puppet;
@@ -51,6 +54,8 @@ pub use job::{Driver, Job, Task};
 pub use namespace::{add_address, ipv6, set_ephemeral_ports};
 pub use nix::sys::signal::Signal;
 pub use node::{Node, limited, mounts_under};
+pub use plugins::TestPlugin;
+pub use podman::Podman;
 pub use process::{Outcome, Process, Running};
 pub use proxy::Proxy;
 pub use puppet::Puppet;
@@ -158,4 +163,13 @@ pub fn write_executable(path: impl AsRef<Path>, text: &str) {
 /// Whether this runs in a guest of `cargo xtask vm`.
 pub fn is_guest() -> bool {
     std::env::var_os("TASKWARD_GUEST").is_some()
+}
+
+/// A chaos scenario's number of kills, and its seed. A long run gives it one in `share` of its kills.
+pub fn chaos_settings(share: u64, usual_kills: u64) -> (u64, u64) {
+    let setting = |name| std::env::var(name).ok().map(|text| text.parse::<u64>().expect(name));
+    let kills = setting("TASKWARD_CHAOS_KILLS").unwrap_or(usual_kills * share);
+    let seed = setting("TASKWARD_CHAOS_SEED").unwrap_or_else(|| fastrand::u32(..).into());
+    eprintln!("chaos: seed {seed}; `cargo xtask chaos --kills {kills} --seed {seed}` repeats it");
+    (kills.div_ceil(share), seed)
 }

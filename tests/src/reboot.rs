@@ -20,14 +20,20 @@ impl Node {
         mounts_under(&self.data_dir()).iter().rev().for_each(|point| unmount(point));
     }
 
+    /// Lets mounts in the data directory pass between mount namespaces, as systemd does for the whole machine.
+    #[track_caller]
+    pub fn share_data_dir(&self) {
+        bind_mount(&self.data_dir(), &self.data_dir()).expect("mount the data directory");
+        mount(NONE, &self.data_dir(), NONE, MsFlags::MS_SHARED, NONE).expect("share the data directory");
+    }
+
     /// Starts an agent that reads another boot id.
     #[track_caller]
     pub fn boot(&self) {
         let boot_id = self.fresh_path("id");
         write(&boot_id, &format!("{:032x}\n", fastrand::u128(..)));
         // The agent gets a mount namespace of its own, and the Engine must see what it mounts.
-        bind_mount(&self.data_dir(), &self.data_dir()).expect("mount the data directory");
-        mount(NONE, &self.data_dir(), NONE, MsFlags::MS_SHARED, NONE).expect("share the data directory");
+        self.share_data_dir();
         let replace_boot_id = move || {
             unshare(CloneFlags::CLONE_NEWNS)?;
             mount(NONE, "/proc", NONE, MsFlags::MS_PRIVATE | MsFlags::MS_REC, NONE)?;

@@ -1,15 +1,12 @@
-//! The chaos scenario, at length.
-
-use std::process::Command;
+//! The chaos scenarios, at length.
 
 use anyhow::Result;
 
-use crate::executables::Executables;
-use crate::{docker, host};
+use crate::{host, test};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// How often to SIGKILL the agent or the supervisor
+    /// How often to SIGKILL the agent or the supervisor. The scenarios with plugins, which are slower, get a tenth
     #[arg(long, value_name = "N", default_value_t = 1000, value_parser = clap::value_parser!(u64).range(1..))]
     kills: u64,
     /// Repeat the choices of an earlier run [default: random]
@@ -18,15 +15,7 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    host::require_root("the scenario makes cgroups and loads BPF programs")?;
-    docker::ensure_engine()?;
-    let executables = Executables::build()?;
-    let mut scenarios = Command::new(&executables.scenarios);
-    scenarios.args(["chaos::", "--nocapture"]).env("TASKWARD_CHAOS_KILLS", args.kills.to_string());
-    scenarios.env("TASKWARD_BIN", &executables.taskward).env("TASKWARD_WORKLOAD", &executables.workload);
-    if let Some(seed) = args.seed {
-        scenarios.env("TASKWARD_CHAOS_SEED", seed.to_string());
-    }
-    // With `CI` set, a test that cannot run fails instead of being skipped.
-    host::run(scenarios.env("CI", "true"))
+    let mut scenarios = test::chaos()?;
+    scenarios.env("TASKWARD_CHAOS_KILLS", args.kills.to_string());
+    host::run(scenarios.envs(args.seed.map(|seed| ("TASKWARD_CHAOS_SEED", seed.to_string()))))
 }

@@ -51,6 +51,21 @@ pub fn differential() -> Result<Command> {
     Ok(tests)
 }
 
+/// A Cargo that runs the chaos scenarios, and shows what they print.
+pub fn chaos() -> Result<Command> {
+    let mut tests = prepare(|| install(true))?;
+    tests.args(CARGO_TEST).args([
+        "--test",
+        "scenarios",
+        "--test",
+        "cluster",
+        "--",
+        "--nocapture",
+        "whatever_is_killed",
+    ]);
+    Ok(tests)
+}
+
 fn run_all() -> Result<()> {
     eprintln!(
         "==> Unit tests and scenarios, on this kernel, against Docker, Nomad, Consul, Vault and Prometheus"
@@ -110,6 +125,8 @@ fn install(is_for_cluster_only: bool) -> Result<Command> {
         tests.env(variable(name), conda::ensure(name, version)?);
     }
     host::apt_install(&["bzip2", "chromium", "curl", "git", "openssl", "xz-utils", "zstd"])?;
+    tests.env("TASKWARD_PODMAN_DRIVER", docker::ensure_podman()?);
+    host::apt_install(&["default-jre-headless", "qemu-system-x86"])?;
     docker::ensure_engine()?;
     tests.env("TASKWARD_REGISTRY", host::unpacked("docker-registry")?.join("usr/bin/docker-registry"));
     for name in ["prometheus", "promtool"] {

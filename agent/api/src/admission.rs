@@ -58,8 +58,16 @@ pub fn check(node: &Operations, job: &Job, source: &Value) -> Vec<Finding> {
             };
             let place = format!("{place}/Tasks/{number}");
             match node.drivers.of(task).and_then(|driver| driver.admit(task)) {
-                // An unknown driver was already refused when the job was read.
-                Ok(()) | Err(StartError::UnknownDriver(_) | StartError::LostJob) => {}
+                // A task with no driver was refused when the job was read.
+                Ok(()) | Err(StartError::LostJob) => {}
+                Err(error @ StartError::UnknownDriver(_)) => {
+                    let names: Vec<&str> = node.drivers.all().iter().map(|driver| driver.name()).collect();
+                    let help = format!(
+                        "it has {}; a plugin needs its file in `plugin_dir`, and a `plugin` block",
+                        names.join(", ")
+                    );
+                    refuse(format!("{place}/Driver"), error.to_string(), &help)
+                }
                 Err(error @ StartError::Disabled(_)) => refuse(
                     format!("{place}/Driver"),
                     error.to_string(),
@@ -87,6 +95,13 @@ pub fn check(node: &Operations, job: &Job, source: &Value) -> Vec<Finding> {
                     "remove the block, or its name",
                 );
             }
+            if task.csi_plugin.is_some() {
+                refuse(
+                    format!("{place}/CSIPluginConfig"),
+                    "a CSI plugin needs Nomad's servers".into(),
+                    "run it in a cluster",
+                );
+            }
             warnings.extend(task.warn_of_kill_timeout(config.client.max_kill_timeout, &place));
             let asked = task.resources.declared;
             let needs = [
@@ -110,7 +125,15 @@ pub fn check(node: &Operations, job: &Job, source: &Value) -> Vec<Finding> {
         }
         for (name, volume) in &group.volumes {
             let mut indexes = 0..if volume.per_alloc { group.count } else { 1 };
-            if let Some(error) = indexes.find_map(|index| host_volume(host, Some(group), index, name).err()) {
+            if volume.csi.is_some() {
+                refuse(
+                    format!("{place}/Volumes/{name}"),
+                    "a CSI volume needs Nomad's servers".into(),
+                    "use a host volume",
+                );
+            } else if let Some(error) =
+                indexes.find_map(|index| host_volume(host, Some(group), index, name).err())
+            {
                 refuse(
                     format!("{place}/Volumes/{name}"),
                     error.to_string(),

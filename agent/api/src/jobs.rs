@@ -116,17 +116,18 @@ pub async fn submit(
     Extension(scope): Extension<Scope>,
     body: Bytes,
 ) -> Result<Json<Accepted>> {
-    let node = api.clone();
     // A large job takes long enough to read that it would delay others.
-    let read = PARSING.run(move || -> Result<_> {
-        let source = parse(&body, &scope)?;
-        let (job, mut findings) = Job::read_with_drivers(&source, &node.drivers.names());
+    let read = PARSING.run(move || parse(&body, &scope).map(|source| (Job::read(&source), source)));
+    let ((job, mut findings), source) = read.await.map_err(Error::internal)??;
+    api.drivers.detect_for(&job).await;
+    let node = api.clone();
+    let check = PARSING.run(move || {
         findings.extend(taskward_hooks::precheck::check(&job, &source));
         findings.extend(admission::check(&node, &job, &source));
         job.precompute(&node.host.node().facts, clock::now().wall);
-        Ok((source, job, findings))
+        (source, job, findings)
     });
-    let (source, job, findings) = read.await.map_err(Error::internal)??;
+    let (source, job, findings) = check.await.map_err(Error::internal)?;
     if let Some(Path(id)) = id.filter(|id| id.0 != job.key.id.0) {
         return Err(Error::invalid(format!(
             "the path names the job {id:?}, and the body {:?}",

@@ -10,6 +10,7 @@ use anyhow::Result;
 use taskward_model::environment;
 use taskward_model::ports::{Endpoint, HostNetwork, Protocol};
 use taskward_nomad::Time;
+use taskward_nomad::messages::node;
 use taskward_nomad::messages::node::{
     Address, Cpu, Disk, Driver, HostVolume, Memory, Network, Node, NodeNetwork, Reserved, Resources,
 };
@@ -34,6 +35,7 @@ pub async fn settle(member: &Member) {
     let operations = &member.operations;
     let is_pending = || {
         !*operations.hooks.is_fingerprinted.borrow()
+            || operations.hooks.csi.plugins.is_pending()
             || operations
                 .drivers
                 .all()
@@ -115,7 +117,8 @@ impl<'a> Fingerprint<'a> {
                 .filter_map(|(name, value)| Some((name.strip_prefix(prefix)?.into(), value.clone())))
                 .collect()
         };
-        let client = &host.config.client;
+        let (client, [csi_controllers, csi_nodes]) =
+            (&host.config.client, member.operations.hooks.csi.plugins.reports());
         Ok(Node {
             id: self.member.identity.node_id.clone(),
             secret_id: self.member.identity.secret.clone(),
@@ -131,6 +134,10 @@ impl<'a> Fingerprint<'a> {
             meta: family("meta."),
             drivers,
             host_volumes,
+            host_networks: client.host_networks.iter().map(host_network).collect(),
+            links: links(&node),
+            csi_controllers,
+            csi_nodes,
             http_address: host.http_address().unwrap_or_default(),
             tls_enabled: host.config.https().is_some(),
             node_max_allocs: host.config.cluster().and_then(|cluster| cluster.max_allocs).unwrap_or(0),
@@ -172,6 +179,31 @@ impl<'a> Fingerprint<'a> {
         let (healthy, health_description) = (problem.is_none(), problem.unwrap_or_else(|| "Healthy".into()));
         (name.to_string(), Driver { detected, healthy, health_description, update_time: since.1 })
     }
+}
+
+fn host_network((name, network): (&String, &taskward_config::HostNetwork)) -> (String, node::HostNetwork) {
+    let described = node::HostNetwork {
+        name: name.clone(),
+        cidr: network.cidr.map(|cidr| cidr.to_string()).unwrap_or_default(),
+        interface: network.interface.clone().unwrap_or_default(),
+        reserved_ports: ranges(
+            (1..=u16::MAX).filter(|&port| network.reserved_ports.contains(port)).collect(),
+        ),
+    };
+    (name.clone(), described)
+}
+
+fn links(node: &environment::Node) -> BTreeMap<&'static str, String> {
+    let all: [(_, &[&str]); 4] = [
+        ("consul", &["consul.datacenter", "unique.consul.name"]),
+        ("aws.ec2", &["platform.aws.placement.availability-zone", "unique.platform.aws.instance-id"]),
+        ("azure", &["unique.platform.azure.id"]),
+        ("gce", &["unique.platform.gce.id"]),
+    ];
+    let parts = |names: &[&str]| {
+        names.iter().map(|name| node.facts.get(&format!("attr.{name}")).cloned()).collect::<Option<Vec<_>>>()
+    };
+    all.into_iter().filter_map(|(system, names)| Some((system, parts(names)?.join(".")))).collect()
 }
 
 fn resources(host: &Host, modes: &[String], held: &[Endpoint], assigned: &BTreeSet<u16>) -> Resources {

@@ -74,6 +74,22 @@ impl Setting<Value> {
     }
 }
 
+fn json(value: Value) -> serde_json::Value {
+    match value {
+        Value::Scalar(text) => text.into(),
+        Value::List(items) => items.into_iter().map(json).collect(),
+        Value::Object(entries) => {
+            let mut named = BTreeMap::<String, Vec<serde_json::Value>>::new();
+            entries.into_iter().for_each(|entry| named.entry(entry.key).or_default().push(json(entry.value)));
+            let member = |(key, mut all): (String, Vec<serde_json::Value>)| {
+                let are_blocks = all.len() > 1 && all.iter().all(serde_json::Value::is_object);
+                (key, if are_blocks { all.into() } else { all.pop().unwrap_or_default() })
+            };
+            named.into_iter().map(member).collect()
+        }
+    }
+}
+
 fn scalar(value: Value) -> Option<String> {
     match value {
         Value::Scalar(text) => Some(text),
@@ -263,6 +279,11 @@ impl Block {
     pub fn into_pairs(mut self) -> impl Iterator<Item = (String, Setting<Value>)> {
         let entries = std::mem::take(&mut self.entries);
         entries.into_iter().map(move |entry| (entry.key.clone(), self.setting(entry)))
+    }
+
+    /// The whole block, in the shape that HCL's JSON form has. A name that is repeated becomes a list.
+    pub fn into_json(self) -> serde_json::Value {
+        json(Value::Object(self.entries))
     }
 
     /// Drops settings that would change nothing here: those of servers, and those that ask for what we always do.

@@ -8,7 +8,8 @@ use std::time::Duration;
 use taskward_model::job::DriverName;
 
 use crate::{
-    ArtifactLimits, Consul, Discovery, Docker, Exec, Http, LogFile, Ranges, RawExec, Telemetry, Tls, Vault,
+    ArtifactLimits, Consul, Discovery, Docker, Exec, Http, LogFile, Plugins, Qemu, Ranges, RawExec,
+    Telemetry, Tls, Vault,
 };
 
 const DEFAULT_CHROOT: [&str; 9] =
@@ -58,6 +59,10 @@ pub struct Config {
     pub raw_exec: RawExec,
     pub exec: Exec,
     pub docker: Docker,
+    /// The `java` driver has the settings of `exec`.
+    pub java: Exec,
+    pub qemu: Qemu,
+    pub plugins: Plugins,
     pub consul: Consul,
     /// `None` unless Vault is enabled.
     pub vault: Option<Vault>,
@@ -252,6 +257,8 @@ impl Config {
             DriverName::RawExec => self.raw_exec.enabled,
             DriverName::Exec => self.exec.enabled,
             DriverName::Docker => self.docker.enabled,
+            DriverName::Java => self.java.enabled,
+            DriverName::Qemu => self.qemu.enabled,
         }
     }
 
@@ -296,6 +303,9 @@ impl Default for Config {
             raw_exec: RawExec::default(),
             exec: Exec::default(),
             docker: Docker::default(),
+            java: Exec::default(),
+            qemu: Qemu::default(),
+            plugins: Plugins::default(),
             consul: Consul::default(),
             vault: None,
             artifacts: ArtifactLimits::default(),

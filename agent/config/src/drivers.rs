@@ -1,7 +1,7 @@
 //! The drivers' settings, and their defaults.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use taskward_model::job::Capabilities;
@@ -102,5 +102,57 @@ impl Default for Docker {
             logging: None,
             collects_logs: true,
         }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Qemu {
+    pub enabled: bool,
+    /// The host's directories in which a task's image may be.
+    pub image_paths: Vec<PathBuf>,
+    /// The flags that a task's `args` may have. An empty list allows all.
+    pub args_allowlist: Vec<String>,
+    /// An empty list allows all.
+    pub emulators_allowlist: Vec<String>,
+}
+
+impl Default for Qemu {
+    fn default() -> Self {
+        Self {
+            enabled: true,
+            image_paths: Vec::new(),
+            args_allowlist: Vec::new(),
+            emulators_allowlist: Vec::new(),
+        }
+    }
+}
+
+/// The task drivers that are programs of their own.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Plugins {
+    /// Where they are, if not in `<data_dir>/plugins`.
+    pub directory: Option<PathBuf>,
+    /// By the name of each one's file. As in Nomad, a file that has no `plugin` block is not run.
+    pub configured: BTreeMap<String, Plugin>,
+    /// `driver.allowlist` and `driver.denylist`.
+    pub allowed: Vec<String>,
+    pub denied: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Plugin {
+    pub args: Vec<String>,
+    /// Every single value in it is text, since only the plugin's schema has their types.
+    pub config: serde_json::Value,
+}
+
+impl Plugins {
+    pub fn directory(&self, data_dir: &Path) -> PathBuf {
+        self.directory.clone().unwrap_or_else(|| data_dir.join("plugins"))
+    }
+
+    pub fn allows(&self, driver: &str) -> bool {
+        let names_it = |list: &[String]| list.iter().any(|name| name == driver);
+        (self.allowed.is_empty() || names_it(&self.allowed)) && !names_it(&self.denied)
     }
 }

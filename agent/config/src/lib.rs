@@ -24,7 +24,7 @@ use std::path::PathBuf;
 pub use config::{
     BpfMode, Bridge, Client, Cloud, Cluster, Config, Drain, HostNetwork, HostVolume, Mode, Taskward,
 };
-pub use drivers::{Accounts, Docker, Exec, RawExec};
+pub use drivers::{Accounts, Docker, Exec, Plugin, Plugins, Qemu, RawExec};
 pub use error::{Error, Location};
 pub use http::{Http, Tls};
 pub use join::{Discovery, server_address};

@@ -362,7 +362,7 @@ fn what_would_weaken_security_is_refused() {
         ("audit { enabled = true }", "a.hcl:1: `audit.enabled` is refused: "),
         (r#"client { network_interface = "{{ x }}" }"#, "a.hcl:1: `client.network_interface` "),
         ("acl { enable = true }", "a.hcl:1: `acl.enable` is not a known setting; did you mean `enabled`?"),
-        ("taskward { x = 1 }", "a.hcl:1: `taskward.x` is not a known setting; this block takes  "),
+        ("taskward { x = 1 }", "a.hcl:1: `taskward.x` is not a known setting; this block takes open_api, "),
         (
             r#"plugin "raw_exec" { config { denied_host_uid = "0" } }"#,
             "a.hcl:1: `plugin.raw_exec.config.denied_host_uid` is not a known setting",

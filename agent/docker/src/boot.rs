@@ -185,7 +185,7 @@ async fn describe(
     };
     Ok(ExternalProcess {
         started: Started { pid, unix_nanos: started.min(clock::unix_nanos()) },
-        proof: container.id,
+        proof: Some(container.id),
         stop_signal: of_image.and_then(signal),
     })
 }

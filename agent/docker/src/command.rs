@@ -94,7 +94,7 @@ pub async fn start(context: &DockerTask, request: Request) -> Result<(Option<Ses
             code = resize => code,
             () = exited.closed() => None,
         };
-        code.map(|code| exited.send(code as u8))
+        code.map(|code| exited.send(Ok(code as u8)))
     });
     Ok((session, Remote { exit, size }, Ends { stdin, stdout, stderr: Some(stderr), terminal: None }))
 }

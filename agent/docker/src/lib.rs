@@ -183,7 +183,7 @@ impl Driver for DockerDriver {
         pull_images(&self.task(context)).await?;
         // The Engine sets the rest on the container's own cgroup.
         let Limits { cpu_shares, group_cpu_shares, .. } = context.limits(None);
-        Ok(Prepared::Reserve(Limits { cpu_shares, group_cpu_shares, ..Limits::default() }))
+        Ok(Prepared::Reserve(Limits { cpu_shares, group_cpu_shares, ..Limits::default() }, None))
     }
 
     async fn start(

@@ -12,14 +12,13 @@ use taskward_model::environment::API_SOCKET;
 use taskward_model::ids::{AllocId, JobKey, TaskName};
 use taskward_model::lifecycle::{Alloc, Stage};
 use taskward_runtime::allocdir;
+use taskward_runtime::backoff::Backoff;
 use taskward_runtime::blocking::{AbortOnDrop, LISTENING, register};
 use taskward_runtime::budget::{Budget, Permit};
 use taskward_sys::confined::Dir;
 use tokio::io::Interest;
 use tokio::net::UnixStream;
 use tokio::sync::{SetOnce, mpsc};
-
-use crate::web::Backoff;
 
 static CONNECTIONS: LazyLock<Budget> = LazyLock::new(|| Budget::of_descriptors(1, 1024));
 

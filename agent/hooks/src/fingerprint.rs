@@ -1,7 +1,6 @@
 //! The node's attributes that describe Consul, Vault and the cloud. Servers place the jobs that need them by these.
 
 use std::fmt::Display;
-use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -61,11 +60,7 @@ async fn publish<F: Future<Output = Result<Vec<(impl Display, Option<String>)>>>
             Ok(attributes) => {
                 let facts =
                     attributes.into_iter().filter_map(|(name, value)| Some((format!("attr.{name}"), value?)));
-                let news: Vec<_> =
-                    facts.filter(|(name, value)| host.node().facts.get(name) != Some(value)).collect();
-                if !news.is_empty() {
-                    host.node.send_modify(|node| Arc::make_mut(node).facts.extend(news));
-                }
+                host.publish_facts(facts);
                 last_cause.clear();
                 poll
             }

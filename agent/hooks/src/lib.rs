@@ -6,6 +6,7 @@
 //! | Module | Concern |
 //! |---|---|
 //! | `network`, `volumes` | a group's network namespace, and the volumes that a task waits for |
+//! | `csi` | CSI plugins and their volumes |
 //! | `api_sockets`, `signing` | each task's socket for the API, and a standalone node's identities for it |
 //! | `fingerprint`, `cloud` | what Consul, Vault and a cloud say of the node |
 //! | `artifacts` | downloads |
@@ -19,6 +20,7 @@ pub mod api_sockets;
 pub mod artifacts;
 pub mod clients;
 pub mod cloud;
+pub mod csi;
 mod fingerprint;
 mod lookups;
 pub mod network;
@@ -44,6 +46,7 @@ use taskward_model::job::{HookId, Script};
 use taskward_model::lifecycle::{Alloc, Input, Wait};
 use taskward_nomad::messages::calls::CheckResult;
 use taskward_nomad::messages::workloads::Instance;
+use taskward_runtime::backoff::Backoff;
 use taskward_runtime::budget::{Budget, is_shortage};
 use taskward_runtime::context::TaskContext;
 use taskward_runtime::driver::{Drivers, Prepared};
@@ -58,6 +61,7 @@ use tokio::sync::watch;
 use self::alloc_hooks::{AllocHooks, has_hooks};
 use self::api_sockets::ApiSockets;
 use self::clients::Clients;
+use self::csi::Csi;
 use self::lookups::Lookups;
 use self::network::{Networks, Plugins};
 use self::services::Services;
@@ -65,7 +69,6 @@ use self::services::failing::FailingCheck;
 pub use self::task_hooks::templates::serve as serve_rendering;
 use self::task_hooks::{HookRunner, Sources, States};
 use self::variables::Variables;
-use self::web::Backoff;
 
 pub struct Hooks {
     host: Arc<Host>,
@@ -74,6 +77,7 @@ pub struct Hooks {
     pub clients: Arc<Clients>,
     pub variables: Arc<Variables>,
     pub networks: Networks,
+    pub csi: Arc<Csi>,
     pub api_sockets: ApiSockets,
     /// Consul, Vault and the cloud have each been asked once for the node's attributes.
     pub is_fingerprinted: watch::Sender<bool>,
@@ -107,6 +111,7 @@ impl Hooks {
         };
         let (networks, sources) = (Networks::new(plugins, &host.config.client.bridge), Arc::new(sources));
         Ok(Self {
+            csi: Csi::load(&host, &clients),
             api_sockets: ApiSockets::new(host.layout.allocs()),
             is_fingerprinted: watch::Sender::new(false),
             host,
@@ -143,6 +148,7 @@ impl Hooks {
         driver.admit(&context.task)?;
         network::ensure(&self.networks, context).await.map_err(StartError::Network)?;
         volumes::ready(context).await;
+        self.csi.ready(context).await?;
         let has_hooks = context.task.hooks().next().is_some();
         let runner = |act: &dyn Fn(&HookRunner) -> watch::Receiver<States>| {
             act(self.allocs().entry(context.alloc.state.id).or_default().runner(&self.sources, context))
@@ -171,6 +177,7 @@ impl Hooks {
     pub fn update(&self, alloc: &Alloc) -> Vec<Input> {
         let (id, layout) = (alloc.state.id, &self.host.layout);
         self.api_sockets.update(alloc);
+        self.csi.update(alloc, &self.drivers);
         let mut hooks = self.allocs().remove(&id).unwrap_or_default();
         hooks.update_tasks(alloc, &self.sources, &self.drivers);
         for (name, _) in
@@ -193,11 +200,13 @@ impl Hooks {
     pub async fn release(&self, alloc: AllocId) {
         let layout = self.host.layout.clone();
         self.drivers.all().iter().for_each(|driver| driver.release(alloc));
+        self.csi.release(alloc);
         HookState::all_of(&layout, alloc).iter().for_each(|task| revocation::queue(&layout, task));
         HookState::remove_all(&layout, alloc);
         tokio::task::spawn_blocking(move || {
             staging::clear(&layout, alloc).unwrap_or_else(|error| tracing::warn!("{error}"));
             task_hooks::forget_sources(&layout, alloc);
+            let _ = staging::remove(&taskward_runtime::csi::sockets(&layout, alloc));
         });
         network::dismantle(&self.networks, &self.host, alloc).await;
     }
@@ -205,10 +214,18 @@ impl Hooks {
     /// The allocations that [`Hooks::release`] has yet to be called for, live ones included.
     pub fn unreleased(&self) -> BTreeSet<AllocId> {
         let layout = &self.host.layout;
-        let directories =
-            [layout.staging(), layout.networks(), layout.hook_state(), layout.template_sources()];
+        let directories = [
+            layout.staging(),
+            layout.networks(),
+            layout.hook_state(),
+            layout.template_sources(),
+            layout.csi().join("sockets"),
+        ];
         let entries = directories.into_iter().flat_map(std::fs::read_dir).flatten().flatten();
-        entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
+        entries
+            .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+            .chain(self.csi.holders())
+            .collect()
     }
 
     /// Keeps Consul, the servers and the firewall up to date, for as long as the agent runs. It removes every service

@@ -10,6 +10,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use reqwest::Method;
 use serde::{Deserialize, Serialize};
+use taskward_runtime::backoff::Backoff;
 use taskward_runtime::blocking::block_on;
 use taskward_runtime::hook_state::HookState;
 use taskward_runtime::records::read_record;
@@ -19,7 +20,7 @@ use tokio::time::timeout;
 
 use crate::clients::Clients;
 use crate::vault::VaultToken;
-use crate::web::{Backoff, is_denial};
+use crate::web::is_denial;
 
 /// The names, in a task's hook state, of the tokens that it uses and of those that are to be revoked.
 pub(crate) const VAULT_TOKEN: &str = "vault-token";

@@ -4,6 +4,7 @@ use std::sync::LazyLock;
 use std::time::Duration;
 
 use taskward_model::lifecycle::Input;
+use taskward_runtime::backoff::Backoff;
 use taskward_runtime::budget::Budget;
 use taskward_runtime::context::TaskContext;
 use taskward_runtime::driver::Drivers;
@@ -12,8 +13,6 @@ use taskward_runtime::exec::{Command, Error, Slot, relay};
 use taskward_supervisor::exec::Ends;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::timeout;
-
-use crate::web::Backoff;
 
 const MAX_OUTPUT: usize = 4096;
 

@@ -11,8 +11,12 @@ const BRIEF: Duration = Duration::from_secs(1);
 
 /// Before its plugin has mounted it, a volume is an empty directory in which a task must not start afresh.
 pub async fn ready(context: &TaskContext) {
-    let requested =
-        context.task.mounts.iter().filter_map(|mount| context.alloc.group()?.volumes.get(&mount.volume));
+    let requested = context
+        .task
+        .mounts
+        .iter()
+        .filter_map(|mount| context.alloc.group()?.volumes.get(&mount.volume))
+        .filter(|volume| volume.csi.is_none());
     for name in requested.map(|volume| volume.source(context.alloc.state.index)).collect::<Vec<_>>() {
         let (mut volumes, mut is_reported) = (context.host.volumes.subscribe(), false);
         let delay = || context.host.volumes.borrow().get(&name)?.delay.clone();

@@ -299,15 +299,3 @@ impl Resolve for Alias {
 pub fn root_cause(error: reqwest::Error) -> anyhow::Error {
     anyhow::anyhow!("{}", anyhow::Error::from(error.without_url()).root_cause())
 }
-
-/// A growing delay between attempts at something that keeps failing.
-#[derive(Default)]
-pub struct Backoff(u32);
-
-impl Backoff {
-    pub async fn pause(&mut self) {
-        self.0 = (self.0 + 1).min(5);
-        tokio::time::sleep((Duration::from_millis(250) * (1 << self.0)).mul_f64(0.5 + fastrand::f64() / 2.0))
-            .await;
-    }
-}

@@ -122,6 +122,10 @@ impl Fault {
         self.0.kind == ErrorKind::Limit
     }
 
+    pub fn into_message(self) -> String {
+        self.0.message
+    }
+
     pub fn into_error(self, source: Option<&dyn Excerpts>) -> Error {
         Error { kind: self.0.kind, rendered: self.render(Level::Error, source) }
     }

@@ -21,7 +21,7 @@ use std::path::{Path, PathBuf};
 pub use diagnostic::{Error, ErrorKind, Level};
 use diagnostic::{Fault, Warnings};
 pub use duration::{DurationError, parse_duration};
-pub use hcl::evaluate_at_start;
+pub use hcl::{convert, evaluate_at_start, evaluate_literal};
 pub use limits::{MAX_BYTES, MAX_DEPTH, MAX_JSON_DEPTH};
 pub use pattern::go_regex;
 pub use schema::take_unknown_fields;

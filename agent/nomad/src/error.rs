@@ -33,9 +33,23 @@ impl Error {
         matches!(self, Self::Refused(text) if text.contains("service registration not found"))
     }
 
+    /// Whether the CSI volume that a call names does not exist.
+    pub fn is_unknown_volume(&self) -> bool {
+        matches!(self, Self::Refused(text) if text.contains("volume not found") || text.contains("no such volume"))
+    }
+
+    /// Whether a claim of a CSI volume has failed for a reason that waiting does not mend.
+    pub fn is_final_for_claim(&self) -> bool {
+        let codes =
+            ["InvalidArgument", "NotFound", "AlreadyExists", "Internal", "Unimplemented", "PermissionDenied"];
+        self.is_unknown_volume()
+            || matches!(self, Self::Refused(text) if codes.iter().any(|code| text.contains(code)))
+    }
+
     /// Servers give no codes, only text, so this module alone knows their words.
     pub fn is_denial(&self) -> bool {
-        let denials = ["Permission denied", "ACL token not found", "ACL token expired"];
+        let denials =
+            ["Permission denied", "ACL token not found", "ACL token expired", "failed to parse signed token"];
         matches!(self, Self::Refused(text) if denials.iter().any(|denial| text.contains(denial)))
     }
 

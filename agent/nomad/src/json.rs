@@ -33,6 +33,7 @@ fn shown(value: Value) -> Json {
 
 fn object(entries: Vec<(Value, Value)>) -> Json {
     let is_job = entries.iter().any(|(key, _)| key.as_str() == Some("TaskGroups"));
+    let is_member = entries.iter().any(|(key, _)| key.as_str() == Some("DelegateCur"));
     let field = |(key, value): (Value, Value)| {
         let key = key.as_str().map_or_else(|| key.to_string(), str::to_owned);
         let value = match (&*key, value.as_slice()) {
@@ -40,6 +41,9 @@ fn object(entries: Vec<(Value, Value)>) -> Json {
             (key, _) if OPAQUE.contains(&key) => to_json(value),
             ("Payload", Some(bytes)) if is_job => {
                 BASE64_STANDARD.encode(decompress(bytes).unwrap_or_default()).into()
+            }
+            ("Addr", Some(bytes)) if is_member && let Some(address) = ip_address(bytes) => {
+                address.to_string().into()
             }
             ("Nodes", Some(bytes)) => bytes.into(),
             ("Hash", Some(bytes)) => BASE64_STANDARD.encode(bytes).into(),
@@ -52,6 +56,11 @@ fn object(entries: Vec<(Value, Value)>) -> Json {
         fields.insert("Drain".into(), fields.get("DrainStrategy").is_some_and(|it| !it.is_null()).into());
     }
     fields.into()
+}
+
+fn ip_address(bytes: &[u8]) -> Option<std::net::IpAddr> {
+    let long = <[u8; 16]>::try_from(bytes).map(|octets| std::net::IpAddr::from(octets).to_canonical());
+    long.or(<[u8; 4]>::try_from(bytes).map(Into::into)).ok()
 }
 
 /// A request's arguments, as a server expects them.

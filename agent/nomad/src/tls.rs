@@ -57,7 +57,9 @@ impl TlsFiles {
     }
 
     fn key(&self) -> Result<PrivateKeyDer<'static>, TlsError> {
-        PrivateKeyDer::from_pem_file(&self.key).map_err(|error| TlsError::Read(self.key.clone(), error))
+        read_pem(&self.key)
+            .and_then(|text| PrivateKeyDer::from_pem_slice(&text))
+            .map_err(|error| TlsError::Read(self.key.clone(), error))
     }
 
     fn versions(&self) -> &'static [&'static rustls::SupportedProtocolVersion] {
@@ -122,8 +124,14 @@ impl Tls {
     }
 }
 
+fn read_pem(path: &Path) -> Result<Vec<u8>, pem::Error> {
+    let bytes = std::fs::read(path).map_err(pem::Error::Io)?;
+    Ok(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).into())
+}
+
 fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>, TlsError> {
-    let all = CertificateDer::pem_file_iter(path).and_then(Iterator::collect::<Result<Vec<_>, _>>);
+    let all =
+        read_pem(path).and_then(|text| CertificateDer::pem_slice_iter(&text).collect::<Result<Vec<_>, _>>());
     all.and_then(|all| if all.is_empty() { Err(pem::Error::NoItemsFound) } else { Ok(all) })
         .map_err(|error| TlsError::Read(path.into(), error))
 }

@@ -33,8 +33,11 @@ impl Operations {
     /// As in Nomad, an empty signal is SIGKILL.
     pub async fn signal(&self, id: AllocId, task: &str, signal: &str) -> Result<()> {
         let unknown = || Error::Invalid(format!("{signal:?} is not a signal like \"SIGHUP\""));
-        let signal =
-            if signal.is_empty() { Signal::KILL } else { Signal::named(signal).ok_or_else(unknown)? };
+        let signal = if signal.is_empty() {
+            Signal::KILL
+        } else {
+            Signal::named(signal).or(Signal::named(&format!("SIG{signal}"))).ok_or_else(unknown)?
+        };
         self.reconciler.send(Command::Signal(id, named_task(&self.alloc(id)?, task)?, signal)).await?;
         Ok(())
     }

@@ -25,7 +25,7 @@ impl Operations {
     /// The resource usage of one task, or of all running tasks if the name is empty.
     pub async fn usage(&self, id: AllocId, task: &str) -> Result<AllocUsage> {
         let alloc = self.alloc(id)?;
-        Ok(usage::of(&self.host, &alloc, named_task(&alloc, task)?).await?)
+        Ok(usage::of(&self.host, &self.drivers, &alloc, named_task(&alloc, task)?).await?)
     }
 
     pub fn checks(&self, id: AllocId, only: Option<Provider>) -> Result<BTreeMap<String, CheckResult>> {

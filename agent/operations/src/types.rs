@@ -320,6 +320,7 @@ pub enum ProblemKind {
     Stopped,
     Frozen,
     Stuck,
+    Volume,
     // The rest are the node's.
     Agent,
     Driver,

@@ -8,8 +8,9 @@ use taskward_model::ids::TaskName;
 use taskward_model::lifecycle::Alloc;
 use taskward_nomad::messages::calls::{AllocUsage, CpuUsage, MemoryUsage, TaskUsage, Usage};
 use taskward_runtime::blocking::aside;
-use taskward_runtime::clock;
+use taskward_runtime::driver::{self, Drivers};
 use taskward_runtime::host::Host;
+use taskward_runtime::{clock, naming};
 use taskward_supervisor::main_cgroup;
 use taskward_sys::cgroup::Cgroup;
 use taskward_sys::controllers::{self, Memory, Pressure};
@@ -31,6 +32,7 @@ struct Reading {
 /// The usage of the allocation's running tasks, or of only one.
 pub(crate) async fn of(
     host: &Arc<Host>,
+    drivers: &Drivers,
     alloc: &Alloc,
     only: Option<TaskName>,
 ) -> anyhow::Result<AllocUsage> {
@@ -39,10 +41,23 @@ pub(crate) async fn of(
         .tasks
         .iter()
         .filter(|(name, task)| task.is_running() && only.as_ref().is_none_or(|only| only == *name));
-    let (names, runs): (Vec<_>, Vec<_>) =
-        tasks.map(|(name, task)| (name.0.clone(), host.cgroup(alloc.state.id, name, task.run))).unzip();
+    let (names, runs): (Vec<_>, Vec<_>) = tasks
+        .clone()
+        .map(|(name, task)| (name.0.clone(), host.cgroup(alloc.state.id, name, task.run)))
+        .unzip();
     let reader = Arc::clone(host);
-    let readings = aside(move || measure(&reader, runs, MOMENT)).await?;
+    let mut readings = aside(move || measure(&reader, runs, MOMENT)).await?;
+    for ((name, task), reading) in tasks.zip(&mut readings) {
+        // A run without a process that we watch has nothing in its cgroup.
+        if task.process.is_some_and(|process| process.pid.is_none())
+            && let Some(Ok(driver)) = alloc.task(name).map(|task| drivers.of(task))
+            && let Some(driver::Usage { user_percent, system_percent, memory }) =
+                driver.usage(&naming::run(alloc.state.id, name, task.run)).await
+        {
+            (reading.user_percent, reading.system_percent, reading.memory) =
+                (user_percent, system_percent, memory);
+        }
+    }
 
     let timestamp = clock::now().wall;
     let tasks = readings.chunks(1).map(|task| TaskUsage {

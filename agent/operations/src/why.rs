@@ -113,7 +113,11 @@ impl Operations {
         });
         let bpf =
             self.host.bpf.shortfall().map(|text| problem(ProblemKind::Bpf, text, "See `taskward doctor`."));
-        Ok(agent.into_iter().chain(disk).chain(drivers).chain(bpf).collect())
+        let volumes = self.hooks.csi.slow_releases().into_iter().filter(|(id, ..)| self.alloc(*id).is_err());
+        let volumes = volumes.map(|(id, since, text)| {
+            unreleased_volume(since, format!("of allocation {}, {text}", id.short()))
+        });
+        Ok(agent.into_iter().chain(disk).chain(drivers).chain(volumes).chain(bpf).collect())
     }
 
     fn subject(
@@ -159,6 +163,12 @@ impl Operations {
                     advice: Some(advice.into()),
                 },
             );
+        }
+        for (_, since, text) in self.hooks.csi.slow_releases().into_iter().filter(|(owner, ..)| *owner == id)
+        {
+            let text =
+                if audience == Audience::Operator { text } else { "a CSI volume is not released yet".into() };
+            subject.add(None, unreleased_volume(since, text));
         }
         subject
     }
@@ -214,6 +224,11 @@ impl Subject {
     }
 }
 
+fn unreleased_volume(since: Wall, text: String) -> Problem {
+    let advice = "It is tried again by itself. See the logs of the volume's plugin, or run that here again.";
+    Problem { kind: ProblemKind::Volume, since: Some(since), text, advice: Some(advice.into()) }
+}
+
 fn examine(host: &Host, subjects: &mut [Subject], audience: Audience) {
     let runs: Vec<Cgroup> =
         subjects.iter().flat_map(|subject| &subject.runs).map(|(_, run)| run.clone()).collect();
@@ -254,9 +269,14 @@ fn is_in_trouble(alloc: &Alloc, name: &TaskName, task: &TaskState, why: &Explana
         kind => matches!(kind, EventKind::OutOfMemory(_)),
     };
     match why.wait {
-        Some(Reason::Hook | Reason::Driver | Reason::RestartDelay | Reason::Collection | Reason::Servers) => {
-            true
-        }
+        Some(
+            Reason::Hook
+            | Reason::Volume
+            | Reason::Driver
+            | Reason::RestartDelay
+            | Reason::Collection
+            | Reason::Servers,
+        ) => true,
         Some(Reason::Port) if alloc.state.obstacle.is_some() => true,
         Some(Reason::ShutdownDelay) => false,
         Some(_) => now.instant.since(why.since.instant) >= LONG_WAIT,

@@ -19,8 +19,8 @@ pub struct Settings {
     pub has_port_guard: bool,
     /// How many tasks the file descriptor limit allows, if there is a limit.
     pub room_for_tasks: Option<u64>,
-    /// The names of the drivers that start their own processes.
-    pub external_drivers: BTreeSet<String>,
+    /// The names of the drivers whose tasks the supervisor forks. Any other driver starts its own processes.
+    pub forked_drivers: BTreeSet<String>,
     pub process_name: fn(u32) -> Option<String>,
     /// The crashes of this boot's earlier agents.
     pub crashes: Vec<Crash>,

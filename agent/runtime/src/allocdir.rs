@@ -157,7 +157,8 @@ fn named_in_templates(task: &Task, owner: Owner) -> (BTreeSet<u32>, BTreeSet<u32
 /// Whether the task can switch user. If it does, the modes of its files decide what it can still read.
 fn can_change_user(task: &Task, owner: Owner) -> bool {
     let has_setuid = |change: &CapabilityChange| change.add.without(Capabilities::SETUID) != change.add;
-    owner.0 == ROOT.0 || matches!(&task.driver, DriverConfig::Exec(_, change) if has_setuid(change))
+    owner.0 == ROOT.0
+        || matches!(&task.driver, DriverConfig::Exec(_, change) | DriverConfig::Java(_, change) if has_setuid(change))
 }
 
 fn write_payload(local: Dir, path: &str, payload: &[u8], owner: Owner) -> Result<()> {

@@ -17,7 +17,7 @@ use crate::hook_state::HookState;
 use crate::host::Host;
 use crate::report::{Report, Reporter};
 use crate::resources::{host_volume, pids_limit};
-use crate::{allocdir, naming, netns};
+use crate::{allocdir, csi, naming, netns};
 
 /// A denylist cannot name every secret, so a chroot task inherits only these variables.
 const INHERITED_IN_CHROOT: [&str; 5] = ["PATH", "LANG", "LANGUAGE", "LC_*", "TZ"];
@@ -140,8 +140,9 @@ impl TaskContext {
     ) -> Environment<'a> {
         let (secrets, others): (Vec<_>, Vec<_>) =
             hooks.partition(|hook_id| matches!(hook_id, HookId::Secret(_)));
-        let [secrets, from_hooks] =
+        let [secrets, mut from_hooks] =
             [secrets, others].map(|hooks| self.hook_state().variables(hooks.into_iter()));
+        from_hooks.extend(csi::endpoint(self));
         Environment::new(
             &self.alloc,
             &self.name,
@@ -166,16 +167,20 @@ impl TaskContext {
     }
 
     /// The host's path for each of the task's mounts, and whether it is read-only.
-    pub fn volumes(&self) -> Result<Vec<(&VolumeMount, PathBuf, bool)>> {
-        let mut volumes = Vec::new();
+    pub fn volumes(&self) -> Result<Vec<(VolumeMount, PathBuf, bool)>> {
+        let (group, mut volumes) = (self.alloc.group(), csi::plugin_mounts(self));
         for mount in &self.task.mounts {
-            let (path, read_only) =
-                host_volume(&self.host, self.alloc.group(), self.alloc.state.index, &mount.volume)?;
-            volumes.push((
-                mount,
-                path.canonicalize().on("find the host volume", &path)?,
-                read_only || mount.read_only,
-            ));
+            let (path, read_only) = match group.and_then(|group| group.volumes.get(&mount.volume)) {
+                Some(volume) if volume.csi.is_some() => {
+                    (csi::published(self, &mount.volume)?, volume.read_only)
+                }
+                _ => {
+                    let (path, read_only) =
+                        host_volume(&self.host, group, self.alloc.state.index, &mount.volume)?;
+                    (path.canonicalize().on("find the host volume", &path)?, read_only)
+                }
+            };
+            volumes.push((mount.clone(), path, read_only || mount.read_only));
         }
         Ok(volumes)
     }

@@ -6,14 +6,18 @@
 //!
 //! A driver keeps nothing that it could not find again after the agent's restart.
 
+use std::collections::BTreeSet;
+use std::pin::Pin;
 use std::sync::Arc;
+use std::time::Duration;
 
 use async_trait::async_trait;
 use taskward_model::ids::{AllocId, TaskName};
-use taskward_model::job::Task;
+use taskward_model::job::{Job, Signal, Task};
 use taskward_model::lifecycle::{Alloc, Finish};
 use taskward_supervisor::exec::Ends;
-use taskward_supervisor::protocol::{Bind, ExternalProcess, Launch, Limits, RunId};
+use taskward_supervisor::protocol::{Bind, ExternalProcess, Launch, Limits, LogSpec, RunId};
+use taskward_sys::controllers::Memory;
 use tokio::sync::watch;
 
 use crate::capabilities::DriverCapabilities;
@@ -35,6 +39,9 @@ pub trait Driver: Send + Sync {
     fn fingerprint(&self) -> Fingerprint {
         Fingerprint::Healthy
     }
+
+    /// Returns once the driver has found out what it can do. A driver that no job uses may put that off until then.
+    async fn detect(&self) {}
 
     /// Runs for as long as the agent does, to keep the fingerprint current and to remove what earlier agents left.
     async fn monitor(&self) {}
@@ -59,6 +66,21 @@ pub trait Driver: Send + Sync {
     ) -> Result<Option<ExternalProcess>> {
         let message = format!("the {} driver reserved a run, and cannot start one", self.name());
         Err(StartError::Driver { message, is_retryable: false })
+    }
+
+    /// The driver's own way to ask the task to stop, if it has one. The run is killed after the timeout in any case.
+    fn stop(&self, _context: &TaskContext, _timeout: Duration) -> Option<Delivery> {
+        None
+    }
+
+    /// The driver's own way to signal the task, if it has one.
+    fn signal(&self, _context: &TaskContext, _signal: Signal) -> Option<Delivery> {
+        None
+    }
+
+    /// The resource usage of a run whose process cannot be watched.
+    async fn usage(&self, _run: &RunId) -> Option<Usage> {
+        None
     }
 
     /// Adds what the driver knows to the kernel's record of a reserved run's exit. `wanted` turns false if the driver
@@ -101,6 +123,15 @@ pub trait Driver: Send + Sync {
     }
 }
 
+/// Does nothing until it is awaited, and returns whether it has reached the task. If not, the task gets a plain signal.
+pub type Delivery = Pin<Box<dyn Future<Output = bool> + Send>>;
+
+pub struct Usage {
+    pub user_percent: f64,
+    pub system_percent: f64,
+    pub memory: Memory,
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub enum Fingerprint {
     Healthy,
@@ -116,8 +147,8 @@ pub enum Fingerprint {
 pub enum Prepared {
     /// The supervisor is to fork this.
     Launch(Box<Launch>),
-    /// The supervisor is to reserve a run with these limits. [`Driver::start`] follows.
-    Reserve(Limits),
+    /// The supervisor is to reserve a run with these limits, and pipes if it has logs. [`Driver::start`] follows.
+    Reserve(Limits, Option<LogSpec>),
 }
 
 /// Which boots a run may belong to. Run numbers can repeat after a power cut.
@@ -154,8 +185,22 @@ impl Drivers {
         &self.all
     }
 
-    pub fn names(&self) -> Vec<&str> {
-        self.all.iter().map(|driver| driver.name()).collect()
+    /// Gives the drivers that a job may need some time to find out what they can do.
+    pub async fn detect_for(&self, job: &Job) {
+        const TIME_LIMIT: Duration = Duration::from_secs(10);
+        let names: BTreeSet<&str> =
+            job.groups.iter().flat_map(|group| group.tasks.values()).map(|task| task.driver.name()).collect();
+        // A plugin's name is certain only once it has answered.
+        let has_unknown = names.iter().any(|name| self.all.iter().all(|driver| driver.name() != *name));
+        let is_needed = |driver: &&Arc<dyn Driver>| {
+            names.contains(driver.name()) || (has_unknown && driver.capabilities().is_external)
+        };
+        let detect = async {
+            for driver in self.all.iter().filter(is_needed) {
+                driver.detect().await;
+            }
+        };
+        let _ = tokio::time::timeout(TIME_LIMIT, detect).await;
     }
 
     pub fn of(&self, task: &Task) -> Result<&Arc<dyn Driver>> {

@@ -116,6 +116,16 @@ impl Host {
         Arc::clone(&self.node.borrow())
     }
 
+    /// Adds or changes facts about the node. Nobody is woken if they are all known.
+    pub fn publish_facts(&self, facts: impl IntoIterator<Item = (String, String)>) {
+        let known = self.node();
+        let news: Vec<_> =
+            facts.into_iter().filter(|(name, value)| known.facts.get(name) != Some(value)).collect();
+        if !news.is_empty() {
+            self.node.send_modify(|node| Arc::make_mut(node).facts.extend(news));
+        }
+    }
+
     /// Where other machines reach the HTTP port, if they can.
     pub fn http_address(&self) -> Option<String> {
         self.config

@@ -6,23 +6,25 @@
 //! | `host` | the machine's facts |
 //! | `context`, `report` | one run of one task, and how work on it reports back |
 //! | `allocdir`, `task_path`, `staging`, `netns`, `hook_state`, `full_disk` | a task's files |
-//! | `account`, `resources` | a task's user, limits and volumes |
+//! | `account`, `resources`, `csi` | a task's user, limits and volumes |
 //! | `exec` | a command in a running task |
 //! | `log_reader`, `kept_output`, `holder` | a task's output |
 //! | `socket_diag`, `listeners` | open sockets, and where a task listens |
 //! | `blocking`, `helper` | work that must not run on the async runtime |
 //! | `budget`, `crashes` | what keeps one job from using up the node, or from stopping the agent |
 //! | `clock`, `metrics` | the time, and what `/metrics` shows |
-//! | `naming`, `paths`, `records`, `digest` | helpers for names, paths, small files and digests |
+//! | `naming`, `paths`, `records`, `digest`, `backoff` | helpers for names, paths, small files, digests and retries |
 
 pub mod account;
 pub mod allocdir;
+pub mod backoff;
 pub mod blocking;
 pub mod budget;
 pub mod capabilities;
 pub mod clock;
 pub mod context;
 pub mod crashes;
+pub mod csi;
 pub mod digest;
 pub mod driver;
 pub mod error;

@@ -12,6 +12,8 @@ pub enum Report {
     Checked(AllocId),
     /// A driver has removed the last thing that it had of one of the allocation's tasks.
     Cleaned(AllocId),
+    /// A run that only its driver can watch has ended. The driver repeats this until the run is released.
+    Ended(RunId),
     /// A driver has found something that it made for a run, and asks whether it is still needed.
     Found {
         run: RunId,

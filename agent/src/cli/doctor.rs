@@ -158,9 +158,14 @@ pub fn run(data_dir: Option<PathBuf>, paths: &[PathBuf], json: bool) -> Result<(
     );
     let full = Layout::open(&data_dir).ok().and_then(|layout| FullDisk::find(&layout.allocs()));
     report.want("disk", disk(&data_dir, full.as_ref()), full.as_ref().map_or("", FullDisk::advice));
-    checks::all(&config, &data_dir)
-        .into_iter()
-        .for_each(|trial| report.need(trial.name, trial.result, trial.fix));
+    checks::all(&config, &data_dir).into_iter().for_each(|trial| {
+        report.add(
+            if trial.is_needed { Status::Fail } else { Status::Warn },
+            trial.name,
+            trial.result,
+            trial.fix,
+        )
+    });
     if agent.is_none() {
         if let Err(error) = takeover::check(&config, &data_dir) {
             report.need("Nomad's client", Err(error), "run `taskward preflight` while it is there");

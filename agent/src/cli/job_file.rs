@@ -52,11 +52,10 @@ impl JobFile {
             say!("{:#}", serde_json::json!({ "Job": self.parsed.job }));
         }
         let usual = taskward_config::Client::default().max_kill_timeout;
-        let cuts = self
-            .job
-            .tasks_at(&self.parsed.job)
-            .filter_map(|(place, task)| task.warn_of_kill_timeout(usual, &place));
-        self.show(&cuts.collect::<Vec<_>>(), &[])?;
+        let doubts = self.job.tasks_at(&self.parsed.job).flat_map(|(place, task)| {
+            [task.warn_of_kill_timeout(usual, &place), task.warn_of_plugin(&place)]
+        });
+        self.show(&doubts.flatten().collect::<Vec<_>>(), &[])?;
         if is_strict {
             self.check()?
         } else {

@@ -229,6 +229,9 @@ enum Command {
     /// Renders one template. The agent starts it
     #[command(hide = true)]
     Render,
+    /// Has a driver plugin start one task. The agent starts it
+    #[command(hide = true)]
+    AskPlugin { socket: PathBuf },
     /// Gets one artifact. The agent starts it
     #[command(hide = true)]
     Fetch,
@@ -284,6 +287,7 @@ fn dispatch(Cli { data_dir: given, command }: Cli, drivers: MakeDrivers) -> Resu
         Command::Stats { target, json } => block_on(stats::run(&client, &target, json)),
         Command::Var(args) => block_on(var::run(&client, args)),
         Command::Checks { target, json } => block_on(stats::checks(&client, &target, json)),
+        Command::AskPlugin { socket } => taskward_plugins::ask_to_start(socket),
         Command::Render => taskward_hooks::serve_rendering(),
         Command::Fetch => taskward_hooks::artifacts::child::serve(),
         Command::Receive => taskward_cluster::migration::serve(),

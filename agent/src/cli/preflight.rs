@@ -262,11 +262,7 @@ async fn check_work(config: &Config, data_dir: &Path, args: &Args, findings: &mu
         findings.add(Verdict::Works, &name("host volume", volume, "Name"), "it would be kept");
     }
     for volume in items(&nomad.get(&format!("/v1/volumes?type=csi&namespace=*{scope}")).await?) {
-        findings.add(
-            Verdict::Breaks,
-            &name("CSI volume", volume, "ID"),
-            "Taskward does not support CSI volumes",
-        );
+        findings.add(Verdict::Works, &name("CSI volume", volume, "ID"), "its plugin would mount it");
     }
     Ok(())
 }
@@ -296,6 +292,10 @@ fn check_job(
         found.into_iter().for_each(|it| {
             add(if it.severity == Severity::Warning { Verdict::Differs } else { Verdict::Breaks }, it.message)
         });
+        for warning in job.tasks_at(&source).filter_map(|(place, task)| task.warn_of_plugin(&place)) {
+            let is_lacking = networks.is_some() && config.plugins.configured.is_empty();
+            add(if is_lacking { Verdict::Breaks } else { Verdict::Differs }, warning.message);
+        }
         for group in &job.groups {
             for error in group.tasks.values().filter_map(|task| crate::admit(config, task).err()) {
                 if networks.is_some() || !matches!(error, StartError::Disabled(_)) {

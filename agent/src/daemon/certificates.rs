@@ -79,7 +79,9 @@ impl Certificates {
             match if is_asked { self.read_configuration().await } else { self.read_files().await } {
                 Ok(None) => {}
                 Ok(Some(Loaded { settings: None, .. })) => {
-                    tracing::warn!("SIGHUP reloads only TLS; restart the agent, which leaves tasks running")
+                    tracing::warn!(
+                        "SIGHUP reloads only TLS and `log_level`; for the rest, restart the agent, which leaves tasks running"
+                    )
                 }
                 Ok(Some(Loaded { settings, rpc, http })) => {
                     tracing::info!("reloaded the TLS settings and certificates");
@@ -112,7 +114,9 @@ impl Certificates {
     async fn read_configuration(&self) -> Result<Option<Loaded>> {
         let (paths, before, region) = (self.config_paths.clone(), self.settings.clone(), self.region.clone());
         let read = move || {
-            let after = taskward_config::load(&paths)?.config.tls;
+            let config = taskward_config::load(&paths)?.config;
+            crate::logging::reload(&config);
+            let after = config.tls;
             let [rpc, http] = [|tls: &taskward_config::Tls| tls.rpc, |tls: &taskward_config::Tls| tls.http]
                 .map(|is_on| [&before, &after].map(|tls| tls.as_ref().is_some_and(is_on)));
             ensure!(rpc != [true, false], "turning TLS off takes a restart");

@@ -16,12 +16,17 @@ pub struct Trial {
     pub name: &'static str,
     pub result: Result<String>,
     pub fix: &'static str,
+    /// The agent does not start if this fails.
+    pub is_needed: bool,
 }
 
 /// Lists only what the configuration uses.
 pub fn all(config: &Config, data_dir: &Path) -> Vec<Trial> {
     let (mut trials, client) = (Vec::new(), &config.client);
-    let mut add = |name, result, fix| trials.push(Trial { name, result, fix });
+    let mut add = |name, result, fix| {
+        let is_needed = !matches!(name, "Consul" | "Vault" | "CNI network" | "host volume" | "plugin");
+        trials.push(Trial { name, result, fix, is_needed })
+    };
     if config.tls.is_some() {
         add(
             "certificates",
@@ -57,6 +62,19 @@ pub fn all(config: &Config, data_dir: &Path) -> Vec<Trial> {
         .for_each(|result| add("host volume", result, "create it, or change its `path`"));
     for fault in custom::load(&client.bridge.cni_config_dir).1 {
         add("CNI network", Err(anyhow::Error::msg(fault)), "mend or remove the file");
+    }
+    for file in config.plugins.configured.keys().map(|file| config.plugins.directory(data_dir).join(file)) {
+        let found =
+            rustix::fs::access(&file, rustix::fs::Access::EXEC_OK).on("execute", &file).map_err(Into::into);
+        add(
+            "plugin",
+            found.map(|()| file.display().to_string()),
+            "put it in `plugin_dir`, or remove its `plugin` block",
+        );
+    }
+    if let Some(file) = config.log_file.as_ref().filter(|file| file.path.is_dir() || file.path.is_symlink()) {
+        let error = anyhow::anyhow!("{} is a directory or a link", file.path.display());
+        add("log file", Err(error), "name a file, or end a directory's name with `/`");
     }
     let log_dir = config.log_file.as_ref().and_then(|file| file.path.parent());
     for error in [Some(data_dir), client.alloc_dir.as_deref(), log_dir]
@@ -111,6 +129,8 @@ fn creatable(directory: &Path) -> Result<()> {
         .on("measure", nearest)?
         .f_flag
         .contains(rustix::fs::StatVfsMountFlags::RDONLY);
-    ensure!(!is_read_only, "{} is on a filesystem that is read-only", path.display());
+    let kind = rustix::fs::statfs(nearest).on("measure", nearest)?.f_type;
+    let is_kernels = [libc::PROC_SUPER_MAGIC, libc::SYSFS_MAGIC].contains(&kind);
+    ensure!(!is_read_only && !is_kernels, "{} is on a filesystem that is read-only", path.display());
     Ok(())
 }

@@ -42,6 +42,7 @@ pub fn run(layout: &Layout) -> Result<bool> {
         eprintln!("warning: the jobs could not be marked as stopped, so a new agent may run them: {error:#}");
     }
 
+    taskward_plugins::remove_all(layout, |warning| eprintln!("warning: {warning}"))?;
     if let Some(tree) = layout.cgroup_tree()? {
         let external = tree.descendants()?.into_iter().filter_map(|(run, _)| main_cgroup(&run));
         let controllers = Controllers::of(&tree)?;
@@ -61,11 +62,12 @@ pub fn run(layout: &Layout) -> Result<bool> {
     network::remove_all(layout)?;
     mount::detach_beneath(&layout.runtime())?;
     mount::detach_beneath(&layout.allocs())?;
+    mount::detach_beneath(&layout.csi())?;
     if mount::is_mount_point(&layout.pins()).unwrap_or(false) {
         // Unpin first, because a copy of the mount in another namespace would keep the BPF objects alive.
         taskward_ebpf::uninstall(&layout.pins())?;
     }
-    for path in [layout.pins(), layout.runtime(), layout.sockets()] {
+    for path in [layout.pins(), layout.runtime(), layout.sockets(), layout.csi()] {
         while mount::is_mount_point(&path).unwrap_or(false) {
             mount::detach(&path)?;
         }

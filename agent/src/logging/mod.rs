@@ -3,6 +3,8 @@
 mod outputs;
 mod queue;
 
+use std::sync::OnceLock;
+
 use anyhow::Result;
 use taskward_config::Config;
 use taskward_runtime::monitor::{self, Monitor};
@@ -15,6 +17,15 @@ use tracing_subscriber::util::SubscriberInitExt;
 
 use self::outputs::Outputs;
 pub use self::queue::LogQueue;
+
+type Reload = Box<dyn Fn(&Config) + Send + Sync>;
+
+static RELOAD: OnceLock<Reload> = OnceLock::new();
+
+/// Applies the configuration's `log_level`.
+pub fn reload(config: &Config) {
+    RELOAD.get().inspect(|reload| reload(config));
+}
 
 struct Watchers(&'static Monitor);
 
@@ -32,7 +43,11 @@ impl MakeWriter<'_> for Watchers {
 
 /// `usual` is the level if the configuration names none.
 pub fn start(config: &Config, usual: LevelFilter, is_in_journal: bool) -> Result<LogQueue> {
-    let level = config.log_level.as_deref().and_then(|level| level.parse().ok()).unwrap_or(usual);
+    let level_of = move |config: &Config| {
+        config.log_level.as_deref().and_then(|level| level.parse().ok()).unwrap_or(usual)
+    };
+    let (level, handle) = tracing_subscriber::reload::Layer::new(level_of(config));
+    RELOAD.get_or_init(|| Box::new(move |config| _ = handle.reload(level_of(config))));
     let queue = LogQueue::start(Outputs::open(config)?)?;
     let own = fmt::layer().with_target(false).with_writer(queue.clone());
     let own = match () {

@@ -274,8 +274,8 @@ impl Control {
     fn handle(&mut self, request: Request) -> Result<()> {
         match request {
             Request::Start(id, launch) => self.begin(id, |id, context| Run::start(id, &launch, context))?,
-            Request::Reserve(id, tag, limits) => {
-                self.begin(id, |id, context| Run::reserve(id, tag, &limits, context))?
+            Request::Reserve(id, tag, limits, logs) => {
+                self.begin(id, |id, context| Run::reserve(id, tag, &limits, logs, context))?
             }
             Request::Attach(id, process) => {
                 // The holder sent us the container's socket before the agent started the container.

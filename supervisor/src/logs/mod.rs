@@ -43,7 +43,8 @@ const HOLDER_TIMEOUT: Duration = Duration::from_secs(1);
 
 type Pipes = [Arc<OwnedFd>; 2];
 
-fn pipe_paths(pipes: &Path, task: &TaskId) -> [PathBuf; 2] {
+/// The named pipes for a task's standard output and error.
+pub fn pipe_paths(pipes: &Path, task: &TaskId) -> [PathBuf; 2] {
     Stream::BOTH.map(|stream| pipes.join(task.group.as_str()).join(format!("{}.{stream}", task.name)))
 }
 

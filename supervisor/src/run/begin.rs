@@ -8,7 +8,7 @@ use taskward_sys::{cgroup, clock};
 
 use super::{Context, Phase, Run};
 use crate::exit;
-use crate::protocol::{End, ExternalProcess, Launch, Limits, Outcome, RunId, Started, Tag};
+use crate::protocol::{End, ExternalProcess, Launch, Limits, LogSpec, Outcome, RunId, Started, Tag};
 use crate::record::{ExternalCgroup, Main, Record, RelayState};
 use crate::spawn::{self, Destination, Gate, Progress, Streams};
 
@@ -29,9 +29,18 @@ impl Run {
         Self::begin(id, record, context, |run, context| run.launch(launch, context))
     }
 
-    pub fn reserve(id: RunId, tag: Tag, limits: &Limits, context: &mut Context) -> Self {
-        Self::begin(id, Record { tag, reserved: true, ..Record::default() }, context, |run, context| {
+    pub fn reserve(
+        id: RunId,
+        tag: Tag,
+        limits: &Limits,
+        logs: Option<LogSpec>,
+        context: &mut Context,
+    ) -> Self {
+        Self::begin(id, Record { tag, logs, reserved: true, ..Record::default() }, context, |run, context| {
             run.make_room(limits, context)?;
+            if let Some(spec) = &run.record.logs {
+                context.logs.open(&run.id.task, spec, None)?;
+            }
             run.record.write(&run.cgroup)?;
             Ok(Phase::Reserved)
         })
@@ -122,10 +131,14 @@ impl Run {
     /// Attaches an external process. If it is already gone its exit is unknown, and only its driver can tell it.
     pub fn attach(&mut self, process: &ExternalProcess, context: &mut Context) {
         let Phase::Reserved = self.phase else { return };
+        let Some(proof) = &process.proof else {
+            self.name_main(process.started, context);
+            return self.save(context);
+        };
         // Open the pidfd first: if the pid is in the right cgroup afterwards, the pidfd refers to the right process.
         let main = process.started.pid.and_then(|pid| context.tolerate(Pidfd::open(pid))?);
         let external_cgroup = process.started.pid.and_then(cgroup::of_process).and_then(|path| {
-            let end = path.find(&process.proof)?;
+            let end = path.find(proof)? + proof.len();
             let end = path[end..].find('/').map_or(path.len(), |rest| end + rest);
             let cgroup = context.controllers.root().child(&path[..end]);
             Some(ExternalCgroup {

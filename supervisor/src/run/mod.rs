@@ -59,7 +59,7 @@ impl Context {
 }
 
 pub enum Phase {
-    /// The run is waiting to be told of its external process.
+    /// The run is waiting to be told of its external process, or of the end of one that cannot be watched.
     Reserved,
     /// The init of its sandbox has yet to fork the main process.
     Forking {
@@ -150,7 +150,7 @@ impl Run {
         match (&self.phase, self.record.end.clone()) {
             (Phase::Ended, Some(end)) => RunState::Ended(started, end),
             (_, Some(end)) => RunState::Emptying(started, end),
-            (Phase::Reserved, None) => RunState::Reserved,
+            (Phase::Reserved, None) if started.is_none() => RunState::Reserved,
             (Phase::Forking { .. } | Phase::Launching { .. } | Phase::Failing { .. }, None) => {
                 RunState::Starting
             }
@@ -210,7 +210,7 @@ impl Run {
     fn ask_to_stop(&mut self, signal: i32, context: &mut Context) {
         let own =
             self.record.external_cgroup.as_ref().and_then(|external_cgroup| external_cgroup.stop_signal);
-        let signal = own.unwrap_or(signal);
+        let signal = own.filter(|_| signal != 0).unwrap_or(signal);
         self.note_stop(Stop::Asked(signal as u8), context);
         self.signal(signal, context);
     }
@@ -240,8 +240,10 @@ impl Run {
             context.tolerate(context.controllers.thaw(&self.processes()));
             self.record.kill_at = Some(now + KILL_INTERVAL);
             if let Phase::Reserved = self.phase {
-                let outcome =
-                    Outcome::Unknown("it was stopped before anyone said whether it had started".into());
+                let outcome = Outcome::Unknown(match self.record.main {
+                    Some(_) => "its driver did not stop it in time".into(),
+                    None => "it was stopped before anyone said whether it had started".into(),
+                });
                 self.phase = self.finish(exit::now(outcome), context);
             }
         }

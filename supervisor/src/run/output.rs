@@ -24,8 +24,11 @@ impl Run {
 
     /// The notice for the agent, if the run has an external process whose output is not being relayed.
     pub fn detachment(&self, context: &Context) -> Option<Notice> {
-        let is_due =
-            self.record.reserved && self.record.main.is_some() && self.record.relay != RelayState::Complete;
+        // A run that was reserved with logs writes to the pipes itself.
+        let is_due = self.record.reserved
+            && self.record.logs.is_none()
+            && self.record.main.is_some()
+            && self.record.relay != RelayState::Complete;
         (is_due && context.logs.held.is_synced() && !context.logs.has_relay(&self.id)).then(|| {
             Notice::Detached { run: self.id.clone(), was_attached: self.record.relay == RelayState::Begun }
         })

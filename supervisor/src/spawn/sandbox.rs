@@ -32,6 +32,7 @@ const DEVICES: [(&CStr, u32, u32); 6] = [
     (c"/dev/urandom", 1, 9),
     (c"/dev/tty", 5, 0),
 ];
+const KVM: (&CStr, u32, u32) = (c"/dev/kvm", 10, 232);
 const LINKS: [(&CStr, &CStr); 5] = [
     (c"/dev/fd", c"/proc/self/fd"),
     (c"/dev/stdin", c"/proc/self/fd/0"),
@@ -55,6 +56,7 @@ const HIDDEN: [&CStr; 8] = [
 pub struct Root {
     directory: CString,
     binds: Vec<Graft>,
+    has_kvm: bool,
 }
 
 struct Graft {
@@ -71,6 +73,7 @@ impl Root {
     pub fn new(sandbox: &Sandbox) -> io::Result<Self> {
         Ok(Self {
             directory: c_path(&sandbox.root)?,
+            has_kvm: sandbox.has_kvm,
             binds: sandbox.binds.iter().map(Graft::new).collect::<io::Result<_>>()?,
         })
     }
@@ -86,7 +89,7 @@ impl Root {
             .during(Step::Root)?;
         let root = take(&self.directory, HARMLESS, MountPropagationFlags::PRIVATE).during(Step::Root)?;
         each(Graft::take)?;
-        let kernels = kernel_filesystems().during(Step::Root)?;
+        let kernels = kernel_filesystems(self.has_kvm).during(Step::Root)?;
 
         pivot(&root).during(Step::Root)?;
         kernels.iter().try_for_each(|(target, tree)| attach(tree, target)).during(Step::Root)?;
@@ -170,9 +173,9 @@ fn hide(path: &CStr) -> Result<()> {
 }
 
 /// Mounts a new `/dev`, `/sys` and `/proc` over the host's, and returns detached copies of them.
-fn kernel_filesystems() -> Result<[(&'static CStr, OwnedFd); 3]> {
+fn kernel_filesystems(has_kvm: bool) -> Result<[(&'static CStr, OwnedFd); 3]> {
     mount(c"tmpfs", c"/dev", c"tmpfs", MountFlags::NOSUID | MountFlags::NOEXEC, c"mode=755,size=64k")?;
-    for (path, major, minor) in DEVICES {
+    for (path, major, minor) in DEVICES.into_iter().chain(has_kvm.then_some(KVM)) {
         rustix::fs::mknodat(CWD, path, FileType::CharacterDevice, Mode::empty(), makedev(major, minor))?;
         rustix::fs::chmod(path, Mode::from_raw_mode(0o666))?;
     }

@@ -62,6 +62,25 @@ pub fn ensure(filesystem: &str, at: &Path, options: &str) -> Result<()> {
     rustix::mount::mount("taskward", at, filesystem, flags, options.as_c_str()).on("mount", what())
 }
 
+/// Makes sure that what a container mounts beneath the directory can reach the host.
+pub fn ensure_shared(directory: &Path) -> Result<()> {
+    const PATH: &str = "/proc/self/mountinfo";
+    static ONE_AT_A_TIME: std::sync::Mutex<()> = std::sync::Mutex::new(());
+    let _turn = ONE_AT_A_TIME.lock();
+    let id = rustix::fs::statx(CWD, directory, AtFlags::empty(), StatxFlags::MNT_ID)
+        .on("inspect", directory)?
+        .stx_mnt_id;
+    let mounts = std::fs::read(PATH).on("read", PATH)?;
+    let is_shared = |line: &str| line.starts_with(&format!("{id} ")) && line.contains(" shared:");
+    if String::from_utf8_lossy(&mounts).lines().any(is_shared) {
+        return Ok(());
+    }
+    if !is_mount_point(directory)? {
+        rustix::mount::mount_bind_recursive(directory, directory).on("mount", directory)?;
+    }
+    rustix::mount::mount_change(directory, MountPropagationFlags::SHARED).on("share", directory)
+}
+
 /// A copy of the mounts at and beneath an open file, attached nowhere yet. It does not allocate.
 pub fn copy_tree(
     source: impl AsFd,

@@ -12,7 +12,7 @@ use super::judge;
 
 #[test]
 fn no_run_is_doubled_or_leaked_whatever_is_killed_while_the_disk_is_full() {
-    let (kills, seed) = super::settings();
+    let (kills, seed) = taskward_tests::chaos_settings(1, 25);
     let (node, mut rng) = (need!(Node::new()), Rng::with_seed(seed));
     need!(node.use_small_disk());
     node.start_agent();

@@ -37,17 +37,8 @@ fn no_container_is_doubled_lost_stuck_or_leaked_whatever_is_killed() {
     chaos(&[Driver::Docker]);
 }
 
-/// The number of kills, and the seed.
-fn settings() -> (u64, u64) {
-    let setting = |name| std::env::var(name).ok().map(|text| text.parse::<u64>().expect(name));
-    let kills = setting("TASKWARD_CHAOS_KILLS").unwrap_or(25);
-    let seed = setting("TASKWARD_CHAOS_SEED").unwrap_or_else(|| fastrand::u32(..).into());
-    eprintln!("chaos: seed {seed}; `cargo xtask chaos --kills {kills} --seed {seed}` repeats it");
-    (kills, seed)
-}
-
 fn chaos(drivers: &'static [Driver]) {
-    let (kills, seed) = settings();
+    let (kills, seed) = taskward_tests::chaos_settings(1, 25);
     // Only the chore sets this, and then the process has only these tests.
     if std::env::var_os("TASKWARD_CHAOS_KILLS").is_some() {
         catch_interrupt();

@@ -75,12 +75,15 @@ pub async fn serve(member: Arc<Member>, acls: Option<ServerRpc>, opened: Opened)
     match timeout(TIMEOUT, opened.accept()).await {
         Ok(Ok(Incoming::Call { method, arguments, reply })) => {
             let answer = async {
-                match method.strip_prefix("HostVolume.") {
-                    // These come from the servers themselves, which have checked the user's rights and pass on no token.
-                    Some(verb) => Ok(Answer::Volume(
+                match method.split_once('.') {
+                    // These two come from the servers themselves, which have checked the user's rights and pass on no token.
+                    Some(("HostVolume", verb)) => Ok(Answer::Volume(
                         member.volumes.serve(&member.host, verb, arguments.decode()?).await?,
                     )),
-                    None => Call::new(member, acls, &arguments).await?.answer(&method).await,
+                    Some(("CSI", verb)) => {
+                        Ok(Answer::Other(member.operations.hooks.csi.serve(verb, arguments.decode()?).await?))
+                    }
+                    _ => Call::new(member, acls, &arguments).await?.answer(&method).await,
                 }
             };
             let _ = reply.send(answer.await.map_err(|error| error.to_string())).await;

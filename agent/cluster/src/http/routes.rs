@@ -226,6 +226,7 @@ static ROUTES: &[Route] = &[
     route("DELETE", "/v1/var/{Path}", "Variables.Apply", Variable),
 
     get("/v1/jobs", "Job.List", List("Jobs")).with(&[Fixed("Fields.Meta", "false"), Flag("meta", "Fields.Meta")]),
+    get("/v1/jobs/statuses", "Job.Statuses", List("Jobs")).with(&[Flag("include_children", "IncludeChildren")]),
     put("/v1/jobs", "Job.Register").giving(Registration).with(REGISTER),
     put("/v1/validate/job", "Job.Validate").giving(Registration),
     get("/v1/job/{JobID}/allocations", "Job.Allocations", List("Allocations")).with(ALL),
@@ -299,9 +300,7 @@ pub fn find(asked: &Asked) -> Result<(&'static Route, String)> {
         matching.iter().find(|(route, _)| Some(route.path) == first && [verb, "ANY"].contains(&route.verb));
     found.map(|(route, subject)| (*route, (*subject).to_owned())).ok_or_else(|| {
         let status = if first.is_some() { 405 } else { 404 };
-        Error(
-            status,
-            format!("Taskward does not support {} {}; ask one of the servers", asked.head.method, asked.path),
-        )
+        let advice = if asked.path.starts_with("/v1/agent/") { "" } else { "; ask one of the servers" };
+        Error(status, format!("Taskward does not support {} {}{advice}", asked.head.method, asked.path))
     })
 }

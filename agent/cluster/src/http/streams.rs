@@ -39,7 +39,15 @@ pub async fn relay(call: Call, mut arguments: Value) -> Result<Response> {
     }
     let (outgoing, method) = call.open().await?;
     let (mut input, output) = outgoing.stream(method, &arguments).await?;
-    let first = timeout(TO_REFUSE, next(&mut input)).await.unwrap_or(Ok(None))?;
+    let is_workload = call.asked.token.contains('.');
+    let first = match timeout(TO_REFUSE, next(&mut input)).await.unwrap_or(Ok(None)) {
+        // Nomad answers 200 and ends the stream. Traefik then lists the services again, which its identity may do.
+        Err(Error(403, _)) if call.route.shape == Shape::Events && is_workload => {
+            tokio::time::sleep(TO_REFUSE).await;
+            return Ok(().into_response());
+        }
+        first => first?,
+    };
     // The call ends when its stream is dropped, and the connection's turn with it.
     let rest = stream::try_unfold((input, output, call), async |(mut input, output, call)| {
         let piece = next(&mut input).await.map_err(|Error(_, cause)| std::io::Error::other(cause))?;

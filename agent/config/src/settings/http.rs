@@ -57,6 +57,9 @@ fn ips(setting: Setting<String>) -> Result<Vec<IpAddr>, Error> {
         };
         ips.extend(Some(ip).filter(|ip| !ips.contains(ip)));
     }
+    // A wildcard has the other addresses of its family, and could not be bound beside them.
+    let wildcards: Vec<IpAddr> = ips.iter().copied().filter(IpAddr::is_unspecified).collect();
+    ips.retain(|ip| wildcards.iter().all(|any| any == ip || any.is_ipv4() != ip.is_ipv4()));
     if ips.is_empty() { Err(setting.invalid("gives no address on this machine")) } else { Ok(ips) }
 }
 

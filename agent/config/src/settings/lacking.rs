@@ -3,7 +3,7 @@
 //! One that would change nothing here is passed over in silence, so that the warnings about the others stand out.
 
 use crate::Error;
-use crate::block::{Block, LACKING};
+use crate::block::Block;
 use crate::error::Warnings;
 
 pub fn finish_root(mut root: Block, warnings: &mut Warnings) -> Result<(), Error> {
@@ -13,10 +13,6 @@ pub fn finish_root(mut root: Block, warnings: &mut Warnings) -> Result<(), Error
         "autopilot", "disable_anonymous_signature", "disable_update_check", "eventlog", "keyring", "leave_on_interrupt",
         "leave_on_terminate", "reporting", "rpc", "sentinel", "ui",
     ]);
-    // The directory is often named and empty.
-    let has_plugins = |path: &str| std::fs::read_dir(path).is_ok_and(|mut entries| entries.next().is_some());
-    root.text("plugin_dir")?.filter(|it| has_plugins(&it.value)).inspect(|it| it.warn(warnings, LACKING));
-
     let mut limits = root.block("limits")?;
     limits.pass_over(&["rpc_handshake_timeout", "rpc_max_conns_per_client"]);
     limits.finish_lacking(warnings);

@@ -31,7 +31,8 @@ pub fn read(mut root: Block, warnings: &mut Warnings) -> Result<Config, Error> {
     let mut mode = cluster::read(&mut root, &mut client, consul.auto_join, warnings)?;
     let tls = security::read(&mut root, &mut mode, warnings)?;
     let mut options = client.block("options")?;
-    let (raw_exec, exec, docker) = plugins::read(&mut root, &mut options, &mode, warnings)?;
+    let plugins::Drivers { raw_exec, exec, docker, java, qemu, plugins } =
+        plugins::read(&mut root, &mut options, &mode, warnings)?;
     let mut client = client::read(client, options, warnings)?;
     client.env_denylist.extend_from_slice(&raw_exec.denied_envvars);
 
@@ -53,6 +54,9 @@ pub fn read(mut root: Block, warnings: &mut Warnings) -> Result<Config, Error> {
         raw_exec,
         exec,
         docker,
+        java,
+        qemu,
+        plugins,
         consul,
         vault,
         artifacts,

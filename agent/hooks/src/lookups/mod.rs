@@ -19,6 +19,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use serde_json::Value;
 use taskward_model::ids::{JobKey, Namespace};
+use taskward_runtime::backoff::Backoff;
 use taskward_runtime::budget::{Budget, Permit};
 use taskward_runtime::hook_state::HookState;
 use taskward_runtime::host::Host;
@@ -30,7 +31,6 @@ use crate::clients::Clients;
 use crate::services::Services;
 use crate::variables::Variables;
 use crate::vault::VaultToken;
-use crate::web::Backoff;
 
 /// A query that keeps changing is asked no more often than this.
 const SHORTEST_ROUND: Duration = Duration::from_millis(100);

@@ -14,6 +14,7 @@ use taskward_config::Endpoint;
 use taskward_model::ids::JobKey;
 use taskward_model::job::service::{Probe, Provider, Status};
 use taskward_model::time::Wall;
+use taskward_runtime::backoff::Backoff;
 use taskward_runtime::blocking::{aside, block_on};
 use taskward_runtime::clock;
 use taskward_runtime::digest::digest;
@@ -23,7 +24,7 @@ use tokio::time::timeout;
 
 use super::checks::CheckOutcome;
 use super::{Catalog, Registration, Services, Target};
-use crate::web::{Api, ApiError, Backoff};
+use crate::web::{Api, ApiError};
 
 const MARK: &str = "taskward";
 const POLL: Duration = Duration::from_secs(1);

@@ -8,11 +8,12 @@ use anyhow::Result;
 use taskward_model::job::service::Provider;
 use taskward_nomad::Error;
 use taskward_nomad::messages::workloads::{Deregister, Instance, Register};
+use taskward_runtime::backoff::Backoff;
 use taskward_runtime::blocking::aside;
 use taskward_runtime::records::{read_record, write_record};
 
 use super::{Registration, Services};
-use crate::web::{Backoff, TIMEOUT};
+use crate::web::TIMEOUT;
 
 /// Service registrations, as (namespace, id) pairs.
 type Ids = BTreeSet<(String, String)>;

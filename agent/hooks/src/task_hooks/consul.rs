@@ -5,12 +5,13 @@ use reqwest::Method;
 use serde::Deserialize;
 use serde_json::json;
 use taskward_model::job::CONSUL_IDENTITY;
+use taskward_runtime::backoff::Backoff;
 use taskward_runtime::context::TaskContext;
 use taskward_runtime::task_path::TaskPath;
 
 use super::{HookContext, Runs, State, identity};
 use crate::revocation::{self, CONSUL_TOKEN, Token};
-use crate::web::{Backoff, is_denial};
+use crate::web::is_denial;
 
 #[derive(Deserialize)]
 struct Login {

@@ -7,12 +7,13 @@ use base64::Engine;
 use serde_json::Value;
 use taskward_model::job::Identity;
 use taskward_nomad::messages::workloads::{Sign, TaskIdentity};
+use taskward_runtime::backoff::Backoff;
 use taskward_runtime::context::TaskContext;
 use taskward_runtime::task_path::TaskPath;
 
 use super::{HookContext, Runs, State};
 use crate::signing;
-use crate::web::{Backoff, TIMEOUT};
+use crate::web::TIMEOUT;
 
 /// The default identity, which came with the allocation. `None` on a standalone node.
 pub(super) async fn default(hook: &HookContext, context: &TaskContext) -> Option<String> {

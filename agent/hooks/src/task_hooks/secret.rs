@@ -4,12 +4,12 @@ use anyhow::{Result, bail};
 use serde_json::Value;
 use taskward_model::environment::Variables;
 use taskward_model::job::{HookId, Secret, SecretProvider};
+use taskward_runtime::backoff::Backoff;
 use taskward_runtime::context::TaskContext;
 use taskward_template::Query;
 
 use super::{HookContext, Runs, State, templates};
 use crate::lookups;
-use crate::web::Backoff;
 
 pub(super) async fn run(hook: &HookContext, index: usize) {
     let (context, mut backoff) = (hook.context(), Backoff::default());

@@ -6,13 +6,14 @@ use reqwest::Method;
 use serde_json::json;
 use taskward_model::job::Vault;
 use taskward_model::lifecycle::Input;
+use taskward_runtime::backoff::Backoff;
 use taskward_runtime::context::TaskContext;
 use taskward_runtime::task_path::TaskPath;
 
 use super::{HookContext, Runs, State, identity};
 use crate::revocation::{self, Token, VAULT_TOKEN};
 use crate::vault::{Auth, Lease, Response, VaultToken};
-use crate::web::{Backoff, Call, is_denial};
+use crate::web::{Call, is_denial};
 
 /// The TTL of a token that we create. Tokens are renewed, so this is how long one outlives the agent or a power cut.
 const LIFETIME: &str = "24h";

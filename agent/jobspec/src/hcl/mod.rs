@@ -7,11 +7,13 @@ mod eval;
 mod node;
 mod rules;
 mod type_expr;
+mod typed;
 mod variables;
 
 pub use at_start::evaluate_at_start;
 use eval::Evaluator;
 pub(crate) use node::Node;
+pub use typed::{convert, evaluate_literal};
 
 use crate::Options;
 use crate::diagnostic::{Error, Fault, Result, Span};

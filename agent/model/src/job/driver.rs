@@ -4,6 +4,7 @@ use std::fmt;
 
 use super::cursor::Cursor;
 use super::docker::Docker;
+use super::qemu::Qemu;
 use super::support::refuse;
 use super::{CapabilityChange, Severity};
 
@@ -12,7 +13,10 @@ pub enum DriverConfig {
     RawExec(Command),
     Exec(Command, CapabilityChange),
     Docker(Box<Docker>),
-    /// A driver that is not built in. Its `config` is as the job wrote it.
+    /// The command is `java`, with the arguments that the options stand for.
+    Java(Command, CapabilityChange),
+    Qemu(Box<Qemu>),
+    /// A plugin's driver. Its `config` is as the job wrote it.
     Other {
         name: String,
         config: serde_json::Value,
@@ -25,6 +29,8 @@ pub enum DriverName {
     RawExec,
     Exec,
     Docker,
+    Java,
+    Qemu,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -38,13 +44,15 @@ pub struct Command {
 }
 
 impl DriverName {
-    pub const ALL: [Self; 3] = [Self::RawExec, Self::Exec, Self::Docker];
+    pub const ALL: [Self; 5] = [Self::RawExec, Self::Exec, Self::Docker, Self::Java, Self::Qemu];
 
     pub fn as_str(self) -> &'static str {
         match self {
             Self::RawExec => "raw_exec",
             Self::Exec => "exec",
             Self::Docker => "docker",
+            Self::Java => "java",
+            Self::Qemu => "qemu",
         }
     }
 }
@@ -61,6 +69,8 @@ impl DriverConfig {
             Self::RawExec(_) => DriverName::RawExec.as_str(),
             Self::Exec(..) => DriverName::Exec.as_str(),
             Self::Docker(_) => DriverName::Docker.as_str(),
+            Self::Java(..) => DriverName::Java.as_str(),
+            Self::Qemu(_) => DriverName::Qemu.as_str(),
             Self::Other { name, .. } => name,
         }
     }
@@ -69,20 +79,36 @@ impl DriverConfig {
         self.name() == name.as_str()
     }
 
+    /// Whether the task runs in the sandbox of `exec`.
+    pub fn is_sandboxed(&self) -> bool {
+        matches!(self, Self::Exec(..) | Self::Java(..) | Self::Qemu(_))
+    }
+
     /// How an operator checks the daemon that starts the driver's processes, if it has one.
     pub fn daemon_check(&self) -> Option<&'static str> {
-        self.is(DriverName::Docker).then_some("check the Engine with `docker info`")
+        match self {
+            Self::Docker(_) => Some("check the Engine with `docker info`"),
+            Self::Other { name, .. } if !name.is_empty() => Some("look for its plugin in the agent's log"),
+            _ => None,
+        }
     }
 
     /// Whether a process of this name listens on ports for the driver's tasks.
     pub fn is_port_proxy(&self, command: &str) -> bool {
-        self.is(DriverName::Docker) && matches!(command, "docker-proxy" | "dockerd")
+        match self {
+            Self::Docker(_) => matches!(command, "docker-proxy" | "dockerd"),
+            Self::Other { .. } => {
+                matches!(command, "conmon" | "podman" | "rootlessport" | "slirp4netns" | "pasta")
+            }
+            _ => false,
+        }
     }
 
     /// The port inside the task that the driver's own `port_map` gives for a label.
     pub fn mapped_port(&self, label: &str) -> Option<u16> {
         match self {
             Self::Docker(docker) => docker.settings.port_map.get(label).copied(),
+            Self::Qemu(qemu) => qemu.port_map.get(label).copied(),
             _ => None,
         }
     }
@@ -94,7 +120,9 @@ impl DriverConfig {
             Some("raw_exec") => return raw_exec(&config),
             Some("exec") => return exec(&config),
             Some("docker") => return Self::Docker(Box::new(Docker::read(&config))),
-            Some(driver) => refuse(&task.at("Driver"), &format!("the {driver:?} driver")),
+            Some("java") => return java(&config),
+            Some("qemu") => return Self::Qemu(Box::new(Qemu::read(&config))),
+            Some(_) => {}
             None => task.report(
                 Severity::Invalid,
                 "this task has no driver",
@@ -116,36 +144,65 @@ fn raw_exec(config: &Cursor<'_>) -> DriverConfig {
     DriverConfig::RawExec(command(config, DriverName::RawExec))
 }
 
+const SANDBOX: [&str; 4] = ["cap_add", "cap_drop", "pid_mode", "ipc_mode"];
+
 fn exec(config: &Cursor<'_>) -> DriverConfig {
-    config.check_keys("exec", &[&COMMAND[..], &["cap_add", "cap_drop", "pid_mode", "ipc_mode"]].concat());
+    config.check_keys("exec", &[&COMMAND[..], &SANDBOX].concat());
+    check_namespaces(config, DriverName::Exec);
+    DriverConfig::Exec(command(config, DriverName::Exec), CapabilityChange::read(config))
+}
+
+fn java(config: &Cursor<'_>) -> DriverConfig {
+    config.check_keys(
+        "java",
+        &[&["jar_path", "class", "class_path", "jvm_options"], &COMMAND[1..], &SANDBOX].concat(),
+    );
+    check_namespaces(config, DriverName::Java);
+    let [class_path, jar, class] = ["class_path", "jar_path", "class"].map(|key| config.at(key).text());
+    if jar.is_none() && class.is_none() {
+        config.invalid::<()>("java needs a `jar_path` or a `class`");
+    }
+    let mut args = config.at("jvm_options").texts();
+    for (flag, path) in [("-cp", class_path), ("-jar", jar)] {
+        args.extend(path.into_iter().flat_map(|path| [flag.into(), path]));
+    }
+    args.extend(class.into_iter().chain(config.at("args").texts()));
+    DriverConfig::Java(
+        Command { command: "java".into(), args, ..process(config) },
+        CapabilityChange::read(config),
+    )
+}
+
+fn check_namespaces(config: &Cursor<'_>, driver: DriverName) {
     for key in ["pid_mode", "ipc_mode"] {
         match config.at(key).text().as_deref() {
             None | Some("private") => {}
             Some("host") => refuse(
                 &config.at(key),
-                &format!("`{key} = \"host\"` for exec, whose tasks always have namespaces of their own"),
+                &format!("`{key} = \"host\"` for {driver}, whose tasks always have namespaces of their own"),
             ),
             Some(_) => _ = config.at(key).invalid::<()>(format!("`{key}` must be \"private\" or \"host\"")),
         }
     }
-    DriverConfig::Exec(command(config, DriverName::Exec), CapabilityChange::read(config))
 }
 
 fn command(config: &Cursor<'_>, driver: DriverName) -> Command {
+    let command =
+        config.at("command").text().or_else(|| config.invalid(format!("{driver} needs a `command`")));
+    Command { command: command.unwrap_or_default(), args: config.at("args").texts(), ..process(config) }
+}
+
+/// The settings that are not part of the command line.
+fn process(config: &Cursor<'_>) -> Command {
     let work_dir = config.at("work_dir").text();
     if work_dir.as_ref().is_some_and(|path| !path.starts_with(['/', '$'])) {
         config.at("work_dir").invalid::<()>("`work_dir` must be an absolute path");
     }
     Command {
-        command: config
-            .at("command")
-            .text()
-            .or_else(|| config.invalid(format!("{driver} needs a `command`")))
-            .unwrap_or_default(),
-        args: config.at("args").texts(),
         work_dir,
         oom_score_adj: config.at("oom_score_adj").number("oom_score_adj", 0..=1000),
         pids_limit: config.at("pids_limit").number("pids_limit", 0..=1 << 22).filter(|&limit| limit > 0),
         denied_envvars: config.at("denied_envvars").texts(),
+        ..Command::default()
     }
 }

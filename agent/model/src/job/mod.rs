@@ -4,6 +4,7 @@ mod artifact;
 mod capabilities;
 pub mod child;
 mod constraint;
+mod csi;
 pub(crate) mod cursor;
 pub mod docker;
 mod driver;
@@ -13,6 +14,7 @@ mod memo;
 mod meta;
 mod network;
 mod policy;
+mod qemu;
 pub(crate) mod read;
 mod schedule;
 pub mod service;
@@ -28,6 +30,7 @@ use std::time::Duration;
 pub use artifact::Artifact;
 pub use capabilities::{Capabilities, CapabilityChange};
 pub use constraint::Constraint;
+pub use csi::{CsiPlugin, CsiUsage};
 pub use driver::{Command, DriverConfig, DriverName};
 pub use hooks::{
     CONSUL_IDENTITY, HookId, Identity, OnChange, Script, Secret, SecretProvider, Source, Template, Vault,
@@ -35,6 +38,7 @@ pub use hooks::{
 pub use meta::Meta;
 pub use network::{Dns, Network, NetworkMode, PortRequest};
 pub use policy::{Growth, Parameters, Periodic, Reschedule, Update};
+pub use qemu::Qemu;
 pub use schedule::Schedule;
 pub use signal::Signal;
 pub use volume::{Propagation, Volume, VolumeMount};
@@ -98,6 +102,7 @@ pub struct Group {
 pub struct Task {
     pub driver: DriverConfig,
     pub mounts: Vec<VolumeMount>,
+    pub csi_plugin: Option<Box<CsiPlugin>>,
     pub artifacts: Vec<Artifact>,
     pub templates: Vec<Template>,
     pub secrets: Vec<Secret>,
@@ -255,12 +260,19 @@ impl Resources {
 }
 
 impl Group {
-    /// Whether the Engine listens on the port for this task.
+    /// Whether the task's driver listens on the port for it.
     pub fn is_published(&self, port: &PortRequest, task: &TaskName) -> bool {
-        let Some(DriverConfig::Docker(docker)) = self.tasks.get(task).map(|task| &task.driver) else {
-            return false;
-        };
-        docker.settings.publishes(self.network.mode, port, task)
+        match self.tasks.get(task).map(|task| &task.driver) {
+            Some(DriverConfig::Docker(docker)) => docker.settings.publishes(self.network.mode, port, task),
+            // Plugins for containers follow docker's convention.
+            Some(DriverConfig::Other { config, .. }) if self.network.mode == NetworkMode::Host => {
+                port.task.as_ref() == Some(task)
+                    || config["ports"]
+                        .as_array()
+                        .is_some_and(|labels| labels.iter().any(|it| *it == port.label))
+            }
+            _ => false,
+        }
     }
 
     /// The most resources that the group's tasks use at one time.
@@ -301,6 +313,19 @@ impl Task {
         })
     }
 
+    /// A warning, if the task's driver is not built in, so that only a node with its plugin can check it.
+    pub fn warn_of_plugin(&self, pointer: &str) -> Option<Finding> {
+        let DriverConfig::Other { name, .. } = &self.driver else { return None };
+        let is_near =
+            |known: &DriverName| name.len() < 16 && strsim::damerau_levenshtein(known.as_str(), name) <= 2;
+        (!name.is_empty()).then(|| Finding {
+        severity: Severity::Warning,
+        pointer: format!("{pointer}/Driver"),
+        message: format!("the driver {name:?} is not built in, so it is taken for a plugin's, and its `config` could not be checked"),
+        help: DriverName::ALL.into_iter().find(is_near).map(|near| format!("did you mean \"{near}\"?")),
+    })
+    }
+
     /// Whether the two tasks would run the same process, so that an update needs no restart.
     pub fn runs_the_same_as(&self, other: &Self) -> bool {
         let Self { restart, kill_signal, kill_timeout, shutdown_delay, leader, .. } = *self;
@@ -339,15 +364,6 @@ impl Job {
             .flat_map(|group| &group.constraints)
             .for_each(|constraint| _ = constraint.is_met(facts));
         self.periodic.iter().for_each(|periodic| _ = periodic.schedule.next_after(now));
-    }
-
-    /// Like `read`, for a node that also has these drivers.
-    pub fn read_with_drivers(json: &serde_json::Value, drivers: &[&str]) -> (Self, Vec<Finding>) {
-        let (job, mut findings) = Self::read(json);
-        let names_one =
-            |pointer: &str| json.pointer(pointer).is_some_and(|name| drivers.iter().any(|it| name == it));
-        findings.retain(|finding| !(finding.pointer.ends_with("/Driver") && names_one(&finding.pointer)));
-        (job, findings)
     }
 
     /// Each task with its place in `written`, the JSON that the job was read from.

@@ -8,9 +8,9 @@ use std::time::Duration;
 use super::cursor::Cursor;
 use super::support::{check_consul, check_rest, refuse};
 use super::{
-    Constraint, DriverConfig, DriverName, Finding, Group, Hook, Job, Kind, Logs, Meta, Resources,
-    RestartMode, RestartPolicy, Severity, Share, Signal, Task, Volume, artifact, hooks, limits, network,
-    policy, service, volume,
+    Constraint, CsiPlugin, DriverConfig, Finding, Group, Hook, Job, Kind, Logs, Meta, Resources, RestartMode,
+    RestartPolicy, Severity, Share, Signal, Task, Volume, artifact, hooks, limits, network, policy, service,
+    volume,
 };
 use crate::ids::{GroupName, JobId, JobKey, Namespace, TaskName};
 use crate::time::Span;
@@ -144,8 +144,12 @@ fn group(name: String, group: &Cursor<'_>, job: &Cursor<'_>, shared: &Shared) ->
         (task_name(name, cursor), Arc::new(task(cursor, restart, &meta, &volumes)))
     });
     for (cursor, (name, task)) in group.at("Tasks").items().iter().zip(&tasks) {
-        if let DriverConfig::Docker(docker) = &task.driver {
-            docker.settings.check_ports(&cursor.at("Config"), name, network.mode, &ports);
+        match &task.driver {
+            DriverConfig::Docker(docker) => {
+                docker.settings.check_ports(&cursor.at("Config"), name, network.mode, &ports)
+            }
+            DriverConfig::Qemu(qemu) => qemu.check(cursor, task.resources.memory_mb, &ports),
+            _ => {}
         }
     }
     if tasks.iter().filter(|(_, task)| task.leader).count() > 1 {
@@ -267,6 +271,7 @@ fn task(task: &Cursor<'_>, restart: RestartPolicy, meta: &Meta, volumes: &BTreeM
         "KillTimeout", "LogConfig", "Identity", "Constraints", "Lifecycle", "Leader", "ShutdownDelay",
         "DispatchPayload", "VolumeMounts", "Artifacts", "Templates", "Vault", "Identities", "Services", "Consul",
         "Secrets", "Actions",
+        "CSIPluginConfig",
     ]);
     check_consul(task);
 
@@ -288,9 +293,13 @@ fn task(task: &Cursor<'_>, restart: RestartPolicy, meta: &Meta, volumes: &BTreeM
         file.invalid::<()>("the payload's file must lie beneath the task's `local` directory");
     }
 
-    let default_signal = if driver.is(DriverName::Docker) { Signal::TERM } else { Signal::INT };
+    let default_signal = match driver {
+        DriverConfig::Docker(_) | DriverConfig::Other { .. } => Signal::TERM,
+        _ => Signal::INT,
+    };
     Task {
         mounts: volume::mounts(&task.at("VolumeMounts"), &driver, volumes),
+        csi_plugin: CsiPlugin::read(&task.at("CSIPluginConfig"), &driver).map(Box::new),
         artifacts: task.at("Artifacts").items().iter().map(artifact::read).collect(),
         templates: hooks::templates(&task.at("Templates")),
         secrets: hooks::secrets(task),

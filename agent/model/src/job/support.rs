@@ -40,8 +40,7 @@ const TOLERATED: &[(&str, &str, &str)] = &[
 ];
 
 /// Names in a job file that are not the field's own in snake case.
-const FILE_NAMES: &[(&str, &str)] =
-    &[("CSIPluginConfig", "csi_plugin"), ("Devices", "device"), ("ScalingPolicies", "scaling")];
+const FILE_NAMES: &[(&str, &str)] = &[("Devices", "device"), ("ScalingPolicies", "scaling")];
 
 /// Reports every field of the object that is set and is not among those `used`.
 pub fn check_rest(object: &Cursor<'_>, used: &[&str]) {

@@ -45,7 +45,7 @@ fn each_problem_is_named_at_its_place() {
     use Severity::{Invalid, Unsupported, Warning};
     let twice = json!([{"ReservedPorts": [{"Label": "a", "Value": 80}, {"Label": "b", "Value": 80}]}]);
     let cases = [
-        (TASK, "Driver", json!("qemu"), Unsupported, "/Driver", "the \"qemu\" driver"),
+        (TASK, "CSIPluginConfig", json!({"ID": "p"}), Invalid, "/CSIPluginConfig/Type", "monolith"),
         (TASK, "Templates", json!([{"EmbeddedTmpl": "x"}]), Invalid, "/Templates/0", "`destination`"),
         (
             TASK,
@@ -68,7 +68,14 @@ fn each_problem_is_named_at_its_place() {
         (TASK, "Resources", json!({"IOPS": 50}), Warning, "/Resources/IOPS", "no effect"),
         (TASK, "Resources", json!({"CPU": 50, "Cores": 1}), Invalid, "/Resources", "not both"),
         (TASK, "Resources", json!({"MemoryMaxMB": 50}), Invalid, "/Resources/MemoryMaxMB", "below `memory`"),
-        (GROUP, "Volumes", json!({"v": {"Type": "csi", "Source": "s"}}), Unsupported, "/Volumes/v", "CSI"),
+        (
+            GROUP,
+            "Volumes",
+            json!({"v": {"Type": "csi", "Source": "s", "AttachmentMode": "file-system"}}),
+            Invalid,
+            "/Volumes/v/AccessMode",
+            "access_mode",
+        ),
         (GROUP, "Networks", json!([{"Mode": "mesh"}]), Unsupported, "/Networks/0/Mode", "mesh"),
         (TASK, "KillSignal", json!("TERM"), Invalid, "/KillSignal", "not a signal"),
         (TASK, "Config", json!({"command": "x", "arg": []}), Invalid, "/Config/arg", "no setting `arg`"),

@@ -1,20 +1,22 @@
-//! A group's host volumes, and where its tasks mount them.
+//! A group's volumes, and where its tasks mount them.
 
 use std::collections::BTreeMap;
 
 use super::cursor::Cursor;
 use super::support::{check_rest, refuse};
-use super::{DriverConfig, DriverName};
+use super::{CsiUsage, DriverConfig, DriverName};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Volume {
     source: String,
     pub per_alloc: bool,
     pub read_only: bool,
+    /// `None` for a host volume.
+    pub csi: Option<Box<CsiUsage>>,
 }
 
 impl Volume {
-    /// The name of the node's volume, for the allocation with this index.
+    /// The name of the host volume or the id of the CSI volume, for the allocation with this index.
     pub fn source(&self, index: u32) -> String {
         if self.per_alloc { format!("{}[{index}]", self.source) } else { self.source.clone() }
     }
@@ -40,16 +42,28 @@ pub enum Propagation {
 pub(super) fn volumes(block: &Cursor<'_>) -> BTreeMap<String, Volume> {
     let read = |name: &str| {
         let volume = block.at(name);
+        const FIELDS: [&str; 8] = [
+            "Name",
+            "Type",
+            "Source",
+            "ReadOnly",
+            "PerAlloc",
+            "AccessMode",
+            "AttachmentMode",
+            "MountOptions",
+        ];
+        let mut csi = None;
         match volume.at("Type").text().as_deref() {
-            None | Some("host") => check_rest(
-                &volume,
-                &["Name", "Type", "Source", "ReadOnly", "PerAlloc", "AccessMode", "AttachmentMode"],
-            ),
-            Some("csi") => refuse(&volume, "CSI volumes"),
+            None | Some("host") if volume.at("MountOptions").is_set() => {
+                _ = volume.at("MountOptions").invalid::<()>("a host volume cannot have `mount_options`")
+            }
+            None | Some("host") => {}
+            Some("csi") => csi = Some(Box::new(CsiUsage::read(&volume))),
             Some(other) => {
                 _ = volume.invalid::<()>(format!("a volume's type is \"host\" or \"csi\", not {other:?}"))
             }
         }
+        check_rest(&volume, &FIELDS);
         let is_host = volume.at("Type").text().is_none_or(|kind| kind == "host");
         let access = volume.at("AccessMode").text().unwrap_or_default();
         if is_host
@@ -71,6 +85,7 @@ pub(super) fn volumes(block: &Cursor<'_>) -> BTreeMap<String, Volume> {
                 source: source.unwrap_or_default(),
                 per_alloc: volume.at("PerAlloc").is_set(),
                 read_only,
+                csi,
             },
         )
     };
@@ -104,10 +119,16 @@ pub(super) fn mounts(
         if selinux_label.as_deref().is_some_and(|label| !matches!(label, "z" | "Z")) {
             mount.at("SELinuxLabel").invalid::<()>("`selinux_label` must be \"z\" or \"Z\"");
         }
-        if driver.is(DriverName::Exec)
-            && (propagation == Propagation::Bidirectional || selinux_label.is_some())
+        if driver.is_sandboxed() && (propagation == Propagation::Bidirectional || selinux_label.is_some()) {
+            refuse(mount, &format!("bidirectional propagation or `selinux_label` for {}", driver.name()));
+        }
+        let usage = volumes.get(&volume).and_then(|volume| volume.csi.as_ref());
+        if driver.is_sandboxed() && usage.is_some_and(|usage| usage.attachment_mode == CsiUsage::BLOCK_DEVICE)
         {
-            refuse(mount, "bidirectional propagation or `selinux_label` for exec");
+            refuse(
+                mount,
+                &format!("a block device for {}, whose tasks cannot open the host's devices", driver.name()),
+            );
         }
         let destination =
             mount.at("Destination").text().or_else(|| mount.invalid("this mount has no `destination`"));

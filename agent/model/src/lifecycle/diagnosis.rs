@@ -223,6 +223,8 @@ fn our_stop(
     blamed: Option<&SentSignal>,
 ) -> Option<Finding> {
     let (asked, is_forced) = match causes.stop {
+        // The task's driver has asked it to stop.
+        Some(Stop::Asked(0)) => (known.kill_signal.0, known.is_forced),
         Some(Stop::Asked(signal)) => (signal, known.is_forced),
         Some(Stop::Forced) => (known.kill_signal.0, true),
         // A record with no time has no facts at all, so the lifecycle's word is all that there is.

@@ -41,6 +41,7 @@ reasons! {
     Sibling = "sibling",
     Port = "port",
     Network = "network",
+    Volume = "volume",
     Shortage = "shortage",
     Artifact = "artifact",
     Hook = "supply",
@@ -165,6 +166,9 @@ impl Alloc {
                 let (label, remedy) = match wait.subject {
                     Awaited::Network => {
                         (Reason::Network, "If this lasts, look for a CNI plugin or `iptables` that hangs")
+                    }
+                    Awaited::Volume => {
+                        (Reason::Volume, "See `nomad volume status`, and the logs of the volume's plugin")
                     }
                     Awaited::Shortage => (Reason::Shortage, "It starts by itself as soon as it can"),
                     Awaited::Artifact => (Reason::Artifact, "If this is slow, check its server"),

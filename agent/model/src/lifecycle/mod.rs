@@ -127,6 +127,8 @@ pub enum Input {
     StopRun(TaskName, u32, StopCause, String),
     /// A message from a hook. It becomes an event, and changes nothing else.
     Notice(TaskName, String),
+    /// A message from the task's driver, which also becomes an event.
+    DriverEvent(TaskName, String),
     /// The same, for every task that has not ended.
     GroupNotice(String),
     /// The allocation holds more than its `ephemeral_disk` size, as this text says.

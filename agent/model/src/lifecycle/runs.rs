@@ -137,13 +137,19 @@ impl Stepper<'_> {
             (&known.outcome, known.oom_killed, &known.causes)
                 != (&finish.outcome, finish.oom_killed, &finish.causes)
         };
-        let is_known = !matches!(finish.outcome, Outcome::Exited(Exit::Unknown(_)));
+        let is_unknown = |finish: &Finish| matches!(finish.outcome, Outcome::Exited(Exit::Unknown(_)));
+        // A driver that does not know the exit either may know why not.
+        let is_a_reason = is_unknown(&ending.finish)
+            && !ending.is_of_earlier_boot
+            && finish.process.is_some()
+            && finish.process == ending.finish.process;
+        let says_more = !is_unknown(&finish) || is_a_reason;
         let may_change = match ending.finish.outcome {
             Outcome::Exited(_) => true,
             Outcome::Hindered(_) => !is_our_doing,
             Outcome::Failed(_) | Outcome::NeverRan => false,
         };
-        if !ending.emptied && may_change && is_known && is_news(&ending.finish) {
+        if !ending.emptied && may_change && says_more && is_news(&ending.finish) {
             ending.finish = finish;
             self.save();
         }

@@ -164,6 +164,9 @@ impl Alloc {
             Input::Notice(task, text) => {
                 self.each_task(Some(&task), world, effects, |task| task.notice(&text))
             }
+            Input::DriverEvent(task, text) => self.each_task(Some(&task), world, effects, |task| {
+                task.record_once(EventKind::Driver(text.clone()))
+            }),
             Input::GroupNotice(text) => self.each_task(None, world, effects, |task| task.notice(&text)),
             Input::DiskExceeded(text) => self.each_task(None, world, effects, |task| {
                 let is_known =

@@ -91,6 +91,8 @@ pub enum Awaited {
     #[serde(rename = "Supply")]
     Hook,
     Network,
+    /// A CSI volume.
+    Volume,
     /// The node is short of something. That is not the task's fault, so the wait has no time limit.
     Shortage,
 }

@@ -30,6 +30,7 @@ macro_rules! requests {
 pub mod acl;
 pub mod allocs;
 pub mod calls;
+pub mod csi;
 pub mod node;
 pub mod volumes;
 pub mod workloads;

@@ -65,8 +65,23 @@ outgoing! {
         pub meta: BTreeMap<String, String>,
         pub drivers: BTreeMap<String, Driver>,
         pub host_volumes: BTreeMap<String, HostVolume>,
+        pub host_networks: BTreeMap<String, HostNetwork>,
+        /// The node's names in other systems, such as Consul.
+        pub links: BTreeMap<&'static str, String>,
+        #[serde(rename = "CSIControllerPlugins")]
+        pub csi_controllers: BTreeMap<String, super::csi::Plugin>,
+        #[serde(rename = "CSINodePlugins")]
+        pub csi_nodes: BTreeMap<String, super::csi::Plugin>,
         pub node_resources: Resources,
         pub reserved_resources: Reserved,
+    }
+
+    pub struct HostNetwork {
+        pub name: String,
+        #[serde(rename = "CIDR")]
+        pub cidr: String,
+        pub interface: String,
+        pub reserved_ports: String,
     }
 
     pub struct HostVolume {

@@ -4,6 +4,7 @@
 
 mod disk_watch;
 mod perform;
+mod signals;
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
@@ -91,7 +92,7 @@ impl Executor {
         (store, mut contents, crashes): (Store, Contents, Vec<Crash>),
         is_shutting_down: bool,
     ) -> Result<(Self, Handle)> {
-        let external = drivers.all().iter().filter(|driver| driver.capabilities().is_external);
+        let forked = drivers.all().iter().filter(|driver| !driver.capabilities().is_external);
         let settings = Settings {
             config: host.config.clone(),
             resources: host.resources.clone(),
@@ -99,7 +100,7 @@ impl Executor {
             is_shutting_down,
             has_port_guard: host.bpf.has(Feature::Ports),
             room_for_tasks: limits::room_for_tasks(),
-            external_drivers: external.map(|driver| driver.name().into()).collect(),
+            forked_drivers: forked.map(|driver| driver.name().into()).collect(),
             process_name: taskward_sys::process::command,
             crashes,
             // Allocations' ids must differ between agents, which a seed from the clock would not ensure.

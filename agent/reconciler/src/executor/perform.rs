@@ -7,17 +7,16 @@ use std::time::Duration;
 
 use futures_util::future::OptionFuture;
 use taskward_model::ids::{AllocId, TaskName};
-use taskward_model::job::Signal;
 use taskward_model::lifecycle::{Answers, Questions};
 use taskward_runtime::blocking::{BUILDING, CLEANING, INVESTIGATING, NAMING, aside};
 use taskward_runtime::context::TaskContext;
 use taskward_runtime::crashes::{Subject, attribute, on_behalf_of};
 use taskward_runtime::report::Report;
 use taskward_runtime::{account, allocdir, kept_output, naming};
-use taskward_supervisor::protocol::RunId;
-use taskward_supervisor::{main_cgroup, signal_main};
+use taskward_supervisor::main_cgroup;
+use taskward_supervisor::protocol::{Request, RunId};
 use taskward_sys::cgroup::Cgroup;
-use tokio::sync::{Mutex, oneshot, watch};
+use tokio::sync::{oneshot, watch};
 use tokio::time::timeout;
 
 use super::{Executor, Finished};
@@ -30,9 +29,14 @@ impl Executor {
     /// Results that are known immediately are added to `answers`.
     pub(super) fn perform(&mut self, action: Action, answers: &mut VecDeque<Message>) {
         match action {
-            // A supervisor that is this far behind is disconnected, and the next one gets the whole state.
-            Action::Supervisor(request) => {
-                _ = self.supervisor.take_if(|queue| queue.try_send(request).is_err())
+            Action::Supervisor(mut request) => {
+                if let Request::Stop { run, signal, timeout } = &mut request
+                    && self.stop_indirectly(run, *signal, *timeout)
+                {
+                    *signal = 0;
+                }
+                // A supervisor that is this far behind is disconnected, and the next one gets the whole state.
+                self.supervisor.take_if(|queue| queue.try_send(request).is_err());
             }
             // The channel has room, as no batch is in flight. If the store's thread has ended, its reply channel shows
             // it.
@@ -149,7 +153,7 @@ impl Executor {
     }
 
     /// Spawns work that nothing waits for. A failure is only logged.
-    fn spawn_unawaited(
+    pub(super) fn spawn_unawaited(
         &mut self,
         work: impl Future<Output = anyhow::Result<taskward_sys::Result<()>>> + Send + 'static,
     ) {
@@ -161,11 +165,11 @@ impl Executor {
         });
     }
 
-    fn cgroup(&self, run: &RunId) -> Cgroup {
+    pub(super) fn cgroup(&self, run: &RunId) -> Cgroup {
         self.host.tree.child(&run.cgroup())
     }
 
-    fn context(&self, run: &RunId) -> Option<TaskContext> {
+    pub(super) fn context(&self, run: &RunId) -> Option<TaskContext> {
         let (id, task) = naming::parse_task(&run.task)?;
         self.drivers.context(self.state.borrow().alloc(id)?, &task, run.number)
     }
@@ -202,19 +206,19 @@ impl Executor {
         self.preparations.insert(run, cancel);
     }
 
-    fn signal(&mut self, run: &RunId, signal: Signal) {
-        // The lock is fair, which keeps signals in order.
-        static ONE_AT_A_TIME: Mutex<()> = Mutex::const_new(());
-        let cgroup = self.cgroup(run);
-        self.spawn_unawaited(async move {
-            let _lock = ONE_AT_A_TIME.lock().await;
-            aside(move || signal_main(&cgroup, signal.0.into())).await
-        });
-    }
-
     fn ask_driver(&mut self, run: RunId, action: ExternalAction) {
         let Some(context) = self.context(&run) else { return };
-        let Ok(driver) = self.drivers.of(&context.task).cloned() else { return };
+        let driver = match (self.drivers.of(&context.task), &action) {
+            (Ok(driver), _) => Arc::clone(driver),
+            // The driver's plugin has been taken out of the configuration.
+            (Err(error), ExternalAction::Start { .. }) => {
+                return self.spawn(async { Done::ExternalStarted(run, Err(error)) });
+            }
+            (Err(_), ExternalAction::Conclude { finish, .. }) => {
+                return self.spawn(std::future::ready(Done::ExternalConcluded(run, finish.clone())));
+            }
+            (Err(_), _) => return,
+        };
         let subject = Subject::of(&context.alloc);
         let _attribution = attribute(subject);
         match action {

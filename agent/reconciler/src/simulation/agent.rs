@@ -18,7 +18,6 @@ use taskward_runtime::host::NodeResources;
 use taskward_supervisor::protocol::{Launch, Limits};
 use tokio::sync::oneshot;
 
-use super::driver;
 use super::machine::RunKey;
 use super::sim::{Event, Sim, SimClock};
 use crate::action::Action;
@@ -77,7 +76,7 @@ impl Sim {
             is_shutting_down: false,
             has_port_guard: self.machine.has_bpf,
             room_for_tasks: None,
-            external_drivers: [driver::NAME.into()].into(),
+            forked_drivers: taskward_model::job::DriverName::ALL.map(|name| name.to_string()).into(),
             process_name: |_| None,
             crashes: Vec::new(),
             seed: self.random.u64(..),
@@ -278,7 +277,7 @@ Action::MeasureDisk => self.work(1, Work::Done(Done::DiskMeasured(Usage::default
         let is_handed_over = self.knows_the_connection() && self.supervisor.runs.contains_key(&run);
         self.require(&run, [("a run that the supervisor has is not prepared again", !is_handed_over)]);
         let prepared = match self.ledger.is_external(&run) {
-            true => Prepared::Reserve(Limits::default()),
+            true => Prepared::Reserve(Limits::default(), None),
             false => {
                 let arguments = self.ports_of(run.alloc).iter().map(u16::to_string).collect();
                 Prepared::Launch(Box::new(Launch { arguments, ..Launch::default() }))

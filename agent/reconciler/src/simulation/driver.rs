@@ -76,7 +76,7 @@ impl Sim {
         }
         let process = |record: &Record| ExternalProcess {
             started: record.started,
-            proof: String::new(),
+            proof: Some(String::new()),
             stop_signal: None,
         };
         let result = failure.map_or(Ok(self.driver.0.get(&key).map(process)), Err);

@@ -14,7 +14,7 @@ pub fn is_endless(task: &Task) -> bool {
 }
 
 pub fn read(source: &Value) -> Job {
-    let (job, findings) = Job::read_with_drivers(source, &[driver::NAME]);
+    let (job, findings) = Job::read(source);
     assert!(findings.iter().all(|finding| finding.severity == Severity::Warning), "{findings:?}");
     job
 }

@@ -51,7 +51,9 @@ impl Stage {
 impl Reconciler {
     pub(super) fn is_external(&self, id: AllocId, task: &TaskName) -> bool {
         let task = self.alloc(id).and_then(|alloc| alloc.task(task));
-        task.is_some_and(|task| self.settings.external_drivers.contains(task.driver.name()))
+        // The placeholder for a lost job names no driver.
+        task.map(|task| task.driver.name())
+            .is_some_and(|name| !name.is_empty() && !self.settings.forked_drivers.contains(name))
     }
 
     fn ask_driver(&mut self, run: &RunId, action: ExternalAction) {
@@ -88,6 +90,13 @@ impl Reconciler {
         };
         *stage = Stage::Started(request.clone());
         self.send(request);
+    }
+
+    /// Ends a run that the supervisor cannot watch. The driver is then asked how it ended.
+    pub(super) fn on_external_ended(&mut self, run: RunId) {
+        if self.supervisor.runs.contains(&run) && !self.external.stages.contains_key(&run) {
+            self.send(Request::Abandon(run, Outcome::Unknown("its driver did not say how it ended".into())));
+        }
     }
 
     /// Returns the status to give to the lifecycle. An exit is held back until the driver has completed it.

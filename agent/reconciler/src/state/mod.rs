@@ -191,6 +191,7 @@ impl Reconciler {
             // A driver that starts a process late recreates the group's cgroups, so release them again.
             Report::Cleaned(id) if self.has_ended(id) => self.defer(id, Effect::Release, false),
             Report::Cleaned(_) => {}
+            Report::Ended(run) => self.on_external_ended(run),
             Report::Found { run, is_of_this_boot, answer } => {
                 _ = answer.send(self.use_of(&run, is_of_this_boot))
             }

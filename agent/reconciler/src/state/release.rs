@@ -19,10 +19,12 @@ fn leaves_nothing(alloc: &Alloc) -> bool {
     alloc.group().is_some_and(|group| {
         group.network.mode == NetworkMode::Host
             && group.services.is_empty()
-            && group
-                .tasks
-                .values()
-                .all(|task| task.driver.is(DriverName::RawExec) && task.hooks().next().is_none())
+            && group.volumes.is_empty()
+            && group.tasks.values().all(|task| {
+                task.driver.is(DriverName::RawExec)
+                    && task.hooks().next().is_none()
+                    && task.csi_plugin.is_none()
+            })
     })
 }
 

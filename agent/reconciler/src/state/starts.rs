@@ -106,7 +106,9 @@ impl Reconciler {
         let Some(alloc) = self.alloc(id).filter(|_| is_due && self.supervisor.is_connected) else { return };
         let request = match prepared {
             Ok(Prepared::Launch(launch)) => Request::Start(run.clone(), launch),
-            Ok(Prepared::Reserve(limits)) => Request::Reserve(run.clone(), naming::tag(alloc, &task), limits),
+            Ok(Prepared::Reserve(limits, logs)) => {
+                Request::Reserve(run.clone(), naming::tag(alloc, &task), limits, logs)
+            }
             Err(error) => {
                 let outcome = if error.is_retryable() { Outcome::Hindered } else { Outcome::Failed };
                 let (time, outcome) = (self.clock.now().wall, outcome(error.to_string()));

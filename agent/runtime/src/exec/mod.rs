@@ -72,7 +72,7 @@ impl Error {
 /// A command that a driver's daemon has started. Dropping it closes the connection to the daemon.
 pub struct Remote {
     /// The exit code, which is sent once all the command's output is in the pipes.
-    pub exit: oneshot::Receiver<u8>,
+    pub exit: oneshot::Receiver<std::io::Result<u8>>,
     pub size: watch::Sender<Size>,
 }
 
@@ -104,13 +104,18 @@ impl Command {
         Self { session: session.map(|session| (session, slot)), remote }
     }
 
+    /// A command whose process is unknown. Its driver keeps the slot.
+    pub fn remote(remote: Remote) -> Self {
+        Self { session: None, remote: Some(remote) }
+    }
+
     /// Waits for the exit.
     async fn exit_code(&mut self) -> std::io::Result<Option<u8>> {
         match (&mut self.remote, &self.session) {
             (Some(remote), _) => (&mut remote.exit)
                 .await
-                .map(Some)
-                .map_err(|_| std::io::Error::other("its driver did not tell its exit")),
+                .map_err(|_| std::io::Error::other("its driver did not tell its exit"))?
+                .map(Some),
             (None, Some((session, _))) => {
                 let _ =
                     register(session.leader().try_clone_to_owned()?, Interest::READABLE)?.readable().await?;

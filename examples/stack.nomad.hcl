@@ -1,32 +1,19 @@
-# Two web servers behind a proxy. It needs nginx, a local Consul, the agent's `vault` block, and a Vault policy
-# named `stack` that can read the secret.
+# Two web servers behind a proxy on port 8080. It needs nothing but Taskward, and Perl, which every Debian system has.
 #
-#   vault kv put secret/stack greeting=hello
 #   taskward run examples/stack.nomad.hcl
 #   curl localhost:8080
-#   taskward run --var release=2 examples/stack.nomad.hcl   # drops no request
+#   taskward run examples/stack.nomad.hcl --var release=2   # starts a canary
+#   taskward deployment promote stack
 
 variable "release" {
   default = "1"
 }
 
-variable "nginx" {
-  default = "/usr/sbin/nginx"
-}
-
-locals {
-  arguments = ["-p", "${NOMAD_TASK_DIR}", "-e", "stderr", "-c", "${NOMAD_SECRETS_DIR}/nginx.conf"]
-  preamble  = <<-EOT
-    daemon off;
-    pid nginx.pid;
-    events {}
-    http {
-      access_log off;
-      %{for kind in ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]}${kind}_temp_path ${kind}; %{endfor}
-  EOT
-}
-
 job "stack" {
+  update {
+    min_healthy_time = "1s"
+  }
+
   group "web" {
     count = 2
 
@@ -34,65 +21,52 @@ job "stack" {
       port "http" {}
     }
 
-    # One at a time, and the next only once this one's check passes.
+    # A new version first runs once beside the old ones, and goes no further until you promote it.
     update {
-      min_healthy_time = "1s"
+      canary      = 1
+      auto_revert = true
     }
 
-    # The server does not start unless this has succeeded.
-    task "migrate" {
-      driver = "raw_exec"
+    # The proxy sends requests only to servers with the tag `live`, so a canary gets none.
+    service {
+      provider    = "nomad"
+      name        = "stack-web"
+      port        = "http"
+      tags        = ["live"]
+      canary_tags = ["canary"]
 
-      lifecycle {
-        hook = "prestart"
-      }
-
-      config {
-        command = "sh"
-        args    = ["-c", "echo ${var.release} > $NOMAD_ALLOC_DIR/data/schema"]
+      check {
+        type     = "http"
+        path     = "/"
+        interval = "1s"
+        timeout  = "1s"
       }
     }
+
+    # A server leaves the proxy this long before it is stopped.
+    shutdown_delay = "2s"
 
     task "server" {
-      driver = "raw_exec"
-      user   = "nobody"
-
-      # It leaves Consul, and so the proxy, this long before it is asked to finish its requests.
-      shutdown_delay = "3s"
-      kill_signal    = "SIGQUIT"
+      driver = "exec"
 
       config {
-        command = var.nginx
-        args    = local.arguments
-      }
-
-      vault {
-        policies = ["stack"]
-      }
-
-      template {
-        destination = "secrets/nginx.conf"
-        data        = <<-EOT
-          ${local.preamble}
-            server {
-              listen {{ env "NOMAD_ADDR_http" }};
-              location = /schema { root {{ env "NOMAD_ALLOC_DIR" }}/data; }
-              location / { return 200 "{{ (secret "secret/stack").Data.data.greeting }} from release ${var.release}\n"; }
-            }
+        command = "perl"
+        args = ["-MIO::Socket::IP", "-e", <<-PERL
+          $| = 1;
+          $SIG{PIPE} = "IGNORE";
+          my $server = IO::Socket::IP->new(LocalAddr => $ENV{NOMAD_ADDR_http}, Listen => 16, ReuseAddr => 1)
+            or die "bind: $@\n";
+          print "release ${var.release} is listening on $ENV{NOMAD_ADDR_http}\n";
+          while (my $client = $server->accept) {
+            while (<$client>) { last if /^\s*$/ }
+            print $client "HTTP/1.0 200 OK\r\n\r\nRelease ${var.release}, from $ENV{NOMAD_ALLOC_NAME}\n";
           }
-        EOT
+          PERL
+        ]
       }
 
-      service {
-        name = "stack-web"
-        port = "http"
-
-        check {
-          type     = "http"
-          path     = "/schema"
-          interval = "1s"
-          timeout  = "1s"
-        }
+      resources {
+        memory = 32
       }
     }
   }
@@ -104,37 +78,36 @@ job "stack" {
       }
     }
 
-    update {
-      min_healthy_time = "1s"
-    }
-
     task "proxy" {
-      driver = "raw_exec"
-      user   = "nobody"
+      driver = "exec"
 
+      # It reads the list of servers for each request, and tries them in random order.
       config {
-        command = var.nginx
-        args    = local.arguments
+        command = "perl"
+        args = ["-MIO::Socket::IP", "-MList::Util=shuffle", "-e", <<-PERL
+          $SIG{PIPE} = "IGNORE";
+          my $proxy = IO::Socket::IP->new(LocalPort => $ENV{NOMAD_PORT_http}, LocalHost => "0.0.0.0", Listen => 16, ReuseAddr => 1)
+            or die "bind: $@\n";
+          while (my $client = $proxy->accept) {
+            my ($request, $server) = ("");
+            while (<$client>) { $request .= $_; last if /^\s*$/ }
+            open(my $list, "<", "local/servers") or die "open: $!\n";
+            $server ||= IO::Socket::IP->new($_) for shuffle(map { split } <$list>);
+            print $server $request if $server;
+            print $client $server ? <$server> : "HTTP/1.0 503 No server is up\r\n\r\n";
+          }
+          PERL
+        ]
       }
 
-      # Consul lists only those whose checks pass, and nginx reloads without closing its port.
+      # Taskward writes this file again whenever a server comes or goes. A real proxy, such as nginx, would have
+      # `change_mode = "signal"` here.
       template {
-        destination   = "secrets/nginx.conf"
-        change_mode   = "signal"
-        change_signal = "SIGHUP"
-        splay         = "0s"
-        data          = <<-EOT
-          ${local.preamble}
-            upstream web {
-              {{ range service "stack-web" }}server {{ .Address }}:{{ .Port }};
-              {{ else }}server 127.0.0.1:1 down;
-              {{ end }}
-            }
-            server {
-              listen {{ env "NOMAD_PORT_http" }};
-              location / { proxy_pass http://web; }
-                        }
-          }
+        destination = "local/servers"
+        change_mode = "noop"
+        data        = <<-EOT
+          {{ range nomadService "live.stack-web" }}{{ .Address }}:{{ .Port }}
+          {{ end }}
         EOT
 
         # The default of 5 s would outlast a server's shutdown_delay.
@@ -144,17 +117,22 @@ job "stack" {
         }
       }
 
-      # It may start before Consul lists a server. The deployment waits until it reaches one.
+      # The deployment waits until a request through the proxy succeeds.
       service {
-        name = "stack-proxy"
-        port = "http"
+        provider = "nomad"
+        name     = "stack-proxy"
+        port     = "http"
 
         check {
           type     = "http"
-          path     = "/schema"
+          path     = "/"
           interval = "1s"
           timeout  = "1s"
         }
+      }
+
+      resources {
+        memory = 32
       }
     }
   }

@@ -22,8 +22,8 @@ job "web" {
       check {
         type     = "http"
         path     = "/"
-        interval = "10s"
-        timeout  = "2s"
+        interval = "2s"
+        timeout  = "1s"
       }
     }
 
@@ -38,7 +38,8 @@ job "web" {
         command = "perl"
         args = ["-MIO::Socket::IP", "-e", <<-PERL
           $| = 1;
-          my $server = IO::Socket::IP->new(LocalAddr => $ENV{NOMAD_ADDR_http}, Listen => 16) or die "bind: $@\n";
+          my $server = IO::Socket::IP->new(LocalAddr => $ENV{NOMAD_ADDR_http}, Listen => 16, ReuseAddr => 1)
+            or die "bind: $@\n";
           print "listening on $ENV{NOMAD_ADDR_http}\n";
           while (my $client = $server->accept) {
             while (<$client>) { last if /^\s*$/ }

@@ -54,8 +54,14 @@ fn interpolation(input: &[u8]) {
     let task = json!({"Name": "t", "Meta": {key: meta}, "Env": {"A": variable}});
     let job = Job::read(&json!({"ID": "j", "TaskGroups": [{"Name": "g", "Tasks": [task]}]})).0;
     let job = Arc::new(JobVersion { job, version: 0, parent: None, payload: Vec::new(), set_aside: None });
-    let placement =
-        Placement { job, group: GroupName("g".into()), index: 0, previous: None, failures: Vec::new() };
+    let placement = Placement {
+        job,
+        group: GroupName("g".into()),
+        index: 0,
+        is_canary: false,
+        previous: None,
+        failures: Vec::new(),
+    };
     let (alloc, name) =
         (Alloc::place(AllocId(Default::default()), placement, 0, Default::default()), TaskName("t".into()));
     let node = Node { facts: [("attr.a".into(), "${A}".into())].into(), ..Node::default() };

@@ -1,9 +1,9 @@
-//! One node, moved from Nomad's client to Taskward and back by the steps of `docs/cluster.md`.
+//! One node, moved from Nomad's client to Taskward and back.
 
 use serde_json::Value;
 use taskward_tests::{
-    Cluster, Job, Node, Release, Running, Signal, Task, assert_mentions, need, read, wait_for, wait_until,
-    write,
+    Cluster, Job, Node, Release, Running, Signal, Task, assert_mentions, guide_commands, need, read,
+    wait_for, wait_until, write,
 };
 
 use crate::QUICK_MIGRATION;
@@ -117,6 +117,47 @@ fn a_node_moves_to_taskward_and_back_and_loses_no_data() {
     rows("own spare own spare own");
     cluster.await_one("keeper", "running");
     assert_eq!((read(&kept), volume()["State"].take()), ("precious\nmore\n".into(), "ready".into()));
+}
+
+#[test]
+fn the_guide_works_as_it_is_written() {
+    let cluster = need!(Cluster::new(Release::Current));
+    cluster.start_servers(1, "");
+    cluster.configure_either("");
+    let (mut client, mut output) = (Some(cluster.start_nomads_client()), String::new());
+    let (ours, nomads) = (cluster.path("config"), cluster.path("nomad.d"));
+    std::fs::create_dir(&nomads).unwrap();
+    std::fs::rename(ours.join("test.hcl"), nomads.join("test.hcl")).unwrap();
+
+    for line in guide_commands("moving-a-node").lines() {
+        let line = line
+            .replace("/etc/nomad.d", &nomads.to_string_lossy())
+            .replace("/etc/taskward.d", &ours.to_string_lossy());
+        // The test plays systemd's part.
+        match &line.split(' ').collect::<Vec<_>>()[..] {
+            ["systemctl", "disable", "--now", "nomad"] => stop(client.take().unwrap()),
+            ["systemctl", "restart", "taskward"] => {
+                cluster.start_agent();
+                cluster.await_log("joined the cluster");
+            }
+            ["systemctl", "disable", "taskward"] => {}
+            ["systemctl", "enable", "--now", "nomad"] => {
+                client = Some(cluster.spawn_nomads_client());
+                wait_until("Nomad's client", || {
+                    cluster.await_node(&cluster, "ready")["Attributes"]["taskward.version"].is_null()
+                });
+            }
+            ["nomad", words @ ..] => output += &cluster.nomad_at_node(words).success(),
+            ["taskward", words @ ..] => output += &cluster.cli(words).success(),
+            ["cp", ..] => {
+                _ = cluster.spawn(cluster.outsider("sh".as_ref()).args(["-c", &line])).finish().success()
+            }
+            _ => panic!("the test does not know how to run {line:?}"),
+        }
+    }
+
+    assert_mentions!(output, "taskward.version");
+    assert_eq!(cluster.await_node(&cluster, "ready")["SchedulingEligibility"], "eligible");
 }
 
 #[test]

@@ -175,7 +175,7 @@ fn certificates_are_checked_and_reloaded_on_sighup() {
 
     fs::remove_dir_all(cluster.path("ours")).unwrap();
     cluster.agent().signal(Signal::SIGHUP);
-    cluster.await_log("keeping the earlier TLS settings");
+    cluster.await_log("keeping the earlier settings");
 
     std::os::unix::fs::symlink("good", cluster.path("ours")).unwrap();
     configure(true);

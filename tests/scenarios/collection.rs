@@ -151,7 +151,8 @@ fn after_its_history_a_finished_job_is_forgotten_whole_and_a_live_one_keeps_what
     let copies = |kind: &str| taskward_tests::names(node.data_dir().join("records").join(kind)).len();
     taskward_tests::wait_until("the records to go", || {
         node.cli(&["gc"]).success();
-        (copies("jobs"), copies("allocs")) == (1, 1)
+        // The earlier version of `web` stays, for a revert.
+        (copies("jobs"), copies("allocs")) == (2, 1)
     });
     node.kill_both();
     node.start_agent();

@@ -154,11 +154,8 @@ fn resubmitting_an_unchanged_job_disturbs_no_deployment() {
 }
 
 #[test]
-fn canaries_and_manual_health_are_refused_by_name() {
+fn manual_health_is_refused_by_name() {
     let node = need!(Node::start(""));
-    for (name, hcl) in [("canar", "canary = 1"), ("manual", r#"health_check = "manual""#)] {
-        let file = node.job_file(good("first").update(hcl));
-        assert_mentions!(node.cli(&["run", "--detach", &file]).failure(), name);
-    }
+    assert_mentions!(node.refusal(good("first").update(r#"health_check = "manual""#)), "manual");
     assert!(node.all_allocs().is_empty());
 }

@@ -117,7 +117,7 @@ fn restarts_are_not_each_held_for_another_try_at_the_store() {
     let failures = || node.metric("taskward_store_failures_total", &[]);
     let before = failures();
 
-    node.cli(&["restart", "web"]).success();
+    node.cli(&["restart", "--all-at-once", "web"]).success();
 
     assert!(before > 0.0 && failures() - before < 20.0, "from {before} to {}", failures());
 }
@@ -129,7 +129,7 @@ fn the_store_has_room_of_its_own_for_stops_and_restarts() {
     use_up_room(&node);
 
     node.cli(&["stop", "old"]).success();
-    node.cli(&["restart", "web"]).success();
+    node.cli(&["restart", "--all-at-once", "web"]).success();
 
     first.await_death();
     node.await_alloc("web", "to run again", |alloc| alloc.events("Started").len() == 2);
@@ -148,7 +148,7 @@ fn a_stop_and_a_restart_that_could_not_be_stored_outlive_the_agent() {
     overrun_reserve(&node);
 
     assert_mentions!(node.cli(&["stop", "old"]).failure(), "being stopped", "after a reboot");
-    node.cli(&["restart", "web"]).success();
+    node.cli(&["restart", "--all-at-once", "web"]).success();
     processes.iter().for_each(|process| process.await_death());
     // The second agent cannot store them either.
     for _ in 0..2 {

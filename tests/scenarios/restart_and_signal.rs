@@ -35,7 +35,7 @@ fn a_restart_that_was_answered_outlives_the_agent() {
     node.puppet("web").process();
     node.await_status("web", "running");
 
-    node.cli(&["restart", "web"]).success();
+    node.cli(&["restart", "--all-at-once", "web"]).success();
     node.kill_both();
 
     node.start_agent();

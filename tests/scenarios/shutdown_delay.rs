@@ -52,7 +52,11 @@ fn a_groups_shutdown_delay_does_too() {
 fn a_restart_observes_the_shutdown_delay() {
     let node = need!(Node::start(""));
 
-    is_delayed(&node, Job::service("web", node.lingering_task("web").with(DELAY)), &["restart", "web"]);
+    is_delayed(
+        &node,
+        Job::service("web", node.lingering_task("web").with(DELAY)),
+        &["restart", "--all-at-once", "web"],
+    );
 
     let alloc = node.await_alloc("web", "run again", |alloc| alloc.events("Started").len() == 2);
     alloc.main().only("Waiting for shutdown delay");

@@ -28,7 +28,7 @@ fn a_restart_goes_ahead_and_is_answered_only_when_the_store_has_had_its_time() {
     node.await_status("web", "running");
     let (blocker, began) = need!(stall(&node));
 
-    node.cli(&["restart", "web"]).success();
+    node.cli(&["restart", "--all-at-once", "web"]).success();
 
     assert!(began.elapsed() >= TIMEOUT);
     node.puppet("web").does("await-signal SIGTERM");

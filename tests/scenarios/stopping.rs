@@ -102,7 +102,7 @@ fn an_exit_that_a_stop_caused_is_no_failure_to_the_next_agent() {
 #[test]
 fn an_exit_that_a_restart_caused_is_no_failure_to_the_next_agent() {
     let node = need!(node_with_quick_store());
-    lose_the_agent_at_the_signal(&node, &["restart", "web"]);
+    lose_the_agent_at_the_signal(&node, &["restart", "--all-at-once", "web"]);
 
     node.await_output("web", "ready\nready\n");
     assert_eq!(node.await_status("web", "running").main().restarts, 1);

@@ -150,7 +150,9 @@ impl Cluster {
     pub fn configure_for_either(&self, node: &Node, more: &str) {
         let advertise = "advertise { http = \"127.0.0.1\" rpc = \"127.0.0.1\" serf = \"127.0.0.1\" }";
         let (client, data_dir) = (Self::client_config(Self::rpc_port(0)), node.data_dir());
-        node.configure(&format!("{client}data_dir = {data_dir:?}\n{advertise}\n{more}"));
+        // Otherwise Nomad's client removes ended allocations at once on a machine whose disk is nearly full.
+        let keep = "client {\ngc_disk_usage_threshold = 100\ngc_inode_usage_threshold = 100\n}";
+        node.configure(&format!("{client}data_dir = {data_dir:?}\n{advertise}\n{keep}\n{more}"));
     }
 
     /// It sees no cgroups, so it makes none on the machine, and its mounts go with it.

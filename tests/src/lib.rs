@@ -173,3 +173,9 @@ pub fn chaos_settings(share: u64, usual_kills: u64) -> (u64, u64) {
     eprintln!("chaos: seed {seed}; `cargo xtask chaos --kills {kills} --seed {seed}` repeats it");
     (kills.div_ceil(share), seed)
 }
+
+/// The shell commands of one of the manual's guides, in order.
+pub fn guide_commands(name: &str) -> String {
+    let page = read(format!("{}/../docs/guides/{name}.md", env!("CARGO_MANIFEST_DIR")));
+    page.split("```sh\n").skip(1).filter_map(|rest| rest.split("```").next()).collect()
+}

@@ -133,7 +133,7 @@ fn install(is_for_cluster_only: bool) -> Result<Command> {
         tests.env(variable(name), host::unpacked("prometheus")?.join("usr/bin").join(name));
     }
     if !is_for_cluster_only {
-        host::apt_install(&["libwrap0", "openssh-client"])?;
+        host::apt_install(&["libwrap0", "openssh-client", "postgresql"])?;
         tests.env("TASKWARD_SSHD", host::unpacked("openssh-server")?.join("usr/sbin/sshd"));
     }
     Ok(tests)

@@ -4,6 +4,7 @@ use serde_json::Value;
 use taskward_model::ids::TaskName;
 use taskward_model::job::{Finding, Job, Severity, matches_pattern};
 use taskward_operations::Operations;
+use taskward_runtime::driver::Fingerprint;
 use taskward_runtime::error::StartError;
 use taskward_runtime::resources::host_volume;
 use taskward_sys::controllers::Controller;
@@ -61,7 +62,12 @@ pub fn check(node: &Operations, job: &Job, source: &Value) -> Vec<Finding> {
                 // A task with no driver was refused when the job was read.
                 Ok(()) | Err(StartError::LostJob) => {}
                 Err(error @ StartError::UnknownDriver(_)) => {
-                    let names: Vec<&str> = node.drivers.all().iter().map(|driver| driver.name()).collect();
+                    let present = node
+                        .drivers
+                        .all()
+                        .iter()
+                        .filter(|driver| !matches!(driver.fingerprint(), Fingerprint::Undetected(_)));
+                    let names: Vec<&str> = present.map(|driver| driver.name()).collect();
                     let help = format!(
                         "it has {}; a plugin needs its file in `plugin_dir`, and a `plugin` block",
                         names.join(", ")
@@ -140,6 +146,22 @@ pub fn check(node: &Operations, job: &Job, source: &Value) -> Vec<Finding> {
                     "see the `host_volume` blocks of the agent's `client` block",
                 );
             }
+        }
+        if group.update.is_some_and(|update| update.canary > 0) {
+            let clash = match group.ports.iter().find(|port| port.number.is_some() && !port.shared) {
+                Some(port) => Some(format!("could not have its static port {:?}", port.label)),
+                None if group.sticky => Some("would take its place with an empty `ephemeral_disk`".into()),
+                None => group
+                    .volumes
+                    .values()
+                    .any(|volume| volume.per_alloc)
+                    .then(|| "would share its `per_alloc` volume".into()),
+            };
+            let message = clash
+                .map(|clash| format!("a canary runs beside the allocation that it replaces, and {clash}"));
+            message.into_iter().for_each(|message| {
+                refuse(format!("{place}/Update/Canary"), message, "remove `canary` from this group")
+            });
         }
         if let Err(missing) = node.hooks.networks.admit(&group.network) {
             refuse(

@@ -1,15 +1,16 @@
-//! The routes that act on what is already there: restart, signal, dispatch and collect.
+//! The routes that act on what is already there: restart, signal, dispatch, launch and collect.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use axum::extract::{Path, State};
 use axum::http::StatusCode;
 use axum::{Extension, Json};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::Deserialize;
-use taskward_model::ids::AllocId;
-use taskward_model::job::Job;
+use taskward_model::ids::{AllocId, JobKey};
+use taskward_model::job::{Job, child};
 use taskward_operations::Operations;
 use taskward_operations::types::{Collected, Dispatched};
 use taskward_reconciler::store::Origin;
@@ -18,7 +19,8 @@ use taskward_runtime::blocking::PARSING;
 use taskward_runtime::clock;
 
 use crate::error::{Error, Result};
-use crate::query::{Body, Scope};
+use crate::query::{Body, Scope, refuse_any};
+use crate::rollouts;
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase", deny_unknown_fields)]
@@ -43,6 +45,12 @@ pub struct Dispatch {
     meta: Option<BTreeMap<String, String>>,
     /// In base64.
     payload: Option<String>,
+    id_prefix_template: Option<String>,
+    // These are accepted and ignored: the path names the job, and a single machine has no queue.
+    #[serde(rename = "JobID")]
+    _job_id: Option<String>,
+    #[serde(rename = "Priority")]
+    _priority: Option<u32>,
 }
 
 pub async fn restart(
@@ -67,6 +75,10 @@ pub async fn dispatch(
     Extension(scope): Extension<Scope>,
     Body(request): Body<Dispatch>,
 ) -> Result<Json<Dispatched>> {
+    refuse_any([(
+        request.id_prefix_template.map(|text| !text.is_empty()),
+        "IdPrefixTemplate (-id-prefix-template)",
+    )])?;
     let payload = BASE64_STANDARD.decode(request.payload.unwrap_or_default());
     let payload = payload.map_err(|error| {
         Error::new(StatusCode::BAD_REQUEST, format!("the payload is not base64: {error}"))
@@ -88,10 +100,43 @@ pub async fn dispatch(
         job.precompute(&node.facts, now);
         Ok(Change::Submit(Box::new(job), Arc::new(source), Origin::Child { parent: key.id, payload }))
     };
-    let change = PARSING.run(read).await.map_err(Error::internal)??;
-    let dispatched_job_id = change.key().id.clone();
-    api.reconciler.send(Command::ChangeJob(change)).await?;
-    Ok(Json(Dispatched { dispatched_job_id }))
+    submit_child(&api, PARSING.run(read).await.map_err(Error::internal)??).await
+}
+
+/// Launches a periodic job now. As in Nomad, `prohibit_overlap` does not prevent that.
+pub async fn launch(
+    State(api): State<Operations>,
+    Path(id): Path<String>,
+    Extension(scope): Extension<Scope>,
+) -> Result<Json<Dispatched>> {
+    let key = scope.key(id);
+    let (source, payload) = api.reconciler.read().launchable(&key)?;
+    // A launch is named after its second, so there can be only one in each.
+    let is_taken = |time| {
+        api.reconciler
+            .read()
+            .job_state(&JobKey { id: child::periodic_id(&key.id, time), ..key.clone() })
+            .is_ok()
+    };
+    let mut now = clock::now().wall;
+    while is_taken(now) {
+        tokio::time::sleep(Duration::from_millis(100)).await;
+        now = clock::now().wall;
+    }
+    let node = api.host.node();
+    let read = move || {
+        let source = child::periodic(&key.id, &source, now);
+        let job = Job::read_stored(&source);
+        job.precompute(&node.facts, now);
+        Change::Submit(Box::new(job), Arc::new(source), Origin::Child { parent: key.id, payload })
+    };
+    submit_child(&api, PARSING.run(read).await.map_err(Error::internal)?).await
+}
+
+async fn submit_child(api: &Operations, change: Change) -> Result<Json<Dispatched>> {
+    let key = change.key().clone();
+    let version = api.reconciler.send(Command::ChangeJob(change)).await?;
+    Ok(Json(Dispatched { eval_id: rollouts::eval_id(&key, version), dispatched_job_id: key.id }))
 }
 
 pub async fn collect(State(api): State<Operations>) -> Result<Json<Collected>> {

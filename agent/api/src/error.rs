@@ -1,7 +1,7 @@
 //! A request's failure, as a status and as JSON.
 
 use axum::Json;
-use axum::http::StatusCode;
+use axum::http::{Method, StatusCode, Uri};
 use axum::response::{IntoResponse, Response};
 use taskward_model::ids::AllocId;
 use taskward_operations::types::Failure;
@@ -48,4 +48,9 @@ impl IntoResponse for Error {
     fn into_response(self) -> Response {
         (self.0, Json(self.1)).into_response()
     }
+}
+
+/// The answer to a route that we do not have.
+pub async fn lacking(method: Method, uri: Uri) -> Error {
+    Error::new(StatusCode::NOT_FOUND, format!("Taskward does not support {method} {}", uri.path()))
 }

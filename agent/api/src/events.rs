@@ -4,7 +4,7 @@
 //! a slow one costs nothing and any can resume, with this agent or the next.
 
 use axum::body::Body;
-use axum::extract::{Query, State};
+use axum::extract::State;
 use axum::http::header;
 use axum::response::IntoResponse;
 use serde::Deserialize;
@@ -17,6 +17,7 @@ use tokio::sync::SemaphorePermit;
 
 use crate::connection::take_stream_permit;
 use crate::error::{Error, Result};
+use crate::query::Query;
 
 const PAGE: usize = 512;
 

@@ -4,12 +4,14 @@ use taskward_model::ids::{GroupName, JobKey};
 use taskward_model::job::service::Provider;
 use taskward_model::lifecycle::Alloc;
 use taskward_model::planner::{Deployment, Hold};
-use taskward_model::time::{Moment, Span};
-use taskward_operations::types::{DeploymentStatus, JobNotes, JobReport, Note, NoteKind};
+use taskward_model::time::{Moment, Span, rfc3339};
+use taskward_operations::types::{DeploymentStatus, JobNotes, JobReport, Launch, Note, NoteKind};
 use taskward_operations::{Operations, views};
 use taskward_reconciler::store::Origin;
 use taskward_reconciler::{CommandError, JobState};
 use taskward_runtime::clock;
+
+const RECENT_LAUNCHES: usize = 10;
 
 pub fn report(api: &Operations, key: &JobKey) -> Result<JobReport, CommandError> {
     let reconciler = api.reconciler.read();
@@ -20,6 +22,13 @@ pub fn report(api: &Operations, key: &JobKey) -> Result<JobReport, CommandError>
         .map(|stored| views::allocation(&api.host, stored))
         .collect();
     let (job, record, (deployment, notes)) = (state.entry, &state.entry.record, notes(api, state));
+    let ended = reconciler.ended_launches(key);
+    let launch = |&(key, ended, is_success): &(&JobKey, _, bool)| Launch {
+        job_id: key.id.clone(),
+        ended,
+        failed: !is_success,
+    };
+    let launches = ended[ended.len().saturating_sub(RECENT_LAUNCHES)..].iter().map(launch).collect();
     Ok(JobReport {
         version: record.shown_version(),
         stop: record.stopped,
@@ -28,6 +37,8 @@ pub fn report(api: &Operations, key: &JobKey) -> Result<JobReport, CommandError>
         deployment,
         groups: super::rollouts::progress(state),
         notes,
+        next_launch: job.next_launch(),
+        launches,
         allocations,
         index: reconciler.index(),
     })
@@ -71,8 +82,13 @@ fn notes(api: &Operations, state: &JobState<'_>) -> (Option<DeploymentStatus>, V
             "its record was lost, so its tasks cannot be restarted".into(),
             "Submit the job again.",
         ),
-        Origin::Submitted | Origin::Child { .. } | Origin::Servers { .. } => {}
+        Origin::Submitted
+        | Origin::Restored(_)
+        | Origin::Scaled
+        | Origin::Child { .. }
+        | Origin::Servers { .. } => {}
     }
+    let awaits_promotion = job.unpromoted().map(|(_, are_healthy)| are_healthy).min() == Some(true);
     let deployment = record.deployment.as_ref().filter(|_| !record.stopped).map(|deployment| {
         let (status, text, advice) = match deployment {
             Deployment::Running { .. }
@@ -83,6 +99,9 @@ fn notes(api: &Operations, state: &JobState<'_>) -> (Option<DeploymentStatus>, V
                     "cannot succeed, and fails at its progress_deadline".to_owned(),
                     "",
                 )
+            }
+            Deployment::Running { .. } if awaits_promotion => {
+                (DeploymentStatus::Running, "is waiting for its canaries to be promoted".to_owned(), "")
             }
             Deployment::Running { .. } => {
                 let is_on_consul = |alloc: &&Alloc| {
@@ -122,13 +141,19 @@ fn notes(api: &Operations, state: &JobState<'_>) -> (Option<DeploymentStatus>, V
         .filter(|((_, hold), _)| *hold != Hold::Rollout || deployment != Some(DeploymentStatus::Failed));
     for ((group, hold), &count) in holds.take(20) {
         let (kind, text, advice) = describe(group, hold, count, clock::now());
-        // After a failed deployment any submission tries again, as its own note says.
-        let is_overruled =
-            deployment == Some(DeploymentStatus::Failed) && matches!(hold, Hold::NotRescheduled(_));
+        if *hold == Hold::Promotion && !awaits_promotion {
+            note(NoteKind::Info, text, "");
+            continue;
+        }
+        // After a failed deployment any submission tries again, as its own note says. A launch is not submitted.
+        let is_overruled = (deployment == Some(DeploymentStatus::Failed) || job.current.parent.is_some())
+            && matches!(hold, Hold::NotRescheduled(_));
         note(kind, text, if is_overruled { "" } else { advice });
     }
-    let next_launch = job.next_launch();
-    if let Some(time) = next_launch.and_then(|time| jiff::Timestamp::from_nanosecond(time.into()).ok()) {
+    if let Some((child, _, false)) = api.reconciler.read().ended_launches(&record.key).last() {
+        note(NoteKind::Info, format!("its last launch, {:?}, has failed", child.id.0), "");
+    }
+    if let Some(time) = job.next_launch().and_then(rfc3339) {
         note(NoteKind::Info, format!("its next launch is at {time}"), "");
     } else if record.stopped {
         note(NoteKind::Info, "it is stopped".into(), "");
@@ -168,6 +193,16 @@ fn describe(group: &GroupName, hold: &Hold, count: u32, now: Moment) -> (NoteKin
             NoteKind::Info,
             format!("{subject} ended, and will not be replaced: {reason}"),
             "To try again, submit a changed job, or stop the job and run it.",
+        ),
+        Hold::Canaries => (
+            NoteKind::Info,
+            format!("{subject} will be updated when the canaries are healthy and promoted"),
+            "",
+        ),
+        Hold::Promotion => (
+            NoteKind::Promotion,
+            format!("the canaries of group {:?} are healthy", group.0),
+            "Use `taskward deployment promote`, or `taskward deployment fail`.",
         ),
         Hold::Rollout => {
             (NoteKind::Info, format!("{subject} will be updated when those before are healthy"), "")

@@ -79,7 +79,7 @@ pub fn summary(state: &JobState<'_>) -> JobSummary {
 /// The job as it was submitted, plus its state and the defaults that Nomad's CLI relies on. Copying a large job takes
 /// long, so that is left to the function that this returns.
 pub fn whole(
-    state: &JobState<'_>,
+    status: JobStatus,
     record: &JobRecord,
     version: &Arc<JobVersion>,
 ) -> impl FnOnce() -> Value + use<> {
@@ -87,7 +87,8 @@ pub fn whole(
     let fields = json!({
         "ID": job.key.id, "Name": job.name, "Namespace": job.key.namespace, "Region": job.region,
         "Type": job.kind.as_str(), "Priority": priority(record), "Datacenters": job.datacenters,
-        "NodePool": job.node_pool, "ParentID": parent(version), "Status": views::job_status(state.status),
+        "NodePool": job.node_pool, "ParentID": parent(version), "Status": views::job_status(status),
+        "JobModifyIndex": record.modify_index(),
         "Stop": record.stopped, "Version": record.shown_version(), "SubmitTime": record.submitted,
         "Stable": record.deployment == Some(Deployment::Successful),
     });

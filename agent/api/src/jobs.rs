@@ -1,37 +1,47 @@
 //! The routes that list, read, submit and stop jobs.
 
-use std::sync::Arc;
+use std::time::Duration;
 
 use axum::body::Bytes;
-use axum::extract::{Path, Query, State};
-use axum::http::{HeaderMap, StatusCode};
+use axum::extract::{Path, State};
+use axum::http::HeaderMap;
 use axum::response::Response;
 use axum::{Extension, Json};
 use serde::Deserialize;
-use serde_json::Value;
-use taskward_model::job::{Finding, Job, Severity};
 use taskward_operations::Operations;
-use taskward_operations::types::{Accepted, Failure, JobStub, JobSummary};
+use taskward_operations::types::{Accepted, JobStub, JobSummary};
 use taskward_reconciler::store::Origin;
 use taskward_reconciler::{Change, Command};
-use taskward_runtime::blocking::PARSING;
-use taskward_runtime::clock;
 
 use crate::answers::Turn;
-use crate::error::{Error, Result};
-use crate::query::{Scope, Selection};
-use crate::{admission, job_report, job_views, rollouts};
+use crate::error::Result;
+use crate::query::{Query, Scope, Selection, refuse_any};
+use crate::submission::Submission;
+use crate::{job_report, job_views, rollouts};
+
+/// Nomad's users expect a purged job to be gone at once, so the answer waits this long for that.
+const PURGE_WAIT: Duration = Duration::from_secs(8);
 
 pub async fn list(
     State(api): State<Operations>,
     Extension(scope): Extension<Scope>,
     Query(selection): Query<Selection>,
 ) -> Result<(HeaderMap, Response)> {
+    // These are the filters with which Nomad's CLI looks for a job to launch.
+    let is_wanted: fn(&JobStub) -> bool = match &*selection.filter {
+        "Periodic is not nil" => |job| job.periodic,
+        "ParentID == \"\" and ParameterizedJob is not nil" => {
+            |job| job.parameterized_job && job.parent_id.is_empty()
+        }
+        _ => selection.refuse_filter().map(|()| |_: &JobStub| true)?,
+    };
     let turn = Turn::for_state(None).await?;
     api.reconciler.send(Command::CheckSupervisor).await?;
     let mut jobs: Vec<JobStub> =
         api.reconciler.read().job_states().map(|job| job_views::stub(&job)).collect();
-    jobs.retain(|job| scope.covers(&job.namespace) && job.id.0.starts_with(&selection.prefix));
+    jobs.retain(|job| {
+        scope.covers(&job.namespace) && job.id.0.starts_with(&selection.prefix) && is_wanted(job)
+    });
     // A space separates the parts, as an id has none. Among jobs with one id, the default namespace sorts first.
     let key = |job: &JobStub| match &*job.namespace.0 {
         "default" => format!("{} ", job.id),
@@ -51,7 +61,7 @@ pub async fn read(
         .reconciler
         .read()
         .job_state(&key)
-        .map(|job| job_views::whole(&job, &job.entry.record, &job.entry.current));
+        .map(|job| job_views::whole(job.status, &job.entry.record, &job.entry.current));
     turn.answer(job?).await
 }
 
@@ -77,77 +87,17 @@ pub async fn report(
     turn.answer(|| report).await
 }
 
-/// Fields that may accompany the job in a submission, and would change its meaning.
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "PascalCase")]
-struct Conditions {
-    enforce_index: Option<bool>,
-    preserve_counts: Option<bool>,
-    preserve_resources: Option<bool>,
-}
-
-fn parse(body: &[u8], scope: &Scope) -> Result<Value> {
-    let mut source = taskward_jobspec::parse_json(body).map_err(Error::invalid)?;
-    let text = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
-    let conditions: Conditions = serde_json::from_slice(text).map_err(Error::invalid)?;
-    refuse_any([
-        (conditions.enforce_index, "EnforceIndex (-check-index)"),
-        (conditions.preserve_counts, "PreserveCounts (-preserve-counts)"),
-        (conditions.preserve_resources, "PreserveResources (-preserve-resources)"),
-    ])?;
-    // As in Nomad, the request's namespace prevails over the job's.
-    let namespace = source["Namespace"].as_str().filter(|name| !name.is_empty()).unwrap_or("default");
-    if scope.0.as_ref().is_some_and(|name| !name.is_empty() && name != "*" && name != namespace) {
-        source["Namespace"] = scope.namespace().into();
-    }
-    Ok(source)
-}
-
-fn refuse_any<const N: usize>(options: [(Option<bool>, &str); N]) -> Result<()> {
-    match options.iter().find(|(is_set, _)| *is_set == Some(true)) {
-        Some((_, name)) => Err(Error::invalid(format!("Taskward does not support {name}"))),
-        None => Ok(()),
-    }
-}
-
 pub async fn submit(
     State(api): State<Operations>,
     id: Option<Path<String>>,
     Extension(scope): Extension<Scope>,
     body: Bytes,
 ) -> Result<Json<Accepted>> {
-    // A large job takes long enough to read that it would delay others.
-    let read = PARSING.run(move || parse(&body, &scope).map(|source| (Job::read(&source), source)));
-    let ((job, mut findings), source) = read.await.map_err(Error::internal)??;
-    api.drivers.detect_for(&job).await;
-    let node = api.clone();
-    let check = PARSING.run(move || {
-        findings.extend(taskward_hooks::precheck::check(&job, &source));
-        findings.extend(admission::check(&node, &job, &source));
-        job.precompute(&node.host.node().facts, clock::now().wall);
-        (source, job, findings)
-    });
-    let (source, job, findings) = check.await.map_err(Error::internal)?;
-    if let Some(Path(id)) = id.filter(|id| id.0 != job.key.id.0) {
-        return Err(Error::invalid(format!(
-            "the path names the job {id:?}, and the body {:?}",
-            job.key.id.0
-        )));
-    }
-
-    let (warnings, findings): (Vec<_>, Vec<_>) =
-        findings.into_iter().partition(|finding| finding.severity == Severity::Warning);
-    let text = |findings: &[Finding]| {
-        findings.iter().map(|finding| &*finding.message).collect::<Vec<_>>().join("\n")
-    };
-    if !findings.is_empty() {
-        return Err(Error(StatusCode::BAD_REQUEST, Failure { error: text(&findings), findings }));
-    }
-    let (key, is_template) = (job.key.clone(), job.is_template());
-    let change = Change::Submit(Box::new(job), Arc::new(source), Origin::Submitted);
-    let version = api.reconciler.send(Command::ChangeJob(change)).await?;
-    let eval_id = if is_template { String::new() } else { rollouts::eval_id(&key, version) };
-    Ok(Json(Accepted { version, eval_id, warnings: text(&warnings) }))
+    Submission::from_body(&api, id.map(|id| id.0), scope, body)
+        .await?
+        .submit(&api, Origin::Submitted)
+        .await
+        .map(Json)
 }
 
 #[derive(Deserialize)]
@@ -168,11 +118,22 @@ pub async fn stop(
     Extension(scope): Extension<Scope>,
     Query(options): Query<Stop>,
 ) -> Result<Json<Accepted>> {
-    refuse_any([
-        (options.purge, "purge: stop the job without it, and it is forgotten after `taskward.history`"),
-        (options.no_shutdown_delay, "no_shutdown_delay on a standalone node"),
-    ])?;
+    refuse_any([(options.no_shutdown_delay, "no_shutdown_delay on a standalone node")])?;
     let key = scope.key(id);
-    let version = api.reconciler.send(Command::ChangeJob(Change::Stop(key.clone()))).await?;
-    Ok(Json(Accepted { version, eval_id: rollouts::eval_id(&key, version), warnings: String::new() }))
+    if options.purge != Some(true) {
+        let version = api.reconciler.send(Command::ChangeJob(Change::Stop(key.clone()))).await?;
+        return Ok(Json(Accepted {
+            version,
+            eval_id: rollouts::eval_id(&key, version),
+            warnings: String::new(),
+        }));
+    }
+
+    let version = api.reconciler.send(Command::ChangeJob(Change::Purge(key.clone()))).await?;
+    let mut index = api.reconciler.index.clone();
+    let gone =
+        async { while api.reconciler.read().job_state(&key).is_ok() && index.changed().await.is_ok() {} };
+    let _ = tokio::time::timeout(PURGE_WAIT, gone).await;
+    // The evaluation goes with the job, so there is none to follow.
+    Ok(Json(Accepted { version, eval_id: String::new(), warnings: String::new() }))
 }

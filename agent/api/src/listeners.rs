@@ -21,7 +21,7 @@ use tokio::sync::{Semaphore, watch};
 use tokio::time::timeout;
 
 use crate::connection::{Bounds, Socket, TO_SEND, accept_all, serve};
-use crate::{routes, task_api};
+use crate::{error, routes, task_api};
 
 static OF_OPERATOR: Semaphore = Semaphore::const_new(8);
 static OF_TASKS: Semaphore = Semaphore::const_new(2);
@@ -73,7 +73,7 @@ impl Listeners {
         let extended = |own: Router| {
             match cluster {
                 Some(extend) => extend(own),
-                None => own.fallback(routes::lacking),
+                None => own.fallback(error::lacking),
             }
             .layer(add_headers.clone())
         };

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Json;
-use axum::extract::{Query, State};
+use axum::extract::State;
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use serde::Deserialize;
@@ -27,6 +27,7 @@ use tokio::time::Instant;
 
 use crate::error::{Error, Result};
 use crate::metrics::escape;
+use crate::query::Query;
 
 /// Rates are measured over this long, unless `collection_interval` is shorter.
 const WINDOW: Duration = Duration::from_secs(1);

@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use axum::extract::{FromRequest, Query, Request, State};
+use axum::extract::{FromRequest, FromRequestParts, Request, State};
+use axum::http::request::Parts;
 use axum::http::{HeaderMap, HeaderValue, Method, Uri};
 use axum::middleware::Next;
 use axum::response::Response;
@@ -52,8 +53,7 @@ const COMMON: [&str; 5] = ["namespace", "region", "index", "wait", "stale"];
 
 /// Acts on the common parameters and takes them out, so that a handler can refuse all that it does not know.
 pub async fn common(State(api): State<Operations>, mut request: Request, next: Next) -> Result<Response> {
-    let Query(Common { namespace, region, index, wait }) =
-        Query::try_from_uri(request.uri()).map_err(Error::invalid)?;
+    let Query(Common { namespace, region, index, wait }) = Query::read(request.uri())?;
     if let Some(region) =
         region.filter(|region| !["", "global", &api.host.config.region].contains(&&**region))
     {
@@ -106,6 +106,8 @@ pub struct Selection {
     #[serde(default)]
     pub prefix: String,
     #[serde(default)]
+    pub filter: String,
+    #[serde(default)]
     per_page: usize,
     #[serde(default)]
     next_token: String,
@@ -116,9 +118,15 @@ pub struct Selection {
     _resources: Option<String>,
     #[serde(rename = "task_states")]
     _task_states: Option<String>,
+    #[serde(rename = "os")]
+    _os: Option<String>,
 }
 
 impl Selection {
+    pub fn refuse_filter(&self) -> Result<()> {
+        refuse_any([(Some(!self.filter.is_empty()), &format!("the filter `{}`", self.filter))])
+    }
+
     /// Searches and pages are sorted by `key`, so an exact match comes first.
     pub fn page<T>(&self, items: &mut Vec<T>, key: impl Fn(&T) -> String) -> HeaderMap {
         let token = |item: &T| utf8_percent_encode(&key(item), NON_ALPHANUMERIC).to_string();
@@ -149,4 +157,45 @@ impl<S: Sync + Send, T: DeserializeOwned> FromRequest<S> for Body<T> {
             .map(Self)
             .map_err(|error| Error::invalid(format!("read the body: {error}")))
     }
+}
+
+/// The parameters of a request.
+pub struct Query<T>(pub T);
+
+impl<T: DeserializeOwned> Query<T> {
+    fn read(uri: &Uri) -> Result<Self> {
+        let error = match axum::extract::Query::try_from_uri(uri) {
+            Ok(query) => return Ok(Self(query.0)),
+            Err(rejection) => anyhow::Error::from(rejection).root_cause().to_string(),
+        };
+        Err(Error::invalid(
+            match error.split_once("unknown field `").and_then(|(_, rest)| rest.split_once('`')) {
+                Some((name, _)) => {
+                    format!("Taskward does not support the parameter `{name}` of {}", uri.path())
+                }
+                None => format!("a parameter of {} is wrong: {error}", uri.path()),
+            },
+        ))
+    }
+}
+
+impl<S: Sync, T: DeserializeOwned> FromRequestParts<S> for Query<T> {
+    type Rejection = Error;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self> {
+        Self::read(&parts.uri)
+    }
+}
+
+/// Each option comes with its name.
+pub fn refuse_any<const N: usize>(options: [(Option<bool>, &str); N]) -> Result<()> {
+    match options.iter().find(|(is_set, _)| *is_set == Some(true)) {
+        Some((_, name)) => Err(Error::invalid(format!("Taskward does not support {name}"))),
+        None => Ok(()),
+    }
+}
+
+/// Nomad's CLI may drop the dashes of a UUID.
+pub fn has_id_prefix(id: &str, prefix: &str) -> bool {
+    id.replace('-', "").starts_with(&prefix.replace('-', ""))
 }

@@ -3,27 +3,28 @@
 //! Each version of a job has one of each, with an id derived from it. Only a deployment's verdict is
 //! stored, with its job. The rest is counted from the allocations.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use axum::extract::{Path, State};
-use axum::http::StatusCode;
+use axum::http::{HeaderMap, StatusCode};
 use axum::response::Response;
 use axum::{Extension, Json};
+use serde::Deserialize;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 use taskward_model::ids::{GroupName, JobKey};
 use taskward_model::job::Group;
 use taskward_model::lifecycle::Alloc;
 use taskward_model::planner::{Deployment, Hold};
-use taskward_operations::types::GroupProgress;
+use taskward_operations::types::{Accepted, GroupProgress};
 use taskward_operations::{Operations, views};
-use taskward_reconciler::store::JobRecord;
-use taskward_reconciler::{JobState, Reconciler};
+use taskward_reconciler::store::{JobRecord, Origin};
+use taskward_reconciler::{Change, Command, JobState, Reconciler};
 
 use crate::answers::Turn;
 use crate::error::{Error, Result};
 use crate::job_views;
-use crate::query::Scope;
+use crate::query::{Body, Query, Scope, Selection, has_id_prefix};
 
 fn derived_id(kind: &str, key: &JobKey, version: u64) -> String {
     let digest = Sha256::digest(format!("{kind}\0{}\0{}\0{version}", key.namespace, key.id));
@@ -41,6 +42,26 @@ pub fn deployment_id(record: &JobRecord) -> String {
         .as_ref()
         .map(|_| derived_id("deployment", &record.key, record.version))
         .unwrap_or_default()
+}
+
+/// Why groups cannot be placed, as Nomad's metrics of a placement.
+pub fn failures(holds: &BTreeMap<(GroupName, Hold), u32>) -> BTreeMap<&GroupName, Value> {
+    let mut failed = BTreeMap::new();
+    for ((group, hold), count) in holds {
+        let metrics = match hold {
+            Hold::Constraint(text) => json!({"NodesFiltered": 1, "ConstraintFiltered": {text: 1}}),
+            Hold::Capacity(text) => json!({"NodesExhausted": 1, "DimensionExhausted": {text: 1}}),
+            Hold::Reschedule(_)
+            | Hold::NotRescheduled(_)
+            | Hold::Rollout
+            | Hold::Canaries
+            | Hold::Promotion => continue,
+        };
+        let known =
+            failed.entry(group).or_insert(json!({"NodesEvaluated": 1, "CoalescedFailures": count - 1}));
+        job_views::set(known, metrics);
+    }
+    failed
 }
 
 /// One version of a job.
@@ -70,17 +91,7 @@ impl<'a> Rollout<'a> {
 
     fn evaluation(&self) -> Value {
         let record = self.record;
-        let mut failed: BTreeMap<&GroupName, Value> = BTreeMap::new();
-        for ((group, hold), count) in self.job.entry.holds.iter().filter(|_| self.is_wanted()) {
-            let metrics = match hold {
-                Hold::Constraint(text) => json!({"NodesFiltered": 1, "ConstraintFiltered": {text: 1}}),
-                Hold::Capacity(text) => json!({"NodesExhausted": 1, "DimensionExhausted": {text: 1}}),
-                Hold::Reschedule(_) | Hold::NotRescheduled(_) | Hold::Rollout => continue,
-            };
-            let known =
-                failed.entry(group).or_insert(json!({"NodesEvaluated": 1, "CoalescedFailures": count - 1}));
-            job_views::set(known, metrics);
-        }
+        let failed = if self.is_wanted() { failures(&self.job.entry.holds) } else { BTreeMap::new() };
         let placed = self.allocs().filter(|alloc| alloc.state.created >= record.submitted);
         json!({
             "ID": eval_id(&record.key, record.version), "Namespace": record.key.namespace, "JobID": record.key.id,
@@ -96,6 +107,11 @@ impl<'a> Rollout<'a> {
     fn deployment(&self) -> Option<Value> {
         let record = self.record;
         let (status, description) = match record.deployment.as_ref()? {
+            Deployment::Running { .. }
+                if self.is_wanted() && self.job.entry.unpromoted().next().is_some() =>
+            {
+                ("running", "It waits for its canaries to be healthy and promoted".into())
+            }
             Deployment::Running { .. } if self.is_wanted() => {
                 ("running", "It waits for healthy allocations".into())
             }
@@ -115,8 +131,12 @@ impl<'a> Rollout<'a> {
             let placed = || self.allocs().filter(|alloc| alloc.state.group == group.name);
             let judged =
                 |verdict| placed().filter(|alloc| alloc.state.health.is_healthy() == Some(verdict)).count();
+            let promoted = self.record.promoted.contains(&group.name);
+            let has_canaries = promoted || placed().any(|alloc| alloc.state.is_canary);
             let progress = GroupProgress {
                 auto_revert: group.update?.auto_revert,
+                promoted,
+                desired_canaries: if has_canaries { group.update?.canary.min(group.count) } else { 0 },
                 desired_total: group.count,
                 placed_allocs: placed().count(),
                 healthy_allocs: judged(true),
@@ -184,4 +204,64 @@ pub async fn latest_deployment(
 ) -> Result<Json<Option<Value>>> {
     let key = scope.key(id);
     Ok(Json(Rollout::latest(&api.reconciler.read().job_state(&key)?).deployment()))
+}
+
+/// The deployments of one job or of all, each job's latest first.
+pub async fn deployments(
+    State(api): State<Operations>,
+    job: Option<Path<String>>,
+    Extension(scope): Extension<Scope>,
+    Query(selection): Query<Selection>,
+) -> Result<(HeaderMap, Json<Vec<Value>>)> {
+    selection.refuse_filter()?;
+    let reconciler = api.reconciler.read();
+    let jobs = match job {
+        Some(Path(id)) => vec![reconciler.job_state(&scope.key(id))?],
+        None => reconciler.job_states().filter(|job| scope.covers(&job.entry.record.key.namespace)).collect(),
+    };
+    let rollouts = jobs.iter().flat_map(|job| {
+        [&job.entry.record]
+            .into_iter()
+            .chain(job.entry.earlier.values().rev())
+            .map(move |record| Rollout { job, record })
+    });
+    let mut found = rollouts
+        .filter(|it| has_id_prefix(&deployment_id(it.record), &selection.prefix))
+        .filter_map(|it| it.deployment())
+        .collect();
+    Ok((selection.page(&mut found, |it: &Value| it["ID"].to_string()), Json(found)))
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct Promotion {
+    /// All groups are promoted if this names none.
+    groups: Option<BTreeSet<GroupName>>,
+}
+
+pub async fn promote(
+    State(api): State<Operations>,
+    Path(id): Path<String>,
+    Body(request): Body<Promotion>,
+) -> Result<Json<Accepted>> {
+    let (key, version) = find(&api, id, |_, it| Some((it.record.key.clone(), it.record.version)))?;
+    api.reconciler.send(Command::PlanNow(key.clone())).await?;
+    api.reconciler
+        .send(Command::ChangeJob(Change::Promote(key.clone(), version, request.groups.unwrap_or_default())))
+        .await?;
+    Ok(Json(Accepted { version, eval_id: eval_id(&key, version), warnings: String::new() }))
+}
+
+pub async fn fail(State(api): State<Operations>, Path(id): Path<String>) -> Result<Json<Value>> {
+    let (key, version) = find(&api, id, |_, it| Some((it.record.key.clone(), it.record.version)))?;
+    api.reconciler.send(Command::ChangeJob(Change::Fail(key.clone(), version))).await?;
+    // The planner would revert too. Asking for it here lets the answer name the new version.
+    let latest = api.reconciler.send(Command::ChangeJob(Change::Revert(key.clone(), version))).await?;
+    let reconciler = api.reconciler.read();
+    Ok(Json(match reconciler.job_state(&key)?.entry.record_of(latest).map(|record| &record.origin) {
+        Some(Origin::Reverted(stable)) if latest > version => {
+            json!({"RevertedJobVersion": stable, "Version": latest, "EvalID": eval_id(&key, latest)})
+        }
+        _ => json!({}),
+    }))
 }

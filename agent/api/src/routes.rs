@@ -2,15 +2,15 @@
 
 use axum::Router;
 use axum::extract::DefaultBodyLimit;
-use axum::http::{Method, StatusCode, Uri};
+use axum::http::StatusCode;
 use axum::middleware::from_fn_with_state;
 use axum::routing::{get, post};
 use taskward_operations::Operations;
 
 use crate::error::Error;
 use crate::{
-    allocations, control, events, exec, jobs, logs, node, nomad_metrics, page, query, rollouts, services,
-    variables, why,
+    allocations, control, events, exec, files, jobs, logs, node, nomad_metrics, nomad_node, page, plan,
+    query, rollouts, services, variables, versions, why,
 };
 
 pub fn monitoring() -> Router<Operations> {
@@ -31,9 +31,29 @@ pub fn without_page(api: Operations) -> Router {
     monitoring().route("/", get(async || Error::new(StatusCode::FORBIDDEN, REFUSAL))).with_state(api)
 }
 
+/// In a cluster these routes are left to the cluster's client, which asks the servers.
+fn standalone() -> Router<Operations> {
+    services::routes()
+        .merge(files::routes())
+        .merge(nomad_node::routes())
+        .route("/v1/validate/job", post(plan::validate).put(plan::validate))
+        .route("/v1/job/{id}/plan", post(plan::plan).put(plan::plan))
+        .route("/v1/job/{id}/versions", get(versions::history))
+        .route("/v1/job/{id}/submission", get(versions::submitted))
+        .route("/v1/job/{id}/revert", post(versions::revert).put(versions::revert))
+        .route("/v1/job/{id}/scale", get(versions::scale_status).post(versions::scale).put(versions::scale))
+        .route("/v1/job/{id}/periodic/force", post(control::launch).put(control::launch))
+        .route("/v1/job/{id}/deployments", get(rollouts::deployments))
+        .route("/v1/job/{id}/action", get(exec::for_nomad))
+        .route("/v1/deployments", get(rollouts::deployments))
+        .route("/v1/deployment/promote/{id}", post(rollouts::promote).put(rollouts::promote))
+        .route("/v1/deployment/fail/{id}", post(rollouts::fail).put(rollouts::fail))
+        .route("/v1/allocation/{id}/stop", post(allocations::stop).put(allocations::stop))
+        .route("/v1/client/allocation/{id}/exec", get(exec::for_nomad))
+}
+
 pub fn full(api: Operations) -> Router {
-    // In a cluster the servers have the services.
-    let own = if api.host.config.cluster().is_none() { services::routes() } else { Router::new() };
+    let own = if api.host.config.cluster().is_none() { standalone() } else { Router::new() };
     own.route("/v1/jobs", get(jobs::list).post(jobs::submit).put(jobs::submit))
         .route("/v1/job/{id}", get(jobs::read).post(jobs::submit).put(jobs::submit).delete(jobs::stop))
         .route("/v1/job/{id}/summary", get(jobs::summary))
@@ -73,10 +93,6 @@ pub fn full(api: Operations) -> Router {
         .layer(DefaultBodyLimit::disable())
         .with_state(api.clone())
         .merge(public(api))
-}
-
-pub async fn lacking(method: Method, uri: Uri) -> Error {
-    Error::new(StatusCode::NOT_FOUND, format!("Taskward does not support {method} {}", uri.path()))
 }
 
 #[cfg(test)]

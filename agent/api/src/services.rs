@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use axum::extract::{Path, Query, State};
+use axum::extract::{Path, State};
 use axum::routing::get;
 use axum::{Extension, Json, Router};
 use serde::Deserialize;
@@ -12,7 +12,7 @@ use taskward_nomad::messages::workloads::Instance;
 use taskward_operations::Operations;
 
 use crate::error::{Error, Result};
-use crate::query::Scope;
+use crate::query::{Query, Scope};
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]

@@ -1,6 +1,6 @@
 //! What a task may ask on its own socket, on a standalone node: for services, and for its own variables.
 
-use axum::extract::{Path, Query, Request, State};
+use axum::extract::{Path, Request, State};
 use axum::http::{HeaderMap, StatusCode};
 use axum::middleware::{Next, from_fn_with_state};
 use axum::response::Response;
@@ -11,7 +11,7 @@ use taskward_nomad::messages::workloads::Variable;
 use taskward_operations::{Operations, token};
 
 use crate::error::{Error, Result};
-use crate::query::{self, Scope};
+use crate::query::{self, Query, Scope};
 use crate::variables::{self, Parameters};
 use crate::{node, services};
 

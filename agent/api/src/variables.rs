@@ -1,6 +1,6 @@
 //! Nomad's routes for variables, on a standalone node.
 
-use axum::extract::{Path, Query, State};
+use axum::extract::{Path, State};
 use axum::http::StatusCode;
 use axum::{Extension, Json};
 use serde::Deserialize;
@@ -10,14 +10,16 @@ use taskward_reconciler::Command;
 use taskward_runtime::blocking::aside;
 
 use crate::error::{Error, Result};
-use crate::query::{Body, Scope};
+use crate::query::{Body, Query, Scope};
 
-/// Other parameters, such as `cas`, are refused.
+/// Other parameters, such as those for locks, are refused.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Parameters {
     #[serde(default)]
     prefix: String,
+    /// Change the variable only if this is its modify index.
+    cas: Option<u64>,
 }
 
 fn namespace<'a>(api: &Operations, scope: &'a Scope) -> Result<&'a str> {
@@ -52,9 +54,9 @@ pub async fn put(
     State(api): State<Operations>,
     Path(path): Path<String>,
     Extension(scope): Extension<Scope>,
-    _: Query<Parameters>,
+    Query(parameters): Query<Parameters>,
     Body(Variable { items, .. }): Body<Variable>,
-) -> Result<Json<Variable>> {
+) -> Result<(StatusCode, Json<Variable>)> {
     let variable = Variable {
         namespace: namespace(&api, &scope)?.into(),
         path: path.trim_matches('/').into(),
@@ -65,7 +67,7 @@ pub async fn put(
         return Err(Error::invalid("a variable is put in one namespace, not in \"*\""));
     }
     taskward_hooks::variables::check(&variable).map_err(Error::invalid)?;
-    store(api, variable).await
+    store(api, variable, parameters.cas).await
 }
 
 pub async fn delete(
@@ -73,14 +75,22 @@ pub async fn delete(
     path: Path<String>,
     scope: Extension<Scope>,
     parameters: Query<Parameters>,
-) -> Result<Json<Variable>> {
+) -> Result<(StatusCode, Json<Variable>)> {
+    let cas = parameters.0.cas;
     let Json(found) = get(State(api.clone()), path, scope, parameters).await?;
-    store(api, Variable { items: Default::default(), ..found }).await
+    store(api, Variable { items: Default::default(), ..found }, cas).await
 }
 
-async fn store(api: Operations, variable: Variable) -> Result<Json<Variable>> {
-    let variables = std::sync::Arc::clone(&api.hooks.variables);
-    let stored = aside(move || variables.set(variable.clone()).map(|()| Json(variable))).await.flatten();
+async fn store(
+    api: Operations,
+    variable: Variable,
+    cas: Option<u64>,
+) -> Result<(StatusCode, Json<Variable>)> {
+    let (variables, index) = (std::sync::Arc::clone(&api.hooks.variables), *api.reconciler.index.borrow());
+    let stored = aside(move || variables.set(variable, index, cas)).await.flatten();
     api.reconciler.send(Command::RaiseIndex).await?;
-    stored.map_err(Error::internal)
+    Ok(match stored.map_err(Error::internal)? {
+        Ok(variable) => (StatusCode::OK, Json(variable)),
+        Err(existing) => (StatusCode::CONFLICT, Json(existing)),
+    })
 }

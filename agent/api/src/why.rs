@@ -1,7 +1,7 @@
 //! The routes that say what is wrong.
 
 use axum::Json;
-use axum::extract::{Path, Query, State};
+use axum::extract::{Path, State};
 use serde::Deserialize;
 use taskward_model::ids::AllocId;
 use taskward_operations::Operations;
@@ -10,6 +10,7 @@ use taskward_operations::why::Audience;
 
 use crate::error::Result;
 use crate::job_report;
+use crate::query::Query;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]

@@ -100,8 +100,8 @@ impl<'a> Fingerprint<'a> {
                 },
             )
         };
-        let configured =
-            host.config.client.host_volumes.iter().map(|(name, it)| volume(name, &it.path, it.read_only, ""));
+        let configured = host.reloadable.borrow().host_volumes.clone();
+        let configured = configured.iter().map(|(name, it)| volume(name, &it.path, it.read_only, ""));
         let host_volumes = configured
             .chain(host.volumes.borrow().iter().map(|(name, it)| volume(name, &it.path, false, &it.id)))
             .collect();

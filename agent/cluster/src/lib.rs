@@ -137,6 +137,11 @@ impl Member {
         })
     }
 
+    /// Lays the dynamic metadata over the configuration's again, after that has changed. This blocks.
+    pub fn publish_meta(&self) {
+        self.meta.publish(&self.host);
+    }
+
     pub async fn run(self: Arc<Self>) {
         tokio::join!(
             self.stay_connected(),

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use anyhow::{Context, Result, ensure};
 use taskward_nomad::messages::calls::NodeMeta;
@@ -47,7 +47,7 @@ impl Meta {
         let mut dynamic = self.dynamic();
         let mut next = dynamic.clone();
         next.extend(changes);
-        next.retain(|key, value| value.is_some() || host.config.client.meta.contains_key(key));
+        next.retain(|key, value| value.is_some() || host.reloadable.borrow().meta.contains_key(key));
         let text = serde_json::to_string(&next)?;
         ensure!(text.len() <= MAX_BYTES, "the node's metadata would be over {MAX_BYTES} bytes");
         write_record(&self.path, &text)?;
@@ -72,11 +72,7 @@ impl Meta {
         // The lock is held to the end, so that the later of two changes is also published later.
         let dynamic = self.dynamic();
         let merged = merge(host, &dynamic);
-        host.node.send_modify(|node| {
-            let facts = &mut Arc::make_mut(node).facts;
-            facts.retain(|name, _| !name.starts_with("meta."));
-            facts.extend(merged.meta.iter().map(|(key, value)| (format!("meta.{key}"), value.clone())));
-        });
+        host.publish_meta(&merged.meta);
         merged
     }
 
@@ -86,7 +82,7 @@ impl Meta {
 }
 
 fn merge(host: &Host, dynamic: &Changes) -> NodeMeta {
-    let configured = host.config.client.meta.clone();
+    let configured = host.reloadable.borrow().meta.clone();
     let mut meta = configured.clone();
     for (key, value) in dynamic {
         match value {

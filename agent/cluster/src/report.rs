@@ -24,6 +24,7 @@ use crate::session::{Session, TIMEOUT};
 
 /// Each report is a write to the whole cluster, so changes that come together share one.
 const GATHER: Duration = Duration::from_millis(5);
+const UNMOUNT_POLL: Duration = Duration::from_millis(100);
 const MAX_ALLOCS: usize = 128;
 /// The number of task events that Nomad's client keeps.
 const MAX_EVENTS: usize = 10;
@@ -32,8 +33,8 @@ pub async fn run(session: &Session) -> Result<Infallible> {
     let mut changes = session.member.operations.reconciler.index.clone();
     loop {
         changes.mark_unchanged();
-        flush(session).await?;
-        changes.changed().await?;
+        let time_limit = if flush(session).await? { Duration::MAX } else { UNMOUNT_POLL };
+        tokio::time::timeout(time_limit, changes.changed()).await.unwrap_or(Ok(()))?;
         tokio::time::sleep(GATHER).await;
     }
 }
@@ -70,24 +71,44 @@ pub async fn give_up(session: &Session, id: AllocId, reason: String) -> Result<(
     Ok(())
 }
 
-pub async fn flush(session: &Session) -> Result<()> {
-    let member = &session.member;
+/// Returns whether everything has been reported.
+///
+/// The end of an allocation is held back while its CSI volumes are mounted. Servers that know of it ask us to unmount
+/// them, but if that fails once they detach the volumes all the same.
+pub async fn flush(session: &Session) -> Result<bool> {
+    let (member, mut held_back) = (&session.member, Vec::new());
+    let csi = &member.operations.hooks.csi;
     loop {
         member.tell(ServerCommand::BeginReport(MAX_ALLOCS)).await;
-        let (updates, ended): (Vec<_>, Vec<_>) = {
+        let (count, updates, ended): (_, Vec<_>, Vec<_>) = {
             let reconciler = member.reconciler();
-            let ended = reconciler.in_report().filter(|alloc| alloc.has_ended()).map(|alloc| alloc.state.id);
-            (reconciler.in_report().map(|alloc| update(alloc, member)).collect(), ended.collect())
+            let is_over = |alloc: &Alloc| alloc.state.tasks.values().all(lifecycle::TaskState::is_dead);
+            let (early, due): (Vec<_>, Vec<_>) = reconciler
+                .in_report()
+                .partition(|alloc| is_over(alloc) && !csi.is_detachable(alloc.state.id));
+            held_back.extend(early.iter().map(|alloc| alloc.state.id));
+            let ended = due.iter().filter(|alloc| alloc.has_ended()).map(|alloc| alloc.state.id);
+            (
+                early.len() + due.len(),
+                due.iter().map(|alloc| update(alloc, member)).collect(),
+                ended.collect(),
+            )
         };
-        let count = updates.len();
-        if count > 0 {
+        if !updates.is_empty() {
             session.rpc.call(&Report { updates }, 2 * TIMEOUT).await?;
+        }
+        if count > 0 {
             member.tell(ServerCommand::ReportAccepted(ended)).await;
         }
         if count < MAX_ALLOCS {
-            return Ok(());
+            break;
         }
     }
+    let is_all = held_back.is_empty();
+    if !is_all {
+        member.tell(ServerCommand::HeldBack(held_back)).await;
+    }
+    Ok(is_all)
 }
 
 fn update(alloc: &Alloc, member: &Member) -> Update {

@@ -206,7 +206,7 @@ impl Hooks {
         tokio::task::spawn_blocking(move || {
             staging::clear(&layout, alloc).unwrap_or_else(|error| tracing::warn!("{error}"));
             task_hooks::forget_sources(&layout, alloc);
-            let _ = staging::remove(&taskward_runtime::csi::sockets(&layout, alloc));
+            let _ = staging::remove(&taskward_runtime::context::csi::sockets(&layout, alloc));
         });
         network::dismantle(&self.networks, &self.host, alloc).await;
     }

@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use anyhow::{Result, ensure};
 use taskward_nomad::messages::workloads::Variable;
+use taskward_runtime::clock;
 use taskward_runtime::records::{read_record, write_record};
 use tokio::sync::watch;
 
@@ -28,8 +29,9 @@ pub struct Variables {
 impl Variables {
     pub fn load(path: PathBuf) -> Result<Self> {
         let all: Vec<Variable> = read_record(&path)?;
-        let table =
-            all.into_iter().map(|variable| ((variable.namespace.clone(), variable.path.clone()), variable));
+        // One that was stored without an index must not pass for a new one.
+        let all = all.into_iter().map(|it| Variable { modify_index: it.modify_index.or(Some(1)), ..it });
+        let table = all.map(|variable| ((variable.namespace.clone(), variable.path.clone()), variable));
         Ok(Self { stored: watch::Sender::new(Arc::new(table.collect())), path, writing: Mutex::new(()) })
     }
 
@@ -45,15 +47,31 @@ impl Variables {
         self.stored.borrow().get(&(namespace.into(), path.into())).cloned()
     }
 
-    /// Stores a variable, or removes it if it has no items. This blocks.
-    pub fn set(&self, variable: Variable) -> Result<()> {
+    /// Stores a variable, or removes it if it has no items, and returns it with its indexes and times. This blocks.
+    ///
+    /// `index` is the node's. If `expected` is not the variable's modify index, or 0 for a new one, nothing changes, and
+    /// the inner error holds the variable as it is.
+    pub fn set(
+        &self,
+        mut variable: Variable,
+        index: u64,
+        expected: Option<u64>,
+    ) -> Result<Result<Variable, Variable>> {
         let _turn = self.writing.lock().unwrap_or_else(PoisonError::into_inner);
         let before = Arc::clone(&self.stored.borrow());
         let (mut table, key) = (Table::clone(&before), (variable.namespace.clone(), variable.path.clone()));
+        let (old, now) = (before.get(&key).cloned().unwrap_or_default(), clock::now().wall);
+        let last = old.modify_index.unwrap_or(0);
+        if expected.is_some_and(|expected| expected != last) {
+            return Ok(Err(old));
+        }
+        (variable.modify_index, variable.modify_time) = (Some(index.max(last + 1)), Some(now));
+        (variable.create_index, variable.create_time) =
+            (old.create_index.or(variable.modify_index), old.create_time.or(Some(now)));
         if variable.items.is_empty() {
             table.remove(&key)
         } else {
-            table.insert(key, variable)
+            table.insert(key, variable.clone())
         };
         let text = serde_json::to_string(&table.values().collect::<Vec<_>>())?;
         ensure!(
@@ -63,7 +81,7 @@ impl Variables {
         );
         write_record(&self.path, &text)?;
         self.stored.send_replace(Arc::new(table));
-        Ok(())
+        Ok(Ok(variable))
     }
 }
 

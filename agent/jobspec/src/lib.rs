@@ -16,6 +16,7 @@ mod source;
 mod syntax;
 mod value;
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 pub use diagnostic::{Error, ErrorKind, Level};
@@ -34,6 +35,8 @@ pub struct Options {
     pub var_files: Vec<PathBuf>,
     /// The process environment. Only `NOMAD_VAR_*` and `HOME` are read.
     pub env: Vec<(String, String)>,
+    /// The values are for several jobs, so one that this job does not declare is passed over.
+    pub is_shared: bool,
 }
 
 /// A job, and where each part of it was written.
@@ -42,6 +45,8 @@ pub struct Parsed {
     /// Nomad's `api.Job` before defaults, with durations in nanoseconds. What Nomad prints as `null`
     /// is left out. What it prints as `""`, `0` or `false` is there, whether or not the file set it.
     pub job: serde_json::Value,
+    /// The names of the shared values that were passed over. `None` if the job's form has no variables at all.
+    pub undeclared: Option<BTreeSet<String>>,
     source: Source,
     /// `None` for the JSON of Nomad's API, where locations are found in the text itself.
     places: Option<hcl::Node>,
@@ -95,19 +100,25 @@ fn parse_source(source: Source, options: &Options) -> Result<Parsed, Error> {
         if !syntax::json::is_job_file(&document) {
             let mut warnings = Warnings::default();
             let job = json::job(&source.text, document, Some(&mut warnings)).map_err(located)?;
-            if !options.vars.is_empty() || !options.var_files.is_empty() {
+            if !options.is_shared && (!options.vars.is_empty() || !options.var_files.is_empty()) {
                 let fault = Fault::new("a JSON job has no variables to set");
                 return Err(located(fault.help("leave out --var and --var-file")));
             }
-            return Ok(Parsed { job, warnings: warnings.render(&source), places: None, source });
+            return Ok(Parsed {
+                job,
+                undeclared: None,
+                warnings: warnings.render(&source),
+                places: None,
+                source,
+            });
         }
         syntax::json::job_file(&source.text)
     } else {
         syntax::parse_body(&source.text)
     };
-    let (tree, warnings) = hcl::job(&source, &body.map_err(located)?, options)?;
+    let (tree, warnings, undeclared) = hcl::job(&source, &body.map_err(located)?, options)?;
     let job = tree.to_json();
     // What is accepted here must be accepted by `parse_json` when it reaches the agent.
     json::check_limits(&job.to_string()).map_err(|fault| located(fault.context("the evaluated job")))?;
-    Ok(Parsed { job, warnings, places: Some(tree), source })
+    Ok(Parsed { job, undeclared: Some(undeclared), warnings, places: Some(tree), source })
 }

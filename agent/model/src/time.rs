@@ -36,6 +36,11 @@ pub struct Moment {
 /// Shows a duration as job files write it, such as `1m30s` or `250ms`.
 pub struct Span(pub Duration);
 
+/// `None` if the time is out of range.
+pub fn rfc3339(time: Wall) -> Option<String> {
+    Some(jiff::Timestamp::from_nanosecond(time.into()).ok()?.to_string())
+}
+
 impl fmt::Display for Span {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (seconds, millis) = (self.0.as_secs(), self.0.subsec_millis());

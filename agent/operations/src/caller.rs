@@ -1,6 +1,6 @@
 //! Who has sent an HTTP request, as both front ends need to know it.
 
-use http::{HeaderMap, header};
+use axum::http::{HeaderMap, header};
 
 /// Where an HTTP request has come from. The listener adds it to the request.
 #[derive(Clone, Copy, Debug)]

@@ -5,6 +5,7 @@
 //! |---|---|
 //! | `caller` | where a request comes from, and its token |
 //! | `control` | restart, signal, exec and collect |
+//! | `exec_frames`, `exec_socket` | exec, as Nomad's CLI speaks it |
 //! | `inspect`, `views`, `types` | an allocation's state, as JSON |
 //! | `why`, `stalls` | what is wrong with a task or with the node |
 //! | `usage`, `host_usage` | CPU and memory, of tasks and of the machine |
@@ -12,6 +13,8 @@
 
 mod caller;
 mod control;
+pub mod exec_frames;
+pub mod exec_socket;
 mod files;
 pub mod host_usage;
 mod inspect;
@@ -75,8 +78,10 @@ impl Error {
         match self {
             Self::UnknownTask(_) | Self::Command(NoSuchJob(_) | NoSuchAlloc(_)) => 404,
             Self::System(error) if error.is(rustix::io::Errno::NOENT) => 404,
-            Self::Unsupported(_) | Self::Invalid(_) | Self::Command(NotDispatchable(_)) => 400,
-            Self::Command(TypeChanged(..) | NotRunning(_) | InCluster) => 409,
+            Self::Unsupported(_)
+            | Self::Invalid(_)
+            | Self::Command(NotDispatchable(_) | NotLaunchable(_)) => 400,
+            Self::Command(TypeChanged(..) | NotRunning(_) | Deployment(_) | Changed(..) | InCluster) => 409,
             Self::Command(Busy | Ending | NotStored(_) | StopNotStored(_)) => 503,
             Self::Exec(error) => match error {
                 exec::Error::NoCommand | exec::Error::NotFound(_) | exec::Error::NotStarted(_) => 400,

@@ -110,6 +110,18 @@ impl Operations {
 }
 
 impl Tail {
+    /// Starts a log this many lines before its end instead.
+    pub async fn last_lines(mut self, count: Option<u64>) -> Result<Self> {
+        let Some(count) = count else { return Ok(self) };
+        read_disk(move || {
+            if let Source::Log(reader) = &mut self.source {
+                reader.seek_lines(count)?;
+            }
+            Ok(self)
+        })
+        .await
+    }
+
     /// The next bytes to send, or `None` at the end. After a short wait with nothing new, they are empty.
     pub async fn next(mut self) -> Result<Option<(Vec<u8>, Self)>> {
         if self.has_ended {

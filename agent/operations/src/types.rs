@@ -124,6 +124,8 @@ json_objects! {
     /// A task group's progress in a deployment.
     pub struct GroupProgress {
         pub auto_revert: bool,
+        pub desired_canaries: u32,
+        pub promoted: bool,
         pub desired_total: u32,
         pub placed_allocs: usize,
         pub healthy_allocs: usize,
@@ -246,7 +248,8 @@ json_objects! {
     }
 
     pub struct AllocHealth {
-        pub healthy: bool,
+        pub healthy: Option<bool>,
+        pub canary: bool,
     }
 
     pub struct JobReport {
@@ -258,9 +261,19 @@ json_objects! {
         pub deployment: Option<DeploymentStatus>,
         pub groups: BTreeMap<GroupName, GroupProgress>,
         pub notes: Vec<Note>,
+        pub next_launch: Option<i64>,
+        /// The latest launches that have ended, oldest first.
+        pub launches: Vec<Launch>,
         /// The allocations of the job and of its children.
         pub allocations: Vec<Allocation>,
         pub index: u64,
+    }
+
+    pub struct Launch {
+        #[serde(rename = "JobID")]
+        pub job_id: JobId,
+        pub ended: i64,
+        pub failed: bool,
     }
 
     pub struct Note {
@@ -272,6 +285,8 @@ json_objects! {
     pub struct Dispatched {
         #[serde(rename = "DispatchedJobID")]
         pub dispatched_job_id: JobId,
+        #[serde(rename = "EvalID")]
+        pub eval_id: String,
     }
 
     #[derive(Default)]
@@ -308,6 +323,8 @@ pub enum NoteKind {
     Deployment,
     Unplaced,
     Reschedule,
+    /// Healthy canaries wait for an operator.
+    Promotion,
     Info,
 }
 

@@ -6,7 +6,7 @@ use taskward_causes::{OomKill, Origin};
 use taskward_model::job::{Hook, Signal, Task};
 use taskward_model::lifecycle::{self, Alloc, Cause, ClientStatus, EventKind, Exit, Finding};
 use taskward_model::ports::{Collision, Party, Port};
-use taskward_model::time::{Span, Wall};
+use taskward_model::time::{Span, rfc3339};
 use taskward_reconciler::{JobStatus, StoredAlloc};
 use taskward_runtime::host::Host;
 
@@ -43,7 +43,11 @@ pub fn allocation(host: &Host, stored: &StoredAlloc<'_>) -> Allocation {
         desired_description: state.stop.clone().unwrap_or_default(),
         client_status,
         client_description: client_description(alloc),
-        deployment_status: state.health.is_healthy().map(|healthy| AllocHealth { healthy }),
+        deployment_status: Some(AllocHealth {
+            healthy: state.health.is_healthy(),
+            canary: alloc.is_canary(),
+        })
+        .filter(|it| it.healthy.is_some() || it.canary),
         task_states: state
             .tasks
             .iter()
@@ -86,7 +90,6 @@ pub fn state(task: &lifecycle::TaskState) -> State {
 }
 
 fn task_state(task: &lifecycle::TaskState, spec: Option<&Task>) -> TaskState {
-    let rfc3339 = |time: Wall| Some(jiff::Timestamp::from_nanosecond(time.into()).ok()?.to_string());
     TaskState {
         state: state(task),
         failed: task.has_failed(),

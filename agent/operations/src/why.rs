@@ -225,7 +225,7 @@ impl Subject {
 }
 
 fn unreleased_volume(since: Wall, text: String) -> Problem {
-    let advice = "It is tried again by itself. See the logs of the volume's plugin, or run that here again.";
+    let advice = "It is tried again by itself. See the logs of the volume's plugin, and make sure that its job runs on this node.";
     Problem { kind: ProblemKind::Volume, since: Some(since), text, advice: Some(advice.into()) }
 }
 

@@ -55,7 +55,9 @@ pub fn cgroup(tree: &Cgroup) -> Cgroup {
 
 /// Changes when the program or its settings do. This blocks.
 pub fn stamp(program: &Path, settings: &taskward_config::Plugin) -> Result<u64> {
-    let file = program.metadata().on("find", program)?;
+    let file = program
+        .metadata()
+        .map_err(|error| anyhow::anyhow!("its file {} cannot be read: {error}", program.display()))?;
     Ok(digest(&[
         &format!("{} {} {}", file.ino(), file.ctime(), file.ctime_nsec()),
         &settings.args.join("\0"),
@@ -194,8 +196,8 @@ impl Process {
 pub fn spawn_in(cgroup: &Cgroup, command: &mut Command) -> Result<u32> {
     cgroup.ensure()?;
     let program = command.get_program().to_owned();
-    let (child, _claim) =
-        children::spawn(command.process_group(0).current_dir("/")).on("start", Path::new(&program))?;
+    let (child, _claim) = children::spawn(command.process_group(0).current_dir("/"))
+        .map_err(|error| anyhow::anyhow!("its file {} cannot be executed: {error}", program.display()))?;
     // This fails if the process has ended already, which the caller finds out.
     let _ = cgroup.add(child.id());
     Ok(child.id())

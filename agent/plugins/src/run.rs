@@ -345,7 +345,7 @@ impl Run {
             Answer::NeverAsked => return self.change(|record| record.outcome = Some(Outcome::NeverRan)),
             Answer::Given(Started { result, error, .. }) if result != 0 => {
                 let failure = if result == Started::RETRY { Outcome::Hindered } else { Outcome::Failed };
-                return self.change(|record| record.outcome = Some(failure(error)));
+                return self.change(|record| record.outcome = Some(failure(error.trim_end().into())));
             }
             Answer::Given(started) => {
                 address = started.network.and_then(|network| network.address.parse().ok());

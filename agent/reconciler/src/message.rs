@@ -53,6 +53,8 @@ pub enum Command {
     /// Also runs the tasks that have finished again.
     RestartAll(AllocId),
     Signal(AllocId, Option<TaskName>, Signal),
+    /// Stops the allocation, and has the planner replace it.
+    Replace(AllocId),
     Collect(Vec<AllocId>),
     /// Does nothing. Its answer shows that the reconciler is alive.
     Ping,
@@ -82,6 +84,8 @@ pub enum ServerCommand {
     BeginReport(usize),
     /// The servers accepted the report, which held the final state of these allocations.
     ReportAccepted(Vec<AllocId>),
+    /// These allocations were left out of their report, and are due in the next.
+    HeldBack(Vec<AllocId>),
     /// Reports again what was in reports that were never answered.
     RepeatUnanswered {
         is_last_time: bool,
@@ -135,6 +139,14 @@ impl Done {
 pub enum Change {
     Submit(Box<Job>, Arc<Value>, Origin),
     Stop(JobKey),
+    /// Stops the job, and forgets it and its allocations once they have ended.
+    Purge(JobKey),
+    /// Promotes these groups' canaries in this version's deployment, or all canaries if no group is named.
+    Promote(JobKey, u64, BTreeSet<GroupName>),
+    /// Fails this version's deployment.
+    Fail(JobKey, u64),
+    /// Makes the change only if the job's [modify index](crate::store::JobRecord::modify_index) is this.
+    If(u64, Box<Change>),
     /// Reverts the job, but only if this version is still its latest.
     Revert(JobKey, u64),
 }
@@ -143,7 +155,12 @@ impl Change {
     pub fn key(&self) -> &JobKey {
         match self {
             Self::Submit(job, ..) => &job.key,
-            Self::Stop(key) | Self::Revert(key, _) => key,
+            Self::Stop(key)
+            | Self::Purge(key)
+            | Self::Promote(key, ..)
+            | Self::Fail(key, _)
+            | Self::Revert(key, _) => key,
+            Self::If(_, change) => change.key(),
         }
     }
 }
@@ -158,9 +175,16 @@ pub enum CommandError {
     TypeChanged(String, &'static str),
     #[error("the job {0:?} cannot be dispatched: it is stopped, or has no `parameterized` block")]
     NotDispatchable(String),
+    #[error("the job {0:?} cannot be launched: it is stopped, or parameterized, or has no `periodic` block")]
+    NotLaunchable(String),
 
     #[error("{0}")]
     NotRunning(String),
+    #[error("{0}")]
+    Deployment(String),
+    /// Nomad's CLI recognises this error by its first words.
+    #[error("Enforcing job modify index {0}: the job has changed meanwhile, and its index is now {1}")]
+    Changed(u64, u64),
     #[error("this node is in a cluster, whose servers decide what it runs; use the `nomad` command")]
     InCluster,
     #[error("too many changes are waiting for the store; is its disk stalled?")]

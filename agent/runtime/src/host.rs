@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
-use taskward_config::Config;
+use taskward_config::{Config, HostVolume};
 use taskward_ebpf::{Feature, Refusals};
 use taskward_model::environment::Node;
 use taskward_model::ids::{AllocId, TaskName};
@@ -23,9 +23,11 @@ use tokio::sync::watch;
 
 use crate::naming;
 
-/// Everything but `node` and `volumes` is fixed while the agent runs.
+/// Only what is in a channel changes while the agent runs.
 pub struct Host {
     pub config: Config,
+    /// The settings that SIGHUP can change. These prevail over those in `config`.
+    pub reloadable: watch::Sender<Reloadable>,
     pub starter: Starter,
     pub layout: Layout,
     /// The cgroup that holds every run.
@@ -40,6 +42,17 @@ pub struct Host {
     pub resources: NodeResources,
     /// Our data, configuration and keys, which must be hidden from every sandbox.
     pub private_paths: Vec<PathBuf>,
+}
+
+pub struct Reloadable {
+    pub host_volumes: BTreeMap<String, HostVolume>,
+    pub meta: BTreeMap<String, String>,
+}
+
+impl From<&Config> for Reloadable {
+    fn from(config: &Config) -> Self {
+        Self { host_volumes: config.client.host_volumes.clone(), meta: config.client.meta.clone() }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -124,6 +137,15 @@ impl Host {
         if !news.is_empty() {
             self.node.send_modify(|node| Arc::make_mut(node).facts.extend(news));
         }
+    }
+
+    /// Replaces all of the node's metadata.
+    pub fn publish_meta(&self, meta: &BTreeMap<String, String>) {
+        self.node.send_modify(|node| {
+            let facts = &mut Arc::make_mut(node).facts;
+            facts.retain(|name, _| !name.starts_with("meta."));
+            facts.extend(meta.iter().map(|(key, value)| (format!("meta.{key}"), value.clone())));
+        });
     }
 
     /// Where other machines reach the HTTP port, if they can.

@@ -6,7 +6,7 @@
 //! | `host` | the machine's facts |
 //! | `context`, `report` | one run of one task, and how work on it reports back |
 //! | `allocdir`, `task_path`, `staging`, `netns`, `hook_state`, `full_disk` | a task's files |
-//! | `account`, `resources`, `csi` | a task's user, limits and volumes |
+//! | `account`, `resources` | a task's user, limits and volumes |
 //! | `exec` | a command in a running task |
 //! | `log_reader`, `kept_output`, `holder` | a task's output |
 //! | `socket_diag`, `listeners` | open sockets, and where a task listens |
@@ -24,7 +24,6 @@ pub mod capabilities;
 pub mod clock;
 pub mod context;
 pub mod crashes;
-pub mod csi;
 pub mod digest;
 pub mod driver;
 pub mod error;

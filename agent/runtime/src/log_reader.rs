@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 
 use taskward_model::ids::{AllocId, TaskName};
 use taskward_supervisor::layout::Layout;
@@ -43,6 +43,35 @@ impl Reader {
             self.current = Some((index, file));
             distance -= within;
             if distance == 0 {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// Seeks to the start of the last `count` lines.
+    pub fn seek_lines(&mut self, count: u64) -> Result<()> {
+        let Some((directory, indexes)) = self.list()? else { return Ok(()) };
+        // The last byte ends the last line, whether or not it is a line break.
+        let (mut breaks_left, mut is_at_end, mut chunk) = (count, true, vec![0; CHUNK]);
+        for index in indexes.into_iter().rev() {
+            let Some((index, mut file)) = self.open(&directory, index) else { continue };
+            let mut position = file.metadata().on("measure the log of", self.task.as_str())?.len();
+            while breaks_left > 0 && position > 0 {
+                let length = position.min(CHUNK as u64);
+                let chunk = &mut chunk[..length as usize];
+                file.read_exact_at(chunk, position - length).on("read the log of", self.task.as_str())?;
+                for byte in chunk.iter().rev() {
+                    breaks_left -= u64::from(!std::mem::take(&mut is_at_end) && *byte == b'\n');
+                    if breaks_left == 0 {
+                        break;
+                    }
+                    position -= 1;
+                }
+            }
+            file.seek(SeekFrom::Start(position)).on("seek in the log of", self.task.as_str())?;
+            self.current = Some((index, file));
+            if breaks_left == 0 {
                 break;
             }
         }

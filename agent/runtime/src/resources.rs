@@ -43,7 +43,7 @@ pub fn host_volume(host: &Host, group: Option<&Group>, index: u32, name: &str) -
     if let Some(volume) = host.volumes.borrow().get(&source) {
         return Ok((volume.path.clone(), wanted.read_only));
     }
-    match host.config.client.host_volumes.get(&source) {
+    match host.reloadable.borrow().host_volumes.get(&source) {
         None => Err(StartError::UnknownVolume(source)),
         Some(volume) if volume.read_only && !wanted.read_only => Err(StartError::ReadOnlyVolume(source)),
         Some(volume) => Ok((volume.path.clone(), wanted.read_only)),

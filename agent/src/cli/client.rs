@@ -7,10 +7,9 @@ use anyhow::{Context, Result, anyhow, ensure};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use reqwest::{Method, Response, StatusCode, Upgraded, header};
 use serde::de::DeserializeOwned;
-use taskward_model::ids::{AllocId, JobKey, TaskName};
+use taskward_model::ids::JobKey;
 use taskward_operations::types::{Accepted, Failure, JobReport};
 use taskward_supervisor::layout::SocketPath;
-use taskward_supervisor::logs::Stream;
 
 #[derive(Clone)]
 pub struct Client {
@@ -43,10 +42,6 @@ impl Client {
         json(self.request(Method::DELETE, path, Vec::new()).await?).await
     }
 
-    pub async fn submit(&self, job: &serde_json::Value) -> Result<Accepted> {
-        self.post("/v1/jobs", &serde_json::json!({ "Job": job })).await
-    }
-
     /// Answers as soon as the agent's index is above `seen`, or after a short wait.
     pub async fn report(&self, job: &JobKey, seen: u64) -> Result<JobReport> {
         let path = job_path(job, "").replacen("/v1/", "/v1/taskward/", 1);
@@ -57,27 +52,11 @@ impl Client {
         self.delete(&job_path(job, "")).await
     }
 
-    /// Calls `take` with each piece of output, until it ends or `take` returns `false`.
-    pub async fn logs(
-        &self,
-        alloc: AllocId,
-        task: &TaskName,
-        stream: Stream,
-        follow: bool,
-        take: impl FnMut(&[u8]) -> bool,
-    ) -> Result<()> {
-        let path = format!(
-            "/v1/client/fs/logs/{alloc}?task={}&type={stream}&follow={follow}&plain=true",
-            encoded(&task.0)
-        );
-        self.stream(&path, take).await
-    }
-
-    /// Like `logs`, for the response body of any path.
+    /// Calls `take` with each piece of the answer's body, until it ends or `take` returns `false`.
     pub async fn stream(&self, path: &str, mut take: impl FnMut(&[u8]) -> bool) -> Result<()> {
         let mut response = self.request(Method::GET, path, Vec::new()).await?;
         while let Some(data) =
-            response.chunk().await.context("the agent went away in the middle of its answer")?
+            response.chunk().await.map_err(|_| anyhow!("the agent went away in the middle of its answer"))?
         {
             if !take(&data) {
                 break;

@@ -1,4 +1,4 @@
-//! `restart`, `signal`, `dispatch` and `gc`.
+//! `signal`, `dispatch`, `launch` and `gc`.
 
 use std::io::Read;
 use std::path::Path;
@@ -8,30 +8,32 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::json;
 use taskward_model::ids::{JobKey, TaskName};
 use taskward_model::job::child::MAX_PAYLOAD;
-use taskward_operations::types::{Collected, Dispatched};
+use taskward_operations::types::{Allocation, Collected, Dispatched};
 
 use super::client::{Client, job_path};
 use super::format::printable;
 use super::progress::{self, Goal, Watch};
 use super::target;
 
-/// Sends the request to each live allocation of the target that has the task.
-async fn for_each_alloc(
-    client: &Client,
-    target: &str,
-    task: Option<&str>,
-    verb: &str,
-    body: serde_json::Value,
-) -> Result<()> {
-    let mut allocs = target::resolve_to_change(client, target).await?;
+/// Those that are live and have the task.
+pub fn live_allocs(mut allocs: Vec<Allocation>, target: &str, task: Option<&str>) -> Result<Vec<Allocation>> {
     allocs.retain(|alloc| !alloc.has_ended());
     ensure!(!allocs.is_empty(), "nothing of {target} is running");
     allocs.retain(|alloc| task.is_none_or(|task| alloc.task_states.contains_key(&TaskName(task.to_owned()))));
     ensure!(!allocs.is_empty(), "{target} has no task {:?}", task.unwrap_or_default());
+    Ok(allocs)
+}
+
+pub async fn send_to_each(
+    client: &Client,
+    allocs: &[Allocation],
+    verb: &str,
+    body: &serde_json::Value,
+) -> Result<()> {
     let mut refused = 0;
-    for alloc in &allocs {
+    for alloc in allocs {
         let (path, name) = (format!("/v1/client/allocation/{}/{verb}", alloc.id), printable(&alloc.name));
-        match client.post::<()>(&path, &body).await {
+        match client.post::<()>(&path, body).await {
             Ok(()) => say!("{} {name}: {verb} accepted", alloc.id.short()),
             Err(error) if allocs.len() == 1 => return Err(error),
             Err(error) => {
@@ -44,31 +46,15 @@ async fn for_each_alloc(
     Ok(())
 }
 
-pub async fn restart(client: &Client, target: &str, task: Option<&str>, all_tasks: bool) -> Result<()> {
-    for_each_alloc(
-        client,
-        target,
-        task,
-        "restart",
-        json!({"TaskName": task.unwrap_or_default(), "AllTasks": all_tasks}),
-    )
-    .await
-}
-
 pub async fn signal(client: &Client, target: &str, task: Option<&str>, signal: &str) -> Result<()> {
     let signal = if signal.to_ascii_uppercase().starts_with("SIG") {
         signal.to_owned()
     } else {
         format!("SIG{signal}")
     };
-    for_each_alloc(
-        client,
-        target,
-        task,
-        "signal",
-        json!({"Task": task.unwrap_or_default(), "Signal": signal}),
-    )
-    .await
+    let allocs = live_allocs(target::resolve_to_change(client, target).await?, target, task)?;
+    send_to_each(client, &allocs, "signal", &json!({"Task": task.unwrap_or_default(), "Signal": signal}))
+        .await
 }
 
 pub async fn dispatch(
@@ -90,6 +76,17 @@ pub async fn dispatch(
     let body = json!({"Meta": meta, "Payload": BASE64_STANDARD.encode(bytes)});
     let child: Dispatched = client.post(&job_path(&parent, "/dispatch"), &body).await?;
     say!("Dispatched {:?}.", child.dispatched_job_id.0);
+    follow_child(client, parent, child, detach).await
+}
+
+pub async fn launch(client: &Client, job: &str, detach: bool) -> Result<()> {
+    let parent = target::whole_job(client, job).await?;
+    let child: Dispatched = client.post(&job_path(&parent, "/periodic/force"), &json!({})).await?;
+    say!("Launched {:?}.", child.dispatched_job_id.0);
+    follow_child(client, parent, child, detach).await
+}
+
+async fn follow_child(client: &Client, parent: JobKey, child: Dispatched, detach: bool) -> Result<()> {
     if detach {
         return Ok(());
     }

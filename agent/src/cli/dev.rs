@@ -8,7 +8,6 @@ use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use taskward_model::ids::{AllocId, TaskName};
 use taskward_operations::types::{AgentInfo, Allocation, JobReport};
 use taskward_runtime::blocking::aside;
 use taskward_supervisor::layout::Layout;
@@ -18,7 +17,7 @@ use tokio::task::JoinSet;
 
 use super::client::Client;
 use super::job_file::{self, JobFile};
-use super::logs::Lines;
+use super::logs::{Form, Source};
 use super::progress::{Watch, check_outcome};
 use super::{block_on, require_root};
 
@@ -147,8 +146,6 @@ async fn wait_until_ready(client: &Client, agent: &mut Child) -> Result<()> {
 
 /// Shows events and output until every allocation has ended.
 async fn follow(client: &Client, mut watch: Watch<'_>, is_template: bool) -> Result<JobReport> {
-    /// Each stream keeps a connection, and the agent takes only so many. The rest wait their turn.
-    static STREAMS: tokio::sync::Semaphore = tokio::sync::Semaphore::const_new(150);
     let (mut followed, mut printers) = (HashSet::new(), JoinSet::new());
     loop {
         let report = watch.next().await?;
@@ -159,37 +156,21 @@ async fn follow(client: &Client, mut watch: Watch<'_>, is_template: bool) -> Res
             {
                 let label =
                     if allocs.len() > 1 { format!("{} {task}", alloc.id.short()) } else { task.to_string() };
-                let (client, id) = (client.clone(), alloc.id);
-                printers.spawn(async move {
-                    let _turn = STREAMS.acquire().await?;
-                    print_output(&client, id, &task, stream, &label).await
-                });
+                let source = Source {
+                    alloc: alloc.id,
+                    task,
+                    stream,
+                    tail: None,
+                    follow: true,
+                    form: Form::Labelled(label),
+                };
+                printers.spawn(source.print(client.clone()));
             }
         }
-
         // A throwaway agent does not wait to reschedule: the failure is what its user wants to see.
         let is_over = allocs.iter().all(Allocation::has_ended) && (report.stop || !is_template);
         if is_over {
             return printers.join_all().await.into_iter().collect::<Result<()>>().map(|()| report);
         }
     }
-}
-
-async fn print_output(
-    client: &Client,
-    alloc: AllocId,
-    task: &TaskName,
-    stream: Stream,
-    label: &str,
-) -> Result<()> {
-    let mark = if stream == Stream::Stderr { '!' } else { '|' };
-    let print = |line: &[u8]| say!("{label} {mark} {}", String::from_utf8_lossy(line));
-    let mut lines = Lines::default();
-    let take = |bytes: &[u8]| {
-        lines.feed(bytes, print);
-        true
-    };
-    client.logs(alloc, task, stream, true, take).await?;
-    lines.finish(print);
-    Ok(())
 }

@@ -54,7 +54,7 @@ pub fn state(word: &str) -> String {
     styled(word, colour.on_default())
 }
 
-fn styled(text: &str, style: Style) -> String {
+pub fn styled(text: &str, style: Style) -> String {
     if output::has_colour() { format!("{style}{text}{style:#}") } else { text.to_owned() }
 }
 
@@ -78,14 +78,14 @@ pub fn clock_time(time: Wall) -> String {
     local(time, "%H:%M:%S%.3f")
 }
 
+pub fn date(time: Wall) -> String {
+    local(time, "%Y-%m-%d %H:%M:%S")
+}
+
 /// Formats a time, such as `2026-01-02 15:04:05 (3m0s ago)`.
 pub fn moment(time: Wall) -> String {
     let seconds = (taskward_sys::clock::unix_nanos() - time).max(0) / 1_000_000_000;
-    format!(
-        "{} ({} ago)",
-        local(time, "%Y-%m-%d %H:%M:%S"),
-        Span(Duration::from_secs(seconds.cast_unsigned()))
-    )
+    format!("{} ({} ago)", date(time), Span(Duration::from_secs(seconds.cast_unsigned())))
 }
 
 fn local(time: Wall, format: &str) -> String {

@@ -1,16 +1,16 @@
 //! The commands that only read: `status` and `ports`.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::net::SocketAddr;
 
 use anyhow::Result;
 use taskward_model::ids::AllocId;
 use taskward_operations::types::{
-    Allocation, Attention, GroupSummary, Holder, JobStub, LeaseState, Note, Ports, Problem, Why, word,
+    Allocation, Attention, GroupSummary, Holder, JobStub, Launch, LeaseState, Note, Ports, Problem, Why, word,
 };
 
 use super::client::Client;
-use super::format::{self, clock_time, moment, printable, state, table};
+use super::format::{self, clock_time, date, moment, printable, state, table};
 use super::target::{self, Target, current};
 
 /// With more allocations than this, `status` leaves their events to `events`.
@@ -21,7 +21,9 @@ pub async fn status(client: &Client, target: Option<&str>, json: bool) -> Result
         if json {
             return format::json(&client.get::<Vec<Allocation>>("/v1/allocations?namespace=*").await?);
         }
-        show_jobs(&client.get::<Vec<_>>("/v1/jobs?namespace=*").await?);
+        let jobs: Vec<JobStub> = client.get("/v1/jobs?namespace=*").await?;
+        show_jobs(&jobs);
+        show_schedules(client, &jobs).await?;
         return show_problems(client, |_| true).await;
     };
     let allocs = match target::find(client, name).await? {
@@ -32,6 +34,16 @@ pub async fn status(client: &Client, target: Option<&str>, json: bool) -> Result
                 say!("Job {:?} is at version {}", job.id.0, report.version);
                 show_notes(&report.notes);
                 say!();
+                if !report.launches.is_empty() {
+                    table(
+                        "LAUNCH|ENDED|STATUS",
+                        report
+                            .launches
+                            .iter()
+                            .map(|it| vec![it.job_id.0.clone(), moment(it.ended), outcome(it).into()]),
+                    );
+                    say!();
+                }
             }
             report.allocations
         }
@@ -63,21 +75,54 @@ async fn show_problems(client: &Client, is_wanted: impl Fn(AllocId) -> bool) -> 
     Ok(())
 }
 
+fn outcome(launch: &Launch) -> &'static str {
+    if launch.failed { "failed" } else { "complete" }
+}
+
+async fn show_schedules(client: &Client, jobs: &[JobStub]) -> Result<()> {
+    let mut rows = Vec::new();
+    for job in jobs.iter().filter(|job| job.periodic && !job.stop) {
+        let report = client.report(&target::key(job), 0).await?;
+        let (last, failed) = (report.launches.last(), report.launches.iter().filter(|it| it.failed).count());
+        let columns = [
+            report.next_launch.map(date),
+            last.map(|it| moment(it.ended)),
+            last.map(|it| outcome(it).into()),
+            last.map(|_| format!("{failed} of the last {}", report.launches.len())),
+        ];
+        rows.push([job.id.0.clone()].into_iter().chain(columns.map(|it| it.unwrap_or("-".into()))).collect());
+    }
+    if !rows.is_empty() {
+        say!();
+        table("PERIODIC JOB|NEXT LAUNCH|LAST ENDED|STATUS|FAILED", rows);
+    }
+    Ok(())
+}
+
+/// A job's row counts the allocations of its launches, which have no rows of their own.
 fn show_jobs(jobs: &[JobStub]) {
     if jobs.is_empty() {
         return say!("There are no jobs. Submit one with `taskward run FILE`.");
     }
-    let row = |job: &JobStub| {
+    let mut families = BTreeMap::<_, Vec<&JobStub>>::new();
+    let ids: HashSet<_> = jobs.iter().map(|job| (&job.namespace, &job.id.0)).collect();
+    for job in jobs {
+        let parent = Some(&job.parent_id).filter(|parent| ids.contains(&(&job.namespace, parent)));
+        families.entry((&job.namespace, parent.unwrap_or(&job.id.0))).or_default().push(job);
+    }
+    let row = |family: &Vec<&JobStub>| {
+        // A parent's id is the start of its children's, so it comes first.
+        let (job, groups) = (family[0], || family.iter().flat_map(|job| job.job_summary.summary.values()));
         let counts: [fn(&GroupSummary) -> u32; 4] =
             [|it| it.starting, |it| it.running, |it| it.complete, |it| it.failed];
-        let counts = counts.map(|count| job.job_summary.summary.values().map(count).sum::<u32>().to_string());
+        let counts = counts.map(|count| groups().map(count).sum::<u32>().to_string());
         let status = word(job.status) + if job.stop { " (stopped)" } else { "" };
         [job.id.0.clone(), job.namespace.0.clone(), job.kind.clone(), status, job.version.to_string()]
             .into_iter()
             .chain(counts)
             .collect()
     };
-    table("JOB|NAMESPACE|TYPE|STATUS|VERSION|PENDING|RUNNING|COMPLETE|FAILED", jobs.iter().map(row));
+    table("JOB|NAMESPACE|TYPE|STATUS|VERSION|PENDING|RUNNING|COMPLETE|FAILED", families.values().map(row));
 }
 
 fn show_allocations(allocs: Vec<Allocation>) {
@@ -91,7 +136,11 @@ fn show_allocations(allocs: Vec<Allocation>) {
         vec![
             alloc.id.short(),
             alloc.name.clone(),
-            alloc.job_version.to_string(),
+            format!(
+                "{}{}",
+                alloc.job_version,
+                if alloc.deployment_status.as_ref().is_some_and(|it| it.canary) { " (canary)" } else { "" }
+            ),
             word(alloc.desired_status),
             word(alloc.client_status),
             alloc.task_states.values().map(|task| task.restarts).sum::<u32>().to_string(),

@@ -18,29 +18,35 @@ macro_rules! remark {
 
 mod client;
 mod control;
+mod dashes;
+mod deployment;
 mod dev;
 mod doctor;
 mod events;
 mod exec;
 mod format;
 mod inspect;
+mod internal;
 mod job_file;
 mod logs;
 mod manual;
 mod output;
+mod plan;
 mod preflight;
 mod progress;
+mod restart;
 mod serve;
 mod stats;
 mod target;
 mod var;
+mod versions;
 mod why;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Result, bail};
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 use taskward_runtime::blocking::block_on;
 use taskward_supervisor::layout::Layout;
 
@@ -66,12 +72,12 @@ struct Reported;
 /// Runs Nomad jobs on this machine, and always knows whether they live, how they died and who holds their ports
 #[derive(Parser)]
 #[command(name = "taskward", version, after_help = EXIT_STATUS)]
-struct Cli {
+struct Cli<C: Subcommand> {
     /// The agent's data directory [default: that of taskward.service, or /var/lib/taskward]
     #[arg(long, global = true, env = "TASKWARD_DATA_DIR", value_name = "PATH")]
     data_dir: Option<PathBuf>,
     #[command(subcommand)]
-    command: Command,
+    command: C,
 }
 
 #[derive(clap::Args)]
@@ -79,6 +85,13 @@ struct Configuration {
     /// A configuration file, or a directory of them; later ones override earlier ones
     #[arg(long = "config", value_name = "PATH")]
     paths: Vec<PathBuf>,
+}
+
+#[derive(clap::Args)]
+struct Follow {
+    /// Return as soon as the change is accepted
+    #[arg(long)]
+    detach: bool,
 }
 
 #[derive(Subcommand)]
@@ -97,7 +110,7 @@ enum Command {
         #[command(flatten)]
         config: Configuration,
     },
-    /// Submit a job, and follow it until it is running or, if a batch job, has ended
+    /// Submit a job, or all in a folder, and follow it until it is running or, if a batch job, has ended
     Run {
         #[command(flatten)]
         file: job_file::Args,
@@ -105,12 +118,65 @@ enum Command {
         #[arg(long)]
         detach: bool,
     },
+    /// Show what `run` would change, and which allocations it would replace. Changes nothing
+    Plan {
+        #[command(flatten)]
+        file: job_file::Args,
+        /// Print Nomad's JSON for each job
+        #[arg(long)]
+        json: bool,
+    },
     /// Stop a job, and wait for its tasks to end
     Stop {
         job: String,
+        /// Also forget the job and its versions, and remove its allocations with their output
+        #[arg(long)]
+        purge: bool,
         /// Return as soon as the stop is accepted
         #[arg(long)]
         detach: bool,
+    },
+    /// Run a stopped job again, as it was
+    Start {
+        job: String,
+        #[command(flatten)]
+        follow: Follow,
+    },
+    /// Change how many allocations a group has
+    Scale {
+        job: String,
+        /// The count, after the group's name if the job has several
+        #[arg(value_name = "[GROUP] COUNT", required = true, num_args = 1..=2)]
+        words: Vec<String>,
+        #[command(flatten)]
+        follow: Follow,
+    },
+    /// List a job's versions
+    History {
+        job: String,
+        /// Also show what each version changed
+        #[arg(short = 'p', long)]
+        diff: bool,
+        /// Print the versions as Nomad's JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Go back to an earlier version of a job
+    Revert {
+        job: String,
+        /// [default: the last stable one before the current]
+        version: Option<u64>,
+        #[command(flatten)]
+        follow: Follow,
+    },
+    /// Show, promote or fail a job's deployment
+    #[command(subcommand)]
+    Deployment(deployment::Command),
+    /// Run a periodic job now, and follow it to its end
+    Launch {
+        job: String,
+        #[command(flatten)]
+        follow: Follow,
     },
     /// Show all jobs, or the allocations and events of one
     Status {
@@ -126,15 +192,8 @@ enum Command {
     Events(events::Args),
     /// Run a command beside a running task, in its cgroup and with its user and environment
     Exec(exec::Args),
-    /// Restart a task, or all that are running, at no cost in restart attempts
-    Restart {
-        #[arg(value_name = "JOB|ALLOC")]
-        target: String,
-        task: Option<String>,
-        /// Also run the tasks that have finished again, such as prestart ones
-        #[arg(long, conflicts_with = "task")]
-        all_tasks: bool,
-    },
+    /// Restart tasks at no cost in restart attempts: those of a service one allocation at a time
+    Restart(restart::Args),
     /// Send a signal to a task's main process, or to those of all
     Signal {
         #[arg(value_name = "JOB|ALLOC")]
@@ -223,42 +282,17 @@ enum Command {
     Teardown,
     /// Print the script that completes these commands in a shell
     Completions { shell: clap_complete::Shell },
-    /// Writes the manual pages into a directory
-    #[command(hide = true)]
-    Man { directory: PathBuf },
-    /// Renders one template. The agent starts it
-    #[command(hide = true)]
-    Render,
-    /// Has a driver plugin start one task. The agent starts it
-    #[command(hide = true)]
-    AskPlugin { socket: PathBuf },
-    /// Gets one artifact. The agent starts it
-    #[command(hide = true)]
-    Fetch,
-    /// Unpacks a disk from another node. The agent starts it
-    #[command(hide = true)]
-    Receive,
-    /// The process that owns tasks. The agent starts it
-    #[command(hide = true)]
-    Supervisor {
-        /// The soft limit on open files that tasks get
-        #[arg(long)]
-        open_files: Option<u64>,
-        /// Wait for the agent's unit to name and prepare the data directory
-        #[arg(long)]
-        systemd: bool,
-    },
-    /// The process that keeps the pipes of tasks open. The agent starts it
-    #[command(hide = true)]
-    Holder {
-        /// Wait for the agent's unit to name and prepare the data directory
-        #[arg(long)]
-        systemd: bool,
-    },
 }
 
 pub fn main(drivers: MakeDrivers) -> ExitCode {
-    match dispatch(Cli::parse(), drivers).and_then(|()| output::outcome()) {
+    let result = match Cli::try_parse() {
+        Ok(Cli { data_dir, command }) => internal::run(command, &data_dir.unwrap_or_else(usual_data_dir)),
+        Err(_) => dispatch(
+            Cli::parse_from(dashes::complete(Cli::<Command>::command(), std::env::args_os().collect())),
+            drivers,
+        ),
+    };
+    match result.and_then(|()| output::outcome()) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) if error.is::<Reported>() => ExitCode::FAILURE,
         Err(error) => {
@@ -270,37 +304,41 @@ pub fn main(drivers: MakeDrivers) -> ExitCode {
     }
 }
 
-fn dispatch(Cli { data_dir: given, command }: Cli, drivers: MakeDrivers) -> Result<()> {
+fn dispatch(Cli { data_dir: given, command }: Cli<Command>, drivers: MakeDrivers) -> Result<()> {
     let data_dir = given.clone().unwrap_or_else(usual_data_dir);
     let client = Client::new(&data_dir);
     match command {
         Command::Agent { config, role } => serve::agent(given, &config.paths, role, drivers),
-        Command::Supervisor { open_files, systemd } => serve::supervisor(&data_dir, open_files, systemd),
-        Command::Holder { systemd } => serve::holder(&data_dir, systemd),
         Command::Shutdown => serve::shutdown(&data_dir, drivers),
         Command::Completions { shell } => manual::completions(shell),
-        Command::Man { directory } => manual::pages(&directory),
         Command::Dev { file, config } => dev::run(&file, &config.paths, given),
-        Command::Validate { file, json, strict } => JobFile::read(&file)?.validate(json, strict),
+        Command::Validate { file, json, strict } => {
+            JobFile::read_all(&file)?.iter().try_for_each(|file| file.validate(json, strict))
+        }
         Command::Doctor { config, json } => doctor::run(given, &config.paths, json),
         Command::Exec(args) => std::process::exit(block_on(exec::run(&client, args))?),
         Command::Stats { target, json } => block_on(stats::run(&client, &target, json)),
         Command::Var(args) => block_on(var::run(&client, args)),
         Command::Checks { target, json } => block_on(stats::checks(&client, &target, json)),
-        Command::AskPlugin { socket } => taskward_plugins::ask_to_start(socket),
-        Command::Render => taskward_hooks::serve_rendering(),
-        Command::Fetch => taskward_hooks::artifacts::child::serve(),
-        Command::Receive => taskward_cluster::migration::serve(),
         Command::Preflight { config, args } => preflight::run(given, &config.paths, &args),
         Command::Teardown => teardown(&data_dir),
-        Command::Run { file, detach } => block_on(progress::run(&client, &JobFile::read(&file)?, detach)),
-        Command::Stop { job, detach } => block_on(progress::stop(&client, &job, detach)),
+        Command::Run { file, detach } => block_on(progress::run(&client, &JobFile::read_all(&file)?, detach)),
+        Command::Plan { file, json } => block_on(plan::run(&client, &JobFile::read_all(&file)?, json)),
+        Command::Stop { job, purge, detach } => block_on(progress::stop(&client, &job, purge, detach)),
+        Command::Start { job, follow } => block_on(versions::start(&client, &job, follow.detach)),
+        Command::Scale { job, words, follow } => {
+            block_on(versions::scale(&client, &job, &words, follow.detach))
+        }
+        Command::History { job, diff, json } => block_on(versions::history(&client, &job, diff, json)),
+        Command::Revert { job, version, follow } => {
+            block_on(versions::revert(&client, &job, version, follow.detach))
+        }
+        Command::Deployment(command) => block_on(deployment::run(&client, command)),
+        Command::Launch { job, follow } => block_on(control::launch(&client, &job, follow.detach)),
         Command::Status { target, json } => block_on(inspect::status(&client, target.as_deref(), json)),
         Command::Logs(args) => block_on(logs::run(&client, args)),
         Command::Events(args) => block_on(events::run(&client, args)),
-        Command::Restart { target, task, all_tasks } => {
-            block_on(control::restart(&client, &target, task.as_deref(), all_tasks))
-        }
+        Command::Restart(args) => block_on(restart::run(&client, args)),
         Command::Signal { target, task, signal } => {
             block_on(control::signal(&client, &target, task.as_deref(), &signal))
         }

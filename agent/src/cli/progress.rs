@@ -3,14 +3,15 @@
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail, ensure};
+use serde_json::Value;
 use taskward_model::ids::{AllocId, JobKey, TaskName};
 use taskward_model::lifecycle::ClientStatus;
 use taskward_operations::types::{
     Allocation, DeploymentStatus, DesiredStatus, Event, JobReport, NoteKind, State, TaskState,
 };
 
-use super::client::Client;
+use super::client::{Client, Refused, job_path};
 use super::format::{event_line, printable};
 use super::inspect::show_notes;
 use super::job_file::JobFile;
@@ -18,7 +19,7 @@ use super::output::Ticker;
 use super::{target, why};
 
 /// A service that is still up after this long did not crash on starting.
-const STEADY: Duration = Duration::from_secs(1);
+pub const STEADY: Duration = Duration::from_secs(1);
 /// We stop following a service that has not come up after this many restarts per task, or at a longer restart delay.
 const MAX_RESTARTS: u32 = 10;
 const MAX_DELAY: Duration = Duration::from_secs(60);
@@ -86,21 +87,48 @@ pub enum Goal {
     Deployed,
 }
 
-pub async fn run(client: &Client, file: &JobFile, detach: bool) -> Result<()> {
-    file.check()?;
-    let key = &file.job.key;
-    let watch = if detach { None } else { Some(Watch::from_now(client, key).await) };
-    let version = file.submit(client).await?;
-    say!("Job {:?} is at version {version}.", key.id.0);
-    let goal = match file.job.kind.runs_to_completion() {
-        true => Goal::End,
-        false if file.asks_for_deployment() => Goal::Deployed,
-        false => Goal::Running,
-    };
-    match watch {
-        Some(watch) => follow(watch, version, goal).await,
-        None => Ok(()),
+impl Goal {
+    /// A deployment is followed only if the job's author wrote an `update` block, and did not just get the default.
+    pub fn of(job: &Value) -> Self {
+        let mut owners = job["TaskGroups"].as_array().into_iter().flatten().chain([job]);
+        match job["Type"].as_str() {
+            Some("batch" | "sysbatch") => Self::End,
+            _ if owners.any(|owner| owner["Update"].is_object()) => Self::Deployed,
+            _ => Self::Running,
+        }
     }
+}
+
+/// Jobs may depend on each other, so all are submitted before any is followed, and none if one would be refused.
+pub async fn run(client: &Client, files: &[JobFile], detach: bool) -> Result<()> {
+    files.iter().try_for_each(JobFile::check)?;
+    for file in files.iter().filter(|_| files.len() > 1) {
+        file.plan(client)
+            .await
+            .with_context(|| format!("nothing was submitted, because of job {:?}", file.job.key.id.0))?;
+    }
+
+    let mut submitted = Vec::new();
+    for file in files {
+        let key = &file.job.key;
+        let watch = if detach { None } else { Some(Watch::from_now(client, key).await) };
+        let version = file.submit(client).await?;
+        say!("Job {:?} is at version {version}.", key.id.0);
+        submitted.extend(watch.map(|watch| (watch, version, Goal::of(file.source()))));
+    }
+    let mut failures = 0;
+    for (watch, version, goal) in submitted {
+        match follow(watch, version, goal).await {
+            Ok(()) => {}
+            Err(error) if files.len() == 1 => return Err(error),
+            Err(error) => {
+                remark!("error: {error:#}");
+                failures += 1;
+            }
+        }
+    }
+    ensure!(failures == 0, "{failures} of the {} jobs did not come up", files.len());
+    Ok(())
 }
 
 pub async fn follow(watch: Watch<'_>, version: u64, goal: Goal) -> Result<()> {
@@ -121,6 +149,7 @@ async fn await_goal(mut watch: Watch<'_>, version: u64, goal: Goal) -> Result<()
         standing.take().into_iter().for_each(|text| watch.ticker.show(text));
         let report = watch.next().await?;
         if report.template {
+            say!("Job {id:?} is accepted.");
             show_notes(&report.notes);
             return Ok(());
         }
@@ -140,6 +169,11 @@ async fn await_goal(mut watch: Watch<'_>, version: u64, goal: Goal) -> Result<()
             continue;
         }
         check_outcome(&id, &allocs, &report)?;
+        if report.notes.iter().any(|note| note.kind == NoteKind::Promotion) {
+            say!("{}", describe_deployment(&report));
+            show_notes(&report.notes);
+            return Ok(());
+        }
 
         let tasks = || current(&allocs).flat_map(|alloc| alloc.task_states.values());
         let restarts: u32 = tasks().map(|task| task.restarts).sum();
@@ -225,22 +259,32 @@ pub fn check_outcome(id: &str, allocs: &[Allocation], report: &JobReport) -> Res
     bail!("job {id:?} {problem}")
 }
 
-pub async fn stop(client: &Client, name: &str, detach: bool) -> Result<()> {
+pub async fn stop(client: &Client, name: &str, purge: bool, detach: bool) -> Result<()> {
     let job = target::whole_job(client, name).await?;
-    if detach {
+    if detach && !purge {
         client.stop(&job).await?;
         say!("Job {:?} is stopping.", job.id.0);
         return Ok(());
     }
-    let mut watch = Watch::from_now(client, &job).await;
-    let version = client.stop(&job).await?.version;
-    while !watch
-        .next()
-        .await?
-        .allocations
-        .iter()
-        .all(|alloc| alloc.has_ended() || alloc.job_version > version || alloc.job_id != job.id)
-    {}
-    say!("Job {:?} is stopped.", job.id.0);
+    if !detach {
+        let mut watch = Watch::from_now(client, &job).await;
+        let version = client.stop(&job).await?.version;
+        while !watch
+            .next()
+            .await?
+            .allocations
+            .iter()
+            .all(|alloc| alloc.has_ended() || alloc.job_version > version || alloc.job_id != job.id)
+        {}
+        say!("Job {:?} is stopped.", job.id.0);
+    }
+    if purge {
+        client.delete::<Value>(&format!("{}&purge=true", job_path(&job, ""))).await?;
+        match client.report(&job, 0).await {
+            Err(error) if error.is::<Refused>() => say!("Job {:?} is purged.", job.id.0),
+            other => other
+                .map(|_| say!("Job {:?} will be purged once all that it started has ended.", job.id.0))?,
+        }
+    }
     Ok(())
 }

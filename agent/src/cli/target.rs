@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use anyhow::{Context, Result, bail};
 use taskward_model::ids::{AllocId, JobKey, TaskName};
-use taskward_operations::types::{Allocation, DesiredStatus, JobStub};
+use taskward_operations::types::{Allocation, DesiredStatus, JobStub, State};
 
 use super::client::{Client, encoded};
 use super::format::printable;
@@ -27,7 +27,7 @@ pub enum Target {
     Alloc(Box<Allocation>),
 }
 
-fn key(job: &JobStub) -> JobKey {
+pub fn key(job: &JobStub) -> JobKey {
     JobKey { namespace: job.namespace.clone(), id: job.id.clone() }
 }
 
@@ -68,6 +68,11 @@ pub async fn find(client: &Client, name: &str) -> Result<Target> {
     find_among(client, name, true).await
 }
 
+/// Like `find`, but a job must be named in full.
+pub async fn find_to_change(client: &Client, name: &str) -> Result<Target> {
+    find_among(client, name, false).await
+}
+
 async fn find_among(client: &Client, name: &str, job_prefixes: bool) -> Result<Target> {
     let jobs: Vec<JobStub> = client.get("/v1/jobs?namespace=*").await?;
     if let Some(job) = named(&jobs, name)? {
@@ -104,10 +109,12 @@ pub async fn resolve(client: &Client, name: &str) -> Result<Vec<Allocation>> {
 
 /// Like `resolve`, but a job must be named in full.
 pub async fn resolve_to_change(client: &Client, name: &str) -> Result<Vec<Allocation>> {
-    find_among(client, name, false).await?.allocs(client).await
+    find_to_change(client, name).await?.allocs(client).await
 }
 
-/// Picks one task. Among a job's allocations it takes the first that is wanted and live, and tells the user which.
+/// Picks one task: the one that is named, or else the only one that runs.
+///
+/// Among a job's allocations it takes the first that is wanted and live, and tells the user which.
 pub fn task(allocs: &[Allocation], target: &str, task: Option<String>) -> Result<(AllocId, TaskName)> {
     let task = task.map(TaskName);
     let names = || allocs.iter().flat_map(|alloc| alloc.task_states.keys()).map(|name| printable(&name.0));
@@ -123,6 +130,7 @@ pub fn task(allocs: &[Allocation], target: &str, task: Option<String>) -> Result
             (
                 alloc.desired_status == DesiredStatus::Stop,
                 alloc.has_ended(),
+                alloc.deployment_status.as_ref().is_some_and(|it| it.canary),
                 std::cmp::Reverse((&alloc.job_id, alloc.job_version)),
             )
         })
@@ -130,7 +138,11 @@ pub fn task(allocs: &[Allocation], target: &str, task: Option<String>) -> Result
             Some(task) => format!("{target} has no task {:?}; it has: {}", task.0, names()),
             None => format!("{target} has no allocations"),
         })?;
-    let task = match (task, alloc.task_states.keys().collect::<Vec<_>>().as_slice()) {
+    let running = alloc
+        .task_states
+        .iter()
+        .filter(|(_, task)| alloc.task_states.len() == 1 || task.state == State::Running);
+    let task = match (task, running.map(|(name, _)| name).collect::<Vec<_>>().as_slice()) {
         (Some(task), _) => task,
         (None, [only]) => (*only).clone(),
         (None, _) => bail!("{target} has several tasks; name one of: {}", names()),

@@ -70,19 +70,23 @@ impl Certificates {
         })
     }
 
-    pub async fn keep_current(mut self, mut hangups: Signal) {
+    /// `apply` is given each configuration that SIGHUP has read, and may block.
+    pub async fn keep_current(
+        mut self,
+        mut hangups: Signal,
+        apply: impl Fn(&Config) + Clone + Send + 'static,
+    ) {
         loop {
             let is_asked =
                 timeout(if self.settings.is_some() { POLL } else { Duration::MAX }, hangups.recv())
                     .await
                     .is_ok();
-            match if is_asked { self.read_configuration().await } else { self.read_files().await } {
-                Ok(None) => {}
-                Ok(Some(Loaded { settings: None, .. })) => {
-                    tracing::warn!(
-                        "SIGHUP reloads only TLS and `log_level`; for the rest, restart the agent, which leaves tasks running"
-                    )
-                }
+            match if is_asked {
+                self.read_configuration(apply.clone()).await
+            } else {
+                self.read_files().await
+            } {
+                Ok(None | Some(Loaded { settings: None, .. })) => {}
                 Ok(Some(Loaded { settings, rpc, http })) => {
                     tracing::info!("reloaded the TLS settings and certificates");
                     self.settings = settings;
@@ -93,7 +97,7 @@ impl Certificates {
                         is_asked
                     });
                 }
-                Err(error) => tracing::error!("keeping the earlier TLS settings: {error:#}"),
+                Err(error) => tracing::error!("keeping the earlier settings: {error:#}"),
             }
         }
     }
@@ -111,11 +115,11 @@ impl Certificates {
         aside(move || load(settings, &region)).await?.map(Some)
     }
 
-    async fn read_configuration(&self) -> Result<Option<Loaded>> {
+    async fn read_configuration(&self, apply: impl Fn(&Config) + Send + 'static) -> Result<Option<Loaded>> {
         let (paths, before, region) = (self.config_paths.clone(), self.settings.clone(), self.region.clone());
         let read = move || {
             let config = taskward_config::load(&paths)?.config;
-            crate::logging::reload(&config);
+            apply(&config);
             let after = config.tls;
             let [rpc, http] = [|tls: &taskward_config::Tls| tls.rpc, |tls: &taskward_config::Tls| tls.http]
                 .map(|is_on| [&before, &after].map(|tls| tls.as_ref().is_some_and(is_on)));

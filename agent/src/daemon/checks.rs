@@ -68,8 +68,8 @@ pub fn all(config: &Config, data_dir: &Path) -> Vec<Trial> {
             rustix::fs::access(&file, rustix::fs::Access::EXEC_OK).on("execute", &file).map_err(Into::into);
         add(
             "plugin",
-            found.map(|()| file.display().to_string()),
-            "put it in `plugin_dir`, or remove its `plugin` block",
+            found.map(|()| format!("{} can be executed", file.display())),
+            "put it in `plugin_dir` and make it executable, or remove its `plugin` block",
         );
     }
     if let Some(file) = config.log_file.as_ref().filter(|file| file.path.is_dir() || file.path.is_symlink()) {

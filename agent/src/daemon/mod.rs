@@ -5,6 +5,7 @@ pub mod checks;
 mod facts;
 mod kernel;
 mod node;
+mod reload;
 mod runtime;
 mod serve;
 mod shutdown;
@@ -108,6 +109,7 @@ pub fn run(
         plugins.as_ref().ok(),
     )));
     let host = Arc::new(Host {
+        reloadable: watch::Sender::new((&config).into()),
         config,
         starter,
         layout,

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use taskward_api::Listeners;
 use taskward_cluster::{Member, Membership};
+use taskward_config::Config;
 use taskward_operations::Operations;
 use taskward_reconciler::{Executor, Reconciler};
 use tokio::signal::unix::{SignalKind, signal};
@@ -29,6 +30,10 @@ pub async fn run(
     let member = membership
         .map(|membership| Member::new(operations.clone(), membership, certificates.rpc.subscribe()));
     let https = certificates.http.subscribe();
+    let apply = {
+        let (host, member) = (Arc::clone(host), member.clone());
+        move |config: &Config| super::reload::apply(config, &host, member.as_deref())
+    };
     let work = async {
         for driver in operations.drivers.all().iter().map(Arc::clone) {
             tokio::spawn(async move { driver.monitor().await });
@@ -73,6 +78,6 @@ pub async fn run(
     tokio::select! {
         result = work => result,
         result = end => result,
-        () = certificates.keep_current(reload) => Ok(()),
+        () = certificates.keep_current(reload, apply) => Ok(()),
     }
 }

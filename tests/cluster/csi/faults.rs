@@ -50,14 +50,20 @@ fn a_hung_plugin_holds_up_only_its_own_volumes_and_a_claim_outlasts_its_mount() 
 
     plugin.fail("NodeUnpublishVolume", Code::Internal);
     stop(&cluster, "db");
-    cluster.await_one("db", "complete");
+    cluster.await_status("db", "complete");
     cluster
         .await_why("db", &["not released yet", "NodeUnpublishVolume failed with Internal: the test says so"]);
     cluster.kill_both();
     cluster.start_agent();
     plugin.await_calls("NodeUnpublishVolume", plugin.calls("NodeUnpublishVolume").len() + 2);
     assert_eq!((claims(&cluster, "data"), plugin.calls("ControllerUnpublish").len()), (1, 0));
+    assert_eq!(
+        cluster.placed("db")[0].client_status,
+        "running",
+        "servers that knew of its end would detach it"
+    );
     plugin.mend();
+    cluster.await_one("db", "complete");
     await_released(&cluster, &plugin, &["data", "spare"]);
 }
 

@@ -1,4 +1,4 @@
-//! The stack in `examples/`.
+//! The example that uses nginx, Consul and Vault.
 
 use serde_json::json;
 use taskward_tests::{Cgroup, Consul, Node, Vault, installed, need, request, wait_until};
@@ -18,7 +18,7 @@ fn a_rolling_update_of_the_example_drops_no_request() {
     let prefix = need!(installed("TASKWARD_NGINX")).ancestors().nth(2).unwrap().to_owned();
     std::fs::create_dir(&nginx).unwrap();
     need!(taskward_tests::bind_mount(&prefix, &nginx));
-    let file = node.job_file(include_str!("../../../examples/stack.nomad.hcl"));
+    let file = node.job_file(include_str!("../../../examples/consul-vault.nomad.hcl"));
     let run = |release: u8| {
         let (release, program) =
             (format!("release={release}"), format!("nginx={}/sbin/nginx", nginx.display()));

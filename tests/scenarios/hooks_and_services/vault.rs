@@ -144,7 +144,10 @@ fn a_node_without_vault_or_servers_refuses_what_needs_them() {
     let node = need!(Node::start(""));
     assert_mentions!(node.refusal(Job::batch("a", Task::shell("true").with("vault {}"))), "no Vault token");
     assert_mentions!(
-        node.refusal(Job::batch("b", Task::shell("true").with("identity { env = true }"))),
+        node.refusal(Job::batch(
+            "b",
+            Task::shell("true").with("identity {\nname = \"other\"\nenv = true\naud = [\"a\"]\n}")
+        )),
         "`identity`"
     );
 }

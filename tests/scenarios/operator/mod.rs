@@ -8,6 +8,7 @@ mod nomad_cli;
 mod page;
 mod service_manager;
 mod terminal;
+mod versions;
 
 use std::io::{Read, Write};
 use std::net::TcpStream;

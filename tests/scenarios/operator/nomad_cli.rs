@@ -82,7 +82,6 @@ fn it_runs_inspects_and_stops_a_service() {
     wait_until("the next run's output", || follower.stdout() == "one\ntwo\none\ntwo\n");
     nomad.says(&format!("alloc signal -s SIGCONT {id}"));
 
-    assert_mentions!(nomad.run("job stop -purge web").failure(), "does not support purge");
     assert_mentions!(nomad.says("job stop web"), "finished with status \"complete\"");
     node.await_count("web", 2, "complete");
     assert_mentions!(nomad.says("job status web"), "dead (stopped)", "group 0 0 0 0 2 0 0");
@@ -100,7 +99,7 @@ fn it_is_told_why_a_job_is_refused_unplaced_or_not_deployed() {
         run("", Job::batch("gpu", sleeper().with("resources {\ndevice \"gpu\" {}\n}"))).failure(),
         "`device`"
     );
-    assert_mentions!(run("-check-index=3 ", Job::batch("checked", sleeper())).failure(), "-check-index");
+    assert_mentions!(run("-check-index=3 ", Job::batch("checked", sleeper())).failure(), "has changed");
     assert!(node.all_allocs().is_empty());
 
     let huge = run("", Job::batch("huge", sleeper().with("resources { memory = 100000000 }")));
@@ -133,4 +132,119 @@ fn it_shows_periodic_jobs_children_and_other_namespaces() {
     node.await_status("ops/once", "complete");
     assert_mentions!(nomad.run("job stop once").failure(), "No job");
     assert_eq!(nomad.says("alloc logs -namespace=ops -job once"), "ops\n");
+}
+
+#[test]
+fn it_plans_promotes_reverts_scales_starts_and_purges() {
+    let node = need!(Node::start(""));
+    let nomad = need!(Nomad::at(&node));
+    let file = |word: &str| {
+        let job = Job::service("web", Task::workload(&[&format!("say {word}"), "hold"]));
+        node.job_file(job.with("count = 2").update("canary = 1\nmin_healthy_time = \"50ms\""))
+    };
+    let await_canary = || {
+        node.await_why("web", &["to be promoted"]);
+        nomad.says("job deployments -latest -t {{.ID}} web")[..8].to_owned()
+    };
+    let (first, second) = (file("first"), file("second"));
+    assert_mentions!(nomad.says(&format!("job validate {first}")), "successful");
+    node.cli(&["run", &first]).success();
+    assert_mentions!(nomad.says(&format!("job plan {first}")), "2 ignore");
+
+    let plan = nomad.run(&format!("job plan {second}"));
+    assert_eq!(plan.status.code(), Some(1), "{}", plan.text());
+    assert_mentions!(
+        plan.stdout,
+        "1 canary, 2 create/destroy update",
+        "forces create/destroy update",
+        "\"say first\" => \"say second\"",
+        "-check-index 1 "
+    );
+    nomad.says(&format!("job run -detach -check-index 1 {second}"));
+    let id = await_canary();
+    assert_mentions!(
+        nomad.says(&format!("deployment status {id}")),
+        "Status = running",
+        "group false 2 1 1 1 0"
+    );
+    assert_mentions!(nomad.says(&format!("deployment promote {id}")), "Status = successful");
+    assert_mentions!(nomad.says("job history -p web"), "Version = 1\nStable = true", "=> \"say second\"");
+    assert_mentions!(nomad.says(&format!("status {id}")), "Job Version = 1");
+
+    nomad.says("job revert -detach web 0");
+    assert_mentions!(nomad.says(&format!("deployment fail {}", await_canary())), "failed");
+    nomad.says("job revert -detach web 1");
+    assert_mentions!(nomad.says("job scale web 3"), "group 3 3 3 0");
+    assert_mentions!(nomad.says("job scaling-events web"), "group 3 2");
+    nomad.says("job restart -yes web");
+    nomad.says("job stop web");
+    assert_mentions!(nomad.says("job start web"), "Status = successful");
+    node.await_output("web", "second\n");
+    nomad.says("job stop -purge web");
+    assert_mentions!(nomad.run("status web").failure(), "Unable to resolve");
+}
+
+#[test]
+fn it_reaches_the_node_its_allocations_variables_and_services() {
+    let node = need!(Node::start("name = \"solo\"\nclient { meta { rack = \"r4\" } }"));
+    let nomad = need!(Nomad::at(&node));
+    let task = Task::shell("echo kept > local/file; exec sleep 1000")
+        .with("action \"greet\" {\ncommand = \"echo\"\nargs = [\"hi\"]\n}");
+    node.submit(
+        Job::service("web", task)
+            .port_with("http", "static = 8001")
+            .with("service {\nprovider = \"nomad\"\nname = \"site\"\nport = \"http\"\n}"),
+    );
+    let id = node.await_status("web", "running").id;
+    wait_until("its file", || nomad.run(&format!("alloc fs {id} main/local/file")).stdout == "kept\n");
+
+    assert_mentions!(nomad.says("status"), "web service");
+    assert_mentions!(nomad.says(&format!("status {}", &id[..8])), "Client Status = running");
+    assert_mentions!(nomad.says("node status -allocs"), "solo", "eligible ready 1");
+    assert_mentions!(
+        nomad.says("node status -self -stats"),
+        "Name = solo",
+        "raw_exec",
+        "300 MiB/",
+        "Host Resource Utilization",
+        &id[..8]
+    );
+    assert_mentions!(nomad.says("node status -self -verbose"), "rack = r4");
+    assert_mentions!(nomad.says(&format!("alloc fs {id} main/local")), "5 B", "file");
+    assert_eq!(nomad.says(&format!("alloc fs -tail -c 3 {id} main/local/file")), "pt\n");
+    assert_mentions!(nomad.run(&format!("alloc fs {id} main/secrets")).failure(), "prohibited");
+    assert_eq!(nomad.says(&format!("alloc exec {id} cat local/file")), "kept\n");
+    assert_eq!(nomad.run(&format!("alloc exec {id} false")).status.code(), Some(1));
+    assert_eq!(nomad.says("action -job web -group group -task main greet"), "hi\n");
+    assert_mentions!(nomad.says("service list"), "site");
+    assert_mentions!(nomad.says("service info site"), "127.0.0.1:8001");
+
+    nomad.run("var put app/db user=ada").success();
+    assert_mentions!(nomad.run("var put app/db user=bob").failure(), "onflict");
+    assert_eq!(nomad.says("var get -item user app/db"), "ada");
+    nomad.run("var put -force app/db user=bob").success();
+    assert_mentions!(nomad.says("var list"), "app/db");
+    nomad.says("var purge app/db");
+
+    nomad.says(&format!("alloc stop -detach {id}"));
+    node.await_alloc("web", "be replaced", |alloc| alloc.id != id && alloc.client_status == "running");
+    node.submit(
+        Job::batch("nightly", Task::shell("true")).with_top("periodic { crons = [\"0 0 0 1 1 * 2099\"] }"),
+    );
+    node.submit(Job::batch("errand", Task::shell("true")).with_top("parameterized {}"));
+    for (line, job) in [("job periodic force nightly", "nightly"), ("job dispatch errand", "errand")] {
+        assert_mentions!(nomad.says(line), "created");
+        node.await_status(job, "complete");
+    }
+    for line in [
+        "node drain -enable -self -yes",
+        "var list -filter x",
+        "job history -p -diff-tag a web",
+        "volume status",
+        "node pool list",
+        "eval list",
+        "server members",
+    ] {
+        assert_mentions!(nomad.run(line).text(), "Taskward does not support");
+    }
 }

@@ -109,7 +109,9 @@ fn the_log_can_be_json_to_its_last_line() {
 #[test]
 fn the_packaged_configuration_is_valid_as_it_is_and_with_every_line_turned_on() {
     let node = need!(Node::new());
-    let text = read(checkout("packaging").join("taskward.hcl"));
+    // The group that it names is the operator's to create.
+    let text = read(checkout("packaging").join("taskward.hcl"))
+        .replace("api_group = \"taskward\"", "api_group = \"root\"");
     let turn_on = |line: &str| match line.trim_start().strip_prefix('#') {
         Some(rest) if rest.contains(['=', '{', '}']) => format!("{rest}\n"),
         _ => format!("{line}\n"),

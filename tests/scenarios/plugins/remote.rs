@@ -133,7 +133,8 @@ fn faults_in_a_job_a_start_or_the_configuration_name_their_cause() {
     assert_mentions!(
         node.refusal(Job::batch("typo", Task::of("dokcer", ""))),
         "no driver named \"dokcer\"",
-        "docker, java, qemu, remote"
+        "it has raw_exec, exec",
+        "remote;"
     );
 
     plugin.fail("StartTask", Code::Unknown);

@@ -93,7 +93,7 @@ fn check(node: &Node, name: &str, before: &Service) {
     assert_eq!(node.exec(&[name, "sh", "-c", "echo $WORD"]).success(), "kept\n");
 
     // The next run is this checkout's, in a directory that the release made.
-    node.cli(&["restart", name]).success();
+    node.cli(&["restart", "--all-at-once", name]).success();
     before.process.await_death();
     assert_eq!(node.puppet(name).ask("env WORD"), "kept");
     node.cli(&["stop", name]).success();

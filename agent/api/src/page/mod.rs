@@ -8,7 +8,7 @@ use std::collections::HashSet;
 use std::net::IpAddr;
 use std::time::Duration;
 
-use axum::extract::{Query, State};
+use axum::extract::State;
 use axum::http::uri::Authority;
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::{IntoResponse, Response};
@@ -23,6 +23,7 @@ use taskward_runtime::host::Host;
 
 use crate::error::{Error, Result};
 use crate::node;
+use crate::query::Query;
 
 const MAX_ALLOCS: usize = 200;
 /// No script runs, whatever a name holds, and no other site may frame the page.

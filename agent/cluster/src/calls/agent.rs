@@ -39,6 +39,7 @@ impl Call {
             "TLSConfig": {"EnableHTTP": tls.is_some_and(|it| it.http), "EnableRPC": tls.is_some_and(|it| it.rpc)},
             "Client": {"Enabled": true, "NodeClass": config.client.node_class, "NodePool": config.client.node_pool},
             "Server": {"Enabled": false},
+            "UI": {"Enabled": false, "ShowCLIHints": false},
             "Version": {"Version": NOMAD_VERSION, "VersionPrerelease": "", "VersionMetadata": ""},
         });
         let client = json!({

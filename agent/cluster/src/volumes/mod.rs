@@ -119,7 +119,7 @@ impl Volumes {
                 let is_another = this.stored().get(name).is_some_and(|other| other.id != volume.id);
                 match &*verb {
                     "Create" | "Register"
-                        if is_another || host.config.client.host_volumes.contains_key(name) =>
+                        if is_another || host.reloadable.borrow().host_volumes.contains_key(name) =>
                     {
                         bail!("this node already has a volume named {name:?}")
                     }

@@ -151,12 +151,7 @@ impl Claims {
     /// is released, unless an allocation that is to go on running has one too.
     pub async fn await_detachable(&self, claim: &Claim) {
         claim.unmounted().await;
-        let is_in_the_way = |other: &Claim| {
-            other.key.is_same_volume(&claim.key)
-                && other.source().is_some()
-                && (other.is_released() || other.is_leaving.load(Ordering::Relaxed))
-        };
-        while let Some(other) = self.matching(is_in_the_way).pop() {
+        while let Some(other) = self.in_the_way(claim) {
             claim
                 .during(
                     format!(
@@ -167,6 +162,18 @@ impl Claims {
                 )
                 .await;
         }
+    }
+
+    pub fn is_detachable(&self, claim: &Claim) -> bool {
+        claim.source().is_none() && self.in_the_way(claim).is_none()
+    }
+
+    fn in_the_way(&self, claim: &Claim) -> Option<Arc<Claim>> {
+        let is_ending = |other: &Claim| other.is_released() || other.is_leaving.load(Ordering::Relaxed);
+        self.matching(|other| {
+            other.key.is_same_volume(&claim.key) && other.source().is_some() && is_ending(other)
+        })
+        .pop()
     }
 
     /// Waits for the right to make calls about the claim's volume.

@@ -28,7 +28,7 @@ use taskward_model::lifecycle::{Alloc, Awaited, Wait};
 use taskward_model::time::Wall;
 use taskward_nomad::messages::csi::MountOptions;
 use taskward_runtime::context::TaskContext;
-use taskward_runtime::csi;
+use taskward_runtime::context::csi;
 use taskward_runtime::driver::Drivers;
 use taskward_runtime::error::{Result, StartError};
 use taskward_runtime::host::Host;
@@ -112,6 +112,14 @@ impl Csi {
             let this = Arc::clone(self);
             tokio::spawn(async move { this.give_up(&claim).await });
         }
+    }
+
+    /// Whether the servers may have all of the allocation's volumes detached.
+    pub fn is_detachable(&self, alloc: AllocId) -> bool {
+        self.claims
+            .matching(|claim| claim.key.alloc == alloc)
+            .iter()
+            .all(|claim| self.claims.is_detachable(claim))
     }
 
     /// The allocations that have claims.

@@ -9,7 +9,7 @@ use taskward_model::job::CsiUsage;
 use taskward_nomad::messages::csi::{self as nomad, Claimed};
 use taskward_runtime::backoff::Backoff;
 use taskward_runtime::blocking::aside;
-use taskward_runtime::csi;
+use taskward_runtime::context::csi;
 use taskward_runtime::error::{Result, StartError};
 use taskward_sys::confined::Dir;
 use taskward_sys::mount;

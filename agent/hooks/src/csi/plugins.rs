@@ -14,11 +14,12 @@ use taskward_model::lifecycle::Alloc;
 use taskward_nomad::Time;
 use taskward_nomad::messages::csi as nomad;
 use taskward_runtime::blocking::{AbortOnDrop, BUILDING};
+use taskward_runtime::clock;
 use taskward_runtime::context::TaskContext;
+use taskward_runtime::context::csi;
 use taskward_runtime::driver::Drivers;
 use taskward_runtime::error::{Result, StartError};
 use taskward_runtime::host::Host;
-use taskward_runtime::{clock, csi};
 use taskward_sys::{On, mount};
 use tokio::sync::{Semaphore, watch};
 

@@ -10,7 +10,7 @@ use taskward_grpc::{Code, Method};
 use taskward_nomad::messages::csi::{Released, Unpublish};
 use taskward_runtime::backoff::Backoff;
 use taskward_runtime::blocking::aside;
-use taskward_runtime::csi;
+use taskward_runtime::context::csi;
 use tokio::time::timeout;
 
 use super::claim::{Claim, Source, Step};

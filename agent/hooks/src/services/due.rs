@@ -66,7 +66,7 @@ impl DueServices {
             let inputs = Inputs {
                 node: SameNode(Arc::clone(node)),
                 version: alloc.state.version,
-                is_canary: alloc.state.assignment.as_ref().is_some_and(|assignment| assignment.is_canary),
+                is_canary: alloc.is_canary(),
                 run: task.run,
                 ports: alloc.state.ports.clone(),
                 hook_outputs: task.hook_outputs.clone(),

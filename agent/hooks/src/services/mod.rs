@@ -108,7 +108,7 @@ fn register(
     let pairs = |pairs: &BTreeMap<String, String>| {
         pairs.iter().map(|(key, value)| (expand(key), expand(value))).collect()
     };
-    let is_canary = alloc.state.assignment.as_ref().is_some_and(|assignment| assignment.is_canary);
+    let is_canary = alloc.is_canary();
     let tags =
         if is_canary && !written.canary_tags.is_empty() { &written.canary_tags } else { &written.tags };
     let meta =

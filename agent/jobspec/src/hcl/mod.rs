@@ -21,16 +21,20 @@ use crate::schema::JOB;
 use crate::source::Source;
 use crate::syntax::{Block, Body, Name};
 
-/// The job and its rendered warnings.
-pub(crate) fn job(source: &Source, file: &Body, options: &Options) -> Result<(Node, Vec<String>), Error> {
+/// The job, its rendered warnings, and the names of the shared values that it does not declare.
+pub(crate) fn job(
+    source: &Source,
+    file: &Body,
+    options: &Options,
+) -> Result<(Node, Vec<String>, std::collections::BTreeSet<String>), Error> {
     let located = |fault: Fault| fault.into_error(Some(source));
     let block = job_block(file).map_err(located)?;
     let home = options.env.iter().find(|(name, _)| name == "HOME").map(|(_, home)| home.clone());
     let mut evaluator = Evaluator::new(home);
-    variables::define_inputs(&mut evaluator, source, file, options)?;
+    let undeclared = variables::define_inputs(&mut evaluator, source, file, options)?;
     variables::define_locals(&mut evaluator, file).map_err(located)?;
     let job = decode::block(&evaluator, &JOB, &dynamic::Instance::of(block, None)).map_err(located)?;
-    Ok((job, evaluator.warnings.borrow().render(source)))
+    Ok((job, evaluator.warnings.borrow().render(source), undeclared))
 }
 
 fn job_block(file: &Body) -> Result<&Block> {

@@ -1,6 +1,6 @@
 //! Input variables and locals.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::rc::Rc;
 
@@ -22,12 +22,13 @@ struct Variable<'a> {
 
 type Variables<'a> = BTreeMap<&'a str, Variable<'a>>;
 
+/// Returns the names of the shared values that the file does not declare.
 pub(super) fn define_inputs(
     evaluator: &mut Evaluator,
     source: &Source,
     file: &Body,
     options: &Options,
-) -> Result<(), Error> {
+) -> Result<BTreeSet<String>, Error> {
     let located = |fault: Fault| fault.into_error(Some(source));
     let mut variables = declare(evaluator, file).map_err(located)?;
     for (key, text) in &options.env {
@@ -36,10 +37,19 @@ pub(super) fn define_inputs(
             variable.set_from_text(evaluator, key, text)?;
         }
     }
+    let mut undeclared = BTreeSet::new();
+    let mut is_for_others = |variables: &Variables, name: &str| {
+        let is_skipped = options.is_shared && !variables.contains_key(name);
+        undeclared.extend(is_skipped.then(|| name.to_owned()));
+        is_skipped
+    };
     for path in &options.var_files {
-        set_from_file(evaluator, &mut variables, path)?;
+        set_from_file(evaluator, &mut variables, path, &mut is_for_others)?;
     }
     for (name, text) in &options.vars {
+        if is_for_others(&variables, name) {
+            continue;
+        }
         let origin = format!("--var {name}");
         let variable = declared(&mut variables, name).map_err(|fault| located(fault.context(&origin)))?;
         variable.set_from_text(evaluator, &origin, text)?;
@@ -52,7 +62,7 @@ pub(super) fn define_inputs(
     }
     evaluator.inputs = inputs;
     evaluator.mode = Mode::Job;
-    Ok(())
+    Ok(undeclared)
 }
 
 fn declare<'a>(evaluator: &Evaluator, file: &'a Body) -> Result<Variables<'a>> {
@@ -92,7 +102,12 @@ fn declared<'v, 'a>(variables: &'v mut Variables<'a>, name: &str) -> Result<&'v 
     })
 }
 
-fn set_from_file(evaluator: &Evaluator, variables: &mut Variables, path: &Path) -> Result<(), Error> {
+fn set_from_file(
+    evaluator: &Evaluator,
+    variables: &mut Variables,
+    path: &Path,
+    is_for_others: &mut impl FnMut(&Variables, &str) -> bool,
+) -> Result<(), Error> {
     let source = Source::read(path)?;
     let mut set = || {
         let body = if source.is_json() {
@@ -105,6 +120,9 @@ fn set_from_file(evaluator: &Evaluator, variables: &mut Variables, path: &Path) 
             return Err(fault.help("declare variables in the job file, and write only `name = value` here"));
         }
         body.attributes.iter().try_for_each(|Attribute { name, value }| {
+            if is_for_others(variables, &name.text) {
+                return Ok(());
+            }
             declared(variables, &name.text).map_err(|fault| fault.at(name.span))?.set(evaluator, value)
         })
     };

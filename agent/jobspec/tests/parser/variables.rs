@@ -19,7 +19,7 @@ fn values(env: &[(&str, &str)], files: &[&str], vars: &[(&str, &str)]) -> Result
     let owned = |pairs: &[(&str, &str)]| {
         pairs.iter().map(|(key, value)| (key.to_string(), value.to_string())).collect()
     };
-    let mut options = Options { env: owned(env), vars: owned(vars), var_files: Vec::new() };
+    let mut options = Options { is_shared: false, env: owned(env), vars: owned(vars), var_files: Vec::new() };
     for (index, text) in files.iter().enumerate() {
         options.var_files.push(dir.path().join(format!("{index}.vars")));
         std::fs::write(&options.var_files[index], text).unwrap();

@@ -6,6 +6,7 @@ pub mod child;
 mod constraint;
 mod csi;
 pub(crate) mod cursor;
+pub mod diff;
 pub mod docker;
 mod driver;
 mod hooks;

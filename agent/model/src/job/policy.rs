@@ -17,6 +17,9 @@ pub struct Update {
     /// Zero fails the deployment at its first unhealthy allocation.
     pub progress_deadline: Duration,
     pub auto_revert: bool,
+    /// So many allocations of a new version run beside the old ones, until they are promoted.
+    pub canary: u32,
+    pub auto_promote: bool,
     /// Running tasks count as healthy, whatever their checks say.
     pub ignores_checks: bool,
 }
@@ -66,7 +69,10 @@ pub(super) fn update(blocks: [Cursor<'_>; 2], kind: Kind) -> Option<Update> {
     let max_parallel = field("MaxParallel").number("max_parallel", 0..=u32::MAX);
     if kind != Kind::Service {
         // One machine has one allocation of a system job, so there is nothing to roll.
-        if max_parallel.is_some_and(|count| count > 0) || field("AutoRevert").is_set() {
+        if max_parallel.is_some_and(|count| count > 0)
+            || field("AutoRevert").is_set()
+            || field("Canary").is_set()
+        {
             place.report(
                 Severity::Warning,
                 format!("`update` has no effect on a {} job", kind.as_str()),
@@ -78,8 +84,8 @@ pub(super) fn update(blocks: [Cursor<'_>; 2], kind: Kind) -> Option<Update> {
     for block in &blocks {
         #[rustfmt::skip]
         check_rest(block, &[
-            "MaxParallel", "HealthCheck", "MinHealthyTime", "HealthyDeadline", "ProgressDeadline", "AutoRevert",
-            "Stagger",
+            "MaxParallel", "HealthCheck", "MinHealthyTime", "HealthyDeadline", "ProgressDeadline", "AutoRevert", "Stagger",
+            "Canary", "AutoPromote",
         ]);
     }
     match field("HealthCheck").text().as_deref() {
@@ -103,8 +109,16 @@ pub(super) fn update(blocks: [Cursor<'_>; 2], kind: Kind) -> Option<Update> {
             .duration("progress_deadline")
             .unwrap_or(Duration::from_mins(10)),
         auto_revert: field("AutoRevert").is_set(),
+        canary: field("Canary").number("canary", 0..=u32::MAX).unwrap_or(0),
+        auto_promote: field("AutoPromote").is_set(),
     };
+    if update.auto_promote && update.canary == 0 {
+        field("AutoPromote").invalid::<()>("`auto_promote` needs a `canary` of at least 1");
+    }
     if update.max_parallel == 0 {
+        if update.canary > 0 {
+            field("Canary").report(Severity::Warning, "`canary` has no effect with `max_parallel = 0`", None);
+        }
         return None;
     }
     let (min, healthy, progress) =

@@ -81,7 +81,7 @@ fn each_problem_is_named_at_its_place() {
         (TASK, "Config", json!({"command": "x", "arg": []}), Invalid, "/Config/arg", "no setting `arg`"),
         (TASK, "Name", json!("../x"), Invalid, "", "slash"),
         (GROUP, "Count", json!(-1), Invalid, "/Count", "not -1"),
-        (GROUP, "Update", json!({"Canary": 1}), Unsupported, "/Update/Canary", "`canary`"),
+        (GROUP, "Update", json!({"AutoPromote": true}), Invalid, "/Update/AutoPromote", "`canary`"),
         (GROUP, "Update", json!({"HealthyDeadline": 1}), Invalid, "/Update", "below healthy_deadline"),
         (GROUP, "ReschedulePolicy", json!({"Attempts": 1}), Invalid, "/ReschedulePolicy", "ambiguous"),
         (TASK, "DispatchPayload", json!({"File": "../x"}), Invalid, "/DispatchPayload/File", "beneath"),

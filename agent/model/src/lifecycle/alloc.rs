@@ -73,6 +73,7 @@ pub struct Placement {
     pub job: Arc<JobVersion>,
     pub group: GroupName,
     pub index: u32,
+    pub is_canary: bool,
     pub previous: Option<AllocId>,
     /// The times of the failures that led to this placement, oldest first.
     pub failures: Vec<Instant>,
@@ -86,6 +87,9 @@ pub struct AllocState {
     pub version: u64,
     pub group: GroupName,
     pub index: u32,
+    /// The local planner placed it as a canary, and has not promoted it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_canary: bool,
     pub previous: Option<AllocId>,
     /// Orders allocations by age, whatever the wall clock does.
     pub sequence: u64,
@@ -127,6 +131,9 @@ pub struct Alloc {
 }
 
 impl Alloc {
+    /// The reason to stop an allocation that a user wants replaced.
+    pub const MOVED: &str = "a user asked for it to be replaced";
+
     /// Gives each new event the number after `last`, which it raises.
     pub fn number_events(&mut self, last: &mut u64) {
         let events = self.state.tasks.values_mut().flat_map(|task| &mut task.events);
@@ -137,7 +144,7 @@ impl Alloc {
     }
 
     pub fn place(id: AllocId, placement: Placement, sequence: u64, now: Moment) -> Self {
-        let Placement { job, group, index, previous, failures } = placement;
+        let Placement { job, group, index, is_canary, previous, failures } = placement;
         let names = job.job.group(&group).into_iter().flat_map(|group| group.tasks.keys());
         let state = AllocState {
             id,
@@ -146,6 +153,7 @@ impl Alloc {
             tasks: names.map(|name| (name.clone(), TaskState::new(now))).collect(),
             group,
             index,
+            is_canary,
             previous,
             sequence,
             created: now.wall,
@@ -235,6 +243,15 @@ impl Alloc {
     /// The task's reserved cores as a cpuset list, or `None` if it has none.
     pub fn cpu_list(&self, task: &TaskName) -> Option<String> {
         self.state.cores.get(task).map(|cores| cores::list(cores))
+    }
+
+    pub fn is_canary(&self) -> bool {
+        self.state.assignment.as_ref().map_or(self.state.is_canary, |assignment| assignment.is_canary)
+    }
+
+    /// Whether a user stopped it in order to have it replaced.
+    pub fn is_moved(&self) -> bool {
+        self.state.stop.as_deref() == Some(Self::MOVED)
     }
 
     pub fn has_ended(&self) -> bool {

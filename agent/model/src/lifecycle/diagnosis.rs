@@ -95,6 +95,8 @@ pub(super) struct Circumstances {
     /// The agent has killed the run without the supervisor.
     pub is_forced: bool,
     pub is_service: bool,
+    /// A JVM causes a fault on purpose as it starts, and aborts after a real one.
+    pub is_jvm: bool,
     pub kill_signal: Signal,
     pub kill_timeout: Duration,
 }
@@ -202,7 +204,8 @@ pub(super) fn diagnose(exit: &Exit, finish: &Finish, known: &Circumstances) -> V
             .crash
             .as_ref()
             .filter(|fault| causes.time.saturating_sub(fault.time) <= AT_ONCE && !exit.is_success());
-        findings.extend(fault.cloned().map(Finding::HandledFault));
+        findings
+            .extend(fault.filter(|_| !known.is_jvm || blamed.is_some()).cloned().map(Finding::HandledFault));
         let is_recent = |bind: &&FailedBind| {
             causes.time.saturating_sub(bind.time)
                 <= if bind.has_bound_another { AT_ONCE } else { TIME_TO_GIVE_UP }
@@ -346,6 +349,7 @@ mod tests {
             is_stopping: false,
             is_forced: false,
             is_service: true,
+            is_jvm: false,
             kill_signal,
             kill_timeout,
         };

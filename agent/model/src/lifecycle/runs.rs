@@ -186,7 +186,14 @@ impl Stepper<'_> {
         let mut findings = diagnose(
             exit,
             finish,
-            &Circumstances { is_stopping, is_forced, is_service, kill_signal, kill_timeout },
+            &Circumstances {
+                is_stopping,
+                is_forced,
+                is_service,
+                is_jvm: self.spec.driver.is(crate::job::DriverName::Java),
+                kill_signal,
+                kill_timeout,
+            },
         );
         if let Some(Finding::OutOfMemory(kill)) = findings.first_mut() {
             *kill = self.against_own_limit(kill);

@@ -44,8 +44,14 @@ impl Rig {
             port_wait: Duration::MAX,
             max_kill_timeout: Duration::MAX,
         };
-        let placement =
-            Placement { job, group: GroupName("g".into()), index: 0, previous: None, failures: Vec::new() };
+        let placement = Placement {
+            job,
+            group: GroupName("g".into()),
+            index: 0,
+            is_canary: false,
+            previous: None,
+            failures: Vec::new(),
+        };
         let mut rig = Self { alloc: Alloc::place(id, placement, 0, now), world };
         assert_eq!(rig.step(Input::Tick), [Effect::Prepare]);
         assert_eq!(
@@ -58,8 +64,14 @@ impl Rig {
     fn behind_a_predecessor() -> Self {
         let mut rig = Self::starting("service");
         let job = Arc::clone(&rig.alloc.job);
-        let placement =
-            Placement { job, group: GroupName("g".into()), index: 0, previous: None, failures: Vec::new() };
+        let placement = Placement {
+            job,
+            group: GroupName("g".into()),
+            index: 0,
+            is_canary: false,
+            previous: None,
+            failures: Vec::new(),
+        };
         rig.world.predecessor = Some(rig.alloc.as_predecessor(Duration::MAX));
         rig.alloc = Alloc::place(rig.alloc.state.id, placement, 1, rig.world.now);
         rig

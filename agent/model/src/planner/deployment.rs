@@ -3,8 +3,9 @@
 use serde::{Deserialize, Serialize};
 
 use super::Situation;
-use crate::job::{Group, Job};
-use crate::lifecycle::{Alloc, Health};
+use super::canaries::Slots;
+use crate::job::Job;
+use crate::lifecycle::Health;
 use crate::time::{Instant, Span};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -21,9 +22,13 @@ pub enum Deployment {
 }
 
 impl Deployment {
-    /// A version has a deployment if any of its groups has rolling updates.
+    /// A version has a deployment if it has allocations with rolling updates. One that runs nothing proves nothing, so
+    /// it must not become stable.
     pub fn begin(job: &Job, now: Instant) -> Option<Self> {
-        job.groups.iter().any(|group| group.update.is_some()).then_some(Self::Running { since: now })
+        job.groups
+            .iter()
+            .any(|group| group.update.is_some() && group.count > 0)
+            .then_some(Self::Running { since: now })
     }
 }
 
@@ -31,12 +36,21 @@ impl Deployment {
 pub(super) fn review(
     since: Instant,
     situation: &Situation<'_>,
-    groups: &[(&Group, Vec<Option<&Alloc>>)],
+    groups: &[Slots<'_>],
 ) -> (Option<Deployment>, Option<Instant>) {
     let (mut unfinished, mut wake) = (false, None::<Instant>);
-    for (group, occupants) in groups {
+    for slots @ Slots { group, occupants, canaries } in groups {
         let Some(update) = group.update else { continue };
-        let current = occupants.iter().flatten().filter(|alloc| alloc.state.version == situation.job.version);
+        // An operator may take any time to promote canaries.
+        if !canaries.is_empty() && slots.are_canaries_healthy(situation.job.version) {
+            unfinished = true;
+            continue;
+        }
+        let current = occupants
+            .iter()
+            .chain(canaries.values())
+            .flatten()
+            .filter(|alloc| alloc.state.version == situation.job.version);
         let (mut healthy, mut unhealthy, mut progress) = (0, 0, since.max(situation.able_since));
         for alloc in current {
             match alloc.state.health {
@@ -45,7 +59,7 @@ pub(super) fn review(
                 Health::Undecided(_) => {}
             }
         }
-        if healthy == group.count {
+        if healthy == group.count && canaries.is_empty() {
             continue;
         }
 

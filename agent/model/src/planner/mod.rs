@@ -1,16 +1,20 @@
 //! The local planner: compares a job with its allocations, and says what would make them agree.
 //!
 //! It looks only at the current state, so it may be asked at any time and any number of times. Each index of each group
-//! has at most one wanted allocation.
+//! has at most one wanted allocation, and during a deployment perhaps a canary too.
 
+mod canaries;
 mod deployment;
+mod preview;
 mod reschedule;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 pub use deployment::Deployment;
+pub use preview::{Preview, Updates};
 
+use self::canaries::Slots;
 use self::reschedule::Verdict;
 use crate::environment::Variables;
 use crate::ids::{AllocId, GroupName};
@@ -22,6 +26,8 @@ pub struct Situation<'a> {
     pub job: &'a Arc<JobVersion>,
     pub stopped: bool,
     pub deployment: Option<&'a Deployment>,
+    /// The groups whose canaries have been promoted.
+    pub promoted: &'a BTreeSet<GroupName>,
     /// All of the job's allocations, oldest first.
     pub allocs: Vec<&'a Alloc>,
     pub facts: &'a Variables,
@@ -39,6 +45,8 @@ pub struct Plan {
     pub holds: BTreeMap<(GroupName, Hold), u32>,
     /// The deployment's new state, if it has ended.
     pub deployment: Option<Deployment>,
+    /// The groups whose canaries are to be promoted automatically.
+    pub promote: BTreeSet<GroupName>,
     /// When time alone would change the plan.
     pub wake: Option<Instant>,
 }
@@ -48,6 +56,8 @@ pub enum Action {
     Place(Placement),
     /// Nothing that the allocation runs has changed, so it is updated in place.
     Keep(AllocId),
+    /// The canary takes the place of the other allocation.
+    Promote(AllocId, Option<AllocId>),
     Stop(AllocId, &'static str),
 }
 
@@ -60,39 +70,64 @@ pub enum Hold {
     NotRescheduled(String),
     /// The allocation's turn in the deployment has not come.
     Rollout,
+    /// The group's canaries are not all healthy yet.
+    Canaries,
+    /// They are, and have to be promoted.
+    Promotion,
 }
 
 const REPLACED: &str = "a new version of the job replaces it";
 
 pub fn plan(situation: &Situation<'_>) -> Plan {
-    let job = &situation.job.job;
-    let mut planner =
-        Planner { situation, free: situation.free, plan: Plan::default(), barriers: BTreeMap::new() };
-    let mut places: BTreeMap<(&GroupName, u32), &Alloc> = BTreeMap::new();
-    for &alloc in &situation.allocs {
-        let state = &alloc.state;
-        let superseded = places.insert((&state.group, state.index), alloc);
-        superseded.into_iter().for_each(|earlier| planner.stop(earlier, "another allocation has its index"));
-        if situation.stopped {
-            planner.stop(alloc, "the job was stopped");
-        } else if job.is_template() || job.group(&state.group).is_none_or(|group| state.index >= group.count)
-        {
-            planner.stop(alloc, "the job no longer needs it");
-        }
-    }
+    let (job, version) = (&situation.job.job, situation.job.version);
+    let mut planner = Planner {
+        situation,
+        free: situation.free,
+        plan: Plan::default(),
+        barriers: BTreeMap::new(),
+        compared: BTreeMap::new(),
+        stopped: BTreeSet::new(),
+    };
+    let (places, canaries) = planner.sort_into_places();
     if situation.stopped || job.is_template() {
         return planner.plan;
     }
 
-    let occupants = |group: &Group| -> Vec<_> {
-        (0..group.count).map(|index| places.get(&(&group.name, index)).copied()).collect()
-    };
-    let groups: Vec<_> = job.groups.iter().map(|group| (group, occupants(group))).collect();
+    let mut groups = Vec::new();
+    for group @ Group { name, count, .. } in &job.groups {
+        let occupants: Vec<_> = (0..*count).map(|index| places.get(&(name, index)).copied()).collect();
+        let indexes = planner.canary_indexes(group, &occupants).into_iter();
+        let canaries = indexes.map(|index| (index, canaries.get(&(name, index)).copied())).collect();
+        groups.push(Slots { group, occupants, canaries });
+    }
     if let Some(&Deployment::Running { since }) = situation.deployment {
         (planner.plan.deployment, planner.plan.wake) = deployment::review(since, situation, &groups);
     }
-    for (group, occupants) in &groups {
-        planner.plan_group(group, occupants);
+    if planner.plan.deployment.is_some() {
+        groups.iter_mut().for_each(|slots| slots.canaries.clear());
+    }
+
+    let needed: BTreeSet<_> = groups
+        .iter()
+        .flat_map(|slots| slots.canaries.values().flatten())
+        .filter(|alloc| alloc.state.version == version)
+        .map(|alloc| alloc.state.id)
+        .collect();
+    for alloc in canaries.values().filter(|alloc| !needed.contains(&alloc.state.id)) {
+        planner.stop(alloc, "it is a canary that was not promoted");
+    }
+    for slots in &groups {
+        match slots.canaries.is_empty() {
+            true => planner.plan_group(slots.group, &slots.occupants),
+            false => planner.plan_canaries(slots),
+        }
+    }
+    // As in Nomad, promotion is automatic only if it is so for every group that has canaries.
+    let waiting = || groups.iter().filter(|slots| !slots.canaries.is_empty());
+    if waiting().all(|slots| {
+        slots.are_canaries_healthy(version) && slots.group.update.is_some_and(|it| it.auto_promote)
+    }) {
+        planner.plan.promote = waiting().map(|slots| slots.group.name.clone()).collect();
     }
     planner.plan
 }
@@ -103,7 +138,13 @@ struct Planner<'a> {
     plan: Plan,
     /// What the constraints allow, by job version and group, so that they are not checked again for each index.
     barriers: BTreeMap<(u64, GroupName), Option<Barrier>>,
+    /// Whether a version of a group runs the same as the current one. Finding out takes as long as they are large.
+    compared: BTreeMap<(u64, GroupName), bool>,
+    stopped: BTreeSet<AllocId>,
 }
+
+/// An allocation for each group and index.
+type Places<'a> = BTreeMap<(&'a GroupName, u32), &'a Alloc>;
 
 /// The first index that the constraints do not allow, and the reason.
 type Barrier = (u32, Hold);
@@ -117,9 +158,53 @@ pub fn share_of(alloc: &Alloc) -> Share {
     alloc.group().filter(|_| is_wanted_and_live(alloc)).map(Group::share).unwrap_or_default()
 }
 
-impl Planner<'_> {
+impl<'a> Planner<'a> {
+    /// Returns the occupant of each index and its latest canary, and stops the allocations that are neither.
+    fn sort_into_places(&mut self) -> (Places<'a>, Places<'a>) {
+        let situation = self.situation;
+        let (job, mut places, mut canaries) = (&situation.job.job, Places::new(), Places::new());
+        for &alloc in &situation.allocs {
+            let state = &alloc.state;
+            if situation.stopped {
+                self.stop(alloc, "the job was stopped");
+            } else if job.is_template()
+                || job.group(&state.group).is_none_or(|group| state.index >= group.count)
+            {
+                self.stop(alloc, "the job no longer needs it");
+            }
+
+            let place = (&state.group, state.index);
+            let is_promoted = state.version == situation.job.version
+                && situation.promoted.contains(&state.group)
+                && is_wanted_and_live(alloc);
+            let is_occupant = !state.is_canary || is_promoted;
+            let rivals = if is_occupant { &mut places } else { &mut canaries };
+            // An old version may have been rescheduled after the canary that replaces it was placed.
+            let superseded = match rivals.get(&place) {
+                Some(rival) if rival.state.version > state.version => Some(alloc),
+                _ => rivals.insert(place, alloc),
+            };
+            superseded.into_iter().for_each(|alloc| self.stop(alloc, REPLACED));
+            if let Some(canary) = rivals.get(&place).filter(|it| is_occupant && it.state.is_canary) {
+                self.plan
+                    .actions
+                    .push(Action::Promote(canary.state.id, superseded.map(|alloc| alloc.state.id)));
+            }
+        }
+        (places, canaries)
+    }
+
+    fn runs_the_same(&mut self, alloc: &Alloc, group: &Group) -> bool {
+        let current = self.situation.job;
+        alloc.state.version == current.version
+            || *self
+                .compared
+                .entry((alloc.state.version, group.name.clone()))
+                .or_insert_with(|| alloc.runs_the_same_as(&current.job, group))
+    }
+
     fn stop(&mut self, alloc: &Alloc, reason: &'static str) {
-        if is_wanted_and_live(alloc) {
+        if is_wanted_and_live(alloc) && self.stopped.insert(alloc.state.id) {
             self.free = self.free + share_of(alloc);
             self.plan.actions.push(Action::Stop(alloc.state.id, reason));
         }
@@ -148,30 +233,36 @@ impl Planner<'_> {
             .update
             .map_or(usize::MAX, |update| (update.max_parallel as usize).saturating_sub(unproven.count()));
 
-        // Comparing two versions of a group takes as long as they are large.
-        let mut compared = BTreeMap::new();
-        let mut runs_the_same = |alloc: &Alloc| {
-            *compared
-                .entry(alloc.state.version)
-                .or_insert_with(|| alloc.runs_the_same_as(&current.job, group))
-        };
         for (index, &occupant) in (0..).zip(occupants) {
-            let Some(alloc) = occupant.filter(|alloc| alloc.state.stop.is_none()) else {
-                self.place(current, group, index, occupant, Vec::new());
+            let Some(alloc) =
+                occupant.filter(|alloc| alloc.state.stop.is_none() || (halted && alloc.is_moved()))
+            else {
+                self.place(current, group, (index, false), occupant, Vec::new());
                 continue;
             };
             if is_current(alloc) || halted {
-                self.reschedule(alloc, group, halted && is_current(alloc));
+                self.keep_version(alloc, group, halted && is_current(alloc));
             } else if !is_serving(alloc) {
                 // Replacing it takes nothing out of service, so it need not wait its turn.
-                self.place(current, group, index, occupant, Vec::new());
-            } else if runs_the_same(alloc) && self.unmet(current, group, index).is_none() {
+                self.place(current, group, (index, false), occupant, Vec::new());
+            } else if self.runs_the_same(alloc, group) && self.unmet(current, group, index).is_none() {
                 self.plan.actions.push(Action::Keep(alloc.state.id));
             } else if turns == 0 {
                 self.hold(group, Hold::Rollout);
-            } else if self.place(current, group, index, occupant, Vec::new()) {
+            } else if self.place(current, group, (index, false), occupant, Vec::new()) {
                 turns -= 1;
             }
+        }
+    }
+
+    /// Leaves the index on the version that it has.
+    fn keep_version(&mut self, alloc: &Alloc, group: &Group, in_failed_deployment: bool) {
+        match alloc.group().filter(|_| alloc.is_moved()) {
+            Some(own_group) => {
+                _ = self.place(&alloc.job, own_group, (alloc.state.index, false), Some(alloc), Vec::new())
+            }
+            None if alloc.state.stop.is_none() => self.reschedule(alloc, group, in_failed_deployment),
+            None => {}
         }
     }
 
@@ -195,7 +286,13 @@ impl Planner<'_> {
                 self.hold(group, Hold::Reschedule(due));
             }
             Verdict::At(_, failures) => {
-                _ = self.place(&alloc.job, own_group, alloc.state.index, Some(alloc), failures)
+                _ = self.place(
+                    &alloc.job,
+                    own_group,
+                    (alloc.state.index, alloc.state.is_canary),
+                    Some(alloc),
+                    failures,
+                )
             }
         }
     }
@@ -223,11 +320,18 @@ impl Planner<'_> {
         &mut self,
         job: &Arc<JobVersion>,
         group: &Group,
-        index: u32,
+        (index, is_canary): (u32, bool),
         previous: Option<&Alloc>,
         failures: Vec<Instant>,
     ) -> bool {
-        let (wanted, free) = (group.share(), self.free + previous.map(share_of).unwrap_or_default());
+        let (wanted, free) = (
+            group.share(),
+            self.free
+                + previous
+                    .filter(|it| !self.stopped.contains(&it.state.id))
+                    .map(share_of)
+                    .unwrap_or_default(),
+        );
         let amounts = [
             ("MiB of memory", wanted.memory_mb, free.memory_mb),
             ("MHz of cpu", wanted.cpu_mhz, free.cpu_mhz),
@@ -248,6 +352,7 @@ impl Planner<'_> {
             job: Arc::clone(job),
             group: group.name.clone(),
             index,
+            is_canary,
             previous,
             failures,
         }));

@@ -114,7 +114,6 @@ incoming! {
         /// Left out of a list.
         #[serde(skip_serializing_if = "BTreeMap::is_empty")]
         pub items: BTreeMap<String, String>,
-        /// Only the servers' variables have these four.
         #[serde(skip_serializing_if = "Option::is_none")]
         pub create_index: Option<u64>,
         #[serde(skip_serializing_if = "Option::is_none")]

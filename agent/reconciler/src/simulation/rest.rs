@@ -99,6 +99,7 @@ impl Sim {
             job: &job.entry.current,
             stopped: job.entry.record.stopped,
             deployment: job.entry.record.deployment.as_ref(),
+            promoted: &job.entry.record.promoted,
             allocs: job.allocs.clone(),
             facts: &Default::default(),
             free: Share { cpu_mhz: 1 << 20, memory_mb: 1 << 20, cores: 1 },

@@ -73,6 +73,7 @@ impl Reconciler {
             ServerCommand::ConfirmAll => self.confirm_all(),
             ServerCommand::BeginReport(most) => self.begin_report(most),
             ServerCommand::ReportAccepted(ended) => self.settle_reported(ended),
+            ServerCommand::HeldBack(ids) => ids.into_iter().for_each(|id| self.server_sync.note_change(id)),
             ServerCommand::RepeatUnanswered { is_last_time } => self.repeat_unanswered(is_last_time),
             ServerCommand::Disconnected(silence) => self.stop_disconnected(silence),
             ServerCommand::PredecessorEnded(id, disk) => self.predecessor_has_ended(id, disk),
@@ -128,7 +129,7 @@ impl Reconciler {
         } else if matches!(server_status, ServerStatus::Live | ServerStatus::Unknown) {
             // Create it even if it is already stopped, since the servers keep it pending until we report its end.
             let job = self.version_of(job, source, origin);
-            let placement = Placement { job, group, index, previous, failures: Vec::new() };
+            let placement = Placement { job, group, index, is_canary: false, previous, failures: Vec::new() };
             let mut alloc = Alloc::place(id, placement, *self.index.borrow(), now);
             alloc.reassign(None, assignment, now.instant);
             alloc.state.cores = cores;
@@ -180,6 +181,8 @@ impl Reconciler {
             origin,
             deployment: None,
             launched_until: now,
+            purged: false,
+            promoted: Default::default(),
         };
         let current = record.with_job(job);
         self.store.dirty.insert(record.id());

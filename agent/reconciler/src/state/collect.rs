@@ -157,6 +157,7 @@ impl Reconciler {
                 && self.alloc(id).is_some_and(|alloc| {
                     alloc.may_migrate() && now.since(alloc.state.since.instant) < MIGRATION_GRACE
                 });
+            let is_purged = self.alloc(id).is_some_and(|alloc| self.is_purged(&alloc.state.job));
             let collector = &mut self.collector;
             if active >= client.gc_parallel_destroys as usize {
                 break;
@@ -175,6 +176,7 @@ impl Reconciler {
                 false if collector.discarded.contains(&id) => {
                     Some("the servers no longer have it".to_owned())
                 }
+                false if is_purged => Some("its job was purged".to_owned()),
                 false if may_be_fetched => None,
                 false => limits.pressure(kept.saturating_sub(active), usage),
             };

@@ -2,7 +2,7 @@
 
 use taskward_model::ids::{AllocId, TaskName};
 use taskward_model::job::Signal;
-use taskward_model::lifecycle::{Input, Phase, TaskState};
+use taskward_model::lifecycle::{Alloc, Input, Phase, TaskState};
 use taskward_supervisor::protocol::Request;
 
 use super::Reconciler;
@@ -16,6 +16,7 @@ impl Reconciler {
             Command::Restart(id, task) => result = self.restart(id, task.clone(), Input::Restart(task)),
             Command::RestartAll(id) => result = self.restart(id, None, Input::RestartAll),
             Command::Signal(id, task, signal) => result = self.signal(id, task, signal),
+            Command::Replace(id) => result = self.replace(id),
             Command::Collect(ids) => self.collect_now(ids),
             Command::CheckSupervisor => self.send(Request::Ping),
             Command::PlanNow(key) if self.plans.due.contains_key(&key) => self.plan(&key),
@@ -39,6 +40,24 @@ impl Reconciler {
             !is_stopping && matches!(task.phase, Phase::Running | Phase::Backoff { .. })
         })?;
         self.step(id, input);
+        self.note_unstored_if_behind();
+        Ok(())
+    }
+
+    fn replace(&mut self, id: AllocId) -> Result<(), CommandError> {
+        let alloc = self.alloc(id).ok_or(CommandError::NoSuchAlloc(id))?;
+        if self.settings.config.cluster().is_some() {
+            return Err(CommandError::InCluster);
+        }
+        if alloc.has_ended() || alloc.state.stop.is_some() {
+            return Err(CommandError::NotRunning(format!(
+                "allocation {} has ended, or is being stopped",
+                id.short()
+            )));
+        }
+        let job = alloc.state.job.clone();
+        self.step(id, Input::Stop(Alloc::MOVED.into()));
+        self.plan(&job);
         self.note_unstored_if_behind();
         Ok(())
     }

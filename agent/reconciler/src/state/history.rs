@@ -12,7 +12,7 @@ use super::{JobEntry, Reconciler};
 use crate::action::Action;
 use crate::store::{Origin, RecordId};
 
-/// A command may still be following the deployment of a version that has just been replaced.
+/// How many earlier versions a user can go back to, beside those that are needed anyway.
 const RECENT_VERSIONS: usize = 5;
 
 impl Reconciler {
@@ -20,6 +20,13 @@ impl Reconciler {
         let is_assigned = matches!(job.record.origin, Origin::Servers { .. });
         (job.record.stopped || is_assigned || job.current.job.kind.runs_to_completion())
             && !self.is_alive(job)
+    }
+
+    /// Whether the job, or the one that launched it, has been purged.
+    pub(super) fn is_purged(&self, key: &JobKey) -> bool {
+        self.jobs.get(key).is_some_and(|job| {
+            job.record.purged || self.jobs.get(&job.family()).is_some_and(|parent| parent.record.purged)
+        })
     }
 
     /// How long history is kept. The time is shortened when there are too many allocations.
@@ -35,7 +42,8 @@ impl Reconciler {
     /// Nothing is forgotten before its end is stored, or the next agent would bring it back.
     pub(super) fn forget_old(&mut self) {
         let now = self.clock.now().instant;
-        let history = self.history(now);
+        let usual = self.history(now);
+        let history = |job: &JobKey| if self.is_purged(job) { Duration::ZERO } else { usual };
         let is_old = |id: &AllocId| {
             self.alloc(*id).is_some_and(|alloc| {
                 // The servers would assign it again if they did not know of its end.
@@ -43,17 +51,17 @@ impl Reconciler {
                 is_collected(alloc)
                     && is_known
                     && !self.store.is_unwritten(&RecordId::Alloc(*id))
-                    && now.since(alloc.state.since.instant) >= history
+                    && now.since(alloc.state.since.instant) >= history(&alloc.state.job)
             })
         };
-        let (mut forgotten, last_successes) = (Vec::new(), self.last_successes());
+        let (mut forgotten, kept_launches) = (Vec::new(), self.kept_launches());
         for job in self
             .jobs
             .values()
-            .filter(|job| !last_successes.contains(&job.record.key) && !self.left_out.has(&job.record.key))
+            .filter(|job| !kept_launches.contains(&job.record.key) && !self.left_out.has(&job.record.key))
         {
-            let is_stale =
-                now.since(job.changed) >= history && self.children(&job.record.key).next().is_none();
+            let is_stale = now.since(job.changed) >= history(&job.record.key)
+                && self.children(&job.record.key).next().is_none();
             if is_stale
                 && (job.record.stopped || job.current.set_aside.is_none())
                 && self.is_over(job)
@@ -67,38 +75,45 @@ impl Reconciler {
             let allocs = || job.allocs.iter().filter_map(|&id| self.alloc(id));
             let replaced: BTreeSet<AllocId> = allocs().filter_map(|alloc| alloc.state.previous).collect();
             let is_spent = |alloc: &Alloc| {
-                let AllocState { id, stop, assignment, .. } = &alloc.state;
-                is_old(id) && (replaced.contains(id) || stop.is_some() || assignment.is_some())
+                let AllocState { id, stop, assignment, is_canary, version, .. } = &alloc.state;
+                let is_past_canary = *is_canary && *version < job.record.version;
+                is_old(id)
+                    && (replaced.contains(id) || stop.is_some() || assignment.is_some() || is_past_canary)
             };
             forgotten.extend(
                 allocs().filter(|alloc| is_spent(alloc)).map(|alloc| RecordId::Alloc(alloc.state.id)),
             );
             forgotten.extend(self.unneeded_versions(job));
         }
+        // A purged job goes only after its children.
+        let may_free_parent = !forgotten.is_empty() && self.jobs.values().any(|job| job.record.purged);
         forgotten.into_iter().for_each(|id| self.forget(id));
         self.forget_job_counters();
         let is_held_back =
             |alloc: &Alloc| is_collected(alloc) && self.store.is_unwritten(&RecordId::Alloc(alloc.state.id));
-        if self.has_room_to_store() && self.allocs().any(is_held_back) {
+        if may_free_parent || (self.has_room_to_store() && self.allocs().any(is_held_back)) {
             self.collector.look_soon(now);
         }
     }
 
-    /// The earlier versions that no allocation has, and that no revert needs. The oldest comes first.
+    /// The earlier versions that no allocation has, and that no revert can go back to.
     fn unneeded_versions(&self, job: &JobEntry) -> Vec<RecordId> {
         let used = job.allocs.iter().filter_map(|&id| self.alloc(id)).map(|alloc| alloc.state.version);
         let needed: BTreeSet<u64> = used.chain(job.last_stable().map(|stable| stable.version)).collect();
+        // A cluster's servers keep its history.
+        let recent = if self.settings.config.cluster().is_some() { 0 } else { RECENT_VERSIONS };
         job.earlier
             .values()
+            .rev()
             .filter(|record| !needed.contains(&record.version))
+            .skip(recent)
             .map(|record| record.id())
             .collect()
     }
 
     /// A job that is only ever updated in place has no collection that would lead to [`Self::forget_old`].
     pub(super) fn forget_old_versions(&mut self, key: &JobKey) {
-        let mut unneeded = self.jobs.get(key).map(|job| self.unneeded_versions(job)).unwrap_or_default();
-        unneeded.truncate(unneeded.len().saturating_sub(RECENT_VERSIONS));
+        let unneeded = self.jobs.get(key).map(|job| self.unneeded_versions(job)).unwrap_or_default();
         unneeded.into_iter().for_each(|id| self.forget(id));
     }
 

@@ -77,20 +77,26 @@ impl Reconciler {
         all
     }
 
-    /// The latest success of each parent whose launches go on. It is kept, so that its time outlives the agent.
-    pub(super) fn last_successes(&self) -> BTreeSet<JobKey> {
-        let mut latest = BTreeMap::new();
-        for job in self.jobs.values().filter(|job| job.current.parent.is_some()) {
-            let is_launching = self
-                .jobs
-                .get(&job.family())
-                .is_some_and(|it| !it.record.stopped && it.current.job.periodic.is_some());
-            if let Some((time, true)) = self.launch_outcome(job).filter(|_| is_launching) {
-                let known = latest.entry(job.family()).or_insert((time, &job.record.key));
-                *known = (time, &job.record.key).max(*known);
-            }
-        }
-        latest.into_values().map(|(_, key)| key.clone()).collect()
+    /// The launches of a job that have ended, oldest first, each with its end and whether it succeeded.
+    pub fn ended_launches<'a>(&'a self, parent: &'a JobKey) -> Vec<(&'a JobKey, Wall, bool)> {
+        let outcome = |job: &'a JobEntry| {
+            self.launch_outcome(job).map(|(time, is_success)| (&job.record.key, time, is_success))
+        };
+        let mut launches: Vec<_> = self.children(parent).filter_map(outcome).collect();
+        launches.sort_by_key(|&(_, time, _)| time);
+        launches
+    }
+
+    /// The launches that say how a periodic job is doing, however long ago they were: its last, and its last success.
+    pub(super) fn kept_launches(&self) -> BTreeSet<JobKey> {
+        let parents =
+            self.jobs.values().filter(|job| !job.record.stopped && job.current.job.periodic.is_some());
+        let kept = parents.flat_map(|parent| {
+            let launches = self.ended_launches(&parent.record.key);
+            [launches.last(), launches.iter().rfind(|(.., is_success)| *is_success)]
+                .map(|launch| launch.map(|(key, ..)| (*key).clone()))
+        });
+        kept.flatten().collect()
     }
 
     /// When a child job ended, and whether it succeeded. `None` while it has work left, or if it was stopped.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use serde_json::Value;
 use taskward_model::ids::{AllocId, GroupName, JobKey};
-use taskward_model::job::{Job, Parameters};
+use taskward_model::job::{Job, Parameters, diff};
 use taskward_model::lifecycle::JobVersion;
 use taskward_model::planner::{Deployment, Hold};
 use taskward_model::time::Instant;
@@ -17,7 +17,7 @@ use crate::store::{JobRecord, Origin};
 pub struct JobEntry {
     pub record: JobRecord,
     pub current: Arc<JobVersion>,
-    /// The earlier versions that allocations still run, and the last stable version.
+    /// The latest few earlier versions, those that allocations still run, and the last stable version.
     pub earlier: BTreeMap<u64, JobRecord>,
     /// The job's allocations, oldest first.
     pub allocs: Vec<AllocId>,
@@ -48,6 +48,22 @@ impl JobEntry {
         self.record.origin == Origin::StandIn || self.current.set_aside.is_some()
     }
 
+    /// After a failed deployment, the same job again means "try again".
+    pub fn is_unchanged_by(&self, source: &Value) -> bool {
+        let has_failed = matches!(self.record.deployment, Some(Deployment::Failed { .. }));
+        !self.record.stopped
+            && !self.is_placeholder()
+            && !has_failed
+            && diff::is_same(&self.record.source, source)
+    }
+
+    pub(super) fn check_kind(&self, next: &Job) -> Result<(), CommandError> {
+        match self.record.stopped || self.is_placeholder() || next.kind == self.current.job.kind {
+            true => Ok(()),
+            false => Err(CommandError::TypeChanged(next.key.id.0.clone(), self.current.job.kind.as_str())),
+        }
+    }
+
     fn unchanged(&self) -> (JobRecord, Arc<JobVersion>) {
         (self.record.clone(), Arc::clone(&self.current))
     }
@@ -72,12 +88,47 @@ impl Reconciler {
         ))
     }
 
+    /// The JSON and the payload of a job that may be launched.
+    pub fn launchable(&self, key: &JobKey) -> Result<(Arc<Value>, Vec<u8>), CommandError> {
+        let JobEntry { record, current, .. } =
+            self.jobs.get(key).ok_or_else(|| CommandError::NoSuchJob(key.clone()))?;
+        match current.job.periodic.is_some() && current.job.parameters.is_none() && !record.stopped {
+            true => Ok((Arc::clone(&record.source), current.payload.clone())),
+            false => Err(CommandError::NotLaunchable(key.id.0.clone())),
+        }
+    }
+
     /// What the job would be after the change.
     pub(super) fn propose(&self, change: Change) -> Result<(JobRecord, Arc<JobVersion>), CommandError> {
         let existing = self.jobs.get(change.key());
-        let running = existing.filter(|job| !job.record.stopped && !job.is_placeholder());
+
         let (job, source, origin) = match (change, existing) {
-            (Change::Stop(key) | Change::Revert(key, _), None) => return Err(CommandError::NoSuchJob(key)),
+            (Change::If(expected, change), _) => {
+                return match existing.map_or(0, |job| job.record.modify_index()) {
+                    index if index == expected => self.propose(*change),
+                    index => Err(CommandError::Changed(expected, index)),
+                };
+            }
+            (
+                Change::Stop(key)
+                | Change::Purge(key)
+                | Change::Promote(key, ..)
+                | Change::Fail(key, _)
+                | Change::Revert(key, _),
+                None,
+            ) => return Err(CommandError::NoSuchJob(key)),
+            (Change::Purge(_), Some(job)) => {
+                return Ok((
+                    JobRecord { stopped: true, purged: true, ..job.record.clone() },
+                    Arc::clone(&job.current),
+                ));
+            }
+            (Change::Promote(_, version, groups), Some(job)) => {
+                return Ok((job.promoted(version, groups)?, Arc::clone(&job.current)));
+            }
+            (Change::Fail(_, version), Some(job)) => {
+                return Ok((job.failed(version)?, Arc::clone(&job.current)));
+            }
             (Change::Stop(_), Some(job)) => {
                 return Ok((JobRecord { stopped: true, ..job.record.clone() }, Arc::clone(&job.current)));
             }
@@ -95,17 +146,13 @@ impl Reconciler {
             (Change::Submit(job, source, origin), _) => (*job, source, origin),
         };
 
-        if let Some(running) = running {
-            // After a failed deployment, the same job again means "try again".
-            if running.record.source == source
-                && !matches!(running.record.deployment, Some(Deployment::Failed { .. }))
-            {
-                return Ok(running.unchanged());
+        if let Some(existing) = existing {
+            if existing.is_unchanged_by(&source) {
+                return Ok(existing.unchanged());
             }
-            if job.kind != running.current.job.kind {
-                return Err(CommandError::TypeChanged(job.key.id.0, running.current.job.kind.as_str()));
-            }
+            existing.check_kind(&job)?;
         }
+
         let now = self.clock.now();
         let record = JobRecord {
             key: job.key.clone(),
@@ -116,6 +163,8 @@ impl Reconciler {
             origin,
             deployment: Deployment::begin(&job, now.instant),
             launched_until: now.wall,
+            purged: false,
+            promoted: Default::default(),
         };
         let version = record.with_job(job);
         Ok((record, version))
@@ -127,7 +176,9 @@ impl Reconciler {
             // Our record may have changed since the proposal was copied from it.
             Some(job) if job.record.version == record.version => {
                 job.record.stopped |= stopped;
+                job.record.purged |= record.purged;
                 job.changed = self.clock.now().instant;
+                job.adopt_verdicts(&record, job.changed);
                 if job.record != record {
                     self.store.dirty.insert(record.id());
                 }
@@ -139,7 +190,7 @@ impl Reconciler {
         self.drop_left_out(&key);
         self.plan(&key);
         self.forget_old_versions(&key);
-        if self.jobs.get(&key).is_some_and(|job| job.allocs.is_empty()) {
+        if self.jobs.get(&key).is_some_and(|job| job.allocs.is_empty() || job.record.purged) {
             self.collector.look_soon(self.clock.now().instant);
         }
     }

@@ -4,6 +4,7 @@
 //! |---|---|---|
 //! | `jobs` | `JobEntry` | submissions, stops and dispatches |
 //! | `planning` | `Plans` | the planner, deployments and periodic launches |
+//! | `deployments` | | promoting canaries, and failing a deployment |
 //! | `assigned` | `ServerSync` | in a cluster, what the servers want and what they have been told |
 //! | `runs` | `SupervisorView` | what the supervisor reports |
 //! | `external` | `ExternalRuns` | runs whose process a driver starts |
@@ -23,6 +24,7 @@ mod assigned;
 mod collect;
 mod commands;
 mod cpusets;
+mod deployments;
 mod disk;
 mod effects;
 mod external;

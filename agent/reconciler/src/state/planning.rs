@@ -7,15 +7,15 @@ use std::time::Duration;
 use serde_json::Value;
 use taskward_model::ids::{AllocId, JobKey};
 use taskward_model::job::{Job, Share, child};
-use taskward_model::lifecycle::{Alloc, Input};
-use taskward_model::planner::{self, Action, Deployment, Hold, Situation};
+use taskward_model::lifecycle::{Alloc, Input, JobVersion};
+use taskward_model::planner::{self, Action, Deployment, Hold, Preview, Situation};
 use taskward_model::time::Instant;
 use taskward_runtime::crashes::{Subject, attribute};
 use tokio::sync::oneshot;
 
 use super::Reconciler;
 use super::jobs::JobEntry;
-use crate::message::Change;
+use crate::message::{Change, CommandError};
 use crate::store::Origin;
 
 /// A short delay, so that many allocations that end together cause only one plan.
@@ -79,6 +79,7 @@ impl Reconciler {
             job: &current,
             stopped: job.record.stopped,
             deployment: job.record.deployment.as_ref(),
+            promoted: &job.record.promoted,
             allocs: job.allocs.iter().filter_map(|&id| self.alloc(id)).collect(),
             facts: &self.node.facts,
             free,
@@ -94,6 +95,14 @@ impl Reconciler {
                 Action::Keep(id) => {
                     self.allocs.entry(id).and_modify(|entry| {
                         entry.alloc.update_in_place(Arc::clone(&current), self.clock.now().instant)
+                    });
+                    self.touch(id);
+                    self.step(id, Input::Tick);
+                }
+                Action::Promote(id, replaced) => {
+                    self.allocs.entry(id).and_modify(|entry| {
+                        let state = &mut entry.alloc.state;
+                        (state.is_canary, state.previous) = (false, replaced.or(state.previous));
                     });
                     self.touch(id);
                     self.step(id, Input::Tick);
@@ -137,6 +146,12 @@ impl Reconciler {
             job.record.deployment = Some(deployment);
             self.store.dirty.insert(job.record.id());
         }
+        if !plan.promote.is_empty() {
+            tracing::info!(job = key.id.0, version = current.version, "canaries promoted");
+            job.promote(&plan.promote, self.clock.now().instant);
+            self.store.dirty.insert(job.record.id());
+            return self.plan(key);
+        }
         if job.revert_target().is_some() {
             self.propose_own(key, Change::Revert(key.clone(), current.version));
         }
@@ -145,10 +160,38 @@ impl Reconciler {
 
     /// The resources in use. The total is cached, since many jobs that do not fit may be planned together.
     fn used(&mut self) -> Share {
-        let count = || {
-            self.allocs.values().fold(Share::default(), |sum, entry| sum + planner::share_of(&entry.alloc))
-        };
-        *self.plans.used.get_or_insert_with(count)
+        let used = self.plans.used.unwrap_or_else(|| self.count_used());
+        *self.plans.used.insert(used)
+    }
+
+    fn count_used(&self) -> Share {
+        self.allocs().fold(Share::default(), |sum, alloc| sum + planner::share_of(alloc))
+    }
+
+    /// What submitting the job would do. This changes nothing.
+    pub fn preview(&self, job: Job, source: &Value) -> Result<Preview, CommandError> {
+        if self.settings.config.cluster().is_some() {
+            return Err(CommandError::InCluster);
+        }
+        let existing = self.job_state(&job.key).ok();
+        let entry = existing.as_ref().map(|state| state.entry);
+        let allocs = existing.map(|state| state.allocs).unwrap_or_default();
+        if entry.is_some_and(|entry| entry.is_unchanged_by(source)) {
+            return Ok(Preview::of_same(&allocs));
+        }
+        entry.iter().try_for_each(|entry| entry.check_kind(&job))?;
+        let version = entry.map_or(0, |entry| entry.record.version + 1);
+        Ok(Preview::of(&Situation {
+            job: &Arc::new(JobVersion { job, version, parent: None, payload: Vec::new(), set_aside: None }),
+            stopped: false,
+            deployment: None,
+            promoted: &BTreeSet::new(),
+            allocs,
+            facts: &self.node.facts,
+            free: self.settings.resources.capacity - self.count_used(),
+            now: self.clock.now().instant,
+            able_since: self.able_since(),
+        }))
     }
 
     /// Submits a change on the planner's behalf. The reply is ignored: the next plan sees whether it took effect.

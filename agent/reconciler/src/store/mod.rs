@@ -9,11 +9,12 @@ mod recovery;
 mod reserve;
 pub mod unstored;
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use taskward_model::ids::{AllocId, JobId, JobKey};
+use taskward_model::ids::{AllocId, GroupName, JobId, JobKey};
 use taskward_model::job::Job;
 use taskward_model::lifecycle::{AllocState, JobVersion};
 use taskward_model::planner::Deployment;
@@ -29,11 +30,17 @@ pub struct JobRecord {
     pub key: JobKey,
     pub version: u64,
     pub stopped: bool,
+    /// It is to be forgotten as soon as its tasks have ended.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub purged: bool,
     pub submitted: Wall,
     /// Nomad's JSON, before defaults, so that a later release can honour more of it.
     pub source: Arc<serde_json::Value>,
     pub origin: Origin,
     pub deployment: Option<Deployment>,
+    /// The groups whose canaries have been promoted.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub promoted: BTreeSet<GroupName>,
     /// A periodic job's launches up to this time have been handled.
     pub launched_until: Wall,
 }
@@ -43,6 +50,10 @@ pub enum Origin {
     Submitted,
     /// A copy of this earlier version, after a failed deployment.
     Reverted(u64),
+    /// A copy of this earlier version, which a user asked for.
+    Restored(u64),
+    /// The version before it, with another `count`.
+    Scaled,
     Child {
         parent: JobId,
         payload: Vec<u8>,
@@ -123,6 +134,11 @@ impl JobRecord {
         }
     }
 
+    /// Nomad's `JobModifyIndex`, which rises with each version and each stop. It is 0 for a job that does not exist.
+    pub fn modify_index(&self) -> u64 {
+        2 * self.version + 1 + u64::from(self.stopped)
+    }
+
     pub fn read(&self) -> Arc<JobVersion> {
         self.with_job(Job::read_stored(&self.source))
     }
@@ -145,7 +161,11 @@ impl JobRecord {
         let (parent, payload) = match &self.origin {
             Origin::Child { parent, payload } => (Some(parent.clone()), payload.clone()),
             Origin::Servers { parent, payload, .. } => (parent.clone(), payload.clone()),
-            Origin::Submitted | Origin::Reverted(_) | Origin::StandIn => (None, Vec::new()),
+            Origin::Submitted
+            | Origin::Reverted(_)
+            | Origin::Restored(_)
+            | Origin::Scaled
+            | Origin::StandIn => (None, Vec::new()),
         };
         Arc::new(JobVersion { job, version: self.version, parent, payload, set_aside })
     }

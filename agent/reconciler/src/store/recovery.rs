@@ -78,6 +78,8 @@ fn stand_ins(contents: &Contents) -> Vec<JobRecord> {
             origin: Origin::StandIn,
             deployment: None,
             launched_until: orphan.created,
+            purged: false,
+            promoted: Default::default(),
         }
     };
     orphans.map(stand_in).collect()

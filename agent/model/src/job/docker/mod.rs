@@ -184,12 +184,18 @@ impl Settings {
     ) {
         let has =
             |label: &str, owner| ports.iter().any(|port| port.label == label && port.task.as_ref() == owner);
+        // Nomad does not look at the list of a container in its group's network, and real jobs rely on that.
+        let severity = if self.joins(group) { Severity::Warning } else { Severity::Invalid };
         for label in self
             .ports
             .iter()
             .filter(|label| !label.contains("${") && !has(label, None) && !has(label, Some(task)))
         {
-            config.at("ports").invalid::<()>(format!("no `network` block has a port labelled {label:?}"));
+            config.at("ports").report(
+                severity,
+                format!("no `network` block has a port labelled {label:?}"),
+                None,
+            );
         }
         if !self.port_map.is_empty() && ports.iter().all(|port| port.task.as_ref() != Some(task)) {
             let help = Some("for a group's ports, use `ports` here and `to` there");

@@ -1,5 +1,7 @@
 //! A run with all that surrounds it: its directories, environment, limits and volumes.
 
+pub mod csi;
+
 use std::net::IpAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -17,7 +19,7 @@ use crate::hook_state::HookState;
 use crate::host::Host;
 use crate::report::{Report, Reporter};
 use crate::resources::{host_volume, pids_limit};
-use crate::{allocdir, csi, naming, netns};
+use crate::{allocdir, naming, netns};
 
 /// A denylist cannot name every secret, so a chroot task inherits only these variables.
 const INHERITED_IN_CHROOT: [&str; 5] = ["PATH", "LANG", "LANGUAGE", "LC_*", "TZ"];

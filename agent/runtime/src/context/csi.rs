@@ -14,8 +14,8 @@ use taskward_model::job::{CsiPlugin, DriverConfig, Propagation, VolumeMount};
 use taskward_supervisor::layout::Layout;
 use taskward_supervisor::protocol::Name;
 
+use super::TaskContext;
 use crate::capabilities::Isolation;
-use crate::context::TaskContext;
 use crate::error::{Result, StartError};
 use crate::naming;
 

@@ -212,6 +212,8 @@ fn the_end_of_a_collected_allocations_output_stays_until_it_is_forgotten() {
     let node = need!(Node::start("client { gc_disk_usage_threshold = 0.001 }"));
     node.submit(Job::batch("work", Task::workload(&["lines 2000", "complain why it failed", "exit 1"])));
     node.await_event("work", "Collected");
+    // An event is shown a moment before it is stored, and `gc` returns only once it is.
+    node.cli(&["gc"]).success();
     let _ = node.end_agent(Signal::SIGKILL);
     node.start_agent();
 

@@ -112,3 +112,13 @@ pub fn settle() {
 pub fn have<T>(result: Result<T, Missing>) -> T {
     result.unwrap_or_else(|Missing(what)| panic!("the benchmark needs {what}"))
 }
+
+/// Waits for work that may take minutes, and looks often enough to time it.
+#[track_caller]
+pub fn await_long(what: &str, mut holds: impl FnMut() -> bool) {
+    let began = std::time::Instant::now();
+    while !holds() {
+        assert!(began.elapsed().as_secs() < 600, "gave up waiting for {what}");
+        std::thread::sleep((began.elapsed() / 100).max(std::time::Duration::from_millis(2)));
+    }
+}

@@ -17,9 +17,11 @@ pub const KEPT_MIB: usize = 80;
 pub fn run(effort: &Effort) {
     let mib = effort.flood_mib;
     let mut throughput = Table::new(format!("One task's logs, {mib} MiB, contents verified, MiB/s"));
-    for &name in effort.contenders.iter().filter(|name| !name.is_variant()) {
-        let (contender, _) = contender::start(name, Work { tasks: 1, flood_mib: mib });
-        for round in 1..=effort.rounds * 3 - 2 {
+    let names = effort.contenders.iter().filter(|name| !name.is_variant());
+    let contenders: Vec<_> = names.map(|&name| (name, contender::start(name, Work { tasks: 1, flood_mib: mib }).0)).collect();
+    // In turns, since in a virtual machine the price of a fresh page varies by the minute.
+    for round in 1..=effort.rounds * 3 - 2 {
+        for (name, contender) in &contenders {
             settle();
             contender.tasks()[0].signal(Signal::SIGUSR2);
             let (began, ended) = (contender.reports().next(), contender.reports().next());
@@ -29,6 +31,7 @@ pub fn run(effort: &Effort) {
             });
         }
     }
+    drop(contenders);
     throughput.print();
 
     let mut restart = Table::new("Taskward: SIGKILL to replacement running, ms");
@@ -49,7 +52,7 @@ pub fn run(effort: &Effort) {
 }
 
 /// Whether the files hold just the last of the bytes that were written.
-fn ends_rightly(files: &[PathBuf], written: usize) -> bool {
+pub fn ends_rightly(files: &[PathBuf], written: usize) -> bool {
     let kept = files.iter().flat_map(std::fs::read).collect::<Vec<_>>().concat();
     let (mut block, numbers) = (Block::default(), (0..written / BLOCK_BYTES).rev());
     (written.min(KEPT_MIB << 20)..=written).contains(&kept.len())

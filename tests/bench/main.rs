@@ -1,9 +1,12 @@
 //! Measures Taskward beside its peers, on the same work. `docs/performance.md` has the methods.
 
 mod agents;
+mod bridge;
 mod churn;
 mod cluster;
+mod containers;
 mod contender;
+mod growth;
 mod logs;
 mod overhead;
 mod peers;
@@ -28,7 +31,17 @@ enum Part {
     Logs,
     /// From a death to the server showing it
     Cluster,
-    /// What the BPF programs cost other processes
+    /// Start, memory, deaths and logs of containers
+Containers,
+/// Groups that join and leave the bridge
+Bridge,
+/// One more job among 5,000, against 500
+Jobs,
+/// A restart among 400 jobs that watch services, against 100
+Watchers,
+/// A new sandbox among 1,500, against 250
+Sandboxes,
+/// What the BPF programs cost other processes
     Overhead,
     /// 2,000 tasks against 200
     Scale,
@@ -87,7 +100,12 @@ fn main() {
             Part::Supervision => supervision::run(&effort),
             Part::Logs => logs::run(&effort),
             Part::Cluster => cluster::run(&effort),
-            Part::Overhead => overhead::run(&effort),
+            Part::Containers => containers::run(&effort),
+Part::Bridge => bridge::run(&effort),
+Part::Jobs => growth::jobs(&effort),
+Part::Watchers => growth::watchers(&effort),
+Part::Sandboxes => growth::sandboxes(&effort),
+Part::Overhead => overhead::run(&effort),
             Part::Scale => scale::run(&effort),
             Part::Churn => churn::run(&effort),
         }

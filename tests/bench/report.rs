@@ -70,3 +70,10 @@ impl Table {
         }
     }
 }
+
+/// In milliseconds.
+pub fn timed(act: impl FnOnce()) -> f64 {
+    let began = std::time::Instant::now();
+    act();
+    millis(began.elapsed())
+}

@@ -1,7 +1,7 @@
 //! Whether each task costs the same among many as among few.
 
 use std::thread::sleep;
-use std::time::{Duration, Instant};
+
 
 use taskward_tests::Driver;
 
@@ -9,13 +9,7 @@ use crate::Effort;
 use crate::agents::{Agent, Kind};
 use crate::contender::{self, Contender, Name, Work, settle};
 use crate::processes::{kernel_kib, pss_kib};
-use crate::report::{Table, millis};
-
-fn timed(act: impl FnOnce()) -> f64 {
-    let began = Instant::now();
-    act();
-    millis(began.elapsed())
-}
+use crate::report::{Table, timed};
 
 pub fn run(effort: &Effort) {
     let [many, few] = [20, 2].map(|factor| factor * effort.tasks);
@@ -51,15 +45,8 @@ pub fn run(effort: &Effort) {
         let count = |status: &str| agent.api.get("/v1/job/probe/summary")["Summary"]["group"][status].clone();
         assert_eq!(count("Running"), tasks);
         settle();
-        let stop = timed(|| {
-            agent.api.call("DELETE", "/v1/job/probe", "");
-            let began = Instant::now();
-            while count("Complete") != tasks {
-                assert!(began.elapsed().as_secs() < 600, "they do not end");
-                sleep(Duration::from_millis(5));
-            }
-        });
-        for (table, time) in times.iter_mut().zip([start, status, scrape, restore, stop]) {
+        let stop = timed(|| agent.stop("probe"));
+for (table, time) in times.iter_mut().zip([start, status, scrape, restore, stop]) {
             table.add(&name, [time * 1e3 / tasks as f64]);
         }
     }

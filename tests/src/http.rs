@@ -17,7 +17,7 @@ impl Endpoint {
     /// The body of a success, or else what went wrong.
     pub fn try_call(&self, method: &str, path: &str, body: &str) -> Result<String, String> {
         let request = format!(
-            "{method} {path} HTTP/1.0\r\nHost: localhost\r\nContent-Length: {}\r\n\r\n{body}",
+            "{method} {path} HTTP/1.0\r\nHost: localhost\r\nContent-Type: application/json\r\nContent-Length: {}\r\n\r\n{body}",
             body.len()
         );
         let answer = match self {
@@ -28,7 +28,7 @@ impl Endpoint {
         };
         let answer = answer.map_err(|error| error.to_string())?;
         match answer.split_once("\r\n\r\n") {
-            Some((head, body)) if head.split(' ').nth(1) == Some("200") => Ok(body.into()),
+            Some((head, body)) if head.split(' ').nth(1).is_some_and(|status| status.starts_with('2')) => Ok(body.into()),
             _ => Err(answer),
         }
     }

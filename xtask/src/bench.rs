@@ -19,7 +19,8 @@ pub struct Args {
 pub fn install() -> Result<PathBuf> {
     // None of these starts a service.
     host::apt_install(&["execline", "python3", "python3-pkg-resources", "runit", "s6"])?;
-    Ok(host::unpacked("supervisor")?.join("usr/lib/python3/dist-packages"))
+    crate::docker::ensure_engine()?;
+Ok(host::unpacked("supervisor")?.join("usr/lib/python3/dist-packages"))
 }
 
 pub fn run(args: &Args) -> Result<()> {

@@ -79,7 +79,10 @@ impl Agent {
                 let plugins = have(program("portmap")).with_file_name("");
                 let config = format!("client {{ cni_path = {plugins:?} }}");
                 if kind == Kind::NomadClient {
-                    cluster.configure_either(&format!("log_level = \"warn\"\n{config}"));
+                    let (shared, programs) = (cluster.path("shared"), probes::program().with_file_name(""));
+cluster.configure_either(&format!("log_level = \"warn\"\n{config}\nclient {{\n\
+                         host_volume \"shared\" {{ path = {shared:?} }}\n\
+                         host_volume \"programs\" {{ path = {programs:?} }}\n}}"));
                     nomad = Some(spawn_nomads_client(cluster));
                     cluster.await_node(cluster, "ready");
                 } else {

@@ -48,7 +48,7 @@ impl Reports {
     }
 
     pub fn next(&self) -> Duration {
-        let time_limit = Timespec { tv_sec: 120, tv_nsec: 0 };
+        let time_limit = Timespec { tv_sec: 60, tv_nsec: 0 };
         assert_eq!(
             poll(&mut [PollFd::new(&self.pipe, PollFlags::IN)], Some(&time_limit)),
             Ok(1),

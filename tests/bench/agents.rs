@@ -1,21 +1,20 @@
 //! Taskward and Nomad's client, which take the same job through the same API.
 
-use std::rc::Rc;
-use std::time::{Duration, Instant};
-use rustix::process::Resource;
-use taskward_tests::{Process, program, read};
-use crate::contender::{Name, await_long};
-use crate::report::millis;
 use std::cell::RefCell;
 use std::path::PathBuf;
+use std::rc::Rc;
+use std::time::{Duration, Instant};
 
+use rustix::process::Resource;
 use serde_json::Value;
 use taskward_tests::{
-    Cluster, Driver, Endpoint, Job, Node, Release, Running, Signal, Task, names, wait_until,
+    Cluster, Driver, Endpoint, Job, Node, Process, Release, Running, Signal, Task, names, program, read,
+    wait_until,
 };
 
-use crate::contender::{Contender, Work, have};
+use crate::contender::{Contender, Name, Work, await_long, have};
 use crate::probes::{self, Reports};
+use crate::report::millis;
 
 const SERVER_PORT: u16 = 5646;
 const CLIENT_PORT: u16 = 4646;
@@ -80,9 +79,11 @@ impl Agent {
                 let config = format!("client {{ cni_path = {plugins:?} }}");
                 if kind == Kind::NomadClient {
                     let (shared, programs) = (cluster.path("shared"), probes::program().with_file_name(""));
-cluster.configure_either(&format!("log_level = \"warn\"\n{config}\nclient {{\n\
+                    cluster.configure_either(&format!(
+                        "log_level = \"warn\"\n{config}\nclient {{\n\
                          host_volume \"shared\" {{ path = {shared:?} }}\n\
-                         host_volume \"programs\" {{ path = {programs:?} }}\n}}"));
+                         host_volume \"programs\" {{ path = {programs:?} }}\n}}"
+                    ));
                     nomad = Some(spawn_nomads_client(cluster));
                     cluster.await_node(cluster, "ready");
                 } else {
@@ -237,7 +238,8 @@ impl Contender for Agent {
     fn supervising(&self) -> Vec<u32> {
         let pids = self.node().all_pids().into_iter();
         let is_engines = |pid| read(format!("/proc/{pid}/cgroup")).contains("/host/engine");
-pids.filter(|&pid| !probes::is_probe(pid) && !self.servers.contains(&pid) && !is_engines(pid)).collect()
+        pids.filter(|&pid| !probes::is_probe(pid) && !self.servers.contains(&pid) && !is_engines(pid))
+            .collect()
     }
 
     fn agent(&self) -> Option<&Agent> {

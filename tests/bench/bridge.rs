@@ -11,7 +11,7 @@ pub fn run(effort: &Effort) {
     let count = effort.tasks;
     let mut join = Table::new(format!("Submit to {count} bridge groups running, ms"));
     let mut leave = Table::new(format!("Stop to {count} bridge groups gone from the bridge, ms"));
-    for (name, kind) in Kind::clients(&effort.contenders) {
+    for (name, kind) in (0..effort.rounds.min(2)).flat_map(|_| Kind::clients(&effort.contenders)) {
         let agent = Agent::start(&World::new(kind), kind, 0);
         let job = service("probe", agent.task(Driver::RawExec), count).bridged().port_with("web", "to = 80");
         let agent = agent.with_job(job);

@@ -21,7 +21,8 @@ pub fn run(effort: &Effort) {
     let mut start = Table::new(format!("Submit to {count} containers running, ms"));
     let mut memory = Table::new(format!("PSS of the supervising processes, {count} containers, MiB"));
     let mut deaths = Table::new("A container's death to a Nomad server showing it, ms");
-    let mut logs = Table::new(format!("One container's logs, {mib} MiB, until the last line is in its file, MiB/s"));
+    let mut logs =
+        Table::new(format!("One container's logs, {mib} MiB, until the last line is in its file, MiB/s"));
     let mut kept = Table::new("The share of that output which reached the files, %");
     for (name, kind) in (0..effort.rounds.min(3)).flat_map(|_| Kind::clients(&effort.contenders)) {
         let world = World::new(kind);

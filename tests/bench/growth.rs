@@ -6,12 +6,11 @@ use std::time::Duration;
 
 use taskward_tests::{Driver, Process, Signal, Task};
 
-use crate::Effort;
 use crate::agents::{Agent, Kind, OPEN_FILES, World, json, service};
 use crate::contender::{Contender, await_long, settle};
-use crate::probes;
 use crate::processes::{cpu_time, descriptors};
 use crate::report::{Table, millis};
+use crate::{Effort, probes};
 
 /// Longer than the agent gathers any of the work that follows a start.
 const QUIET: Duration = Duration::from_millis(200);
@@ -74,29 +73,29 @@ impl Jobs {
     }
 }
 
-/// Measures at each size on one node, and prints the larger first.
-fn compare(title: &str, unit: &str, jobs: &Jobs, sizes: [usize; 2], mut measure: impl FnMut(usize) -> (usize, Vec<f64>)) {
-    let (mut count, mut rows) = (0, Vec::new());
-    for size in sizes {
-        jobs.fill(count..size);
-        let (added, samples) = measure(size);
-        count = size + added;
-        rows.push((format!("among {size} {unit}"), samples));
-    }
-    let mut table = Table::new(title);
-    rows.into_iter().rev().for_each(|(name, samples)| table.add(name, samples));
-    table.print();
+/// A node of each size, whose turns are to alternate.
+fn nodes(sizes: [usize; 2], shape: impl Fn(Task) -> Task) -> [(usize, Jobs); 2] {
+    sizes.map(|size| {
+        let jobs = Jobs::new(Driver::RawExec, &shape);
+        jobs.fill(0..size);
+        (size, jobs)
+    })
 }
 
 pub fn jobs(effort: &Effort) {
-    let (jobs, samples) = (Jobs::new(Driver::RawExec, |task| task), effort.rounds * 5);
-    let sizes = [5, 50].map(|factor| factor * effort.tasks);
-    compare("The agent's CPU to start one more job, ms", "jobs", &jobs, sizes, |size| {
-        let start = |number| jobs.cost(|| _ = jobs.start(number..number + 1));
-        (samples, (size..size + samples).map(start).collect())
-    });
+    let mut table = Table::new("The agent's CPU to start one more job, ms");
+    let nodes = nodes([50 * effort.tasks, 5 * effort.tasks], |task| task);
+    for added in 0..effort.rounds * 5 {
+        for (size, jobs) in &nodes {
+            let cost = jobs.cost(|| _ = jobs.start(size + added..size + added + 1));
+            table.add(format!("among {size} jobs"), [cost]);
+        }
+    }
+    table.print();
+    let jobs = &nodes[0].1;
     let node = jobs.agent.node();
-    let [agent, supervisor, holder] = [node.agent(), node.supervisor(), node.holder()].map(|it| descriptors(&[it.pid]));
+    let [agent, supervisor, holder] =
+        [node.agent(), node.supervisor(), node.holder()].map(|it| descriptors(&[it.pid]));
     println!(
         "  {} tasks run under a limit of {OPEN_FILES} descriptors. The agent has {agent}, the supervisor {supervisor} and the holder {holder}",
         jobs.agent.tasks().len()
@@ -107,29 +106,30 @@ pub fn jobs(effort: &Effort) {
 pub fn watchers(effort: &Effort) {
     const TEMPLATE: &str = r#"{{ range nomadService "job-earlier" }}{{ .Address }}{{ end }}
 {{ range nomadService "job-0" }}{{ .Address }}{{ end }}"#;
-    let jobs = Jobs::new(Driver::RawExec, |task| {
+    let nodes = nodes([4 * effort.tasks, effort.tasks], |task| {
         let task = task.with("service {\nname = \"job-number\"\nprovider = \"nomad\"\n}");
         task.template("local/peers", TEMPLATE, "change_mode = \"noop\"")
     });
-    let restart = |number| {
-        let task = jobs.task(number);
-        jobs.cost(|| _ = jobs.agent.reports().time(1, || task.signal(Signal::SIGKILL)))
-    };
-    let mut shared = Vec::new();
-    let sizes = [effort.tasks, 4 * effort.tasks];
-    compare("The agent's CPU for a restart that one job watches, ms", "watchers", &jobs, sizes, |size| {
-        shared.push((size, (0..effort.rounds).map(|_| restart(0)).collect::<Vec<_>>()));
-        (0, (0..effort.rounds * 2).map(|_| restart(1)).collect())
-    });
-    let mut table = Table::new("The agent's CPU for a restart that every job watches, ms");
-    shared.into_iter().rev().for_each(|(size, samples)| table.add(format!("among {size} watchers"), samples));
-    table.print();
+    for (watchers, number) in [("one job", 1), ("every job", 0)] {
+        let mut table = Table::new(format!("The agent's CPU for a restart that {watchers} watches, ms"));
+        for (size, jobs) in (0..effort.rounds * 2).flat_map(|_| &nodes) {
+            let task = jobs.task(number);
+            let cost = jobs.cost(|| _ = jobs.agent.reports().time(1, || task.signal(Signal::SIGKILL)));
+            table.add(format!("among {size} watchers"), [cost]);
+        }
+        table.print();
+    }
 }
 
+/// One node grows, since two would each pay for the other's mounts.
 pub fn sandboxes(effort: &Effort) {
-    let jobs = Jobs::new(Driver::Exec, |task| task);
-    let sizes = [5 * effort.tasks / 2, 15 * effort.tasks];
-    compare("SIGKILL to a new sandbox running, ms", "sandboxes", &jobs, sizes, |_| {
-        (0, jobs.agent.reports().time_restarts(&jobs.agent.tasks()[..effort.tasks]))
+    let (jobs, few, many) = (Jobs::new(Driver::Exec, |task| task), 5 * effort.tasks / 2, 15 * effort.tasks);
+    let [among_few, among_many] = [0..few, few..many].map(|numbers| {
+        jobs.fill(numbers);
+        jobs.agent.reports().time_restarts(&jobs.agent.tasks()[..effort.tasks])
     });
+    let mut table = Table::new("SIGKILL to a new sandbox running, ms");
+    table.add(format!("among {many} sandboxes"), among_many);
+    table.add(format!("among {few} sandboxes"), among_few);
+    table.print();
 }

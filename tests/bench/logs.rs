@@ -18,7 +18,8 @@ pub fn run(effort: &Effort) {
     let mib = effort.flood_mib;
     let mut throughput = Table::new(format!("One task's logs, {mib} MiB, contents verified, MiB/s"));
     let names = effort.contenders.iter().filter(|name| !name.is_variant());
-    let contenders: Vec<_> = names.map(|&name| (name, contender::start(name, Work { tasks: 1, flood_mib: mib }).0)).collect();
+    let contenders: Vec<_> =
+        names.map(|&name| (name, contender::start(name, Work { tasks: 1, flood_mib: mib }).0)).collect();
     // In turns, since in a virtual machine the price of a fresh page varies by the minute.
     for round in 1..=effort.rounds * 3 - 2 {
         for (name, contender) in &contenders {

@@ -32,16 +32,16 @@ enum Part {
     /// From a death to the server showing it
     Cluster,
     /// Start, memory, deaths and logs of containers
-Containers,
-/// Groups that join and leave the bridge
-Bridge,
-/// One more job among 5,000, against 500
-Jobs,
-/// A restart among 400 jobs that watch services, against 100
-Watchers,
-/// A new sandbox among 1,500, against 250
-Sandboxes,
-/// What the BPF programs cost other processes
+    Containers,
+    /// Groups that join and leave the bridge
+    Bridge,
+    /// One more job among 5,000, against 500
+    Jobs,
+    /// A restart among 400 jobs that watch services, against 100
+    Watchers,
+    /// A new sandbox among 1,500, against 250
+    Sandboxes,
+    /// What the BPF programs cost other processes
     Overhead,
     /// 2,000 tasks against 200
     Scale,
@@ -61,6 +61,9 @@ struct Args {
     /// [default: all]
     #[arg(long, value_delimiter = ',')]
     contenders: Vec<Name>,
+    /// Fewer rounds give a first impression sooner
+    #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u8).range(1..))]
+    rounds: u8,
 }
 
 /// How much is done.
@@ -74,7 +77,7 @@ pub struct Effort {
 }
 
 fn main() {
-    let Args { quick, only, contenders } = Args::parse();
+    let Args { quick, only, contenders, rounds } = Args::parse();
     let contenders = if contenders.is_empty() { Name::value_variants().into() } else { contenders };
     let effort = match quick {
         true => Effort {
@@ -88,7 +91,7 @@ fn main() {
         false => Effort {
             contenders,
             tasks: 100,
-            rounds: 5,
+            rounds: rounds.into(),
             idle: Duration::from_secs(15),
             flood_mib: logs::KEPT_MIB,
             short_tasks: 100_000,
@@ -101,11 +104,11 @@ fn main() {
             Part::Logs => logs::run(&effort),
             Part::Cluster => cluster::run(&effort),
             Part::Containers => containers::run(&effort),
-Part::Bridge => bridge::run(&effort),
-Part::Jobs => growth::jobs(&effort),
-Part::Watchers => growth::watchers(&effort),
-Part::Sandboxes => growth::sandboxes(&effort),
-Part::Overhead => overhead::run(&effort),
+            Part::Bridge => bridge::run(&effort),
+            Part::Jobs => growth::jobs(&effort),
+            Part::Watchers => growth::watchers(&effort),
+            Part::Sandboxes => growth::sandboxes(&effort),
+            Part::Overhead => overhead::run(&effort),
             Part::Scale => scale::run(&effort),
             Part::Churn => churn::run(&effort),
         }

@@ -26,7 +26,11 @@ pub fn is_probe(pid: u32) -> bool {
 #[track_caller]
 pub fn variable(task: &Process, name: &str) -> String {
     let variables = taskward_tests::read(format!("/proc/{}/environ", task.pid));
-    variables.split('\0').find_map(|pair| pair.strip_prefix(name)?.strip_prefix('=')).expect("a variable").into()
+    variables
+        .split('\0')
+        .find_map(|pair| pair.strip_prefix(name)?.strip_prefix('='))
+        .expect("a variable")
+        .into()
 }
 
 /// The pipe into which they write.

@@ -2,7 +2,6 @@
 
 use std::thread::sleep;
 
-
 use taskward_tests::Driver;
 
 use crate::Effort;
@@ -46,7 +45,7 @@ pub fn run(effort: &Effort) {
         assert_eq!(count("Running"), tasks);
         settle();
         let stop = timed(|| agent.stop("probe"));
-for (table, time) in times.iter_mut().zip([start, status, scrape, restore, stop]) {
+        for (table, time) in times.iter_mut().zip([start, status, scrape, restore, stop]) {
             table.add(&name, [time * 1e3 / tasks as f64]);
         }
     }

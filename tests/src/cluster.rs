@@ -165,7 +165,11 @@ impl Cluster {
     }
 
     /// The same, with an empty tmpfs on each of these directories.
-    pub fn spawn_nomads_client_hiding(&self, node: &Node, hidden: &'static [&'static std::ffi::CStr]) -> Running {
+    pub fn spawn_nomads_client_hiding(
+        &self,
+        node: &Node,
+        hidden: &'static [&'static std::ffi::CStr],
+    ) -> Running {
         let mut command = self.program();
         command.args(["agent", "-config"]).arg(node.path("config/test.hcl"));
         let confine = move || {
@@ -173,9 +177,9 @@ impl Cluster {
             unshare(CloneFlags::CLONE_NEWNS)?;
             mount(NONE, c"/", NONE, MsFlags::MS_REC | MsFlags::MS_SLAVE, NONE)?;
             for &directory in hidden {
- mount(Some(c"tmpfs"), directory, Some(c"tmpfs"), MsFlags::empty(), NONE)?;
-}
-Ok(umount2(c"/sys/fs/cgroup", MntFlags::MNT_DETACH)?)
+                mount(Some(c"tmpfs"), directory, Some(c"tmpfs"), MsFlags::empty(), NONE)?;
+            }
+            Ok(umount2(c"/sys/fs/cgroup", MntFlags::MNT_DETACH)?)
         };
         // SAFETY: between fork and exec this only makes system calls, on constant strings.
         unsafe { command.pre_exec(confine) };

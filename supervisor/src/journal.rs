@@ -4,6 +4,7 @@
 //! never written here.
 
 use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::unix::fs::OpenOptionsExt;
@@ -55,8 +56,10 @@ impl Journal {
 
     /// Writes the exit after a delay, unless it is forgotten by then.
     pub fn note(&self, exit: Exit, delay: Duration) {
-        self.state().exits.entry(exit.run.clone()).or_insert((Instant::now() + delay, exit));
-        self.0.1.notify_one();
+        if let Entry::Vacant(new) = self.state().exits.entry(exit.run.clone()) {
+            new.insert((Instant::now() + delay, exit));
+            self.0.1.notify_one();
+        }
     }
 
     pub fn forget(&self, run: &RunId) {
@@ -76,6 +79,7 @@ impl Journal {
     }
 
     fn keep_written(&self, path: &Path) -> ! {
+        taskward_sys::process::stay_in_background();
         // If space cannot be reserved, writes are simply retried until there is some.
         let _ = reserve(path);
         let mut state = self.state();

@@ -5,7 +5,7 @@
 //! slots, so it can be killed at any instant and its successor carries on.
 //!
 //! There are three long-lived threads. The control thread (`control`) never waits on a disk, and leaves that to the log
-//! thread (`logs`) and the journal thread (`journal`). On a large node each fork also gets a short-lived thread.
+//! thread (`logs`) and the journal thread (`journal`). Children are made by a few more, in `spawn`.
 
 mod adopt;
 mod connection;

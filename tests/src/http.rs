@@ -28,7 +28,9 @@ impl Endpoint {
         };
         let answer = answer.map_err(|error| error.to_string())?;
         match answer.split_once("\r\n\r\n") {
-            Some((head, body)) if head.split(' ').nth(1).is_some_and(|status| status.starts_with('2')) => Ok(body.into()),
+            Some((head, body)) if head.split(' ').nth(1).is_some_and(|status| status.starts_with('2')) => {
+                Ok(body.into())
+            }
             _ => Err(answer),
         }
     }

@@ -9,6 +9,8 @@ mod differential;
 mod docker;
 mod ebpf;
 mod executables;
+#[cfg(target_arch = "x86_64")]
+mod function_order;
 mod fuzz;
 mod host;
 mod nomad;
@@ -36,6 +38,9 @@ enum Task {
     Demo(demo::Args),
     /// Run jobs on Nomad's client and on Taskward, and compare what they do
     Differential(differential::Args),
+    /// Write the list of functions that the linker puts together in a release build
+    #[cfg(target_arch = "x86_64")]
+    FunctionOrder,
     /// Fuzz the parsers of job files, the configuration, interpolation and the wire
     Fuzz(fuzz::Args),
     /// Build a .deb and a tarball
@@ -58,6 +63,8 @@ fn main() -> ExitCode {
         Task::Compare(args) => compare::run(&args),
         Task::Demo(args) => demo::run(&args),
         Task::Differential(args) => differential::run(&args),
+        #[cfg(target_arch = "x86_64")]
+        Task::FunctionOrder => function_order::run(),
         Task::Fuzz(args) => fuzz::run(&args),
         Task::Package(args) => package::run(&args),
         Task::Systemd => vm::systemd::run(),

@@ -4,7 +4,7 @@
 
 use std::time::Duration;
 
-use bollard::models::{ContainerInspectResponse, ContainerStateStatusEnum, SystemInfoCgroupDriverEnum};
+use bollard::models::{ContainerInspectResponse, ContainerStateStatusEnum};
 use bollard::query_parameters::RenameContainerOptions;
 use taskward_model::job::Signal;
 use taskward_runtime::netns::{self, TASK_ADDRESS};
@@ -79,9 +79,7 @@ pub async fn start_or_find(
 async fn create(context: &DockerTask, name: &str) -> taskward_runtime::error::Result<()> {
     let config = crate::config(&context.task)?;
     let engine = &context.docker.engine;
-    let info = engine.call("ask for the Engine's settings", async |docker| docker.info().await).await?;
-    let nests = info.cgroup_driver == Some(SystemInfoCgroupDriverEnum::CGROUPFS)
-        && context.host.controllers.has_one_path(&context.host.tree);
+    let nests = engine.uses_cgroupfs().await? && context.host.controllers.has_one_path(&context.host.tree);
     let (own_context, config) = (context.clone(), config.clone());
     let make = move || -> taskward_runtime::error::Result<_> {
         let address = netns::address(&own_context.host.layout, own_context.alloc.state.id);

@@ -13,7 +13,7 @@ use bollard::BollardRequest;
 use bollard::errors::Error as CallError;
 use bollard::models::{
     ContainerInspectResponse, ContainerState, ContainerStateStatusEnum, ContainerSummary,
-    ContainerSummaryStateEnum,
+    ContainerSummaryStateEnum, SystemInfoCgroupDriverEnum,
 };
 use bollard::query_parameters::{CreateContainerOptions, ListContainersOptions, RemoveContainerOptions};
 use futures_util::StreamExt;
@@ -23,7 +23,7 @@ use taskward_model::time::Span;
 use taskward_runtime::driver::Boots;
 use taskward_supervisor::protocol::{RunId, TaskId};
 use tokio::sync::{Notify, watch};
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 use crate::Error;
 
@@ -60,6 +60,8 @@ pub struct Engine {
     interested: Arc<()>,
     interest_began: Notify,
     locks: Mutex<HashMap<String, Weak<tokio::sync::Mutex<()>>>>,
+    /// The last answer of [`Engine::uses_cgroupfs`], and when it was asked for.
+    cgroupfs: tokio::sync::Mutex<Option<(Instant, bool)>>,
 }
 
 /// A container that this Taskward instance created.
@@ -120,6 +122,7 @@ impl Engine {
             interested: Arc::default(),
             interest_began: Notify::new(),
             locks: Mutex::default(),
+            cgroupfs: Default::default(),
         }
     }
 
@@ -223,6 +226,20 @@ impl Engine {
             sleep(RETRY).await;
         }
         answer
+    }
+
+    /// Whether the Engine makes cgroups itself, and not through systemd. It runs several programs to answer, so
+    /// containers that start together share the answer.
+    pub async fn uses_cgroupfs(&self) -> Result<bool, Error> {
+        /// An Engine cannot be restarted with other settings as quickly as this.
+        const FRESH: Duration = Duration::from_millis(250);
+        let (wanted, mut known) = (Instant::now(), self.cgroupfs.lock().await);
+        if let Some((_, answer)) = known.filter(|(asked, _)| *asked + FRESH >= wanted) {
+            return Ok(answer);
+        }
+        let asked = Instant::now();
+        let info = self.call("ask for the Engine's settings", async |docker| docker.info().await).await?;
+        Ok(known.insert((asked, info.cgroup_driver == Some(SystemInfoCgroupDriverEnum::CGROUPFS))).1)
     }
 
     pub fn labels(&self, run: &RunId, is_anchor: bool) -> Pairs {

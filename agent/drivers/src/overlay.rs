@@ -30,6 +30,7 @@ use taskward_runtime::host::Host;
 use taskward_runtime::{allocdir, staging};
 use taskward_supervisor::protocol::{Bind, Name};
 use taskward_sys::confined::Dir;
+use taskward_sys::empty_namespace::mounts_beneath;
 use taskward_sys::{On, Result, mount};
 
 /// Host secrets to hide. Their file modes would not stop a task that is root or has `dac_override`.
@@ -109,15 +110,22 @@ fn hidden(host: &Host) -> Vec<PathBuf> {
 
 /// The binds for `chroot_env`. Paths that the host lacks are skipped, as in Nomad.
 fn host_binds(host: &Host, hidden: &[PathBuf]) -> Result<Vec<Bind>> {
-    let (table, mut binds) = (mount::table()?, Vec::new());
+    let paths = host.config.client.chroot_env.iter();
+    let paths: Vec<_> =
+        paths.filter_map(|(source, target)| Some((source.canonicalize().ok()?, target))).collect();
+    let sources: BTreeSet<&PathBuf> =
+        paths.iter().map(|(source, _)| source).filter(|source| source.is_dir()).collect();
+    let outermost =
+        sources.iter().filter(|source| sources.iter().all(|other| beneath(source, other).is_none()));
+    let (points, mut binds) =
+        (mounts_beneath(outermost.map(|&source| source.clone()).collect())?, Vec::new());
     let bind = |source, target| Bind { source, target, read_only: true, follows_host: false };
-    for (source, target) in &host.config.client.chroot_env {
-        let Ok(source) = source.canonicalize() else { continue };
+    for (source, target) in paths {
         let is_hidden = |point: &Path| {
             hidden.iter().any(|path| point.starts_with(path) && beneath(path, &source).is_some())
         };
         // An overlay shows nothing that is mounted beneath its layers, so those mounts get binds of their own.
-        for point in table.iter().map(|mount| &mount.point).filter(|point| !is_hidden(point)) {
+        for point in points.iter().filter(|point| !is_hidden(point)) {
             binds.extend(beneath(point, &source).map(|rest| bind(point.clone(), target.join(rest))));
         }
         binds.push(bind(source, target.clone()));

@@ -112,6 +112,12 @@ pub fn mounts(context: &TaskContext, own: Option<Bind>) -> Result<Vec<Bind>> {
     binds.extend(own);
     for (mount, source, read_only) in context.volumes()? {
         let target = clean(Path::new("/"), &environment.expand_config(&mount.destination)?);
+        if target == Path::new("/") {
+            return Err(StartError::Faulty(format!(
+                "the volume {:?} cannot take the place of the task's root",
+                mount.volume
+            )));
+        }
         let follows_host = mount.propagation == Propagation::HostToTask;
         binds.push(Bind { source, target, read_only, follows_host });
     }

@@ -92,12 +92,7 @@ impl AllocHooks {
         let have_runs_changed = running.send_replace(runs) != *running.borrow();
         if self.services.update(alloc, &registry.host.node(), drivers) || have_runs_changed {
             let registrations: Vec<_> = self.services.registrations().cloned().collect();
-            registry.catalog.send_if_modified(|catalog| match registrations.is_empty() {
-                true => catalog.remove(&alloc.state.id).is_some(),
-                false => catalog
-                    .insert(alloc.state.id, registrations.clone())
-                    .is_none_or(|before| before != registrations),
-            });
+            registry.set(alloc.state.id, &registrations);
             let shared = Arc::new(alloc.without_tasks());
             let (mut before, oldest) = (std::mem::take(&mut self.checks), oldest_main_task(alloc));
             for spec in registrations.iter().flat_map(|registration| specs(alloc, registration, oldest)) {

@@ -17,7 +17,7 @@ pub struct Settings {
     pub is_shutting_down: bool,
     /// The kernel guards leases and reports binds.
     pub has_port_guard: bool,
-    /// How many tasks the file descriptor limit allows, if there is a limit.
+    /// How many descriptors the limit leaves for tasks, if there is a limit.
     pub room_for_tasks: Option<u64>,
     /// The names of the drivers whose tasks the supervisor forks. Any other driver starts its own processes.
     pub forked_drivers: BTreeSet<String>,

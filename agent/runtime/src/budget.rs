@@ -22,6 +22,8 @@ const BURST: Duration = Duration::from_millis(20);
 pub struct Budget {
     free: watch::Sender<usize>,
     accounts: Mutex<HashMap<JobKey, Weak<Account>>>,
+    /// Keeps in order the jobs that hold no permit, so that a returned one wakes only the first of them.
+    newcomers: tokio::sync::Mutex<()>,
     /// The least time, on average, between two permits for one job.
     spacing: Duration,
 }
@@ -41,7 +43,12 @@ pub struct Permit {
 
 impl Budget {
     pub fn new(permits: usize) -> Self {
-        Self { free: watch::Sender::new(permits), accounts: Mutex::default(), spacing: Duration::ZERO }
+        Self {
+            free: watch::Sender::new(permits),
+            accounts: Mutex::default(),
+            newcomers: Default::default(),
+            spacing: Duration::ZERO,
+        }
     }
 
     /// Also limits each job's rate, for work that is over so quickly that it would keep the main thread busy.
@@ -67,10 +74,12 @@ impl Budget {
             }
             *first = Some(due + self.spacing);
         }
+        let is_newcomer = account.held.load(Ordering::Relaxed) == 0;
+        let turn = if is_newcomer { Some(self.newcomers.lock().await) } else { None };
         while !self.try_take(&account) {
             let _ = returns.changed().await;
         }
-        drop(first);
+        drop((first, turn));
         Permit { free: self.free.clone(), account }
     }
 

@@ -227,10 +227,10 @@ fn dynamic_ports(config: &Config) -> Result<String> {
 }
 
 fn open_files() -> Result<String> {
-    let Some((limit, tasks)) = limits::inherited_open_files().maximum.zip(limits::room_for_tasks()) else {
+    let Some((limit, room)) = limits::inherited_open_files().maximum.zip(limits::room_for_tasks()) else {
         return Ok("unlimited".into());
     };
-    let text = format!("{limit}, enough for {tasks} tasks");
+    let text = format!("{limit}, enough for {} tasks", room / limits::FOR_EACH_TASK);
     if limit < 4096 { bail!(text) } else { Ok(text) }
 }
 

@@ -44,6 +44,7 @@ impl LogQueue {
     }
 
     fn write_for_ever(&self, mut outputs: Outputs) {
+        taskward_sys::process::stay_in_background();
         loop {
             let backlog = self.0.1.wait_while(self.backlog(), |backlog| backlog.lines.is_empty());
             let Some((level, line)) = backlog.unwrap_or_else(PoisonError::into_inner).lines.pop_front()

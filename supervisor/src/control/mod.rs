@@ -214,8 +214,9 @@ impl Control {
             let delay = if self.agent.is_some() { JOURNAL_DELAY } else { Duration::ZERO };
             self.journal.note(Exit { run: run.id.clone(), started, end }, delay);
         }
-        // The wait for the logs is short, and not worth a message of its own.
-        if run.state() != before && !matches!(run.phase, Phase::Flushing { .. }) {
+        // The wait for the logs is short, and not worth a message of its own, unless they come through an Engine.
+        let is_brief = matches!(run.phase, Phase::Flushing { .. }) && !run.record.reserved;
+        if run.state() != before && !is_brief {
             self.send(&Notice::Run(run.id.clone(), run.state()));
         }
         self.runs.insert(token, run);

@@ -193,7 +193,10 @@ impl Logs {
     /// Starts moving a task's output, and returns the paths of its pipes.
     pub fn open(&mut self, task: &TaskId, spec: &LogSpec, owner: Option<u32>) -> Result<[PathBuf; 2]> {
         if let Some(open) = self.get_mut(task) {
-            (open.spec, open.is_closing) = (spec.clone(), false);
+            if open.spec != *spec || open.is_closing {
+                (open.spec, open.is_closing) = (spec.clone(), false);
+                self.order(task, |_| {});
+            }
         } else {
             // The log thread does not have these pipes, so it cannot be busy with them.
             let pipes = make_pipes(&self.directory, task)?;
@@ -202,8 +205,8 @@ impl Logs {
             let open =
                 Open { pipes, spec: spec.clone(), was_held: false, relays: Vec::new(), is_closing: false };
             self.open.entry(task.group.clone()).or_default().insert(task.name.clone(), open);
+            self.order(task, |_| {});
         }
-        self.order(task, |_| {});
 
         let paths = pipe_paths(&self.directory, task);
         if let Some(owner) = owner {

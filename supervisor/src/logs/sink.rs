@@ -7,11 +7,13 @@ use std::fs::File;
 use std::io::{self, Seek, SeekFrom};
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
 
 use rustix::io::Errno;
 use rustix::pipe::{PipeFlags, SpliceFlags, pipe_with, splice, tee};
 use taskward_sys::confined::Dir;
-use taskward_sys::{Error, On, Result};
+use taskward_sys::{Error, On, Result, limits};
 
 use super::files::{self, Stream};
 use crate::protocol::{LogSpec, Name};
@@ -23,14 +25,42 @@ const BUSY_PIPE_BYTES: usize = 1 << 20;
 const FIRST_PIPE_BYTES: u64 = 64 * 1024;
 /// How many names in a row may be taken by something else before we give up for now.
 const MAX_SKIPS: u64 = 64;
+/// The pause when we are out of descriptors. The output stays in its pipe meanwhile.
+const SHORTAGE_PAUSE: Duration = Duration::from_millis(10);
 
 pub struct Sink {
     pub pipe: Arc<OwnedFd>,
     pub spec: LogSpec,
     pub task: Name,
     pub stream: Stream,
-    file: Option<File>,
+    /// The index of the file that was written last.
+    index: Option<u64>,
+    /// That file, if it has had output and there is room to keep it open.
+    kept: Option<KeptFile>,
     enlarged: bool,
+}
+
+struct KeptFile {
+    file: File,
+    _place: Place,
+}
+
+/// One of the places for log files that stay open.
+struct Place;
+
+static PLACES_TAKEN: AtomicU64 = AtomicU64::new(0);
+
+impl Place {
+    fn take() -> Option<Self> {
+        let (place, taken) = (Self, PLACES_TAKEN.fetch_add(1, Ordering::Relaxed));
+        (taken < limits::room_for_log_files()).then_some(place)
+    }
+}
+
+impl Drop for Place {
+    fn drop(&mut self) {
+        PLACES_TAKEN.fetch_sub(1, Ordering::Relaxed);
+    }
 }
 
 pub struct Loss {
@@ -40,7 +70,7 @@ pub struct Loss {
 
 impl Sink {
     pub fn new(pipe: Arc<OwnedFd>, spec: LogSpec, task: Name, stream: Stream) -> Self {
-        Self { pipe, spec, task, stream, file: None, enlarged: false }
+        Self { pipe, spec, task, stream, index: None, kept: None, enlarged: false }
     }
 
     /// Moves what the pipe holds now, and says how much. What cannot be written is discarded, so
@@ -48,19 +78,25 @@ impl Sink {
     pub fn pump(&mut self, allocs: &Dir) -> std::result::Result<u64, Loss> {
         let held = rustix::io::ioctl_fionread(&self.pipe).unwrap_or(0);
         let mut left = held;
+        if held == 0 && self.index.is_some() {
+            return Ok(0);
+        }
         if left >= FIRST_PIPE_BYTES / 2 && !std::mem::replace(&mut self.enlarged, true) {
             // A failure is ignored, since only speed depends on the pipe's size.
             let _ = rustix::pipe::fcntl_setpipe_size(&self.pipe, BUSY_PIPE_BYTES);
         }
-        self.write(&mut left, allocs).map(|()| held - left).map_err(|cause| {
-            self.file = None;
-            Loss { bytes: self.discard(left), cause }
-        })
+        match self.write(&mut left, allocs) {
+            Ok(()) => {}
+            Err(cause) if cause.is(Errno::MFILE) => std::thread::sleep(SHORTAGE_PAUSE),
+            Err(cause) => return Err(Loss { bytes: self.discard(left), cause }),
+        }
+        Ok(held - left)
     }
 
     fn write(&mut self, left: &mut u64, allocs: &Dir) -> Result<()> {
-        let mut file = match self.file.take() {
-            Some(file) => file,
+        let has_output = *left > 0;
+        let mut file = match self.kept.take() {
+            Some(kept) => kept.file,
             None => self.open(allocs, false)?,
         };
         while *left > 0 {
@@ -84,7 +120,7 @@ impl Sink {
                 break;
             }
         }
-        self.file = Some(file);
+        self.kept = Place::take().filter(|_| has_output).map(|_place| KeptFile { file, _place });
         Ok(())
     }
 
@@ -105,16 +141,23 @@ impl Sink {
     }
 
     /// Continues the newest file unless told to rotate. A name that holds anything else is skipped.
-    fn open(&self, allocs: &Dir, rotate: bool) -> Result<File> {
+    fn open(&mut self, allocs: &Dir, rotate: bool) -> Result<File> {
         let directory = allocs.dir(&self.spec.directory)?;
         let name = |index| files::file_name(&self.task, self.stream, index);
-        let existing = files::indexes(&directory, &self.task, self.stream)?;
-        if !rotate
-            && let Some(file) = existing.last().and_then(|&last| directory.write_file(&name(last)).ok())
+        if let Some(file) =
+            self.index.filter(|_| !rotate).and_then(|index| directory.write_file(&name(index)).ok())
         {
             return Ok(file);
         }
-
+        let existing = files::indexes(&directory, &self.task, self.stream)?;
+        match existing.last().filter(|_| !rotate).map(|&last| (last, directory.write_file(&name(last)))) {
+            Some((last, Ok(file))) => {
+                self.index = Some(last);
+                return Ok(file);
+            }
+            Some((_, Err(error))) if error.is(Errno::MFILE) => return Err(error),
+            _ => {}
+        }
         let first = existing.last().map_or(0, |last| last + 1);
         for index in first..first + MAX_SKIPS {
             let file = match directory.create_file(&name(index), 0o644) {
@@ -125,6 +168,7 @@ impl Sink {
                 // A name that the task has turned into a directory cannot be removed, and stays.
                 let _ = directory.remove_file(&name(old));
             }
+            self.index = Some(index);
             return Ok(file);
         }
         Err(Error::new("create", name(first), io::Error::other("this and the following names are taken")))

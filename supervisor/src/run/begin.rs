@@ -1,6 +1,6 @@
 //! How a run gets its main process: as our child, as the child of a sandbox's init, or from a driver.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use taskward_sys::process::Pidfd;
@@ -62,7 +62,8 @@ impl Run {
         run
     }
 
-    fn make_room(&mut self, limits: &Limits, context: &mut Context) -> Result<()> {
+    /// Returns the files through which a process joins the v1 cgroups.
+    fn make_room(&mut self, limits: &Limits, context: &mut Context) -> Result<Vec<PathBuf>> {
         let group = context.tree.child(self.id.task.group.as_str());
         group.ensure()?;
         self.cgroup.create_new()?;
@@ -75,7 +76,7 @@ impl Run {
     }
 
     fn launch(&mut self, launch: &Launch, context: &mut Context) -> Result<Phase> {
-        self.make_room(&launch.limits, context)?;
+        let twins = self.make_room(&launch.limits, context)?;
         let pipes = match &launch.logs {
             Some(spec) => context.logs.open(
                 &self.id.task,
@@ -84,26 +85,26 @@ impl Run {
             )?,
             None => [Path::new("/dev/null").into(), Path::new("/dev/null").into()],
         };
-        let twins = context.controllers.v1_task_files(&self.cgroup);
+
         let place = Destination { cgroup: &self.cgroup, twins: &twins, beside: None };
         let child = spawn::fork(launch, Streams::Outputs([&pipes[0], &pipes[1]]), place)?;
         if launch.sandbox.is_none() {
             return Ok(self.admit(child.pid, child.pidfd, child.gate, context));
         }
-        self.init = Some(child.pidfd);
-        Ok(Phase::Forking { gate: child.gate })
+        self.init = Some(child.pid);
+        Ok(Phase::Forking { init: child.pidfd, gate: child.gate })
     }
 
-    pub(super) fn await_fork(&mut self, gate: Gate, context: &mut Context) -> Phase {
+    pub(super) fn await_fork(&mut self, init: Pidfd, gate: Gate, context: &mut Context) -> Phase {
         let outcome = match gate.progress() {
-            Progress::Pending => return Phase::Forking { gate },
+            Progress::Pending => return Phase::Forking { init, gate },
             // The init never reaps the task, so the pid cannot be reused while the init lives.
-            Progress::Forked(pid) => match (Pidfd::open(pid), &self.init) {
-                (Ok(Some(main)), Some(init)) if !init.wait_for_exit(Duration::ZERO) => {
+            Progress::Forked(pid) => match Pidfd::open(pid) {
+                Ok(Some(main)) if !init.wait_for_exit(Duration::ZERO) => {
                     return self.admit(pid, main, gate, context);
                 }
-                (Err(error), _) => Outcome::Hindered(error.to_string()),
-                (Ok(_), _) => Outcome::Hindered("its init was killed".into()),
+                Err(error) => Outcome::Hindered(error.to_string()),
+                Ok(_) => Outcome::Hindered("its init was killed".into()),
             },
             Progress::Passed => Outcome::Hindered("its init was killed".into()),
             Progress::Failed(cause, errno) => exit::start_failure(cause, errno),

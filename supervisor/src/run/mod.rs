@@ -21,7 +21,7 @@ use taskward_causes::Stop;
 use taskward_ebpf::{CauseRecords, CgroupLocation, Slots};
 use taskward_sys::cgroup::{Cgroup, Events, KILL_INTERVAL};
 use taskward_sys::controllers::Controllers;
-use taskward_sys::process::{Orphan, Pidfd};
+use taskward_sys::process::{self, Orphan, Pidfd};
 
 use crate::exit::{self, Evidence};
 use crate::logs::Logs;
@@ -48,7 +48,7 @@ pub struct Context {
     /// A warning for the agent's log. Only the latest is kept while no agent is connected.
     pub warning: Option<String>,
     /// The inits of removed runs that could not be reaped yet.
-    pub unreaped: Vec<Pidfd>,
+    pub unreaped: Vec<u32>,
 }
 
 impl Context {
@@ -63,6 +63,7 @@ pub enum Phase {
     Reserved,
     /// The init of its sandbox has yet to fork the main process.
     Forking {
+        init: Pidfd,
         gate: Gate,
     },
     Launching {
@@ -104,8 +105,8 @@ pub struct Run {
     pub cgroup_id: Option<u64>,
     pub record: Record,
     pub phase: Phase,
-    /// The init of its sandbox, if that is our child.
-    pub init: Option<Pidfd>,
+    /// The pid of its sandbox's init, if that is our child. It cannot be reused before we reap it.
+    pub init: Option<u32>,
 }
 
 impl Run {
@@ -160,7 +161,9 @@ impl Run {
 
     pub fn interest(&self) -> Option<(BorrowedFd<'_>, EventFlags)> {
         match &self.phase {
-            Phase::Forking { gate } | Phase::Launching { gate, .. } => Some((gate.as_fd(), EventFlags::IN)),
+            Phase::Forking { gate, .. } | Phase::Launching { gate, .. } => {
+                Some((gate.as_fd(), EventFlags::IN))
+            }
             Phase::Failing { main, .. } | Phase::Running { main } => Some((main.as_fd(), EventFlags::IN)),
             Phase::Reaping { main, .. } => Some((main.as_fd(), EventFlags::HUP)),
             Phase::Opaque { events } => Some((events.as_fd(), EventFlags::PRI)),
@@ -260,7 +263,7 @@ impl Run {
     fn next(&mut self, phase: Phase, now: Duration, context: &mut Context) -> Phase {
         let dead = |main: &Pidfd| main.wait_for_exit(Duration::ZERO);
         match phase {
-            Phase::Forking { gate } => self.await_fork(gate, context),
+            Phase::Forking { init, gate } => self.await_fork(init, gate, context),
             Phase::Launching { main, gate } => match gate.progress() {
                 Progress::Pending | Progress::Forked(_) => Phase::Launching { main, gate },
                 Progress::Passed => {
@@ -341,7 +344,7 @@ impl Run {
             context.logs.abandon_relay(&self.id);
         }
         context.unreaped.extend(self.init.take());
-        context.unreaped.retain(|init| init.reap().is_none());
+        context.unreaped.retain(|&init| !process::try_reap(init));
         if self.cgroup_id.is_some() {
             context.tolerate(context.controllers.remove(&self.cgroup));
         }

@@ -180,7 +180,7 @@ impl Gate {
                 Some("the task's user must be allowed to execute it, on a filesystem without `noexec`".into())
             }
             libc::EROFS if step == Step::Mount as u8 => {
-                Some("within a read-only volume the destination must exist".into())
+                Some("within a read-only volume, `/dev` or `/sys` the destination must exist".into())
             }
             _ => None,
         };

@@ -4,7 +4,7 @@
 //!
 //! | Module | Side |
 //! |---|---|
-//! | `clone` | the fork |
+//! | `clone`, `spawner` | the fork, and the threads that make it |
 //! | `gate` | what the two say to each other |
 //! | `plan` | the child, from the fork to its program |
 //! | `sandbox` | the child's own root |
@@ -12,11 +12,13 @@
 //! | `filter` | the child's system calls |
 
 mod clone;
+
 mod filter;
 mod gate;
 mod plan;
 mod privileges;
 mod sandbox;
+mod spawner;
 
 use std::ffi::CString;
 use std::io;
@@ -26,10 +28,10 @@ use std::path::{Path, PathBuf};
 
 use taskward_sys::cgroup::Cgroup;
 use taskward_sys::process::Pidfd;
-use taskward_sys::{On, Result};
+use taskward_sys::{On, Result, empty_namespace};
 
 pub use self::gate::{Gate, Progress};
-use self::plan::Plan;
+use self::plan::{Inherited, Plan};
 use crate::protocol::Launch;
 
 /// What the child gets as its standard input, output and error.
@@ -62,8 +64,11 @@ pub struct Child {
 pub fn fork(launch: &Launch, streams: Streams<'_>, place: Destination<'_>) -> Result<Child> {
     let cgroup = place.cgroup;
     let (gate, childs_end) = Gate::new(launch).on("create the gate for", cgroup.path())?;
-    let mut plan = Plan::new(launch, streams, place).on("start", &launch.program)?;
-    let (pid, pidfd) = clone::fork(&mut plan, childs_end.as_fd(), cgroup)?;
+    let is_new_sandbox = launch.sandbox.is_some() && place.beside.is_none();
+    let empty_namespace = is_new_sandbox.then(empty_namespace::get).transpose()?;
+    let make_plan = || Plan::new(launch, streams, place).on("start", &launch.program);
+    let (pid, pidfd) =
+        clone::fork(make_plan, Inherited { gate: childs_end.as_fd(), empty_namespace }, cgroup)?;
     Ok(Child { pid, pidfd, gate })
 }
 

@@ -1,7 +1,7 @@
 //! The child, from the fork to its program.
 //!
-//! It is a copy of a threaded process, in which another thread may hold any lock. So it must not
-//! allocate, and all that it needs is made beforehand.
+//! It is a copy of a threaded process, in which another thread may hold any lock, or it even shares that process's
+//! memory. So it must not allocate, and all that it needs is made beforehand.
 
 use std::convert::Infallible;
 use std::ffi::{CStr, CString, c_char, c_int};
@@ -15,7 +15,6 @@ use rustix::pipe::{PipeFlags, pipe_with};
 use rustix::process::{Resource, Rlimit};
 use rustix::thread::{LinkNameSpaceType, ThreadNameSpaceType};
 use taskward_sys::limits;
-use taskward_sys::process::Pidfd;
 
 use super::gate::{During, ENV_WILL_FAIL, Failure, Step, checked};
 use super::privileges::{self, Account};
@@ -27,6 +26,16 @@ use crate::protocol::Launch;
 const INIT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/init"));
 /// Where the child keeps its end of the gate.
 const GATE: c_int = 3;
+/// Where the init of a new sandbox keeps the empty mount namespace.
+const EMPTY_NAMESPACE: c_int = 4;
+
+/// The descriptors that every way to fork must pass on.
+#[derive(Clone, Copy)]
+pub struct Inherited<'a> {
+    pub gate: BorrowedFd<'a>,
+    /// Set for a new sandbox.
+    pub empty_namespace: Option<BorrowedFd<'a>>,
+}
 
 /// A null-terminated array of C strings.
 struct Strings {
@@ -65,7 +74,7 @@ impl Head {
     }
 }
 
-pub struct Plan<'a> {
+pub struct Plan {
     program: CString,
     /// If this is not empty, the program is the first of these paths that is a file.
     candidates: Vec<CString>,
@@ -84,14 +93,14 @@ pub struct Plan<'a> {
     network: Option<CString>,
     /// Set for a new sandbox.
     root: Option<Root>,
-    /// Set to share the sandbox of this process.
-    beside: Option<&'a Pidfd>,
+    /// The pidfd of a process whose sandbox the child shares.
+    beside: Option<c_int>,
     /// Set for any sandbox, new or shared.
     capabilities: Option<u64>,
 }
 
-impl<'a> Plan<'a> {
-    pub fn new(launch: &Launch, streams: Streams<'_>, place: Destination<'a>) -> io::Result<Self> {
+impl Plan {
+    pub fn new(launch: &Launch, streams: Streams<'_>, place: Destination<'_>) -> io::Result<Self> {
         let (descriptors, paths) = match streams {
             Streams::Outputs([stdout, stderr]) => {
                 (Vec::new(), vec![c"/dev/null".into(), c_path(stdout)?, c_path(stderr)?])
@@ -117,7 +126,7 @@ impl<'a> Plan<'a> {
             twins: place.twins.iter().map(|path| c_path(path)).collect::<io::Result<_>>()?,
             network: launch.network.as_deref().map(c_path).transpose()?,
             root: launch.sandbox.as_ref().filter(|_| place.beside.is_none()).map(Root::new).transpose()?,
-            beside: place.beside,
+            beside: place.beside.map(|process| process.as_fd().as_raw_fd()),
             capabilities: launch.sandbox.as_ref().map(|sandbox| sandbox.capabilities),
         })
     }
@@ -132,14 +141,22 @@ impl<'a> Plan<'a> {
         !self.descriptors.is_empty() || self.beside.is_some()
     }
 
-    pub fn run(&self, gate: BorrowedFd<'_>) -> ! {
+    /// Whether the child stays root. One that becomes another user must not have our memory, even for a moment.
+    #[cfg(target_arch = "x86_64")]
+    pub fn may_share_memory(&self) -> bool {
+        self.account.is_none() && self.capabilities.is_none()
+    }
+
+    pub fn run(&self, Inherited { gate, empty_namespace }: Inherited<'_>) -> ! {
         // Join the namespaces now, while the descriptor that refers to them is still open.
         let kinds = ThreadNameSpaceType::MOUNT
             | ThreadNameSpaceType::INTER_PROCESS_COMMUNICATION
             | ThreadNameSpaceType::NETWORK;
         let placed = self.join_twins().and_then(|()| match self.beside {
             Some(process) => {
-                rustix::thread::move_into_thread_name_spaces(process.as_fd(), kinds).during(Step::Namespaces)
+                // SAFETY: whoever made the plan keeps it open until the fork has returned.
+                let process = unsafe { BorrowedFd::borrow_raw(process) };
+                rustix::thread::move_into_thread_name_spaces(process, kinds).during(Step::Namespaces)
             }
             None => Ok(()),
         });
@@ -149,11 +166,16 @@ impl<'a> Plan<'a> {
             for (target, &fd) in (0..).zip(&self.descriptors) {
                 libc::dup2(fd, target);
             }
-            // Close the other descriptors before waiting, or the child would keep its own gate open after the
-            // supervisor died.
+            // The namespace is copied first, since it may have the number that the gate is to get.
+            let namespace =
+                empty_namespace.map(|it| libc::fcntl(it.as_raw_fd(), libc::F_DUPFD, EMPTY_NAMESPACE + 1));
             libc::dup2(gate.as_raw_fd(), GATE);
             libc::fcntl(GATE, libc::F_SETFD, libc::FD_CLOEXEC);
-            libc::syscall(libc::SYS_close_range, GATE + 1, u32::MAX, 0);
+            let last =
+                namespace.map_or(GATE, |copy| libc::dup3(copy, EMPTY_NAMESPACE, libc::O_CLOEXEC).max(GATE));
+            // Close the other descriptors before waiting, or the child would keep its own gate open after the
+            // supervisor died.
+            libc::syscall(libc::SYS_close_range, last + 1, u32::MAX, 0);
         }
         let mut head = Head { message: [0; 4 + program::HEAD_BYTES], length: 0 };
         let Err(failure) = self.start(placed, &mut head);
@@ -173,17 +195,18 @@ impl<'a> Plan<'a> {
             entered.and_then(|()| self.settle())?;
             return self.exec(head);
         };
-        entered?;
-        let init = self.fork_task()?;
-        send(&[1]);
-        await_gate();
-        self.settle()?;
-        root.enter()?;
+        entered.and_then(|()| self.settle())?;
+        // SAFETY: `run` has put it there, and nothing closes it before the exec.
+        root.enter(unsafe { BorrowedFd::borrow_raw(EMPTY_NAMESPACE) })?;
         // Reopen the sandbox's `/dev/null`: through the host's, the task could change that device's owner and mode.
         let null = rustix::fs::open(c"/dev/null", OFlags::RDWR | OFlags::CLOEXEC, Mode::empty())
             .during(Step::Descriptors)?;
         // SAFETY: it takes numbers, and no Rust value owns descriptor 0.
         checked(unsafe { libc::dup2(null.as_raw_fd(), 0) }).during(Step::Descriptors)?;
+        let init = self.fork_task()?;
+        send(&[1]);
+        await_gate();
+        let _ = rustix::process::setsid();
         // Until its exec the init holds a copy of the supervisor's memory.
         match rustix::io::read(&init, &mut [0][..]) {
             Ok(0) => self.exec(head),
@@ -202,10 +225,6 @@ impl<'a> Plan<'a> {
 
     /// Forks the task, and returns in it with a pipe that closes without data once its parent has become the init.
     fn fork_task(&self) -> Result<OwnedFd, Failure> {
-        // SAFETY: this process has one thread, so no other loses anything.
-        checked(unsafe { libc::unshare(libc::CLONE_NEWNS | libc::CLONE_NEWIPC) }).during(Step::Namespaces)?;
-        // A working directory that is the old root moves to the new one with it.
-        rustix::process::chdir(c"/").during(Step::Init)?;
         let (ready, not_ready) = pipe_with(PipeFlags::CLOEXEC).during(Step::Init)?;
         let program = load_init().during(Step::Init)?;
         // SAFETY: a fork with no flags and no new stack. libc's own would take its locks.

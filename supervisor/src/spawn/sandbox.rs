@@ -6,14 +6,15 @@
 use std::cell::Cell;
 use std::ffi::{CStr, CString};
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{BorrowedFd, OwnedFd};
 
 use rustix::fs::{CWD, FileType, Mode, OFlags, ResolveFlags, makedev};
 use rustix::io::{Errno, Result};
 use rustix::mount::{
-    MountAttrFlags, MountFlags, MountPropagationFlags, MoveMountFlags, UnmountFlags, mount, mount_bind,
-    mount_remount,
+    MountAttrFlags, MountFlags, MountPropagationFlags, MoveMountFlags, mount, mount_bind, mount_remount,
 };
+use rustix::thread::UnshareFlags;
+use taskward_sys::empty_namespace::{CLOSED, enter_copy};
 use taskward_sys::mount::copy_tree;
 
 use super::c_path;
@@ -78,20 +79,19 @@ impl Root {
         })
     }
 
-    /// Enters the new root. The init shares the mount namespace, so its root changes with ours.
-    pub fn enter(&self) -> std::result::Result<(), Failure> {
+    /// Leaves the host's mount namespace for a copy of the empty one, and enters the new root there.
+    pub fn enter(&self, empty_namespace: BorrowedFd<'_>) -> std::result::Result<(), Failure> {
         let each = |act: fn(&Graft) -> Result<()>| {
             let mut binds = self.binds.iter().enumerate();
             binds.try_for_each(|(index, bind)| act(bind).map_err(|errno| Failure::of_mount(index, errno)))
         };
-        // From here on, nothing that we mount reaches the host.
-        rustix::mount::mount_change(c"/", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC)
-            .during(Step::Root)?;
         let root = take(&self.directory, HARMLESS, MountPropagationFlags::PRIVATE).during(Step::Root)?;
         each(Graft::take)?;
+        enter_copy(empty_namespace).during(Step::Namespaces)?;
+        // SAFETY: this process has one thread, so no other loses anything.
+        unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWIPC) }.during(Step::Namespaces)?;
         let kernels = kernel_filesystems(self.has_kvm).during(Step::Root)?;
-
-        pivot(&root).during(Step::Root)?;
+        change_root(&root).during(Step::Root)?;
         kernels.iter().try_for_each(|(target, tree)| attach(tree, target)).during(Step::Root)?;
         each(Graft::attach)
     }
@@ -154,25 +154,23 @@ fn attach(tree: &OwnedFd, target: &CStr) -> Result<()> {
     rustix::mount::move_mount(tree, c"", CWD, target, flags)
 }
 
-/// Pivots by stacking the old root on the new one and unmounting it, which needs no directory in the new root.
-fn pivot(root: &OwnedFd) -> Result<()> {
-    // The new root must be attached somewhere, and this directory is certain to exist.
-    attach(root, c"/proc")?;
+/// Mounts the new root over the namespace's own, so that `..` leads nowhere, as after `pivot_root`. That call would
+/// take time for every process on the machine.
+fn change_root(root: &OwnedFd) -> Result<()> {
+    attach(root, c"/")?;
     rustix::process::fchdir(root)?;
-    rustix::process::pivot_root(c".", c".")?;
-    rustix::mount::unmount(c".", UnmountFlags::DETACH)?;
-    rustix::process::chdir(c"/")
+    rustix::process::chroot(c".")
 }
 
 fn hide(path: &CStr) -> Result<()> {
-    match mount(c"tmpfs", path, c"tmpfs", INERT | MountFlags::RDONLY, c"mode=0") {
+    match mount_bind(CLOSED, path) {
         Err(Errno::NOTDIR) => mount_bind(c"/dev/null", path),
         Err(Errno::NOENT) => Ok(()),
         other => other,
     }
 }
 
-/// Mounts a new `/dev`, `/sys` and `/proc` over the host's, and returns detached copies of them.
+/// Mounts a new `/dev`, `/sys` and `/proc`, and returns handles by which they can be moved.
 fn kernel_filesystems(has_kvm: bool) -> Result<[(&'static CStr, OwnedFd); 3]> {
     mount(c"tmpfs", c"/dev", c"tmpfs", MountFlags::NOSUID | MountFlags::NOEXEC, c"mode=755,size=64k")?;
     for (path, major, minor) in DEVICES.into_iter().chain(has_kvm.then_some(KVM)) {
@@ -195,8 +193,6 @@ fn kernel_filesystems(has_kvm: bool) -> Result<[(&'static CStr, OwnedFd); 3]> {
         c"",
     )?;
 
-    // The kernel refuses to mount a filesystem on itself, which sysfs is within one network namespace.
-    mount(c"tmpfs", c"/sys", c"tmpfs", INERT, None)?;
     mount(c"sysfs", c"/sys", c"sysfs", INERT | MountFlags::RDONLY, None)?;
     mount(c"proc", c"/proc", c"proc", INERT, None)?;
     for path in READ_ONLY {
@@ -207,7 +203,7 @@ fn kernel_filesystems(has_kvm: bool) -> Result<[(&'static CStr, OwnedFd); 3]> {
         }
     }
     HIDDEN.into_iter().try_for_each(hide)?;
-    let copy =
-        |path| take(path, MountAttrFlags::empty(), MountPropagationFlags::PRIVATE).map(|tree| (path, tree));
-    Ok([copy(c"/dev")?, copy(c"/sys")?, copy(c"/proc")?])
+    let open =
+        |path| rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).map(|tree| (path, tree));
+    Ok([open(c"/dev")?, open(c"/sys")?, open(c"/proc")?])
 }

@@ -5,6 +5,7 @@ pub mod children;
 pub mod clock;
 pub mod confined;
 pub mod controllers;
+pub mod empty_namespace;
 mod error;
 pub mod limits;
 pub mod lock;

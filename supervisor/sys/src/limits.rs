@@ -10,13 +10,20 @@ pub fn inherited_open_files() -> Rlimit {
     *INHERITED.get_or_init(|| getrlimit(Resource::Nofile))
 }
 
-/// How many tasks the hard limit has room for. `None` if there is no limit.
+/// What the supervisor holds for a task: two pipes and a pidfd.
+pub const FOR_EACH_TASK: u64 = 3;
+
+/// How many log files the supervisor may keep open. It opens any other for each write.
+pub fn room_for_log_files() -> u64 {
+    inherited_open_files().maximum.map_or(u64::MAX, |limit| limit / 16)
+}
+
+/// How many descriptors the hard limit leaves for tasks. `None` if there is no limit.
 pub fn room_for_tasks() -> Option<u64> {
-    // The supervisor needs two pipes, two log files, the task's pidfd, and its init's pidfd or container's socket.
-    const FOR_EACH_TASK: u64 = 6;
+    let limit = inherited_open_files().maximum?;
     // Descriptors set aside for starts, stops and rotations that are in progress.
-    const RESERVE: u64 = 128;
-    Some(inherited_open_files().maximum?.saturating_sub(RESERVE) / FOR_EACH_TASK)
+    let reserve = (limit / 16).max(128);
+    Some(limit.saturating_sub(reserve + room_for_log_files()))
 }
 
 pub fn raise_open_files() {

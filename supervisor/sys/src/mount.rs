@@ -22,7 +22,11 @@ pub struct Mount {
 pub fn table() -> Result<Vec<Mount>> {
     const PATH: &str = "/proc/self/mounts";
     let text = std::fs::read(PATH).on("read", PATH)?;
-    Ok(text.split(|&byte| byte == b'\n').filter_map(parse_line).collect())
+    Ok(parse(&text))
+}
+
+pub(crate) fn parse(table: &[u8]) -> Vec<Mount> {
+    table.split(|&byte| byte == b'\n').filter_map(parse_line).collect()
 }
 
 fn parse_line(line: &[u8]) -> Option<Mount> {

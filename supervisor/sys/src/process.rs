@@ -46,6 +46,18 @@ pub fn command(pid: u32) -> Option<String> {
     Some(String::from_utf8_lossy(name.strip_suffix(b"\n")?).into_owned())
 }
 
+/// Has the calling thread wait for a free processor when it is woken, and not interrupt the thread that woke it.
+pub fn stay_in_background() {
+    // SAFETY: the kernel only reads the parameter. If it refuses, the thread is scheduled as before.
+    unsafe { libc::sched_setscheduler(0, libc::SCHED_BATCH, &libc::sched_param { sched_priority: 0 }) };
+}
+
+/// Reaps a child if it has exited. Returns whether it is gone.
+pub fn try_reap(pid: u32) -> bool {
+    let wait = |pid| waitid(WaitId::Pid(pid), WaitIdOptions::EXITED | WaitIdOptions::NOHANG);
+    !matches!(Pid::from_raw(pid.cast_signed()).map(wait), Some(Ok(None)))
+}
+
 /// Readable once every thread of the process has exited.
 #[derive(Debug)]
 pub struct Pidfd(OwnedFd);

@@ -183,7 +183,10 @@ pub fn descriptors(node: &Node) -> [Vec<String>; 3] {
         let directory = format!("/proc/{}/fd", process.pid);
         let links =
             names(&directory).into_iter().flat_map(|fd| std::fs::read_link(format!("{directory}/{fd}")));
-        links.map(|link| link.display().to_string()).collect()
+        let mut links: Vec<_> = links.map(|link| link.display().to_string()).collect();
+        // The empty mount namespace is made for the first sandbox, and kept.
+        links.iter().position(|link| link.starts_with("mnt:")).map(|at| links.remove(at));
+        links
     })
 }
 

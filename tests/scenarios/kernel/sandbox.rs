@@ -190,3 +190,25 @@ fn a_task_has_no_hold_on_the_hosts_null_device_our_program_or_its_cgroup() {
         );
     }
 }
+
+#[test]
+fn a_root_task_that_climbs_out_of_a_chroot_gets_no_further_than_its_own_root() {
+    let node = need!(Node::start("client {\noptions { \"user.denylist\" = \"daemon\" }\n}"));
+    let task =
+        Task::workload(&["climb", "sh ls -d /secrets"]).on(Driver::Exec, &node).with("user = \"root\"");
+
+    assert_eq!(node.output_of(Job::batch("climb", task)), "/secrets\n");
+}
+
+#[test]
+fn a_volume_cannot_take_the_place_of_the_root() {
+    let node = need!(Node::start(""));
+    let job = |destination: &str| {
+        let mount = format!("volume_mount {{\nvolume = \"shared\"\ndestination = {destination:?}\n}}");
+        Job::batch("work", Task::shell("true").by(Driver::Exec).with(&mount))
+    };
+    assert_mentions!(node.cli(&["validate", &node.job_file(job("/"))]).text(), "in place of the task's root");
+
+    node.submit(job("/local/.."));
+    assert_mentions!(node.await_event("work", "Driver Failure").display_message, "place of the task's root");
+}

@@ -107,6 +107,7 @@ async fn locally(lookups: &Lookups, query: &Query, namespace: &str, seen: Seen) 
         }
         let _ = match query {
             Query::Variable { .. } | Query::Variables { .. } => variables.changed().await,
+            Query::NomadService { name, .. } => lookups.services.watch(name).changed().await,
             _ => catalog.changed().await,
         };
     }

@@ -5,6 +5,7 @@ use std::fs::{self, File};
 use std::net::{IpAddr, SocketAddrV4};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::sync::Mutex;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -235,13 +236,20 @@ impl Attachment {
 
     /// Runs the plugins. The record is saved first, so that every rule can be found again for cleanup.
     pub fn make(mut self, directory: &Path, lock: &File) -> Result<Option<IpAddr>> {
+        // Plugins look for a chain or rule that all groups share, then make it. Two at once fail, or make it twice.
+        static MAKING_RULES: Mutex<()> = Mutex::new(());
+        let mut turn = None;
         for index in 0..self.chain.len() {
+            if index == 1 {
+                turn = Some(MAKING_RULES.lock());
+            }
             self.save(directory)?;
             let result = self.call("ADD", &self.chain[index], lock)?;
             // The loopback plugin's result is of no use to the later plugins.
             self.result = Some(result).filter(|_| index > 0);
         }
         self.admit(lock)?;
+        drop(turn);
         if self.joins_bridge() {
             // If this fails, the next check of the rules saves them.
             let _ = read_firewall().and_then(|firewall| self.save_rules_if_whole(directory, &firewall));

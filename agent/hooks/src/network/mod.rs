@@ -46,8 +46,9 @@ const AT_ONCE: usize = 4;
 /// Setup and cleanup have separate permits, so that no start waits for a cleanup.
 static BUILDING: Semaphore = Semaphore::const_new(AT_ONCE);
 static DISMANTLING: Semaphore = Semaphore::const_new(AT_ONCE);
-/// Plugins look for a chain or rule that all groups share, then make it. Two at once fail, or make it twice.
-static JOINING: Semaphore = Semaphore::const_new(1);
+/// Only one group at a time makes rules. Meanwhile another makes its namespace, or saves its rules.
+const JOINING_AT_ONCE: u32 = 2;
+static JOINING: Semaphore = Semaphore::const_new(JOINING_AT_ONCE as usize);
 /// Long enough for thousands of groups to join the bridge.
 const TIMEOUT: Duration = Duration::from_mins(15);
 /// Shorter waits are not reported as task events.

@@ -17,7 +17,7 @@ use taskward_supervisor::layout::Layout;
 
 use super::cni::{self, Attachment};
 use super::rules::Rule;
-use super::{JOINING, Networks, flows, lock};
+use super::{JOINING, JOINING_AT_ONCE, Networks, flows, lock};
 
 /// The legacy iptables sends no notice of changes, so the rules are polled.
 const INTERVAL: Duration = Duration::from_secs(3);
@@ -99,7 +99,7 @@ async fn repair(networks: &Networks, layout: &Layout, damaged: &[AllocId]) -> Re
     if ids.is_empty() {
         return Ok(ids);
     }
-    let (held, layout) = ((locks, JOINING.acquire().await?), layout.clone());
+    let (held, layout) = ((locks, JOINING.acquire_many(JOINING_AT_ONCE).await?), layout.clone());
     aside(move || (restore(&layout, ids), held).0).await?
 }
 

@@ -11,9 +11,9 @@ pub mod node;
 pub mod nomad;
 mod probe;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::net::{IpAddr, SocketAddr};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use serde_json::json;
 use taskward_model::environment::Environment;
@@ -32,8 +32,10 @@ use crate::clients::Clients;
 pub struct Services {
     pub(crate) host: Arc<Host>,
     clients: Arc<Clients>,
-    /// Only `alloc_hooks` writes it.
+    /// Only [`Services::set`] writes it.
     pub catalog: watch::Sender<Catalog>,
+    /// For each name that a template watches, so that a change wakes only the watches of that service.
+    watched: Mutex<HashMap<String, watch::Sender<()>>>,
     consul_outcomes: watch::Sender<consul::CheckOutcomes>,
     consul_trouble: watch::Sender<Option<consul::Trouble>>,
 }
@@ -44,9 +46,39 @@ impl Services {
             host,
             clients,
             catalog: Default::default(),
+            watched: Default::default(),
             consul_outcomes: Default::default(),
             consul_trouble: Default::default(),
         }
+    }
+
+    /// Replaces the allocation's services in the catalog.
+    pub(crate) fn set(&self, alloc: AllocId, registrations: &[Arc<Registration>]) {
+        self.catalog.send_if_modified(|catalog| {
+            let before = match registrations {
+                [] => catalog.remove(&alloc),
+                _ => catalog.insert(alloc, registrations.to_vec()),
+            };
+            let (before, watched) = (before.unwrap_or_default(), self.watched());
+            let is_changed = before != registrations;
+            for registration in before.iter().chain(registrations).filter(|_| is_changed) {
+                watched.get(&registration.service.name).inspect(|watch| watch.send_replace(()));
+            }
+            is_changed
+        });
+    }
+
+    /// Changes whenever an instance of the service does.
+    pub(crate) fn watch(&self, name: &str) -> watch::Receiver<()> {
+        let mut watched = self.watched();
+        if !watched.contains_key(name) {
+            watched.retain(|_, watch| !watch.is_closed());
+        }
+        watched.entry(name.to_owned()).or_default().subscribe()
+    }
+
+    fn watched(&self) -> MutexGuard<'_, HashMap<String, watch::Sender<()>>> {
+        self.watched.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// What keeps one of the allocation's services out of Consul.

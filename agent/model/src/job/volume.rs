@@ -132,6 +132,9 @@ pub(super) fn mounts(
         }
         let destination =
             mount.at("Destination").text().or_else(|| mount.invalid("this mount has no `destination`"));
+        if destination.as_deref() == Some("/") && driver.is_sandboxed() {
+            refuse(mount, "a volume in place of the task's root");
+        }
         VolumeMount {
             volume,
             destination: destination.unwrap_or_default(),

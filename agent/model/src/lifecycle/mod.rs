@@ -143,6 +143,8 @@ pub enum RunStatus {
     Running(Process),
     /// The main process is gone, and the cgroup is not empty yet.
     Emptying(Finish),
+    /// The main process is gone, and its driver can add nothing to this exit. The driver is not done with the run yet.
+    Died(Finish),
     Ended(Finish),
 }
 

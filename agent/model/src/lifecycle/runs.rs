@@ -31,7 +31,7 @@ impl Stepper<'_> {
                     Some(Effect::Acknowledge { task, run, durable: self.ends_on_success() })
                 }
                 RunStatus::Starting | RunStatus::Running(_) => Some(Effect::Kill { task, run }),
-                RunStatus::Absent | RunStatus::Emptying(_) => None,
+                RunStatus::Absent | RunStatus::Emptying(_) | RunStatus::Died(_) => None,
             });
             return;
         }
@@ -40,6 +40,10 @@ impl Stepper<'_> {
             RunStatus::Starting => {}
             RunStatus::Running(process) => self.started(process),
             RunStatus::Emptying(finish) => self.main_is_gone(finish),
+            RunStatus::Died(finish) => {
+                self.main_is_gone(finish);
+                self.explain_early();
+            }
             RunStatus::Ended(finish) => {
                 self.main_is_gone(finish);
                 self.emptied();
@@ -111,6 +115,8 @@ impl Stepper<'_> {
             is_forced,
             findings: None,
             is_investigated: false,
+            is_early: false,
+            is_announced: false,
             is_of_earlier_boot: false,
         };
         self.enter(Phase::Ending(Box::new(ending)));
@@ -149,13 +155,32 @@ impl Stepper<'_> {
             Outcome::Hindered(_) => !is_our_doing,
             Outcome::Failed(_) | Outcome::NeverRan => false,
         };
-        if !ending.emptied && may_change && says_more && is_news(&ending.finish) {
+        if !ending.emptied && !ending.is_announced && may_change && says_more && is_news(&ending.finish) {
             ending.finish = finish;
             self.save();
         }
     }
 
+    /// A driver's daemon may take long to clean up, and a death is shown without waiting for that.
+    fn explain_early(&mut self) {
+        if let Phase::Ending(ending) = &mut self.state.phase
+            && !ending.stopped
+            && !ending.is_announced
+            && (ending.is_early || !ending.emptied)
+        {
+            ending.is_early = true;
+            self.explain();
+        }
+    }
+
     fn emptied(&mut self) {
+        let Phase::Ending(ending) = &mut self.state.phase else { return };
+        (ending.emptied, ending.is_early) = (true, false);
+        if ending.is_announced { self.conclude(false) } else { self.explain() }
+    }
+
+    /// Finds the causes of the exit, and then concludes the run.
+    fn explain(&mut self) {
         let Phase::Ending(ending) = &self.state.phase else { return };
         let is_new = ending.findings.is_none();
         let findings = ending
@@ -237,39 +262,23 @@ impl Stepper<'_> {
         if !ending.emptied {
             return;
         }
-        let Ending { finish, stopped, likely_cause, findings, .. } = (**ending).clone();
+        let (finish, stopped, ending) = (ending.finish.clone(), ending.stopped, (**ending).clone());
         let done =
             matches!(&finish.outcome, Outcome::Exited(exit) if exit.is_success() && self.ends_on_success());
         let unexpected = !stopped && !done;
+        if !ending.is_announced {
+            self.announce_end(ending, unexpected);
+        }
+        if let Phase::Ending(ending) = &mut self.state.phase
+            && ending.is_early
+            && !superseded
+        {
+            (ending.emptied, ending.is_investigated, ending.is_announced) = (false, false, true);
+            return self.save();
+        }
         let (task, run) = (self.name.clone(), self.state.run);
         self.effects.push(Effect::Acknowledge { task, run, durable: self.ends_on_success() });
         self.state.collisions.clear();
-
-        match &finish.outcome {
-            Outcome::Exited(exit) => {
-                if finish.log_gap {
-                    let text = "The task ended while no Taskward process held its pipes, so its last output may be lost";
-                    self.record_at(finish.time, EventKind::LogGap(text.into()));
-                }
-                let likely_cause = likely_cause.filter(|_| unexpected).map(Box::new);
-                let mut findings = findings.unwrap_or_default();
-                // A collision on the same port says more than the failed bind does.
-                let port = likely_cause.as_ref().map(|collision| collision.address.port());
-                findings.retain(
-                    |it| !matches!(it, Finding::FailedBind(bind, _) if Some(bind.address.port()) == port),
-                );
-                self.last_oom_kills(&finish);
-                let oom_killed = finish.oom_killed;
-                self.record_at(
-                    finish.time,
-                    EventKind::Terminated { exit: exit.clone(), likely_cause, oom_killed, findings },
-                );
-            }
-            Outcome::Failed(reason) | Outcome::Hindered(reason) => {
-                self.record(EventKind::DriverFailure(reason.clone()))
-            }
-            Outcome::NeverRan => {}
-        }
 
         match finish.outcome {
             _ if superseded => self.restart(Duration::ZERO, "an earlier agent decided so".into()),
@@ -296,6 +305,34 @@ impl Stepper<'_> {
             Outcome::Hindered(_) => self.apply_restart_policy(finish.time),
             Outcome::Exited(_) if unexpected => self.apply_restart_policy(finish.time),
             Outcome::Exited(_) => self.die(false, finish.time),
+        }
+    }
+
+    fn announce_end(&mut self, Ending { finish, likely_cause, findings, .. }: Ending, unexpected: bool) {
+        match &finish.outcome {
+            Outcome::Exited(exit) => {
+                if finish.log_gap {
+                    let text = "The task ended while no Taskward process held its pipes, so its last output may be lost";
+                    self.record_at(finish.time, EventKind::LogGap(text.into()));
+                }
+                let likely_cause = likely_cause.filter(|_| unexpected).map(Box::new);
+                let mut findings = findings.unwrap_or_default();
+                // A collision on the same port says more than the failed bind does.
+                let port = likely_cause.as_ref().map(|collision| collision.address.port());
+                findings.retain(
+                    |it| !matches!(it, Finding::FailedBind(bind, _) if Some(bind.address.port()) == port),
+                );
+                self.last_oom_kills(&finish);
+                let oom_killed = finish.oom_killed;
+                self.record_at(
+                    finish.time,
+                    EventKind::Terminated { exit: exit.clone(), likely_cause, oom_killed, findings },
+                );
+            }
+            Outcome::Failed(reason) | Outcome::Hindered(reason) => {
+                self.record(EventKind::DriverFailure(reason.clone()))
+            }
+            Outcome::NeverRan => {}
         }
     }
 

@@ -65,6 +65,12 @@ pub struct Ending {
     /// We wait for the answer to [`Effect::Investigate`], and then for the inspection.
     #[serde(default)]
     pub is_investigated: bool,
+    /// The exit is being explained before its driver is done, so nothing may follow from it yet.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_early: bool,
+    /// The exit has had its event.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_announced: bool,
     /// The run began before the machine was restarted.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_of_earlier_boot: bool,

@@ -258,3 +258,19 @@ fn the_wait_for_a_predecessor_does_not_count_against_health() {
     assert_eq!(rig.step(Input::Tick), [Effect::Prepare]);
     assert_eq!(rig.alloc.state.health, super::Health::Undecided(rig.world.now.instant));
 }
+
+#[test]
+fn a_death_is_shown_at_once_and_nothing_follows_it_until_its_driver_is_done() {
+    let RunStatus::Ended(finish) = exited(3) else { unreachable!() };
+    let mut rig = Rig::starting("service");
+    assert_eq!(rig.report(1, RunStatus::Died(finish.clone())), [Effect::Inspect]);
+    assert_eq!(rig.step(Input::Inspected), []);
+    assert_eq!(rig.events(), ["Started", "Terminated"]);
+
+    rig.pass(60);
+    assert_eq!(rig.report(1, RunStatus::Died(finish)), []);
+    assert_eq!(rig.events(), ["Started", "Terminated"]);
+
+    assert_eq!(rig.report(1, exited(3)), [Effect::Acknowledge { task: main(), run: 1, durable: false }]);
+    assert_eq!(rig.events(), ["Started", "Terminated", "Restarting"]);
+}

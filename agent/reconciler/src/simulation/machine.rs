@@ -145,7 +145,8 @@ impl Sim {
             let driver_knows = self.driver.note_exit(self.machine.boot, run, exit, self.now().wall);
             self.note_exit(run, (is_seen || driver_knows).then_some(exit), unprompted);
             let unknown = || Outcome::Unknown("nobody saw it".into());
-            self.end(run, if is_seen { Outcome::Exited(exit, Witness::Wait) } else { unknown() });
+            let witness = if self.machine.has_bpf { Witness::Slot } else { Witness::Wait };
+            self.end(run, if is_seen { Outcome::Exited(exit, witness) } else { unknown() });
         }
     }
 

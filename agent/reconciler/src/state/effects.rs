@@ -103,7 +103,13 @@ impl Reconciler {
                 } else {
                     self.step(id, Input::Prepared(result));
                 }
-                self.collector.look_soon(self.clock.now().instant);
+                // Collection has waited for this directory, or for it to take a sticky disk.
+                if self
+                    .alloc(id)
+                    .is_some_and(|alloc| alloc.has_ended() || alloc.group().is_some_and(|group| group.sticky))
+                {
+                    self.collector.look_soon(self.clock.now().instant);
+                }
             }
             Done::RunPrepared(run, prepared) => self.on_run_prepared(run, prepared),
             Done::ExternalStarted(run, result) => self.on_external_started(run, result),

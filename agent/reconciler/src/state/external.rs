@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use taskward_model::ids::{AllocId, TaskName};
-use taskward_model::lifecycle::{Finish, Input, Phase, RunStatus};
+use taskward_model::lifecycle::{self, Exit, Finish, Input, Phase, RunStatus, Witness};
 use taskward_runtime::driver::{Boots, Detachment};
 use taskward_runtime::error::StartError;
 use taskward_runtime::naming;
@@ -45,6 +45,22 @@ impl ExternalRuns {
 impl Stage {
     fn is_starting(&self) -> bool {
         matches!(self, Self::Starting | Self::Started(_))
+    }
+}
+
+/// The status of a run whose driver has yet to conclude it.
+fn unconcluded(finish: Finish) -> RunStatus {
+    /// A driver may know why a program has failed as soon as this.
+    const BRIEF_NANOS: i64 = 1_000_000_000;
+    let has_lasted = finish.process.is_some_and(|process| finish.time - process.started > BRIEF_NANOS);
+    // Without an exit slot, only the driver may know of an OOM kill.
+    match finish.outcome {
+        lifecycle::Outcome::Exited(
+            Exit::Code(1.., Witness::Slot)
+            | Exit::Signal(_, Witness::Slot)
+            | Exit::OutOfMemory(Witness::Slot),
+        ) if has_lasted => RunStatus::Died(finish),
+        _ => RunStatus::Emptying(finish),
     }
 }
 
@@ -118,7 +134,11 @@ impl Reconciler {
         if status != RunStatus::Absent {
             self.ask_driver(run, ExternalAction::Track);
         }
-        let RunStatus::Ended(finish) = status else { return status };
+        let finish = match status {
+            RunStatus::Ended(finish) => finish,
+            RunStatus::Emptying(finish) => return unconcluded(finish),
+            other => return other,
+        };
         let state = self.alloc(id).and_then(|alloc| alloc.state.tasks.get(task));
         let is_current = state.is_some_and(|state| state.run == run.number && state.has_open_run());
         // The agent that saw the reboot may have died before it had asked the driver.
@@ -127,14 +147,14 @@ impl Reconciler {
         match self.external.stages.get(run) {
             Some(Stage::Concluded(finish)) => RunStatus::Ended(finish.clone()),
             _ if !is_current => RunStatus::Ended(finish),
-            Some(_) => RunStatus::Emptying(finish),
+            Some(_) => unconcluded(finish),
             None => {
                 let is_wanted = self.alloc(id).is_some_and(|alloc| !alloc.is_stopping());
                 self.external.unread.extend(is_of_earlier_boot.then(|| run.clone()));
                 let boots = if self.external.unread.contains(run) { Boots::Any } else { Boots::This };
                 self.external.stages.insert(run.clone(), Stage::Concluding);
                 self.ask_driver(run, ExternalAction::Conclude { finish: finish.clone(), boots, is_wanted });
-                RunStatus::Emptying(finish)
+                unconcluded(finish)
             }
         }
     }

@@ -50,7 +50,9 @@ use std::sync::Arc;
 
 use taskward_model::environment::Node;
 use taskward_model::ids::{AllocId, JobKey, TaskName};
+use taskward_model::job::Share;
 use taskward_model::lifecycle::{Alloc, Effect, Input, Stage, TaskState, World};
+use taskward_model::planner;
 use taskward_model::time::{Instant, Wall};
 use taskward_runtime::crashes::{Subject, attribute};
 use taskward_runtime::report::Report;
@@ -79,6 +81,8 @@ use crate::store::RecordId;
 
 struct Entry {
     alloc: Alloc,
+    /// The resources that it took when it last changed.
+    share: Share,
     modified: Wall,
     modify_index: u64,
     deadline: Option<Instant>,
@@ -179,7 +183,7 @@ impl Reconciler {
             self.deadlines.first().map(|(at, _)| *at),
             self.store.deadline(),
             self.ports.deadline(),
-            self.plans.due.values().copied().min(),
+            self.plans.deadline(),
             self.collector.deadline(),
             self.startup.deadline(),
         ];
@@ -233,8 +237,11 @@ impl Reconciler {
         let events = alloc.state.tasks.values().filter_map(|task| task.events.back());
         let modified = events.map(|event| event.time).max().unwrap_or(alloc.state.created);
         let (modify_index, (starts, untimed)) = (self.index(), Default::default());
+        let share = planner::share_of(&alloc);
+        self.plans.used = self.plans.used + share;
         let entry = Entry {
             alloc,
+            share,
             modified,
             modify_index,
             deadline: None,
@@ -293,8 +300,9 @@ impl Reconciler {
     /// Notes that an allocation has changed.
     fn touch(&mut self, id: AllocId) {
         self.raise_index();
-        self.plans.used = None;
         if let Some(entry) = self.allocs.get_mut(&id) {
+            let before = std::mem::replace(&mut entry.share, planner::share_of(&entry.alloc));
+            self.plans.used = self.plans.used - before + entry.share;
             self.index.send_modify(|index| entry.alloc.number_events(index));
             (entry.modified, entry.modify_index) = (self.clock.now().wall, *self.index.borrow());
         }

@@ -28,13 +28,30 @@ const SCHEDULE_POLL: Duration = Duration::from_secs(5);
 #[derive(Default)]
 pub struct Plans {
     /// When each job is to be planned again.
-    pub due: BTreeMap<JobKey, Instant>,
+    due: BTreeMap<JobKey, Instant>,
+    /// The same, in order of time.
+    queue: BTreeSet<(Instant, JobKey)>,
     /// Jobs that are waiting for resources.
     crowded_out: BTreeSet<JobKey>,
-    /// The cached total of the resources that live allocations use. A change to any allocation clears it.
-    pub used: Option<Share>,
+    /// The sum of every allocation's `share`.
+    pub used: Share,
     /// The periodic jobs whose next child is being read.
     launching: BTreeSet<JobKey>,
+}
+
+impl Plans {
+    pub fn deadline(&self) -> Option<Instant> {
+        self.queue.first().map(|(at, _)| *at)
+    }
+
+    pub fn is_due(&self, key: &JobKey) -> bool {
+        self.due.contains_key(key)
+    }
+
+    /// Returns when the job was due.
+    fn cancel(&mut self, key: &JobKey) -> Option<Instant> {
+        self.due.remove(key).inspect(|&at| _ = self.queue.remove(&(at, key.clone())))
+    }
 }
 
 impl Reconciler {
@@ -43,14 +60,15 @@ impl Reconciler {
     }
 
     fn plan_at(&mut self, key: &JobKey, at: Instant) {
-        let due = self.plans.due.entry(key.clone()).or_insert(at);
-        *due = at.min(*due);
+        let at = self.plans.cancel(key).map_or(at, |earlier| earlier.min(at));
+        self.plans.due.insert(key.clone(), at);
+        self.plans.queue.insert((at, key.clone()));
     }
 
     pub(super) fn plan_due(&mut self) {
         let now = self.clock.now().instant;
         let due: Vec<JobKey> =
-            self.plans.due.iter().filter(|(_, at)| **at <= now).map(|(key, _)| key.clone()).collect();
+            self.plans.queue.iter().take_while(|(at, _)| *at <= now).map(|(_, key)| key.clone()).collect();
         due.iter().for_each(|key| self.plan(key));
     }
 
@@ -67,11 +85,11 @@ impl Reconciler {
     }
 
     pub(super) fn plan(&mut self, key: &JobKey) {
-        self.plans.due.remove(key);
+        self.plans.cancel(key);
         if !self.jobs.get(key).is_some_and(JobEntry::is_planned_here) {
             return;
         }
-        let free = self.settings.resources.capacity - self.used();
+        let free = self.settings.resources.capacity - self.plans.used;
         let Some(job) = self.jobs.get(key) else { return };
         let (current, _attribution) =
             (Arc::clone(&job.current), attribute(Subject::new(key, job.record.version)));
@@ -158,16 +176,6 @@ impl Reconciler {
         self.launch_if_due(key);
     }
 
-    /// The resources in use. The total is cached, since many jobs that do not fit may be planned together.
-    fn used(&mut self) -> Share {
-        let used = self.plans.used.unwrap_or_else(|| self.count_used());
-        *self.plans.used.insert(used)
-    }
-
-    fn count_used(&self) -> Share {
-        self.allocs().fold(Share::default(), |sum, alloc| sum + planner::share_of(alloc))
-    }
-
     /// What submitting the job would do. This changes nothing.
     pub fn preview(&self, job: Job, source: &Value) -> Result<Preview, CommandError> {
         if self.settings.config.cluster().is_some() {
@@ -188,7 +196,7 @@ impl Reconciler {
             promoted: &BTreeSet::new(),
             allocs,
             facts: &self.node.facts,
-            free: self.settings.resources.capacity - self.count_used(),
+            free: self.settings.resources.capacity - self.plans.used,
             now: self.clock.now().instant,
             able_since: self.able_since(),
         }))
@@ -260,7 +268,7 @@ impl Reconciler {
         let waits = job.holds.keys().any(|(_, hold)| !matches!(hold, Hold::NotRescheduled(_)));
         job.allocs.iter().any(|&id| !self.has_ended(id))
             || (!job.record.stopped
-                && (job.current.job.is_template() || waits || self.plans.due.contains_key(&job.record.key)))
+                && (job.current.job.is_template() || waits || self.plans.is_due(&job.record.key)))
     }
 }
 

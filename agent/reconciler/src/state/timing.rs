@@ -20,11 +20,12 @@ impl Reconciler {
             RunStatus::Absent | RunStatus::Starting => return,
             RunStatus::Running(_) => self.clock.now().wall,
             // A short run may be over before it is ever reported as running.
-            RunStatus::Emptying(finish) | RunStatus::Ended(finish) => match (finish.process, &finish.outcome)
-            {
-                (Some(process), Outcome::Exited(_)) => process.started,
-                _ => return,
-            },
+            RunStatus::Emptying(finish) | RunStatus::Died(finish) | RunStatus::Ended(finish) => {
+                match (finish.process, &finish.outcome) {
+                    (Some(process), Outcome::Exited(_)) => process.started,
+                    _ => return,
+                }
+            }
         };
         let Some(entry) = self.allocs.get_mut(&id) else { return };
         if let Some(&(_, decided)) = entry.untimed.get(task).filter(|(begun, _)| *begun == run) {

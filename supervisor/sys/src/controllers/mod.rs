@@ -112,14 +112,13 @@ impl Controllers {
 
     /// Like `path_of`, but escapes names that would clash with v1's own files.
     fn twin_path(&self, cgroup: &Cgroup) -> String {
-        let escape = |name| {
-            if matches!(name, "tasks" | "notify_on_release" | "release_agent") {
-                format!("_{name}")
-            } else {
-                name.to_owned()
-            }
-        };
-        self.path_of(cgroup).split('/').map(escape).collect::<Vec<_>>().join("/")
+        let mut escaped = String::new();
+        for name in self.path_of(cgroup).split('/').skip(1) {
+            escaped +=
+                if matches!(name, "tasks" | "notify_on_release" | "release_agent") { "/_" } else { "/" };
+            escaped += name;
+        }
+        escaped
     }
 
     /// Whether the cgroup has the same path in every hierarchy, as the parent of a container must.
@@ -182,9 +181,9 @@ impl Controllers {
         Ok(())
     }
 
-    /// Sets up a new run within its group.
-    pub fn limit(&self, group: &Cgroup, run: &Cgroup, limits: &Limits) -> Result<()> {
-        let mut unified = Vec::new();
+    /// Sets up a new run within its group, and returns its [`Self::v1_task_files`].
+    pub fn limit(&self, group: &Cgroup, run: &Cgroup, limits: &Limits) -> Result<Vec<PathBuf>> {
+        let (mut unified, mut task_files) = (Vec::new(), Vec::new());
         for &controller in &self.usable {
             let is_own = match controller {
                 Controller::Memory | Controller::Cpu => true,
@@ -192,7 +191,7 @@ impl Controllers {
                 Controller::Pids => limits.pids.is_some(),
             };
             match self.locate(controller, if is_own { run } else { &self.common }) {
-                (twin, Version::V1) => twin.ensure()?,
+                (twin, Version::V1) => task_files.push(twin.ensure().map(|()| twin.path().join("tasks"))?),
                 (_, Version::V2) => unified.push(format!("+{controller}")),
             }
         }
@@ -206,7 +205,7 @@ impl Controllers {
         if let (Some((cgroup, _)), Some(pids)) = (self.usable(Controller::Pids, run), limits.pids) {
             cgroup.write("pids.max", &pids.to_string())?;
         }
-        Ok(())
+        Ok(task_files)
     }
 
     /// The v1 files to which a new process of a run must write `0`. Moving only the calling thread

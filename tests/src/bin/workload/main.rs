@@ -71,6 +71,12 @@ impl Workload {
             // Keeps that many MiB.
             "occupy" => std::mem::forget(std::hint::black_box(vec![1_u8; parse::<usize>(rest) << 20])),
             "devour" => devour()?,
+            // The usual way out of a `chroot`: enter a deeper one, and go up from outside it.
+            "climb" => {
+                std::os::unix::fs::chroot("/tmp")?;
+                std::env::set_current_dir("../".repeat(64))?;
+                std::os::unix::fs::chroot(".")?;
+            }
             "unshare-net" => unshare(CloneFlags::CLONE_NEWNET)?,
 
             "child" => return Ok(child(rest)?.spawn()?.id().to_string()),

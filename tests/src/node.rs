@@ -161,7 +161,12 @@ impl Node {
     }
 
     pub fn api_socket(&self) -> PathBuf {
-        self.data_dir().join("api.sock")
+        let socket = self.data_dir().join("api.sock");
+        match &self.pid_namespace {
+            // The socket is on a tmpfs, which only the agent's mount namespace has.
+            Some(namespace) => format!("/proc/{}/root{}", namespace.init.id(), socket.display()).into(),
+            None => socket,
+        }
     }
 
     pub fn tasks_cgroup(&self) -> Cgroup {

@@ -29,8 +29,8 @@ impl Jobs {
         Self { agent, json }
     }
 
-    /// Returns when their tasks are running, with the time that this took.
-    fn start(&self, numbers: Range<usize>) -> f64 {
+    /// Returns when their tasks are running.
+    fn start(&self, numbers: Range<usize>) {
         const CLIENTS: usize = 8;
         let (api, json) = (&self.agent.api, &self.json);
         let submit = |number: usize| {
@@ -45,7 +45,7 @@ impl Jobs {
                     scope.spawn(move || (first..numbers.end).step_by(CLIENTS).for_each(submit));
                 }
             });
-        })
+        });
     }
 
     /// The agent's CPU time for an act and for all that follows from it, in milliseconds.
@@ -63,7 +63,7 @@ impl Jobs {
 
     /// Adds jobs, and waits until that work is over.
     fn fill(&self, numbers: Range<usize>) {
-        self.cost(|| _ = self.start(numbers));
+        self.cost(|| self.start(numbers));
         settle();
     }
 
@@ -87,7 +87,7 @@ pub fn jobs(effort: &Effort) {
     let nodes = nodes([50 * effort.tasks, 5 * effort.tasks], |task| task);
     for added in 0..effort.rounds * 5 {
         for (size, jobs) in &nodes {
-            let cost = jobs.cost(|| _ = jobs.start(size + added..size + added + 1));
+            let cost = jobs.cost(|| jobs.start(size + added..size + added + 1));
             table.add(format!("among {size} jobs"), [cost]);
         }
     }

@@ -12,7 +12,6 @@
 //! | `filter` | the child's system calls |
 
 mod clone;
-
 mod filter;
 mod gate;
 mod plan;

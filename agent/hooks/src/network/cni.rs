@@ -240,6 +240,7 @@ impl Attachment {
         static MAKING_RULES: Mutex<()> = Mutex::new(());
         let mut turn = None;
         for index in 0..self.chain.len() {
+            // The first plugin is `loopback`, which makes no rule.
             if index == 1 {
                 turn = Some(MAKING_RULES.lock());
             }

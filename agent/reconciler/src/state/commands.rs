@@ -19,7 +19,7 @@ impl Reconciler {
             Command::Replace(id) => result = self.replace(id),
             Command::Collect(ids) => self.collect_now(ids),
             Command::CheckSupervisor => self.send(Request::Ping),
-            Command::PlanNow(key) if self.plans.is_due(&key) => self.plan(&key),
+            Command::PlanNow(key) if self.plans.is_pending(&key) => self.plan(&key),
             Command::PlanNow(_) | Command::Ping => {}
             Command::ReadBinds => self.read_binds_if_idle(),
             Command::RaiseIndex => self.raise_index(),

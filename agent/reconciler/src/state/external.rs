@@ -49,8 +49,8 @@ impl Stage {
 }
 
 /// The status of a run whose driver has yet to conclude it.
-fn unconcluded(finish: Finish) -> RunStatus {
-    /// A driver may know why a program has failed as soon as this.
+fn status_before_conclusion(finish: Finish) -> RunStatus {
+    /// If a program ends within this time its exec may have failed, and only its driver can say why.
     const BRIEF_NANOS: i64 = 1_000_000_000;
     let has_lasted = finish.process.is_some_and(|process| finish.time - process.started > BRIEF_NANOS);
     // Without an exit slot, only the driver may know of an OOM kill.
@@ -136,7 +136,7 @@ impl Reconciler {
         }
         let finish = match status {
             RunStatus::Ended(finish) => finish,
-            RunStatus::Emptying(finish) => return unconcluded(finish),
+            RunStatus::Emptying(finish) => return status_before_conclusion(finish),
             other => return other,
         };
         let state = self.alloc(id).and_then(|alloc| alloc.state.tasks.get(task));
@@ -147,14 +147,14 @@ impl Reconciler {
         match self.external.stages.get(run) {
             Some(Stage::Concluded(finish)) => RunStatus::Ended(finish.clone()),
             _ if !is_current => RunStatus::Ended(finish),
-            Some(_) => unconcluded(finish),
+            Some(_) => status_before_conclusion(finish),
             None => {
                 let is_wanted = self.alloc(id).is_some_and(|alloc| !alloc.is_stopping());
                 self.external.unread.extend(is_of_earlier_boot.then(|| run.clone()));
                 let boots = if self.external.unread.contains(run) { Boots::Any } else { Boots::This };
                 self.external.stages.insert(run.clone(), Stage::Concluding);
                 self.ask_driver(run, ExternalAction::Conclude { finish: finish.clone(), boots, is_wanted });
-                unconcluded(finish)
+                status_before_conclusion(finish)
             }
         }
     }

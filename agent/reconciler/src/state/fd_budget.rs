@@ -40,8 +40,10 @@ impl FdBudget {
 
     /// Counts the allocation's tasks, even if that exceeds the budget.
     pub fn take(&mut self, alloc: &Alloc) {
+        let needed = needed_by(alloc);
         self.give_up(alloc.state.id);
-        self.taken += *self.holders.entry(alloc.state.id).or_insert(needed_by(alloc));
+        self.holders.insert(alloc.state.id, needed);
+        self.taken += needed;
     }
 
     pub fn give_up(&mut self, id: AllocId) {

@@ -44,7 +44,7 @@ impl Plans {
         self.queue.first().map(|(at, _)| *at)
     }
 
-    pub fn is_due(&self, key: &JobKey) -> bool {
+    pub fn is_pending(&self, key: &JobKey) -> bool {
         self.due.contains_key(key)
     }
 
@@ -268,7 +268,7 @@ impl Reconciler {
         let waits = job.holds.keys().any(|(_, hold)| !matches!(hold, Hold::NotRescheduled(_)));
         job.allocs.iter().any(|&id| !self.has_ended(id))
             || (!job.record.stopped
-                && (job.current.job.is_template() || waits || self.plans.is_due(&job.record.key)))
+                && (job.current.job.is_template() || waits || self.plans.is_pending(&job.record.key)))
     }
 }
 
